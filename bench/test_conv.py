@@ -1,4 +1,4 @@
-"""conv3d and coord_conv3d beside torch: forward, and backward too where the workload trains."""
+"""The convolutions beside torch: forward, and backward too where the workload trains."""
 
 import dataclasses
 import functools
@@ -91,7 +91,8 @@ _row = functools.lru_cache(maxsize=1)(_Row)
 
 def _flops(workload: Workload[ConvLayer]) -> int:
     geometry = workload.layer.geometry
-    forward = 2 * math.prod(geometry.output_shape) * geometry.in_channels * geometry.taps
+    windows = geometry.input_shape if geometry.transposed else geometry.output_shape
+    forward = 2 * math.prod(windows) * geometry.in_channels * geometry.taps
     return 3 * forward if workload.train else forward
 
 

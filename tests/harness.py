@@ -1,12 +1,15 @@
 """Runs a convolution on a back end and holds its four results to the accuracy bound."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pytest
 import torch
 
 import voxkern
@@ -15,7 +18,9 @@ from voxkern.portable import coords as portable_coords
 from voxkern.portable.simnets import passes as portable_simnets
 from voxkern.workloads import catalogue
 from voxkern.workloads.accuracy import shares_of_bound
+from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer, all_passes
+from voxkern.workloads.transposed import TransposedLayer
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -57,16 +62,29 @@ def torch_path():
     return voxkern.backend("torch")
 
 
-class Case(ConvLayer):
+class _WithOperands:
     def operands(self, dtype, memory_format=torch.contiguous_format, device=DEVICE, make=torch.randn):
         empty = self.new_operands(dtype, memory_format, device)
         return [operand.copy_(make(operand.shape, dtype=dtype, device=device)) for operand in empty]
 
 
+class Case(_WithOperands, ConvLayer):
+    pass
+
+
+class Transposed(_WithOperands, TransposedLayer):
+    pass
+
+
+class Causal(_WithOperands, CausalLayer):
+    pass
+
+
 def workloads(*groups):
     """The layers of real models, as {name: (case, dtype)}."""
     chosen = catalogue.select(catalogue.built_in(), groups)
-    return {workload.name: (Case(**vars(workload.layer)), workload.dtype) for workload in chosen}
+    kinds = {ConvLayer: Case, TransposedLayer: Transposed, CausalLayer: Causal}
+    return {one.name: (kinds[type(one.layer)](**vars(one.layer)), one.dtype) for one in chosen}
 
 
 def compile_passes(case, dtype, arch, memory_format=torch.contiguous_format):
@@ -96,3 +114,23 @@ def python(*arguments, **options):
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, **options)
+
+
+def conv_vectors(*ops):
+    """Results of the original programs, as parameters of (keyword arguments, {name: tensor})."""
+    cases = json.loads((ROOT / "tests/vectors/conv.json").read_text())
+    with np.load(ROOT / "tests/vectors/conv.npz") as stored:
+        arrays = {name: torch.from_numpy(stored[name]).to(DEVICE) for name in stored}
+    return [
+        pytest.param(
+            case["kwargs"],
+            {
+                name.partition("/")[2]: array
+                for name, array in arrays.items()
+                if name.startswith(f"{case['id']}/")
+            },
+            id=case["id"],
+        )
+        for case in cases
+        if case["op"] in ops
+    ]

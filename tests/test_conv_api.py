@@ -242,9 +242,14 @@ def test_the_module_takes_any_iterable():
     assert (module.kernel_size, module.stride, module.padding) == ((1, 3, 5), (1, 2, 2), (0, 1, 2))
 
 
-def test_the_modules_signature_is_torchs():
-    ours, theirs = (inspect.signature(module.Conv3d).parameters.values() for module in (voxkern.nn, torch.nn))
-    assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs]
+@pytest.mark.parametrize("name", [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)])
+def test_the_modules_signature_is_torchs(name):
+    ours, theirs = (
+        inspect.signature(getattr(module, name)).parameters.values() for module in (voxkern.nn, torch.nn)
+    )
+    assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [
+        (p.name, p.default) for p in theirs
+    ]
 
 
 def test_the_module_survives_copying_and_pickling():

@@ -1,17 +1,20 @@
 """Offsets past 2^31 bytes and 2^31 elements. Small views with huge strides need almost no CPU memory."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import voxkern
-from tests.harness import DEVICE, Case, assert_accurate, compile_passes, kernels
+from tests.harness import DEVICE, Case, Causal, Transposed, assert_accurate, compile_passes, kernels
 from voxkern.kernels import indexing
 from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.forward import forward
 from voxkern.kernels.conv.input_gradient import input_gradient
+from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.pack import pack
+from voxkern.ops import dispatch
 from voxkern.workloads.conv import all_passes
 
 pytestmark = pytest.mark.xdist_group("much memory")  # one at a time, on a GPU
@@ -55,6 +58,31 @@ def test_reading(which, along, reach):
         assert_accurate(CASE, operands, all_passes(CASE.in_voxkern, far))
 
 
+NO_PADDING = ((0, 0),) * 3
+FORMS = {
+    "depthwise": replace(CASE, groups=8),
+    "thin": replace(CASE, input=(2, 2, 3, 2, 4)),
+    "pointwise": Case(CASE.input, 8, (1, 1, 1), padding=NO_PADDING),
+    "scattered": Transposed(CASE.input, 8, (2, 1, 2), (2, 1, 2), NO_PADDING),
+    "causal": Causal((2, 8, 4, 2, 4), 8, (3, 2, 2), padding=((1, 0), (0, 1)), cache=True),
+}
+
+
+@pytest.mark.parametrize("along", [0, 1, "positions"])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_reads_and_writes_past_2_31_elements(name, along):
+    case, reach = FORMS[name], 2**31 + 2**10
+    input, weight, bias, grad_output = operands = case.operands(torch.float16)
+    far = [spread(input, reach, along), weight, bias, spread(grad_output, reach, along)]
+    output = spread(grad_output * float("nan"), reach, along)
+    with kernels():
+        _, *gradients = all_passes(case.in_voxkern, far)
+        gpu = dispatch.current_target().gpu
+        problem = case.passes(torch.float16, "contiguous", gpu)[0]
+        problem.run(problem.default_config(gpu), case.forward_operands(*far[:3]), output)
+    assert_accurate(case, operands, [output, *gradients])
+
+
 @reaches
 @forms
 @pytest.mark.parametrize("along", [0, 1, 2, "positions"])
@@ -63,8 +91,10 @@ def test_writing(along, diagonal, reach):
     output, grad_input = (spread(like * float("nan"), reach, along) for like in (grad_output, input))
     config = ConvConfig(64, 16, 16, 4, 2, diagonal, 2)
     with kernels():
-        forward(spread(input, reach, "positions"), weight, bias, output, CASE.geometry, config, False)
-        input_gradient(pack(grad_output, 1, False), weight, grad_input, CASE.geometry, config)
+        forward(
+            Operand(spread(input, reach, "positions"), False), weight, bias, output, CASE.geometry, config
+        )
+        input_gradient(Operand(grad_output, False), weight, None, grad_input, CASE.geometry, config)
     assert_accurate(CASE, operands, [output, grad_input, None, None])
 
 

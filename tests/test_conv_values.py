@@ -32,7 +32,7 @@ CASES = {
     "stride beyond the kernel": Case((1, 8, 7, 7, 8), 4, (1, 2, 2), (2, 3, 4), NO_PADDING),
     "stride and dilation share a factor": Case((1, 4, 9, 9, 14), 4, (3, 2, 3), (2, 2, 4), dilation=(2, 3, 6)),
     "dilated": Case((1, 8, 6, 7, 8), 8, padding=((2, 2),) * 3, dilation=(2, 2, 3)),
-    "grouped": Case((2, 10, 3, 4, 5), 6, groups=2),
+    "grouped": Case((2, 10, 3, 4, 5), 12, groups=2),
     "depthwise": Case((1, 3, 3, 4, 5), 6, groups=3),
     "pointwise": Case((2, 32, 2, 4, 4), 3, (1, 1, 1), padding=NO_PADDING),
     "one output": Case((1, 8, 3, 3, 3), 8, padding=NO_PADDING),
@@ -144,7 +144,7 @@ def cases(draw):
         taps = draw(st.integers(1, min(3, (size + sum(padding) - 1) // dilation + 1)))
         axes.append((size, taps, stride, padding, dilation))
     size, *window = zip(*axes, strict=True)
-    groups = draw(st.sampled_from([1, 1, 2, 3]))
+    groups = draw(st.sampled_from([1, 1, 2, 3, 5]))
     channels, filters = (groups * draw(st.sampled_from([1, 2, 3, 5, 8, 12, 16, 32])) for _ in range(2))
     return Case((draw(st.integers(1, 2)), channels, *size), filters, *window, groups, mode)
 

@@ -1,10 +1,12 @@
 """Triton kernels for sliding-window layers, as drop-in torch ops.
 
-The public API is the `__all__` of this module, of `voxkern.nn` and of `voxkern.testing`.
+The public API is the `__all__` of this module, `voxkern.nn`, `voxkern.compat.theano` and `voxkern.testing`.
 """
 
-from voxkern import nn, testing
-from voxkern.ops.conv import conv3d
+from voxkern import compat, nn, testing
+from voxkern.geometry.shapes import conv_output_shape
+from voxkern.ops.causal import causal_conv3d
+from voxkern.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from voxkern.ops.coords import add_coords, coord_conv1d, coord_conv2d, coord_conv3d
 from voxkern.ops.dispatch import backend
 from voxkern.ops.simnets import mex, mex_offsets_shape, similarity
@@ -15,7 +17,15 @@ __all__ = [
     "add_coords",
     "autotune",
     "backend",
+    "causal_conv3d",
+    "compat",
+    "conv1d",
+    "conv2d",
     "conv3d",
+    "conv_output_shape",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "coord_conv1d",
     "coord_conv2d",
     "coord_conv3d",

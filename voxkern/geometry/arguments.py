@@ -2,14 +2,14 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry.window import Axis
 
-PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+PerAxis: TypeAlias = int | Sequence[int] | Mapping[str, int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]]
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 PADDING_NAMES = ("valid", "same", "full")
@@ -26,9 +26,9 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
-def per_axis(name: str, value: PerAxis, rank: int) -> tuple[int, ...]:
-    """One positive integer for each axis."""
-    return tuple(_integer(name, entry, value, minimum=1) for entry in _entries(name, value, rank))
+def per_axis(name: str, value: PerAxis, rank: int, minimum: int = 1) -> tuple[int, ...]:
+    """One integer for each axis."""
+    return tuple(_integer(name, entry, value, minimum) for entry in entries(name, value, rank))
 
 
 def integers(name: str, value: Any, minimum: int | None = None) -> tuple[int, ...]:
@@ -45,7 +45,7 @@ def parse_padding(padding: Padding, rank: int) -> str | Pairs:
             raise ArgumentError(f"padding must be numbers or one of {PADDING_NAMES}, but got {padding!r}")
         return padding
     pairs = []
-    for entry in _entries("padding", padding, rank):
+    for entry in entries("padding", padding, rank):
         sides = tuple(entry) if is_sequence(entry) else (entry, entry)
         if len(sides) != 2:
             raise ArgumentError(
@@ -68,25 +68,30 @@ def named_padding(name: str, axis: Axis) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
+def padded(axis: Axis, padding: str | Pairs, index: int) -> Axis:
+    """With its entry of a parsed `padding`."""
+    return axis.with_padding(*(named_padding(padding, axis) if isinstance(padding, str) else padding[index]))
+
+
 def check_padding_mode(mode: str) -> None:
     if mode not in PADDING_MODES:
         raise ArgumentError(f"padding_mode must be one of {PADDING_MODES}, but got {mode!r}")
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, (int, str, dict)):
+    if isinstance(value, (int, str, Mapping)):
         return False
     # torch's modules take any iterable, and planning code passes arrays and config lists.
     return isinstance(value, (tuple, list)) or (hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0)
 
 
-def _entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    entries = tuple(value) if is_sequence(value) else (value,)
-    if len(entries) == 1:
-        return entries * rank
-    if len(entries) != rank:
+def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    found = tuple(value) if is_sequence(value) else (value,)
+    if len(found) == 1:
+        return found * rank
+    if len(found) != rank:
         raise ArgumentError(f"{name} must be one int or have {rank} entries, but got {value!r}")
-    return entries
+    return found
 
 
 def _integer(name: str, entry: Any, whole: Any, minimum: int | None) -> int:

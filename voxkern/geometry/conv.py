@@ -6,12 +6,18 @@ from typing import NamedTuple
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.window import Axis, gradient_phases
+from voxkern.geometry.arguments import Padding, Pairs, PerAxis
+from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
+from voxkern.geometry.window import UNIT_AXIS, Axis, gradient_phases
+
+_TIME_PADDING_MODES = ("zeros", "replicate")
 
 
 class ConvGeometry(NamedTuple):
-    """Everything about a convolution but its data. Channel counts are per group."""
+    """Everything about a convolution but its data. Channel counts are per group.
+
+    A transposed convolution has the channels and the axes of the convolution that it is the transpose of.
+    """
 
     batch: int
     groups: int
@@ -19,10 +25,16 @@ class ConvGeometry(NamedTuple):
     out_channels: int
     axes: tuple[Axis, ...]
     padding_mode: str
+    time_padding_mode: str | None = None  # of the first axis, if it differs
+    transposed: bool = False
+
+    @property
+    def padding_modes(self) -> tuple[str, ...]:
+        return (self.time_padding_mode or self.padding_mode, *[self.padding_mode] * (len(self.axes) - 1))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (self.batch, self.groups * self.in_channels, *[axis.size for axis in self.axes])
+        return self._windows_shape() if self.transposed else self._entries_shape()
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -30,18 +42,34 @@ class ConvGeometry(NamedTuple):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        return self._entries_shape() if self.transposed else self._windows_shape()
+
+    def _entries_shape(self) -> tuple[int, ...]:
+        return (self.batch, self.groups * self.in_channels, *[axis.size for axis in self.axes])
+
+    def _windows_shape(self) -> tuple[int, ...]:
         return (self.batch, self.groups * self.out_channels, *[axis.output_size for axis in self.axes])
+
+    @property
+    def filters(self) -> int:
+        """The channels of the output."""
+        return self.groups * (self.in_channels if self.transposed else self.out_channels)
 
     @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
-    def as_volume(self) -> "ConvGeometry":
-        """With unit axes in front, up to three."""
-        axes = (Axis(1, 1, 1, 1, 0, 0),) * (3 - len(self.axes)) + self.axes
-        return ConvGeometry(
-            self.batch, self.groups, self.in_channels, self.out_channels, axes, self.padding_mode
-        )
+    def with_axes(self, axes: Sequence[Axis], time_padding_mode: str | None = None) -> "ConvGeometry":
+        own_mode = None if time_padding_mode == self.padding_mode else time_padding_mode
+        channels = self.groups, self.in_channels, self.out_channels
+        return ConvGeometry(self.batch, *channels, tuple(axes), self.padding_mode, own_mode, self.transposed)
+
+    def as_volume(self, unit_axes: Sequence[int] | None = None) -> "ConvGeometry":
+        """With unit axes at these places, or else in front, up to three."""
+        axes = list(self.axes)
+        for place in range(3 - len(axes)) if unit_axes is None else unit_axes:
+            axes.insert(place, UNIT_AXIS)
+        return self.with_axes(axes, self.time_padding_mode)
 
     def largest_gradient_phase(self) -> "ConvGeometry":
         """The convolution of the output gradient that has the most taps."""
@@ -57,30 +85,119 @@ def conv_geometry(
     dilation: PerAxis,
     groups: int,
     padding_mode: str,
+    names: NamedAxes = STANDARD_AXES,
 ) -> ConvGeometry:
     """Check a user's arguments against the shapes of a batched input and a weight of the same rank."""
-    rank = len(weight_shape) - 2
-    strides = arguments.per_axis("stride", stride, rank)
-    dilations = arguments.per_axis("dilation", dilation, rank)
-    pairs = arguments.parse_padding(padding, rank)
-    groups = arguments.positive_integer("groups", groups)
+    bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
     arguments.check_padding_mode(padding_mode)
     _check_channels(input_shape[1], weight_shape, groups)
-
-    axes = []
-    for index in range(rank):
-        bare = Axis(input_shape[2 + index], weight_shape[2 + index], strides[index], dilations[index], 0, 0)
-        before, after = arguments.named_padding(pairs, bare) if isinstance(pairs, str) else pairs[index]
-        axes.append(Axis(bare.size, bare.taps, bare.stride, bare.dilation, before, after))
-        _check_axis(axes[index], index, padding_mode)
+    axes = tuple(arguments.padded(axis, pairs, index) for index, axis in enumerate(bare))
+    for index, axis in enumerate(axes):
+        check_axis(axis, index, padding_mode)
     return ConvGeometry(
-        input_shape[0], groups, weight_shape[1], weight_shape[0] // groups, tuple(axes), padding_mode
+        input_shape[0], groups, weight_shape[1], weight_shape[0] // groups, axes, padding_mode
     )
 
 
-def _check_channels(channels: int, weight_shape: Sequence[int], groups: int) -> None:
+def transposed_geometry(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+    dilation: PerAxis,
+    groups: int,
+    names: NamedAxes = STANDARD_AXES,
+) -> ConvGeometry:
+    bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
+    extras = arguments.per_axis(
+        "output_padding", names.in_order("output_padding", output_padding), len(bare), 0
+    )
+    if input_shape[1] != weight_shape[0] or weight_shape[0] % groups != 0:
+        raise ArgumentError(
+            f"input must have {weight_shape[0]} channels for a weight of shape {tuple(weight_shape)}, and "
+            f"groups={groups} must divide them, but it has {input_shape[1]}"
+        )
+    axes = []
+    for index, (axis, extra) in enumerate(zip(bare, extras, strict=True)):
+        _check_not_empty(axis, index)
+        if extra >= max(axis.stride, axis.dilation):
+            raise ArgumentError(
+                f"output_padding must be smaller than either stride or dilation, but on spatial axis "
+                f"{index} it is {extra}, and they are {axis.stride} and {axis.dilation}"
+            )
+        if pairs == "same":
+            before = max(axis.span - axis.stride, 0) // 2
+            after = axis.span - axis.stride - before
+        else:
+            before, after = arguments.padded(axis, pairs, index)[4:]
+        axes.append(axis.with_padding(before, after - extra).with_outputs(axis.size))
+        if axes[index].size < 1:
+            raise ArgumentError(
+                f"padding must leave some output, but on spatial axis {index} it cuts {(before, after)} from "
+                f"{axes[index].size + before + after}"
+            )
+    channels = weight_shape[1], weight_shape[0] // groups
+    return ConvGeometry(input_shape[0], groups, *channels, tuple(axes), "zeros", None, True)
+
+
+def causal_geometry(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    padding_mode: str,
+    time_padding_mode: str,
+) -> ConvGeometry:
+    """Of one window in time, with no padding there. `padding` is that of H and W."""
+    check_time_padding_mode(time_padding_mode)
+    pairs = parse_plane_padding(padding)
+    span = max(weight_shape[2] - 1, 0) * arguments.per_axis("dilation", dilation, 3)[0] + 1
+    shape = (*input_shape[:2], span, *input_shape[3:])
+    whole = pairs if isinstance(pairs, str) else ((0, 0), *pairs)
+    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, padding_mode)
+    return found.with_axes([found.axes[0].with_padding(0, 0), *found.axes[1:]], time_padding_mode)
+
+
+def parse_plane_padding(padding: Padding) -> str | Pairs:
+    if isinstance(padding, (tuple, list)) and len(padding) == 3:
+        raise ArgumentError(
+            f"padding must be that of H and W alone, since time is causal, but got {padding!r}"
+        )
+    return arguments.parse_padding(padding, 2)
+
+
+def check_time_padding_mode(mode: str) -> None:
+    if mode not in _TIME_PADDING_MODES:
+        raise ArgumentError(f"time_padding_mode must be one of {_TIME_PADDING_MODES}, but got {mode!r}")
+
+
+def _parse(
+    input_shape: Sequence[int],
+    weight_shape: Sequence[int],
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    names: NamedAxes,
+) -> tuple[list[Axis], str | Pairs, int]:
+    """The axes without their padding, the padding, and the groups."""
+    rank = len(weight_shape) - 2
+    strides = arguments.per_axis("stride", names.in_order("stride", stride), rank)
+    dilations = arguments.per_axis("dilation", names.in_order("dilation", dilation), rank)
+    pairs = arguments.parse_padding(names.in_order("padding", padding), rank)
     if any(size == 0 for size in weight_shape):
         raise ArgumentError(f"weight must not be empty, but has shape {tuple(weight_shape)}")
+    axes = [
+        Axis(input_shape[2 + at], weight_shape[2 + at], strides[at], dilations[at], 0, 0)
+        for at in range(rank)
+    ]
+    return axes, pairs, arguments.positive_integer("groups", groups)
+
+
+def _check_channels(channels: int, weight_shape: Sequence[int], groups: int) -> None:
     if weight_shape[0] % groups != 0:
         raise ArgumentError(
             f"groups={groups} must divide the output channels, but weight has shape {tuple(weight_shape)}"
@@ -92,9 +209,13 @@ def _check_channels(channels: int, weight_shape: Sequence[int], groups: int) -> 
         )
 
 
-def _check_axis(axis: Axis, index: int, padding_mode: str) -> None:
+def _check_not_empty(axis: Axis, index: int) -> None:
     if axis.size == 0:
         raise ArgumentError(f"input may be empty only in its batch, but spatial axis {index} has size 0")
+
+
+def check_axis(axis: Axis, index: int, padding_mode: str) -> None:
+    _check_not_empty(axis, index)
     if axis.span > axis.padded_size:
         raise ArgumentError(
             f"the kernel must fit in the padded input, but on spatial axis {index} it spans {axis.span} "

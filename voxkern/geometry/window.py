@@ -8,8 +8,15 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 class Axis(NamedTuple):
-    """Output `o` reads input `o * stride + tap * dilation - before`, for each tap."""
+    """Output `o` reads input `o * stride + tap * dilation - before`, for each tap.
+
+    A negative `after` leaves that many entries out of every window.
+    """
 
     size: int
     taps: int
@@ -30,9 +37,20 @@ class Axis(NamedTuple):
     def output_size(self) -> int:
         return (self.padded_size - self.span) // self.stride + 1
 
+    def with_padding(self, before: int, after: int) -> "Axis":
+        return Axis(self.size, self.taps, self.stride, self.dilation, before, after)
+
+    def with_outputs(self, count: int) -> "Axis":
+        """Over the least input that has this many windows."""
+        size = (count - 1) * self.stride + self.span - self.before - self.after
+        return Axis(size, self.taps, self.stride, self.dilation, self.before, self.after)
+
     def section(self, start: int, size: int) -> "Axis":
         """The same windows, over an input that is `size` entries of the padded axis, from `start`."""
         return self._replace(size=size, before=start, after=self.padded_size - start - size)
+
+
+UNIT_AXIS = Axis(1, 1, 1, 1, 0, 0)
 
 
 class Phase(NamedTuple):

@@ -14,6 +14,11 @@ class Config:
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Raises ValueError for what no kernel could be launched with, since users edit these files."""
         types = {field.name: field.type for field in dataclasses.fields(cls)}
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        # A field with a default is newer than some files.
+        stored = {
+            name: value for name, value in defaults.items() if value is not dataclasses.MISSING
+        } | stored
         if stored.keys() != types.keys():
             raise ValueError(f"its config must have the fields {list(types)}, but has {list(stored)}")
         for name, value in stored.items():

@@ -3,6 +3,7 @@
 A tile's rows are positions, counted through (sample, frame, h, w), and its columns are channels.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -79,6 +80,7 @@ class Access:
 
     channels_inner: bool  # neighbours in memory are channels, not positions
     run: int  # that many neighbours always form one aligned vector
+    by_line: bool = False  # a run of positions lies within a line, and the lines need not be adjacent
 
 
 def significant_strides(tensor: torch.Tensor) -> list[int]:
@@ -97,8 +99,15 @@ def access_of(tensor: torch.Tensor, groups: int = 1) -> Access:
         adjacent = (width == 1 or w_step == 1) and (height == 1 or h_step == width)
         multiples = [height * width, sample_step, frame_step, channel_step]
     run = VECTOR_BYTES // tensor.element_size()
-    is_aligned = tensor.data_ptr() % VECTOR_BYTES == 0 and all(value % run == 0 for value in multiples)
-    return Access(channels_inner, run if adjacent and is_aligned else 1)
+    common = math.gcd(run, *multiples) if adjacent and tensor.data_ptr() % VECTOR_BYTES == 0 else 1
+    # Shorter runs of positions would compile a kernel for each class of volume size.
+    return Access(channels_inner, common if channels_inner or common == run else 1)
+
+
+def interleaved_access(tensor: torch.Tensor) -> Access:
+    """For a tile whose channels are not neighbours."""
+    access = access_of(tensor)
+    return Access(True, 1) if access.channels_inner else access
 
 
 @triton.jit
@@ -120,7 +129,12 @@ def locate_tile(
     frames, height, width = size
     sample_step, channel_step, frame_step, h_step, w_step = strides
     frame_step = aligned(frame_step, ACCESS)
-    if ACCESS.run > 1 and not ACCESS.channels_inner:
+    if ACCESS.by_line:
+        sample, frame, h, w = split_rows(row, frames, height, aligned(width, ACCESS))
+        in_plane = h * aligned(h_step, ACCESS) + w
+        channel_offset = channel * aligned(channel_step, ACCESS)
+        exists = row < aligned(rows, ACCESS)
+    elif ACCESS.run > 1 and not ACCESS.channels_inner:
         area = aligned(height * width, ACCESS)
         plane = row // area
         sample, frame, in_plane = plane // frames, plane % frames, row % area

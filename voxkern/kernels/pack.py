@@ -2,7 +2,8 @@
 
     packed[n, t, h, w, g, c] = source[n, g * C + c, t, h, w] if c < C else 0
 
-Matrix loops need this to load 16 bytes at a time, asynchronously.
+Matrix loops need this to load 16 bytes at a time, asynchronously. Depthwise loops take their vectors
+across the groups instead, so there g and c change places, and it is the groups that are padded.
 """
 
 import math
@@ -12,13 +13,14 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.indexing import (
     VECTOR_BYTES,
     access_of,
     decode,
     encode,
     index_dtype,
+    interleaved_access,
     load_tile,
     locate_tile,
     significant_strides,
@@ -30,11 +32,12 @@ _MOST_TILE_CHANNELS = 64
 
 
 class Packed(NamedTuple):
-    """An operand that a matrix loop can read."""
+    """An operand that a main loop can read."""
 
     data: torch.Tensor  # (sample, frame, h, w, group, channel)
     pitch: int  # elements from one position to the next; positions are evenly spaced
     precision: str  # the `input_precision` of its dots
+    across_groups: bool = False  # the last two axes of `data` are (channel, group)
 
     @property
     def channels(self) -> int:
@@ -58,6 +61,7 @@ def pack_kernel(
     GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     PADDED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TF32: tl.constexpr,
     ACCESS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -73,9 +77,12 @@ def pack_kernel(
     column = program % COLUMN_TILES * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
 
     channel, is_channel = column, column < PITCH
-    if PADDED != CHANNELS:
+    if INTERLEAVED:
+        channel = column % PADDED * GROUPS + column // PADDED
+    elif PADDED != CHANNELS and GROUPS > 1:
         channel = column // PADDED * CHANNELS + column % PADDED
-        is_channel &= column % PADDED < CHANNELS
+    if PADDED != CHANNELS:
+        is_channel &= column % PADDED < CHANNELS if GROUPS > 1 else column < CHANNELS
     offset, is_row, _ = locate_tile(
         row, channel, rows, (frames, height, width), decode(strides, INDEX), ACCESS
     )
@@ -87,23 +94,26 @@ def pack_kernel(
 
 def padded_channels(channels: int, dtype: torch.dtype) -> int:
     """Whole vectors. Fewer channels than a vector take a shorter one, so no copy is twice its source."""
-    vector = min(VECTOR_BYTES // dtype.itemsize, 1 << (channels - 1).bit_length())
+    vector = min(VECTOR_BYTES // dtype.itemsize, next_power_of_two(channels))
     return ceil_div(channels, vector) * vector
 
 
-def pack(source: torch.Tensor, groups: int, tf32: bool) -> Packed:
+def pack(source: torch.Tensor, groups: int, tf32: bool, *, across_groups: bool = False) -> Packed:
     """Repack a (sample, channel, frame, h, w) tensor, or view it if it is already laid out that way."""
     batch, _, *size = source.shape
     channels = source.shape[1] // groups
+    if across_groups:
+        groups, channels = channels, groups
+    interleaved = across_groups and groups > 1
     padded = padded_channels(channels, source.dtype)
-    if padded == channels and not tf32:
+    if padded == channels and not (tf32 or interleaved):
         view = source.permute(0, 2, 3, 4, 1).unflatten(4, (groups, channels))
         if pitch := _pitch_in_place(view):
-            return Packed(view, pitch, "ieee")
+            return Packed(view, pitch, "ieee", across_groups)
 
     packed = source.new_empty(batch, *size, groups, padded)
     pitch = groups * padded
-    block_channels = min(1 << (pitch - 1).bit_length(), _MOST_TILE_CHANNELS)
+    block_channels = min(next_power_of_two(pitch), _MOST_TILE_CHANNELS)
     block_rows = _TILE_ELEMENTS // block_channels
     programs = ceil_div(batch * math.prod(size), block_rows) * ceil_div(pitch, block_channels)
     launch(
@@ -116,13 +126,14 @@ def pack(source: torch.Tensor, groups: int, tf32: bool) -> Packed:
         GROUPS=groups,
         CHANNELS=channels,
         PADDED=padded,
+        INTERLEAVED=interleaved,
         TF32=tf32,
-        ACCESS=access_of(source, groups),
+        ACCESS=interleaved_access(source) if interleaved else access_of(source, groups),
         BLOCK_ROWS=block_rows,
         BLOCK_CHANNELS=block_channels,
         INDEX=index_dtype(source, packed),
     )
-    return Packed(packed, pitch, "tf32" if tf32 else "ieee")
+    return Packed(packed, pitch, "tf32" if tf32 else "ieee", across_groups)
 
 
 def _pitch_in_place(view: torch.Tensor) -> int | None:

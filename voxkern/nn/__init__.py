@@ -1,7 +1,22 @@
 """Modules. Those with a namesake in `torch.nn` replace it."""
 
-from voxkern.nn._conv import Conv3d
+from voxkern.nn._causal import CausalConv3d
+from voxkern.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from voxkern.nn._coords import AddCoords, CoordConv1d, CoordConv2d, CoordConv3d
 from voxkern.nn._simnets import Mex, Similarity
 
-__all__ = ["AddCoords", "Conv3d", "CoordConv1d", "CoordConv2d", "CoordConv3d", "Mex", "Similarity"]
+__all__ = [
+    "AddCoords",
+    "CausalConv3d",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "CoordConv1d",
+    "CoordConv2d",
+    "CoordConv3d",
+    "Mex",
+    "Similarity",
+]

@@ -1,23 +1,53 @@
-"""Convolution modules."""
+"""Convolution modules: subclasses of torch's, with the same parameters, initialisation and state dict."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.ops.conv import conv3d
+from voxkern.geometry.arguments import Padding, Pairs, PerAxis
+from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.geometry.conv import transposed_geometry
+from voxkern.nn._axes import WithNamedAxes
+from voxkern.ops import views
+from voxkern.ops.conv import conv, conv_transpose
 
 
-class Conv3d(torch.nn.Conv3d):
-    """`torch.nn.Conv3d` on `voxkern.conv3d`, with the same parameters, initialisation and state dict.
+def compact(padding: str | Pairs) -> Any:
+    """Parsed padding in torch's form, where it has one."""
+    if isinstance(padding, str):
+        return padding
+    return tuple(before if before == after else (before, after) for before, after in padding)
 
-    `padding` also takes `(before, after)` pairs, "full", and "same" at any stride.
-    """
 
-    __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+def _per_axis(axes: NamedAxes, rank: int, **values: PerAxis) -> dict[str, Any]:
+    return {
+        name: arguments.per_axis(name, axes.in_order(name, value), rank) for name, value in values.items()
+    }
 
+
+class _Windowed(WithNamedAxes, torch.nn.modules.conv._ConvNd):
+    _rank: ClassVar[int]
+
+    def _build(self, axes: NamedAxes, padding: Padding, **settings: Any) -> None:
+        parsed = compact(arguments.parse_padding(axes.in_order("padding", padding), self._rank))
+        # torch's constructor refuses our extra forms, so it sees only those that it knows.
+        known = all(isinstance(entry, int) for entry in parsed)
+        if "output_padding" not in settings:
+            known = known or parsed == "valid" or (parsed == "same" and max(settings["stride"]) == 1)
+        settings["padding"] = parsed if known else 0
+        super().__init__(**settings)
+        self.padding = parsed
+        self._name_axes(axes)
+
+    def extra_repr(self) -> str:
+        return self._with_names(super().extra_repr())
+
+
+class _Conv(_Windowed):
     def __init__(
         self,
         in_channels: int,
@@ -31,39 +61,135 @@ class Conv3d(torch.nn.Conv3d):
         padding_mode: str = "zeros",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        layout: str | None = None,
+        spatial: str | None = None,
     ) -> None:
-        window: dict[str, Any] = {
-            "kernel_size": arguments.per_axis("kernel_size", kernel_size, 3),
-            "stride": arguments.per_axis("stride", stride, 3),
-            "dilation": arguments.per_axis("dilation", dilation, 3),
-            "padding_mode": padding_mode,
-        }
-        parsed: Any = arguments.parse_padding(padding, 3)
-        if not isinstance(parsed, str):
-            parsed = tuple(before if before == after else (before, after) for before, after in parsed)
-        # torch's constructor refuses our extra forms, so it sees only those that it knows.
-        known = parsed == "valid" or (parsed == "same" and window["stride"] == (1, 1, 1))
-        known = known or all(isinstance(entry, int) for entry in parsed)
-        super().__init__(
-            in_channels,
-            out_channels,
-            padding=parsed if known else 0,
+        axes = named_axes(layout, spatial, self._rank)
+        self._build(
+            axes,
+            padding,
+            in_channels=in_channels,
+            out_channels=out_channels,
             groups=groups,
             bias=bias,
+            padding_mode=padding_mode,
             device=device,
             dtype=dtype,
-            **window,
+            **_per_axis(axes, self._rank, kernel_size=kernel_size, stride=stride, dilation=dilation),
         )
-        self.padding = parsed
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return conv3d(
-            input,
-            weight,
-            bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            padding_mode=self.padding_mode,
+        window = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        return conv(self._rank, input, weight, bias, *window, self.layout, self.spatial)
+
+
+class _ConvTranspose(_Windowed):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PerAxis = 1,
+        padding_mode: str = "zeros",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        layout: str | None = None,
+        spatial: str | None = None,
+    ) -> None:
+        axes = named_axes(layout, spatial, self._rank)
+        extra = axes.in_order("output_padding", output_padding)
+        self._build(
+            axes,
+            padding,
+            in_channels=in_channels,
+            out_channels=out_channels,
+            output_padding=arguments.per_axis("output_padding", extra, self._rank, 0),
+            groups=groups,
+            bias=bias,
+            padding_mode=padding_mode,
+            device=device,
+            dtype=dtype,
+            **_per_axis(axes, self._rank, kernel_size=kernel_size, stride=stride, dilation=dilation),
         )
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | Mapping[str, int] | None = None) -> Tensor:
+        """`output_size` is the spatial sizes, or the whole shape. It replaces `output_padding`."""
+        return run_transposed(self, input, output_size, NamedAxes(self.layout, self.spatial))
+
+
+def run_transposed(
+    layer: Any, input: Tensor, output_size: Sequence[int] | Mapping[str, int] | None, axes: NamedAxes
+) -> Tensor:
+    """The forward pass of a transposed convolution module, torch's or ours."""
+    if layer.padding_mode != "zeros":
+        raise ArgumentError(f"padding_mode must be 'zeros' when transposed, but is {layer.padding_mode!r}")
+    weight, rank, extra = layer.weight, len(layer.kernel_size), layer.output_padding
+    if output_size is not None:
+        sizes = arguments.integers("output_size", axes.in_order("output_size", output_size))
+        shape = views.batched(input, rank, axes).shape
+        if len(sizes) == input.dim() and axes.layout is not None:
+            sizes = tuple(sizes[dim] for dim in axes.to_standard(input.shape))
+        if len(sizes) not in (rank, input.dim()):
+            raise ArgumentError(
+                f"output_size must have {rank} or {input.dim()} entries, but got {output_size}"
+            )
+        least = transposed_geometry(
+            shape, weight.shape, layer.stride, layer.padding, 0, layer.dilation, layer.groups
+        )
+        extra = [size - axis.size for size, axis in zip(sizes[-rank:], least.axes, strict=True)]
+        if any(not 0 <= more < axis.stride for more, axis in zip(extra, least.axes, strict=True)):
+            raise ArgumentError(
+                f"output_size must be from {[axis.size for axis in least.axes]} to "
+                f"{[axis.size + axis.stride - 1 for axis in least.axes]} here, but got {output_size}"
+            )
+    window = layer.stride, layer.padding, extra, layer.groups, layer.dilation
+    return conv_transpose(rank, input, weight, layer.bias, *window, *axes)
+
+
+class Conv1d(_Conv, torch.nn.Conv1d):
+    """`torch.nn.Conv1d` on `voxkern.conv1d`, with more `padding` forms and named axes."""
+
+    __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+    _rank = 1
+
+
+class Conv2d(_Conv, torch.nn.Conv2d):
+    """`torch.nn.Conv2d` on `voxkern.conv2d`, with more `padding` forms and named axes."""
+
+    __module__ = "voxkern.nn"
+    _rank = 2
+
+
+class Conv3d(_Conv, torch.nn.Conv3d):
+    """`torch.nn.Conv3d` on `voxkern.conv3d`, with more `padding` forms and named axes."""
+
+    __module__ = "voxkern.nn"
+    _rank = 3
+
+
+class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
+    """`torch.nn.ConvTranspose1d` on `voxkern.conv_transpose1d`, with its further arguments."""
+
+    __module__ = "voxkern.nn"
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose, torch.nn.ConvTranspose2d):
+    """`torch.nn.ConvTranspose2d` on `voxkern.conv_transpose2d`, with its further arguments."""
+
+    __module__ = "voxkern.nn"
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d` on `voxkern.conv_transpose3d`, with its further arguments."""
+
+    __module__ = "voxkern.nn"
+    _rank = 3

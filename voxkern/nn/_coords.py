@@ -10,28 +10,51 @@ from torch import Tensor
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.nn._axes import WithNamedAxes
 from voxkern.ops.coords import Extent, add_coords, checked_coords, coord_conv
 
 _PORTS_RADIUS_CENTER = 0.5
 
 
-class AddCoords(torch.nn.Module):
+class AddCoords(WithNamedAxes):
     """`voxkern.add_coords`, at the rank of each input."""
 
     __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
 
-    def __init__(self, *, radius: bool = False, radius_center: float = 0.0) -> None:
+    def __init__(
+        self,
+        *,
+        radius: bool = False,
+        radius_center: float = 0.0,
+        layout: str | None = None,
+        spatial: str | None = None,
+    ) -> None:
         super().__init__()
+        self._name_axes(named_axes(layout, spatial, None))
         self.radius, self.radius_center = radius, arguments.number("radius_center", radius_center)
 
     def forward(self, input: Tensor, extent: Extent | None = None) -> Tensor:
-        return add_coords(input, radius=self.radius, radius_center=self.radius_center, extent=extent)
+        return add_coords(
+            input,
+            radius=self.radius,
+            radius_center=self.radius_center,
+            extent=extent,
+            layout=self.layout,
+            spatial=self.spatial,
+        )
 
     def extra_repr(self) -> str:
-        return f"radius=True, radius_center={self.radius_center}" if self.radius else ""
+        return self._with_names(f"radius=True, radius_center={self.radius_center}" if self.radius else "")
+
+    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: str) -> None:
+        raise ArgumentError(
+            f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, so the next layer "
+            f"would get its coordinates in another order: build this AddCoords with spatial={stored!r}"
+        )
 
 
-class _CoordConv(torch.nn.Module):
+class _CoordConv(WithNamedAxes):
     """No subclass of torch's, since tools take those for a plain convolution of `in_channels`."""
 
     _rank: ClassVar[int]
@@ -53,8 +76,12 @@ class _CoordConv(torch.nn.Module):
         *,
         radius: bool = False,
         radius_center: float = 0.0,
+        layout: str | None = None,
+        spatial: str | None = None,
     ) -> None:
         super().__init__()
+        axes = named_axes(layout, spatial, self._rank)
+        self._name_axes(axes)
         if groups != 1:
             raise ArgumentError(
                 f"groups must be 1, since every filter sees the coordinates, but got {groups!r}"
@@ -63,10 +90,12 @@ class _CoordConv(torch.nn.Module):
         coords = checked_coords(self._rank, radius, radius_center)
         self.in_channels = arguments.positive_integer("in_channels", in_channels)
         self.out_channels = arguments.positive_integer("out_channels", out_channels)
-        self.kernel_size = arguments.per_axis("kernel_size", kernel_size, self._rank)
-        self.stride = arguments.per_axis("stride", stride, self._rank)
-        self.padding = arguments.parse_padding(padding, self._rank)
-        self.dilation = arguments.per_axis("dilation", dilation, self._rank)
+        self.kernel_size = arguments.per_axis(
+            "kernel_size", axes.in_order("kernel_size", kernel_size), self._rank
+        )
+        self.stride = arguments.per_axis("stride", axes.in_order("stride", stride), self._rank)
+        self.padding = arguments.parse_padding(axes.in_order("padding", padding), self._rank)
+        self.dilation = arguments.per_axis("dilation", axes.in_order("dilation", dilation), self._rank)
         self.padding_mode, self.radius, self.radius_center = padding_mode, coords.radius, coords.radius_center
 
         placement: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -87,13 +116,23 @@ class _CoordConv(torch.nn.Module):
     def forward(self, input: Tensor, extent: Extent | None = None) -> Tensor:
         coords = checked_coords(self._rank, self.radius, self.radius_center)
         window = self.stride, self.padding, self.dilation
-        return coord_conv(input, self.weight, self.bias, *window, self.padding_mode, coords, extent)
+        axes = NamedAxes(self.layout, self.spatial)
+        return coord_conv(input, self.weight, self.bias, *window, self.padding_mode, coords, extent, axes)
 
     def extra_repr(self) -> str:
         shown = ["kernel_size", "stride", "padding", "dilation", "padding_mode"]
         shown += ["radius", "radius_center"] if self.radius else []
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
-        return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
+        return self._with_names(
+            f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
+        )
+
+    def _reordered_weight(self, weight: Tensor, order: list[int]) -> Tensor:
+        """The coordinate channels follow the axes."""
+        channels, first = list(range(weight.shape[1])), self.in_channels
+        if len(channels) >= first + self._rank:  # or else torch reports the shape
+            channels[first : first + self._rank] = [first + axis for axis in order]
+        return super()._reordered_weight(weight[:, channels], order)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any

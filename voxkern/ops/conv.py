@@ -1,14 +1,52 @@
-"""The public convolution functions."""
+"""The public convolution functions. Ranks 1 and 2 are volumes with unit axes."""
 
 import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.conv import ConvGeometry, conv_geometry
-from voxkern.ops import dispatch, tensors
+from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
+from voxkern.ops import dispatch, tensors, views
 from voxkern.ops.conv_autograd import convolve
 from voxkern.ops.conv_library import Settings
+
+# An image's H plays time, so that the kernels walk along it.
+UNIT_AXES = {1: (0, 1), 2: (1,), 3: ()}
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    """`conv3d` for an input of (N, C, L) or (C, L)."""
+    return conv(1, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    """`conv3d` for an input of (N, C, H, W) or (C, H, W)."""
+    return conv(2, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
 
 
 def conv3d(
@@ -21,6 +59,8 @@ def conv3d(
     groups: int = 1,
     *,
     padding_mode: str = "zeros",
+    layout: str | None = None,
+    spatial: str | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, through Triton kernels on a GPU.
 
@@ -34,48 +74,139 @@ def conv3d(
         dilation: an int, or one for each axis.
         groups: the number of independent blocks of channels.
         padding_mode: "zeros", "reflect", "replicate" or "circular".
+        layout: a letter for each axis of the input, if they are in another order: N for the batch, C for the
+            channels, and any others for space, as in "NTCHW". The output has the same order.
+        spatial: the spatial letters, in the order of the weight's axes and of the per-axis arguments, which
+            may then be dicts by letter. `layout` requires it.
 
     Returns:
         (N, F, D', H', W'), without N if the input has none. It is channels-last if either operand is.
     """
-    input, weight, bias = _checked_tensors(input, weight, bias)
-    batched = input if input.dim() == 5 else input.unsqueeze(0)
-    geometry = conv_geometry(batched.shape, weight.shape, stride, padding, dilation, groups, padding_mode)
-    choice = dispatch.current_choice()
-    if input.is_complex():
-        choice = dispatch.portable_choice(choice, f"there are no kernels for {input.dtype}")
-    channels_last = tensors.is_channels_last(batched) or tensors.is_channels_last(weight)
-    settings = settings_of(geometry, channels_last, choice)
-    output = (_convolve_complex if input.is_complex() else convolve)(batched, weight, bias, settings)
-    return output if input.dim() == 5 else output.squeeze(0)
+    return conv(3, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
 
 
-def _checked_tensors(
-    input: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    tensors.check_is_dense("input", input)
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    """`conv_transpose3d` for an input of (N, C, L) or (C, L)."""
+    window = stride, padding, output_padding, groups, dilation
+    return conv_transpose(1, input, weight, bias, *window, layout, spatial)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    """`conv_transpose3d` for an input of (N, C, H, W) or (C, H, W)."""
+    window = stride, padding, output_padding, groups, dilation
+    return conv_transpose(2, input, weight, bias, *window, layout, spatial)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose3d`, through Triton kernels on a GPU.
+
+    `weight` is (C, F / groups, kD, kH, kW). `padding` is what is cut from the ends of the output, in any of
+    `conv3d`'s forms; "same" leaves `size * stride`. The other arguments are torch's, or `conv3d`'s.
+    """
+    window = stride, padding, output_padding, groups, dilation
+    return conv_transpose(3, input, weight, bias, *window, layout, spatial)
+
+
+def conv(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    padding_mode: str,
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    axes = named_axes(layout, spatial, rank)
+    x, weight = checked_operands(input, weight, rank, axes, "F, C / groups")
+    geometry = conv_geometry(x.shape, weight.shape, stride, padding, dilation, groups, padding_mode, axes)
+    return views.like_input(_run(x, weight, bias, geometry, axes), input, axes)
+
+
+def conv_transpose(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+    layout: str | None = None,
+    spatial: str | None = None,
+) -> Tensor:
+    axes = named_axes(layout, spatial, rank)
+    x, weight = checked_operands(input, weight, rank, axes, "C, F / groups")
+    geometry = transposed_geometry(
+        x.shape, weight.shape, stride, padding, output_padding, dilation, groups, axes
+    )
+    return views.like_input(_run(x, weight, bias, geometry, axes), input, axes)
+
+
+def checked_operands(
+    input: Tensor, weight: Tensor, rank: int, axes: NamedAxes, weight_channels: str
+) -> tuple[Tensor, Tensor]:
+    """The batched input and the weight, after autocast."""
+    x = views.batched(input, rank, axes)
     tensors.check_is_dense("weight", weight)
-    if input.dim() not in (4, 5):
+    if weight.dim() != rank + 2:
+        kernel = ", ".join(f"k{name}" for name in views.AXIS_NAMES[rank].split(", "))
         raise ArgumentError(
-            f"input must be (N, C, D, H, W) or (C, D, H, W), but has shape {tuple(input.shape)}"
+            f"weight must be ({weight_channels}, {kernel}), but has shape {tuple(weight.shape)}"
         )
-    if weight.dim() != 5:
-        raise ArgumentError(
-            f"weight must be (F, C / groups, kD, kH, kW), but has shape {tuple(weight.shape)}"
-        )
-    tensors.check_dtype("input", input)
-    input, weight = tensors.autocast(input), tensors.autocast(weight)
-    tensors.check_matches_input("weight", weight, input)
-    return input, weight, checked_bias(bias, weight, input)
+    tensors.check_dtype("input", x)
+    x, weight = tensors.autocast(x), tensors.autocast(weight)
+    tensors.check_matches_input("weight", weight, x)
+    return x, weight
 
 
-def checked_bias(bias: Tensor | None, weight: Tensor, input: Tensor) -> Tensor | None:
+def checked_bias(bias: Tensor | None, filters: int, input: Tensor) -> Tensor | None:
     if bias is None:
         return None
     tensors.check_is_dense("bias", bias)
-    if bias.dim() != 1 or bias.shape[0] != weight.shape[0]:
+    if bias.dim() != 1 or bias.shape[0] != filters:
         raise ArgumentError(
-            f"bias must have shape ({weight.shape[0]},), an entry per filter, but has {tuple(bias.shape)}"
+            f"bias must have shape ({filters},), an entry per filter, but has {tuple(bias.shape)}"
         )
     bias = tensors.autocast(bias)
     tensors.check_matches_input("bias", bias, input)
@@ -91,14 +222,31 @@ def settings_of(geometry: ConvGeometry, channels_last: bool, choice: str) -> Set
         geometry.padding_mode,
         channels_last,
         choice,
+        geometry.time_padding_mode,
+        geometry.transposed,
     )
 
 
-def _convolve_complex(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, axes: NamedAxes) -> Tensor:
+    bias, rank = checked_bias(bias, geometry.filters, x), len(geometry.axes)
+    unit_axes, channels_last = UNIT_AXES[rank], views.wants_channels_last(axes, x, weight)
+    x, weight = views.as_volume(x, unit_axes), views.as_volume(weight, unit_axes)
+    output = convolve_volume(x, weight, bias, geometry.as_volume(unit_axes), channels_last)
+    return views.with_rank(output, rank, unit_axes)
+
+
+def convolve_volume(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, channels_last: bool
+) -> Tensor:
+    choice = dispatch.current_choice()
+    if not x.is_complex():
+        return convolve(x, weight, bias, settings_of(geometry, channels_last, choice))
+    choice = dispatch.portable_choice(choice, f"there are no kernels for {x.dtype}")
+    settings = settings_of(geometry, channels_last, choice)
     real_bias, imaginary_bias = (None, None) if bias is None else (bias.real, bias.imag)
-    real = convolve(input.real, weight.real, real_bias, settings)
-    imaginary = convolve(input.real, weight.imag, imaginary_bias, settings)
+    real = convolve(x.real, weight.real, real_bias, settings)
+    imaginary = convolve(x.real, weight.imag, imaginary_bias, settings)
     return torch.complex(
-        real - convolve(input.imag, weight.imag, None, settings),
-        imaginary + convolve(input.imag, weight.real, None, settings),
+        real - convolve(x.imag, weight.imag, None, settings),
+        imaginary + convolve(x.imag, weight.real, None, settings),
     )

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from voxkern.ops.conv_library import Settings, backward_op, forward_op, library
-from voxkern.ops.transforms import is_transformed, keep
-
-_NO_SETTINGS_GRADIENTS = (None,) * len(Settings._fields)
+from voxkern.ops.transforms import is_transformed, keep, register_derivative
 
 
 def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
@@ -71,11 +69,11 @@ def _cross_terms(
         return None, None
     wanted = [d_weight is not None, d_input is not None, False]
     input, weight = input if d_input is None else d_input, weight if d_weight is None else d_weight
-    for_input, for_weight, _ = _only_wanted(gradients(grad_output, input, weight, wanted, settings), wanted)
+    for_input, for_weight, _ = only_wanted(gradients(grad_output, input, weight, wanted, settings), wanted)
     return for_input, for_weight
 
 
-def _only_wanted(found: tuple[Tensor | None, ...], wanted: list[bool]) -> tuple[Tensor | None, ...]:
+def only_wanted(found: tuple[Tensor | None, ...], wanted: list[bool]) -> tuple[Tensor | None, ...]:
     return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=True))
 
 
@@ -88,7 +86,7 @@ def save_conv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def conv_vjp(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     input, weight = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:3])
-    return _only_wanted(gradients(grad_output, input, weight, wanted, ctx.settings), wanted)
+    return only_wanted(gradients(grad_output, input, weight, wanted, ctx.settings), wanted)
 
 
 def conv_jvp(ctx: Any, *tangents: Tensor | None) -> Tensor | None:
@@ -106,7 +104,7 @@ def save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
 def backward_vjp(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
     grad_output, input, weight = ctx.saved_tensors
     needs_grad_output, needs_input, needs_weight = ctx.needs_input_grad[:3]
-    changes = _only_wanted(cotangents, ctx.wanted)
+    changes = only_wanted(cotangents, ctx.wanted)
     d_input, d_weight = changes[0] if needs_weight else None, changes[1] if needs_input else None
     return (
         output_change(input, weight, changes, ctx.settings) if needs_grad_output else None,
@@ -121,15 +119,5 @@ def backward_jvp(ctx: Any, d_grad_output: Tensor, d_input: Tensor, d_weight: Ten
     return direct[0] + crossed[0], direct[1] + crossed[1], direct[2]
 
 
-torch.library.register_autograd(
-    forward_op,
-    lambda ctx, grad_output: (*conv_vjp(ctx, grad_output), *_NO_SETTINGS_GRADIENTS),
-    setup_context=save_conv,
-    lib=library,
-)
-torch.library.register_autograd(
-    backward_op,
-    lambda ctx, *cotangents: (*backward_vjp(ctx, *cotangents), None, *_NO_SETTINGS_GRADIENTS),
-    setup_context=save_backward,
-    lib=library,
-)
+register_derivative(library, forward_op, save_conv, conv_vjp)
+register_derivative(library, backward_op, save_backward, backward_vjp)

@@ -6,14 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.kernels.conv.bias_gradient import bias_gradient
-from voxkern.kernels.conv.input_gradient import input_gradient
-from voxkern.kernels.conv.weight_gradient import weight_gradient
+from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.device import Target
-from voxkern.kernels.pack import pack
 from voxkern.ops.tensors import is_channels_last
-from voxkern.tuning.conv import GRADIENTS, ConvPass
-from voxkern.tuning.cudnn import uses_tf32
+from voxkern.tuning.conv import GRADIENTS, ConvPass, takes_tf32
 from voxkern.tuning.lookup import run_kernels
 
 
@@ -21,17 +17,18 @@ def forward(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
+    history: Tensor | None,
     geometry: ConvGeometry,
     channels_last: bool,
     target: Target,
     allow_torch: bool,
 ) -> Tensor | None:
     """None if it is left to torch."""
-    tf32 = uses_tf32(input.dtype, target.gpu)
-    problem = ConvPass(
-        "forward", geometry, input.dtype, tf32, is_channels_last(input), channels_last, bias is not None
-    )
-    operands = [input, weight] if bias is None else [input, weight, bias]
+    tf32 = takes_tf32(geometry, input.dtype, target.gpu)
+    layouts = is_channels_last(input), channels_last
+    earlier = 0 if history is None else history.shape[2]
+    problem = ConvPass("forward", geometry, input.dtype, tf32, *layouts, bias is not None, earlier)
+    operands = [operand for operand in (input, weight, bias, history) if operand is not None]
     return run_kernels(
         problem, target, lambda config, output: problem.run(config, operands, output), allow_torch=allow_torch
     )
@@ -48,22 +45,17 @@ def backward(
     allow_torch: bool,
 ) -> list[Tensor | None]:
     """None for each gradient that is not wanted, or is left to torch."""
-    tf32 = uses_tf32(input.dtype, target.gpu)
-    packed_dy = functools.cache(lambda: pack(grad_output, geometry.groups, tf32))  # shared by two passes
+    tf32 = takes_tf32(geometry, input.dtype, target.gpu)
+    dy = Operand(grad_output, tf32)  # shared by two passes
 
-    def launch(name: str, config: Any, result: Tensor) -> None:
-        if name == "input_gradient":
-            input_gradient(packed_dy(), weight, result, geometry, config)
-        elif name == "weight_gradient":
-            weight_gradient(packed_dy(), pack(input, geometry.groups, tf32), result, geometry, config)
-        else:
-            bias_gradient(grad_output, result, config)
+    def launch(problem: ConvPass, config: Any, result: Tensor) -> None:
+        problem.run_backward(config, dy, Operand(input, tf32), weight, result)
 
     gradients = []
     for name, is_wanted in zip(GRADIENTS, wanted, strict=True):
         problem = ConvPass(name, geometry, input.dtype, tf32, is_channels_last(input), channels_last)
         gradients.append(
-            run_kernels(problem, target, functools.partial(launch, name), allow_torch=allow_torch)
+            run_kernels(problem, target, functools.partial(launch, problem), allow_torch=allow_torch)
             if is_wanted
             else None
         )

@@ -1,9 +1,10 @@
-"""`voxkern::conv3d` and `voxkern::conv3d_backward`: schemas, fake and real implementations.
+"""`voxkern::conv3d`, `conv3d_backward` and `continued_conv3d`: schemas, fake and real implementations.
 
-Arguments arrive checked. The three gradients are one op so that they share one repacked output gradient.
+Arguments arrive checked, as volumes. The three gradients are one op so that they share one repacked output
+gradient. The continued convolution is that of a history followed by the input, so it has the same gradients.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from voxkern.portable.formats import new_like
 
 
 class Settings(NamedTuple):
-    """The last arguments of both ops."""
+    """The last arguments of every op."""
 
     stride: list[int]
     padding: list[int]  # before and after, for each axis in turn
@@ -27,17 +28,22 @@ class Settings(NamedTuple):
     padding_mode: str
     channels_last: bool  # of every result; an argument, since a compiler may change ambiguous strides
     backend: str
+    time_padding_mode: str | None = None  # if it differs
+    transposed: bool = False  # the other settings are then those of the convolution that it transposes
 
     def geometry(self, input_shape: Sequence[int], weight_shape: Sequence[int]) -> ConvGeometry:
         before, after = self.padding[::2], self.padding[1::2]
         axes = tuple(map(Axis, input_shape[2:], weight_shape[2:], self.stride, self.dilation, before, after))
-        filters = weight_shape[0] // self.groups
-        return ConvGeometry(input_shape[0], self.groups, weight_shape[1], filters, axes, self.padding_mode)
+        if self.transposed:
+            axes = tuple(axis.with_outputs(axis.size) for axis in axes)
+        channels = weight_shape[1], weight_shape[0] // self.groups
+        modes = self.padding_mode, self.time_padding_mode
+        return ConvGeometry(input_shape[0], self.groups, *channels, axes, *modes, self.transposed)
 
 
 SETTINGS_SCHEMA = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, "
-    "str padding_mode, bool channels_last, str backend"
+    "str padding_mode, bool channels_last, str backend, str? time_padding_mode=None, bool transposed=False"
 )
 library = torch.library.Library("voxkern", "FRAGMENT")
 library.define(
@@ -49,13 +55,27 @@ library.define(
     " -> (Tensor, Tensor, Tensor)",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+library.define(
+    f"continued_conv3d(Tensor input, Tensor weight, Tensor? bias, Tensor history, {SETTINGS_SCHEMA})"
+    " -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+continued_op = torch.ops.voxkern.continued_conv3d.default
 forward_op = torch.ops.voxkern.conv3d.default
 backward_op = torch.ops.voxkern.conv3d_backward.default
 
 
-def _new_output(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def _geometry(input: Tensor, weight: Tensor, history: Tensor | None, settings: Settings) -> ConvGeometry:
+    batch, channels, frames, *plane = input.shape
+    earlier = 0 if history is None else history.shape[2]
+    return settings.geometry((batch, channels, earlier + frames, *plane), weight.shape)
+
+
+def _new_output(
+    input: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, *rest: Any
+) -> Tensor:
     settings = Settings(*rest)
-    return new_like(input, settings.geometry(input.shape, weight.shape).output_shape, settings.channels_last)
+    return new_like(input, _geometry(input, weight, history, settings).output_shape, settings.channels_last)
 
 
 def _new_gradients(
@@ -66,13 +86,15 @@ def _new_gradients(
     return (
         new_like(input, input.shape, channels_last) if wanted[0] else input.new_empty(0),
         new_like(input, weight.shape, channels_last) if wanted[1] else input.new_empty(0),
-        input.new_empty(weight.shape[0] if wanted[2] else 0),
+        input.new_empty(grad_output.shape[1] if wanted[2] else 0),
     )
 
 
-def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def _forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, *rest: Any
+) -> Tensor:
     settings = Settings(*rest)
-    geometry = settings.geometry(input.shape, weight.shape)
+    geometry = _geometry(input, weight, history, settings)
     target = dispatch.resolve(settings.backend, input, "conv3d")
     if geometry.batch == 0:
         return new_like(input, geometry.output_shape, settings.channels_last)
@@ -82,12 +104,13 @@ def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> 
         allow_torch = not dispatch.requires_triton(settings.backend)
         with target.launching():
             output = conv_kernels.forward(
-                input, weight, bias, geometry, settings.channels_last, target, allow_torch
+                input, weight, bias, history, geometry, settings.channels_last, target, allow_torch
             )
         if output is not None:
             return output
     with without_autocast(input):
-        return conform(portable.forward(input, weight, bias, geometry), input, settings.channels_last)
+        whole = input if history is None else torch.cat([history, input], 2)
+        return conform(portable.forward(whole, weight, bias, geometry), input, settings.channels_last)
 
 
 def _backward(
@@ -118,7 +141,13 @@ def _backward(
     return tuple(input.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
-library.impl("conv3d", _forward, "CompositeExplicitAutograd")
+def _without_history(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, weight, bias, *rest: function(input, weight, bias, None, *rest)
+
+
+library.impl("continued_conv3d", _forward, "CompositeExplicitAutograd")
+library.impl("conv3d", _without_history(_forward), "CompositeExplicitAutograd")
 library.impl("conv3d_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(forward_op, _new_output, lib=library)
+torch.library.register_fake(continued_op, _new_output, lib=library)
+torch.library.register_fake(forward_op, _without_history(_new_output), lib=library)
 torch.library.register_fake(backward_op, _new_gradients, lib=library)

@@ -1,6 +1,6 @@
 """The public coordinate functions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -9,19 +9,25 @@ from torch import Tensor
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
-from voxkern.ops import coords_autograd, dispatch, tensors
+from voxkern.ops import coords_autograd, dispatch, tensors, views
 from voxkern.ops.conv import checked_bias, settings_of
 from voxkern.portable.coords import working_dtype
 
-Extent: TypeAlias = Tensor | Sequence[Sequence[float]] | Sequence[Sequence[Sequence[float]]]
-
-_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+_Pair: TypeAlias = Sequence[float]
+Extent: TypeAlias = Tensor | Sequence[_Pair] | Sequence[Sequence[_Pair]] | Mapping[str, _Pair]
 
 
 def add_coords(
-    input: Tensor, *, radius: bool = False, radius_center: float = 0.0, extent: Extent | None = None
+    input: Tensor,
+    *,
+    radius: bool = False,
+    radius_center: float = 0.0,
+    extent: Extent | None = None,
+    layout: str | None = None,
+    spatial: str | None = None,
 ) -> Tensor:
     """The input, then a channel for each spatial axis that holds its coordinate, in the order of the axes.
 
@@ -32,21 +38,29 @@ def add_coords(
         extent: the first and last coordinate of each axis, as (rank, 2) or (N, rank, 2); (-1, 1) by default.
             An axis of size 1 gets the middle. Under `torch.compile` or CUDA graph capture, pass a tensor on
             the input's device.
+        layout: as for `conv3d`.
+        spatial: the order of the new channels and of `extent`, which may then be a dict of pairs by letter.
 
     Returns:
         (N, C + rank + radius, *size), in the input's dtype. It is channels-last if the input is.
     """
-    tensors.check_is_dense("input", input)
-    if input.dim() not in (3, 4, 5):
+    axes = named_axes(layout, spatial, None)
+    if layout is not None and "N" not in layout:
+        raise ArgumentError(
+            f"layout must name the batch axis N, which add_coords requires, but got {layout!r}"
+        )
+    x = views.standardised(input, axes)
+    if x.dim() not in (3, 4, 5):
         raise ArgumentError(
             f"input must be (N, C, *size) with 1 to 3 sizes, but has shape {tuple(input.shape)}"
         )
-    tensors.check_is_real("input", input)
-    coords = checked_coords(input.dim() - 2, radius, radius_center)
-    ends = _checked_extent(extent, input, coords.rank)
-    channels_last = _is_channels_last(input)
-    output = coords_autograd.add(_as_volume(input), ends, coords, channels_last, dispatch.current_choice())
-    return _with_rank(output, coords.rank)
+    tensors.check_is_real("input", x)
+    coords = checked_coords(x.dim() - 2, radius, radius_center)
+    axes = named_axes(layout, spatial, coords.rank)
+    ends = _checked_extent(axes.in_order("extent", extent), x, coords.rank)
+    channels_last = views.wants_channels_last(axes, x)
+    output = coords_autograd.add(views.as_volume(x), ends, coords, channels_last, dispatch.current_choice())
+    return views.like_input(views.with_rank(output, coords.rank), input, axes)
 
 
 def coord_conv1d(
@@ -61,10 +75,12 @@ def coord_conv1d(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
+    layout: str | None = None,
+    spatial: str | None = None,
 ) -> Tensor:
     """`coord_conv3d` for an input of (N, C, L) or (C, L)."""
-    coords = checked_coords(1, radius, radius_center)
-    return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent)
+    coords, axes = checked_coords(1, radius, radius_center), named_axes(layout, spatial, 1)
+    return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent, axes)
 
 
 def coord_conv2d(
@@ -79,10 +95,12 @@ def coord_conv2d(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
+    layout: str | None = None,
+    spatial: str | None = None,
 ) -> Tensor:
     """`coord_conv3d` for an input of (N, C, H, W) or (C, H, W)."""
-    coords = checked_coords(2, radius, radius_center)
-    return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent)
+    coords, axes = checked_coords(2, radius, radius_center), named_axes(layout, spatial, 2)
+    return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent, axes)
 
 
 def coord_conv3d(
@@ -97,14 +115,16 @@ def coord_conv3d(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
+    layout: str | None = None,
+    spatial: str | None = None,
 ) -> Tensor:
     """The convolution of `add_coords(input)`, without storing that, and with float32 coordinates.
 
     `input` is (N, C, D, H, W) or (C, D, H, W), and `weight` is (F, C + 3 + radius, kD, kH, kW), with the
     coordinate channels last. The other arguments are those of `conv3d` and of `add_coords`.
     """
-    coords = checked_coords(3, radius, radius_center)
-    return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent)
+    coords, axes = checked_coords(3, radius, radius_center), named_axes(layout, spatial, 3)
+    return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent, axes)
 
 
 def coord_conv(
@@ -117,38 +137,36 @@ def coord_conv(
     padding_mode: str,
     coords: Coords,
     extent: Extent | None,
+    axes: NamedAxes = STANDARD_AXES,
 ) -> Tensor:
-    rank, axes = coords.rank, _AXES[coords.rank]
-    tensors.check_is_dense("input", input)
+    rank = coords.rank
+    batched = views.batched(input, rank, axes)
     tensors.check_is_dense("weight", weight)
-    if input.dim() not in (rank + 1, rank + 2):
-        raise ArgumentError(
-            f"input must be (N, C, {axes}) or (C, {axes}), but has shape {tuple(input.shape)}"
-        )
     tensors.check_is_real("input", input)
-    batched = tensors.autocast(input if input.dim() == rank + 2 else input.unsqueeze(0))
+    batched = tensors.autocast(batched)
     channels = batched.shape[1]
     if channels == 0:
         raise ArgumentError(f"input must have at least one channel, but has shape {tuple(input.shape)}")
     if weight.dim() != rank + 2 or weight.shape[1] != channels + coords.channels:
         raise ArgumentError(
-            f"weight must be (F, {channels + coords.channels}, {axes}), for the input's {channels} channels "
-            f"and {coords.channels} of coordinates with radius={coords.radius}, "
+            f"weight must be (F, {channels + coords.channels}, {views.AXIS_NAMES[rank]}), for the input's "
+            f"{channels} channels and {coords.channels} of coordinates with radius={coords.radius}, "
             f"but has shape {tuple(weight.shape)}"
         )
     if weight.numel() == 0:
         raise ArgumentError(f"weight must not be empty, but has shape {tuple(weight.shape)}")
     weight = tensors.autocast(weight)
     tensors.check_matches_input("weight", weight, batched)
-    bias, ends = checked_bias(bias, weight, batched), _checked_extent(extent, batched, rank)
+    bias = checked_bias(bias, weight.shape[0], batched)
+    ends = _checked_extent(axes.in_order("extent", extent), batched, rank)
 
     own_shape = (weight.shape[0], channels, *weight.shape[2:])
-    geometry = conv_geometry(batched.shape, own_shape, stride, padding, dilation, 1, padding_mode).as_volume()
-    channels_last = _is_channels_last(batched) or _is_channels_last(weight)
-    settings = settings_of(geometry, channels_last, dispatch.current_choice())
-    output = coords_autograd.convolve(_as_volume(batched), _as_volume(weight), bias, ends, coords, settings)
-    output = _with_rank(output, rank)
-    return output if input.dim() == rank + 2 else output.squeeze(0)
+    geometry = conv_geometry(batched.shape, own_shape, stride, padding, dilation, 1, padding_mode, axes)
+    channels_last = views.wants_channels_last(axes, batched, weight)
+    settings = settings_of(geometry.as_volume(), channels_last, dispatch.current_choice())
+    volumes = views.as_volume(batched), views.as_volume(weight)
+    output = coords_autograd.convolve(*volumes, bias, ends, coords, settings)
+    return views.like_input(views.with_rank(output, rank), input, axes)
 
 
 def checked_coords(rank: int, radius: bool, radius_center: float) -> Coords:
@@ -192,17 +210,3 @@ def _requires_grad(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any([_requires_grad(entry) for entry in value])  # noqa: C419 - the compiler needs a list
     return isinstance(value, Tensor) and value.requires_grad
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() > 3 and tensors.is_channels_last(tensor)
-
-
-def _as_volume(tensor: Tensor) -> Tensor:
-    for _ in range(5 - tensor.dim()):
-        tensor = tensor.unsqueeze(2)
-    return tensor
-
-
-def _with_rank(volume: Tensor, rank: int) -> Tensor:
-    return volume if rank == 3 else volume.squeeze(tuple(range(2, 5 - rank)))

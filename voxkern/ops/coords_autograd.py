@@ -10,7 +10,7 @@ from voxkern.geometry.coords import Coords
 from voxkern.ops import conv_autograd
 from voxkern.ops.conv_library import Settings
 from voxkern.ops.coords_library import add_op, conv_op, gradient_op, library
-from voxkern.ops.transforms import is_transformed, keep
+from voxkern.ops.transforms import is_transformed, keep, register_derivative
 
 
 def add(input: Tensor, extent: Tensor | None, coords: Coords, channels_last: bool, backend: str) -> Tensor:
@@ -126,14 +126,6 @@ def gradient_jvp(ctx: Any, d_grad_output: Tensor, d_extent: Tensor | None) -> Te
     return _gradient(ctx, d_grad_output, ctx.saved_tensors[0])
 
 
-def _register(op: Any, save: Any, vjp: Any) -> None:
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        found = vjp(ctx, cotangent)
-        return *found, *[None] * (len(op._schema.arguments) - len(found))
-
-    torch.library.register_autograd(op, backward, setup_context=save, lib=library)
-
-
-_register(add_op, save_add, add_vjp)
-_register(conv_op, save_conv, conv_vjp)
-_register(gradient_op, save_gradient, gradient_vjp)
+register_derivative(library, add_op, save_add, add_vjp)
+register_derivative(library, conv_op, save_conv, conv_vjp)
+register_derivative(library, gradient_op, save_gradient, gradient_vjp)

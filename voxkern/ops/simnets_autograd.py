@@ -9,7 +9,7 @@ from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
 from voxkern.ops import dispatch
 from voxkern.ops.simnets_library import Settings, backward_op, forward_op, library
-from voxkern.ops.transforms import is_transformed, keep
+from voxkern.ops.transforms import is_transformed, keep, register_derivative
 from voxkern.portable.simnets.statistics import kept_planes
 
 
@@ -63,10 +63,5 @@ def refuse(ctx: Any, *derivatives: Any) -> Any:
     )
 
 
-torch.library.register_autograd(
-    forward_op,
-    lambda ctx, *cotangents: (*vjp(ctx, *cotangents), *(None for _ in Settings._fields)),
-    setup_context=save,
-    lib=library,
-)
+register_derivative(library, forward_op, save, vjp)
 torch.library.register_autograd(backward_op, refuse, lib=library)

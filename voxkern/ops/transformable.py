@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from voxkern.ops import (
+    causal_autograd,
     conv_autograd,
     conv_library,
     coords_autograd,
@@ -80,6 +81,9 @@ conv_backward = _transformable(
     conv_autograd.save_backward,
     conv_autograd.backward_vjp,
     conv_autograd.backward_jvp,
+)
+continued_conv = _transformable(
+    conv_library.continued_op, 4, causal_autograd.save, causal_autograd.vjp, causal_autograd.jvp
 )
 add_coords = _transformable(
     coords_library.add_op, 2, coords_autograd.save_add, coords_autograd.add_vjp, coords_autograd.add_jvp

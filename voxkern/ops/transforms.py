@@ -15,3 +15,13 @@ def keep(ctx: Any, *tensors: torch.Tensor | None) -> None:
     """For both modes. Under vmap they must be the same tensors."""
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
+
+
+def register_derivative(library: torch.library.Library, op: Any, save: Any, vjp: Any) -> None:
+    """`vjp` gives the gradients of the op's first arguments, and the rest have none."""
+
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        found = vjp(ctx, *cotangents)
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
+
+    torch.library.register_autograd(op, backward, setup_context=save, lib=library)

@@ -52,3 +52,47 @@ def _pad(tensor: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor
         return torch.zeros_like(planes[0])
 
     return torch.stack([plane(index) for index in range(-before, len(planes) + after)], dim)
+
+
+def conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    groups: int = 1,
+) -> Tensor:
+    """y[n, f, i * stride + k * dilation - before] += input[n, c, i] * weight[c, f, k], plus bias[f].
+
+    `padding` is cut from the ends. A negative `after` adds entries, as an output padding does.
+    """
+    entries, filters = input.double().unflatten(1, (groups, -1)), weight.double().unflatten(0, (groups, -1))
+    kernel = weight.shape[2:]
+    reach = [(size - 1) * step + 1 for size, step in zip(input.shape[2:], stride, strict=True)]
+    whole = [r + (taps - 1) * d for r, taps, d in zip(reach, kernel, dilation, strict=True)]
+    room = [size + max(-after, 0) for size, (_, after) in zip(whole, padding, strict=True)]
+
+    output: Tensor = entries.new_zeros(len(input), groups, weight.shape[1], *room)
+    for tap in itertools.product(*map(range, kernel)):
+        fed = [slice(k * d, k * d + r, s) for k, d, r, s in zip(tap, dilation, reach, stride, strict=True)]
+        output[..., *fed] += torch.einsum("ngc...,gcf->ngf...", entries, filters[..., *tap])
+    kept = [slice(before, size - after) for size, (before, after) in zip(whole, padding, strict=True)]
+    output = output[..., *kept].flatten(1, 2)
+    return output if bias is None else output + bias.double().reshape(-1, *[1] * len(kernel))
+
+
+def causal_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int],
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    time_padding_mode: str = "zeros",
+) -> Tensor:
+    """Of a whole clip. `padding` is that of H and W."""
+    padded = _pad(input.double(), 2, (weight.shape[2] - 1) * dilation[0], 0, time_padding_mode)
+    return conv(padded, weight, bias, stride, [(0, 0), *padding], dilation, groups, padding_mode)

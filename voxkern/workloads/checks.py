@@ -13,11 +13,13 @@ from voxkern.tuning.cudnn import matmul_tf32_allowed, tf32_allowed
 from voxkern.tuning.lookup import config_for
 from voxkern.workloads.accuracy import patch_shares_of_bound, shares_of_bound
 from voxkern.workloads.catalogue import Workload
+from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
+from voxkern.workloads.transposed import TransposedLayer
 
-_SMALL_OUTPUT = (3, 10, 14)  # a full tile and a ragged one
+_SMALL_OUTPUT = (3, 10, 16)  # a full tile and a ragged one
 _SMALLER_OUTPUT = (2, 5, 6)  # for wide layers, whose reference is slow
 _SMALL_IMAGE = (6, 7)
 
@@ -70,7 +72,12 @@ class Check:
                 operand.copy_(operand.half())
         input, weight, bias, grad_output = operands
         own = [input, weight[:, : small.geometry.in_channels], grad_output]
-        arguments = [[input, weight, bias], own, own, [grad_output] if isinstance(small, CoordLayer) else own]
+        arguments = [
+            small.forward_operands(input, weight, bias),
+            own,
+            own,
+            [grad_output] if isinstance(small, CoordLayer) else own,
+        ]
 
         results: list[Tensor | None] = [None] * 4
         with tf32_allowed(self.tf32), target.launching():
@@ -119,7 +126,7 @@ def _patch_checks() -> list[Check]:
 
 def _conv_checks() -> list[Check]:
     volume = (2, 32, 64, 128, 128)
-    narrow = ConvLayer(volume, 32)
+    narrow, no_padding = ConvLayer(volume, 32), ((0, 0),) * 3
     flat = replace(narrow, kernel=(2, 1, 3), padding=((1, 0), (0, 0), (2, 1)))
     rows = [
         ("diagonal", narrow, torch.float16, "contiguous"),
@@ -135,6 +142,23 @@ def _conv_checks() -> list[Check]:
             "coord-radius",
             CoordLayer(volume, 8, (1, 2, 3), padding_mode="reflect", radius=True),
             torch.float32,
+            "channels_last",
+        ),
+        ("depthwise", replace(narrow, groups=32), torch.float16, "contiguous"),
+        (
+            "depthwise-up",
+            TransposedLayer((2, 6, 32, 32, 32), 12, (2, 1, 3), (1, 1, 2), flat.padding, groups=6),
+            torch.bfloat16,
+            "channels_last",
+        ),
+        ("stem", replace(narrow, input=(2, 1, 64, 128, 128)), torch.float16, "contiguous"),
+        ("head", ConvLayer(volume, 3, (1, 1, 1), padding=no_padding), torch.float16, "contiguous"),
+        ("up", TransposedLayer(volume, 16, (2, 2, 2), (2, 2, 2), no_padding), torch.float16, "contiguous"),
+        ("split", replace(flat, input=(1, 256, 2, 4, 4), filters=16), torch.float16, "contiguous"),
+        (
+            "causal",
+            CausalLayer(volume, 16, (3, 1, 2), padding=((0, 0), (1, 0)), cache=True),
+            torch.bfloat16,
             "channels_last",
         ),
         ("tf32", flat, torch.float32, "channels_last"),

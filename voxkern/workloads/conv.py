@@ -10,10 +10,9 @@ from torch import Tensor
 from voxkern.geometry.arguments import Pairs
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.kernels.device import Gpu
-from voxkern.ops.conv import conv3d
+from voxkern.ops.conv import conv
 from voxkern.portable.formats import new_tensor
 from voxkern.reference.conv import conv as reference_conv
-from voxkern.tuning.cudnn import uses_tf32
 
 if TYPE_CHECKING:
     from voxkern.tuning.conv import ConvPass
@@ -76,16 +75,26 @@ class ConvLayer:
 
     def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list["ConvPass"]:
         """The forward pass, then the gradients."""
-        from voxkern.tuning.conv import GRADIENTS, ConvPass  # imports Triton
+        from voxkern.tuning.conv import GRADIENTS, ConvPass, takes_tf32  # imports Triton
 
         channels_last = layout == "channels_last"
         forward = ConvPass(
-            "forward", self.geometry, dtype, uses_tf32(dtype, gpu), channels_last, channels_last, bias
+            "forward",
+            self.geometry,
+            dtype,
+            takes_tf32(self.geometry, dtype, gpu),
+            channels_last,
+            channels_last,
+            bias,
         )
         return [forward, *(replace(forward, name=name, bias=False) for name in GRADIENTS[: 3 if bias else 2])]
 
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+        """As the first of `passes` takes them."""
+        return [input, weight, bias]
+
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return conv3d(input, weight, bias, *self.window, padding_mode=self.padding_mode)
+        return conv(len(self.kernel), input, weight, bias, *self.window, self.padding_mode)
 
     def in_reference(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return reference_conv(input, weight, bias, *self.window, self.padding_mode)
@@ -105,8 +114,8 @@ class ConvLayer:
             sides = [side for pair in reversed(self.padding) for side in pair]
             input = torch.nn.functional.pad(input, sides, self.padding_mode.replace("zeros", "constant"))
             padding = [0] * len(padding)
-        conv: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv{len(padding)}d")
-        return conv(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        torchs: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv{len(padding)}d")
+        return torchs(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 def all_passes(op: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:

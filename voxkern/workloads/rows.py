@@ -2,16 +2,20 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments, simnets
-from voxkern.geometry.conv import conv_geometry
+from voxkern.geometry.conv import causal_geometry, conv_geometry, transposed_geometry
+from voxkern.geometry.window import Axis
+from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
+from voxkern.workloads.transposed import TransposedLayer
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
@@ -24,6 +28,8 @@ _CONV = {
 _PATCH_LAYERS: dict[str, type[PatchLayer]] = {"mex": MexLayer, "similarity": SimilarityLayer}
 _FIELDS: dict[str, dict[str, Any]] = {
     "conv3d": _CONV,
+    "conv_transpose3d": _CONV | {"output_padding": 0},
+    "causal_conv3d": _CONV | {"time_padding_mode": "zeros", "cache": False},
     "coord_conv3d": _CONV | {"radius": False},
     **{
         op: {field.name: field.default for field in dataclasses.fields(kind)}
@@ -70,18 +76,46 @@ def _conv_layer(row: dict[str, Any]) -> ConvLayer:
     filters, groups = (arguments.positive_integer(name, row[name]) for name in ("out_channels", "groups"))
     if shape[1] % groups:
         raise ArgumentError(f"groups={groups} must divide the {shape[1]} input channels")
-    weight = (filters, shape[1] // groups, *arguments.per_axis("kernel", row["kernel"], 3))
-    geometry = conv_geometry(
-        shape, weight, row["stride"], row["padding"], row["dilation"], groups, row["padding_mode"]
-    )
-    _, kernel, stride, dilation, before, after = zip(*geometry.axes, strict=True)
-    padding = tuple(zip(before, after, strict=True))
+    kernel = arguments.per_axis("kernel", row["kernel"], 3)
+    stride, dilation = (arguments.per_axis(name, row[name], 3) for name in ("stride", "dilation"))
+    bare = ConvLayer(shape, filters, kernel, stride, ((0, 0),) * 3, dilation, groups, row["padding_mode"])
+    window = bare.weight, stride, row["padding"], dilation, groups, bare.padding_mode
+    if row["op"] == "conv_transpose3d":
+        return _transposed_layer(row, bare)
+    if row["op"] == "causal_conv3d":
+        time, *plane = causal_geometry(shape, *window, row["time_padding_mode"]).axes
+        frames = shape[2] + (time.span - 1) * row["cache"]
+        fields: dict[str, Any] = vars(bare) | {
+            "input": (*shape[:2], frames, *shape[3:]),
+            "padding": _pairs(plane),
+        }
+        return CausalLayer(**fields, time_padding_mode=row["time_padding_mode"], cache=row["cache"])
+    layer = dataclasses.replace(bare, padding=_pairs(conv_geometry(shape, *window).axes))
     if row["op"] == "coord_conv3d":
         _check_choice(row, "groups", (1,))
-        return CoordLayer(
-            shape, filters, kernel, stride, padding, dilation, 1, row["padding_mode"], row["radius"]
-        )
-    return ConvLayer(shape, filters, kernel, stride, padding, dilation, groups, row["padding_mode"])
+        return CoordLayer(**vars(layer), radius=row["radius"])
+    return layer
+
+
+def _transposed_layer(row: dict[str, Any], bare: ConvLayer) -> TransposedLayer:
+    _check_choice(row, "padding_mode", ("zeros",))
+    if bare.filters % bare.groups:
+        raise ArgumentError(f"groups={bare.groups} must divide the {bare.filters} output channels")
+    layer = TransposedLayer(**vars(bare))
+    window = bare.stride, row["padding"], row["output_padding"], bare.dilation, bare.groups
+    axes = transposed_geometry(layer.input, layer.weight, *window).axes
+    # As much as possible as an output padding, which torch takes without a copy.
+    extras = tuple(
+        min(max(axis.before - axis.after, 0), max(axis.stride, axis.dilation) - 1) for axis in axes
+    )
+    padding = tuple((axis.before, axis.after + extra) for axis, extra in zip(axes, extras, strict=True))
+    layer = dataclasses.replace(layer, padding=padding, output_padding=extras)
+    _ = layer.geometry  # raises for bad arguments
+    return layer
+
+
+def _pairs(axes: Sequence[Axis]) -> arguments.Pairs:
+    return tuple((axis.before, axis.after) for axis in axes)
 
 
 def _patch_layer(row: dict[str, Any]) -> PatchLayer:

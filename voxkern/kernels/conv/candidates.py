@@ -22,13 +22,13 @@ _MOST_ACCUMULATORS_PER_THREAD = 192  # of 255 registers
 def matrix_candidates(
     default: _Config, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
 ) -> list[_Config]:
-    """For the input gradient, `geometry` is that of its largest phase."""
+    """`geometry` is the product that the kernel sees, from `forms`."""
     time = geometry.axes[0]
     tried = [default, *_tiles(default, geometry, dtype, tf32), *_schedules(default, geometry)]
     if can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS:
         other = replace(default, diagonal=not default.diagonal, block_n=min(default.block_n, 64))
         if not isinstance(other, WeightGradientConfig):
-            other = replace(other, frames=ceil_div(time.output_size, 2) if other.diagonal else 1)
+            other = replace(other, frames=ceil_div(time.output_size, 2) if other.diagonal else 1, splits=1)
         tried += _tiles(other, geometry, dtype, tf32)
 
     def fits(config: _Config) -> bool:
@@ -56,7 +56,7 @@ def _schedules(base: _Config, geometry: ConvGeometry) -> Iterator[_Config]:
     for block_k in max(base.block_k // 2, 16), base.block_k * 2:
         yield replace(base, block_k=block_k)
     # The rest are run-time values, and cost no compile.
-    if isinstance(base, WeightGradientConfig):
+    if isinstance(base, WeightGradientConfig) or base.splits > 1:
         for splits in ceil_div(base.splits, 2), ceil_div(3 * base.splits, 2), 2 * base.splits:
             yield replace(base, splits=splits)
     elif base.diagonal:

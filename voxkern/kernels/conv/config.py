@@ -1,6 +1,6 @@
 """The tunable choices of the convolution kernels. Any values give the right result, if they compile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from voxkern.kernels.config import Config
 
@@ -18,13 +18,43 @@ class ConvConfig(Config):
     num_stages: int
     diagonal: bool  # keep an accumulator per time tap, where the time axis allows it
     frames: int  # the most frames that one walk along time covers
+    splits: int = 1  # the most programs that share one tile's sum, outside the diagonal form
 
 
 @dataclass(frozen=True)
 class WeightGradientConfig(ConvConfig):
     """M is (tap, channel) pairs, N output channels, K positions."""
 
-    splits: int  # the most programs that share one tile's sum
+    splits: int = field()  # in both forms
+
+
+@dataclass(frozen=True)
+class DepthwiseConfig(Config):
+    """The forward pass and the input gradient: M is positions, N groups."""
+
+    least_block = 1
+
+    block_m: int
+    block_n: int
+    num_warps: int
+    diagonal: bool
+    frames: int
+    unroll: bool  # a step of the main loop takes a whole line of taps
+
+
+@dataclass(frozen=True)
+class DepthwiseGradientConfig(Config):
+    """The weight gradient: M is positions, N groups."""
+
+    least_block = 1
+
+    block_m: int
+    block_n: int
+    num_warps: int
+    diagonal: bool
+    frames: int
+    taps: int  # that a program takes, of those that feed one accumulator
+    splits: int
 
 
 @dataclass(frozen=True)

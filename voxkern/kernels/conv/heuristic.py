@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import Axis, ceil_div, next_power_of_two
+from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, WeightGradientConfig
 from voxkern.kernels.conv.window import can_sum_diagonally
 from voxkern.kernels.device import Gpu
@@ -19,10 +20,19 @@ _SMALLEST_BLOCK = 16  # of a tensor-core instruction
 _MOST_ACCUMULATORS = 3
 _MOST_DIAGONAL_CHANNELS = 64  # wider tiles reuse their input enough, and need the registers
 _SHORTEST_WALK = 8  # frames; a forward walk also spends a step on each time tap but one
+_FEWEST_SPLIT_STEPS = 8  # so that a share fills its pipeline
 _PROGRAMS_PER_SM = 4
 
 
 def forward_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
+    return _product_config(forms.forward_product(geometry, dtype), dtype, tf32, gpu)
+
+
+def input_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
+    return _product_config(forms.gradient_product(geometry), dtype, tf32, gpu)
+
+
+def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
     time, *plane = geometry.axes
     rows = geometry.batch * math.prod(axis.output_size for axis in plane)
     filters = geometry.out_channels
@@ -32,27 +42,42 @@ def forward_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: 
     def programs(row_count: int) -> int:
         return ceil_div(row_count, block_m) * ceil_div(filters, block_n) * geometry.groups
 
-    walks = min(ceil_div(_PROGRAMS_PER_SM * gpu.sm_count, programs(rows)), time.output_size // _SHORTEST_WALK)
+    walks = walks_for(programs(rows), time, gpu)
     diagonal = _suits_diagonal(geometry, dtype, tf32) and walks * programs(rows) >= gpu.sm_count
-    if not diagonal and programs(rows * time.output_size) < gpu.sm_count:
-        block_m, block_n = 64, min(block_n, 64)
     accumulators = time.taps if diagonal else 1
     channels = padded_channels(geometry.in_channels, dtype)
     length = geometry.taps // accumulators * channels
-    block_k = min(_reduction_block(channels, dtype, tf32), _block(length, 64))
+    block_k = min(_reduction_block(channels, block_n, dtype, tf32), _block(length, 64))
     frames = ceil_div(time.output_size, walks) if diagonal else 1
+
+    splits, all_rows = 1, rows * time.output_size
+    if not diagonal and programs(all_rows) < gpu.sm_count:
+        most = 1 if forms.is_pointwise(geometry) else max(length // block_k // _FEWEST_SPLIT_STEPS, 1)
+        if programs(all_rows) * most < gpu.sm_count:
+            block_m, block_n = 64, min(block_n, 64)
+        splits = min(ceil_div(gpu.sm_count, programs(all_rows)), most)
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
-    config = ConvConfig(block_m, block_n, block_k, warps, 3, diagonal, frames)
+    if not diagonal and block_k * dtype.itemsize == 64 and _uses_tensor_cores(dtype, tf32):
+        warps = 4  # a short step is mostly overhead, which every warp pays
+    config = ConvConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
     return _fit(config, accumulators, dtype, gpu)
 
 
-def input_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
-    return forward_config(geometry.largest_gradient_phase(), dtype, tf32, gpu)
+def walks_for(programs: int, time: Axis, gpu: Gpu) -> int:
+    """Into how many parts to cut time, given the programs that each part takes."""
+    longest = time.output_size // max(_SHORTEST_WALK, 2 * time.taps)
+    return max(min(ceil_div(_PROGRAMS_PER_SM * gpu.sm_count, programs), longest), 1)
+
+
+def gradient_walk_frames(row_tiles: int, splits: int, time: Axis) -> int:
+    """Several walks a program keep the programs' shares even."""
+    return max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), _SHORTEST_WALK)
 
 
 def weight_gradient_config(
     geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
 ) -> WeightGradientConfig:
+    geometry = forms.forward_product(geometry, dtype)
     time, *plane = geometry.axes
     diagonal = _suits_diagonal(geometry, dtype, tf32)
     accumulators = time.taps if diagonal else 1
@@ -63,10 +88,11 @@ def weight_gradient_config(
     block_k = 64 if dtype.itemsize == 2 else 32 if tf32 else 16
 
     tiles = ceil_div(length, block_m) * ceil_div(geometry.out_channels, block_n) * geometry.groups
-    splits = max(2 * gpu.sm_count // tiles, 1)
+    # A small pointwise tile keeps too few bytes in flight, unless an SM holds several.
+    per_sm = 6 if forms.is_pointwise(geometry) and block_m * block_n <= 64 * 64 else 2
+    splits = max(per_sm * gpu.sm_count // tiles, 1)
     row_tiles = ceil_div(geometry.batch * math.prod(axis.output_size for axis in plane), block_k)
-    # Several walks a program keep the programs' shares even.
-    frames = max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), _SHORTEST_WALK)
+    frames = gradient_walk_frames(row_tiles, splits, time)
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     config = WeightGradientConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
     return _fit(config, accumulators, dtype, gpu)
@@ -83,7 +109,7 @@ def _uses_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
 def _suits_diagonal(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool) -> bool:
     time = geometry.axes[0]
     narrow = geometry.out_channels <= _MOST_DIAGONAL_CHANNELS and time.taps <= _MOST_ACCUMULATORS
-    return narrow and can_sum_diagonally(time) and _uses_tensor_cores(dtype, tf32)
+    return narrow and time.output_size > 1 and can_sum_diagonally(time) and _uses_tensor_cores(dtype, tf32)
 
 
 def _block(size: int, largest: int) -> int:
@@ -91,14 +117,19 @@ def _block(size: int, largest: int) -> int:
     if size > largest:
         halved = ceil_div(size, largest // 2) * (largest // 2)
         return largest // 2 if halved < 0.85 * ceil_div(size, largest) * largest else largest
-    return max(1 << (size - 1).bit_length(), _SMALLEST_BLOCK)
+    return max(next_power_of_two(size), _SMALLEST_BLOCK)
 
 
-def _reduction_block(channels: int, dtype: torch.dtype, tf32: bool) -> int:
-    """128 bytes of channels where they divide evenly, else 64, which may run across taps."""
+def _reduction_block(channels: int, block_n: int, dtype: torch.dtype, tf32: bool) -> int:
+    """128 bytes of channels where they divide evenly, else 64, which may run across taps.
+
+    The narrowest tile takes 128 too, or its filters would be less than a vector for each thread.
+    """
     if not _uses_tensor_cores(dtype, tf32):
         return _SMALLEST_BLOCK
-    return (128 if channels * dtype.itemsize % 128 == 0 else 64) // dtype.itemsize
+    return (
+        128 if channels * dtype.itemsize % 128 == 0 or block_n == _SMALLEST_BLOCK else 64
+    ) // dtype.itemsize
 
 
 def warps_for(accumulator_elements: int, dtype: torch.dtype, tf32: bool) -> int:

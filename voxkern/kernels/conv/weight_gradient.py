@@ -8,9 +8,9 @@ result is tiny and the sum is huge, so several programs share each tile and a se
 A program takes a tile of positions (n, h, w), works out its offsets and masks once, and walks along
 time. In the diagonal form M holds only the spatial taps: each input tile is loaded once and meets
 the output gradient of every frame that it fed, with one accumulator per time tap.
-"""
 
-from dataclasses import dataclass
+An output of one frame leaves nothing to walk, so there the loop over tiles is the pipelined one.
+"""
 
 import torch
 import triton
@@ -18,33 +18,15 @@ import triton.language as tl
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import ceil_div
-from voxkern.kernels.conv.config import WeightGradientConfig
+from voxkern.kernels.conv import forms, pointwise
+from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
+from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
+from voxkern.kernels.conv.gradient_walks import launch_walks
+from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import locate_frame, locate_in_frame, split_taps, window_over
-from voxkern.kernels.indexing import (
-    decode,
-    encode,
-    in_range,
-    index_dtype,
-    new_accumulator,
-    repeated,
-    significant_strides,
-    split_rows,
-)
-from voxkern.kernels.launch import launch
+from voxkern.kernels.indexing import decode, in_range, new_accumulator, repeated, split_rows
 from voxkern.kernels.pack import Packed
-from voxkern.kernels.split_sum import new_partials, sum_partials
-
-
-@dataclass(frozen=True)
-class _Result:
-    """The (split, filter, tap, channel) tensor that the kernel writes. Counts are per group, and unpadded."""
-
-    filters: int
-    channels: int
-    split_step: int
-    filter_step: int
-    tap_step: int
-    channel_step: int
 
 
 @triton.jit
@@ -60,6 +42,7 @@ def weight_gradient_kernel(
     RESULT: tl.constexpr,
     DY_CHANNELS: tl.constexpr,
     DY_PITCH: tl.constexpr,
+    ONE_FRAME: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -96,7 +79,8 @@ def weight_gradient_kernel(
         dy_mask = (row < rows) & (f < DY_CHANNELS)
 
         start = first_frame + walk // row_tiles * walk_frames
-        for step in range(tl.minimum(walk_frames, end_frame - start)):
+        # The compiler removes a loop of one step.
+        for step in range(1 if ONE_FRAME else tl.minimum(walk_frames, end_frame - start)):
             frame = start + step
             frame_offset, is_data = locate_frame(frame * WINDOW.t.stride - t_before, t_tap, x_size, WINDOW)
             mask = x_mask if WINDOW.accumulators > 1 else x_mask & is_data
@@ -121,45 +105,46 @@ def weight_gradient_kernel(
 
 
 def weight_gradient(
-    dy: Packed, x: Packed, dw: torch.Tensor, geometry: ConvGeometry, config: WeightGradientConfig
+    dy: Operand,
+    x: Operand,
+    dw: torch.Tensor,
+    geometry: ConvGeometry,
+    config: WeightGradientConfig | DepthwiseGradientConfig,
 ) -> None:
     """Fill `dw`, which is contiguous or channels-last."""
-    axes = geometry.axes
-    window = window_over(x, axes, geometry.padding_mode, config.diagonal)
-    batch, frames, height, width = dy.data.shape[:4]
+    groups = geometry.groups
+    result = dw.view(*dw.shape[:2], -1).transpose(1, 2)  # (filter, tap, channel)
+    if isinstance(config, DepthwiseGradientConfig):
+        dy_packed, x_packed = (operand.packed(groups, across_groups=True) for operand in (dy, x))
+        depthwise_gradient(dy_packed, x_packed, result, geometry, config)
+    elif forms.is_pointwise(geometry) and dy.is_planar and x.is_planar:
+        pointwise.weight_gradient(dy.tensor, x.tensor, result, config)
+    elif forms.is_thin(geometry, dw.dtype):
+        unfolded = forms.unfolded(geometry)
+        lines = result if result.is_contiguous() else result.new_empty(result.shape)
+        by_line = lines.view(len(dw), unfolded.taps, -1)
+        _sum_products(dy.packed(1), unfold(x, geometry), by_line, unfolded, config)
+        if lines is not result:
+            result.copy_(lines)
+    else:
+        _sum_products(dy.packed(groups), x.packed(groups), result, geometry, config)
 
-    # The diagonal form walks the frames of the padded input, less those that are zeros.
-    time, first_frame, end_frame = axes[0], 0, frames
-    if window.accumulators > 1 and geometry.padding_mode == "zeros":
-        first_frame, end_frame = time.before, time.before + time.size
-    elif window.accumulators > 1:
-        end_frame = time.padded_size
-    walks = ceil_div(end_frame - first_frame, config.frames)
-    rows = batch * height * width
 
-    result = dw.view(*dw.shape[:2], -1).transpose(1, 2)
-    partials = new_partials(result, min(config.splits, walks * ceil_div(rows, config.block_k)))
+def _sum_products(
+    dy: Packed, x: Packed, result: torch.Tensor, geometry: ConvGeometry, config: WeightGradientConfig
+) -> None:
+    window = window_over(x, geometry.axes, geometry.padding_modes, config.diagonal)
     tiles = ceil_div(window.length, config.block_m) * ceil_div(geometry.out_channels, config.block_n)
-    launch(
+    launch_walks(
         weight_gradient_kernel,
-        tiles * geometry.groups * len(partials),
-        x.data,
-        dy.data,
-        partials,
-        encode(axis.size for axis in axes),
-        encode((frames, height, width)),
-        encode(axis.before for axis in axes),
-        encode((rows, first_frame, end_frame, ceil_div(end_frame - first_frame, walks), len(partials))),
-        WINDOW=window,
-        RESULT=_Result(geometry.out_channels, geometry.in_channels, *significant_strides(partials)),
-        DY_CHANNELS=dy.channels,
-        DY_PITCH=dy.pitch,
-        BLOCK_M=config.block_m,
-        BLOCK_N=config.block_n,
+        tiles * geometry.groups,
+        config.block_k,
+        (dy, x, result),
+        geometry,
+        window,
+        config,
+        ONE_FRAME=window.accumulators == 1 and dy.data.shape[1] == 1,
         BLOCK_K=config.block_k,
         PRECISION=x.precision,
-        INDEX=index_dtype(x.data, dy.data, partials, counts=[axis.padded_size for axis in axes]),
-        num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
-    sum_partials(partials, result)

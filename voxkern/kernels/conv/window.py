@@ -18,6 +18,11 @@ class Slide:
     taps: int
     stride: int
     dilation: int
+    padding_mode: str  # "none" where no window can leave the input
+
+    @property
+    def copies(self) -> bool:
+        return self.padding_mode not in ("zeros", "none")
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,22 @@ class Window:
     t: Slide
     h: Slide
     w: Slide
-    padding_mode: str
+    depthwise: bool  # the input is packed across its groups, so the next two change places
     groups: int
     channels: int  # per group, as padded
     pitch: int
     accumulators: int  # one per time tap in the diagonal form, else 1
-    length: int  # (tap, channel) pairs that feed one accumulator
+    taps: int  # that feed one accumulator
+    length: int  # the same, in (tap, channel) pairs
+
+    @property
+    def copies_in_frame(self) -> bool:
+        return self.h.copies or self.w.copies
+
+    @property
+    def has_tap_bits(self) -> bool:
+        """Whether an int32 has a bit for each tap of each axis."""
+        return self.t.taps + self.h.taps + self.w.taps < 32
 
 
 def can_sum_diagonally(time: Axis) -> bool:
@@ -40,11 +55,17 @@ def can_sum_diagonally(time: Axis) -> bool:
     return time.taps > 1 and time.stride == 1 and time.dilation == 1
 
 
-def window_over(x: Packed, axes: Sequence[Axis], padding_mode: str, diagonal: bool) -> Window:
-    t, h, w = (Slide(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1) for axis in axes)
+def slide_of(axis: Axis, padding_mode: str) -> Slide:
+    mode = padding_mode if axis.before > 0 or axis.after > 0 else "none"
+    return Slide(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode)
+
+
+def window_over(x: Packed, axes: Sequence[Axis], padding_modes: Sequence[str], diagonal: bool) -> Window:
+    t, h, w = map(slide_of, axes, padding_modes)
     accumulators = t.taps if diagonal and can_sum_diagonally(axes[0]) else 1
-    length = t.taps * h.taps * w.taps * x.channels // accumulators
-    return Window(t, h, w, padding_mode, x.data.shape[4], x.channels, x.pitch, accumulators, length)
+    taps, groups = t.taps * h.taps * w.taps // accumulators, x.data.shape[4]
+    length = taps * (groups if x.across_groups else x.channels)
+    return Window(t, h, w, x.across_groups, groups, x.channels, x.pitch, accumulators, taps, length)
 
 
 @triton.jit
@@ -59,13 +80,13 @@ def split_taps(tap: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _source_index(index: tl.tensor, size: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """The entry that a padded index copies."""
-    if WINDOW.padding_mode == "reflect":
+def source_index(index: tl.tensor, size: tl.tensor, SLIDE: tl.constexpr) -> tl.tensor:
+    """The entry that a padded index copies. Zero padding is left out of range."""
+    if SLIDE.padding_mode == "reflect":
         index = size - 1 - tl.abs(size - 1 - tl.abs(index))
-    elif WINDOW.padding_mode == "replicate":
+    elif SLIDE.padding_mode == "replicate":
         index = tl.minimum(tl.maximum(index, 0), size - 1)
-    else:
+    elif SLIDE.padding_mode == "circular":
         index = tl.where(index < 0, index + size, tl.where(index >= size, index - size, index))
     return index
 
@@ -74,10 +95,12 @@ def _source_index(index: tl.tensor, size: tl.tensor, WINDOW: tl.constexpr) -> tl
 def locate_frame(t: tl.tensor, t_tap: tl.tensor, size: tl.tuple, WINDOW: tl.constexpr) -> tl.tuple:
     """The offset of the frame under a time tap of a window that starts at `t`, and whether it is data."""
     frames, height, width = size
-    frame = t + t_tap * WINDOW.t.dilation
-    if WINDOW.padding_mode != "zeros":
-        frame = _source_index(frame, frames, WINDOW)
-    return frame * (height * width * WINDOW.pitch), in_range(frame, frames)
+    frame = source_index(t + t_tap * WINDOW.t.dilation, frames, WINDOW.t)
+    if WINDOW.t.padding_mode == "zeros":
+        is_data = in_range(frame, frames)
+    else:
+        is_data = True
+    return frame * (height * width * WINDOW.pitch), is_data
 
 
 @triton.jit
@@ -89,12 +112,53 @@ def locate_in_frame(
     frames, height, width = size
     down, across = h_tap * WINDOW.h.dilation, w_tap * WINDOW.w.dilation
     first_line = sample * frames * height
-    if WINDOW.padding_mode == "zeros":
+    if WINDOW.copies_in_frame:
+        line = first_line + source_index(h + down, height, WINDOW.h)
+        offset = (line * width + source_index(w + across, width, WINDOW.w)) * WINDOW.pitch
+    else:
         # Grouped so that the window's term and the tap's term can each leave the loop that they do not need.
         offset = ((first_line + h) * width + w) * WINDOW.pitch + (down * width + across) * WINDOW.pitch
-        is_data = in_range(h + down, height) & in_range(w + across, width)
-    else:
-        line = first_line + _source_index(h + down, height, WINDOW)
-        offset = (line * width + _source_index(w + across, width, WINDOW)) * WINDOW.pitch
-        is_data = tl.full((1, 1), True, tl.int1)
+    is_data = tl.full((1, 1), True, tl.int1)
+    if WINDOW.h.padding_mode == "zeros":
+        is_data &= in_range(h + down, height)
+    if WINDOW.w.padding_mode == "zeros":
+        is_data &= in_range(w + across, width)
     return offset, is_data
+
+
+@triton.jit
+def _outside(
+    bits: tl.tensor, start: tl.tensor, size: tl.tensor, FIRST: tl.constexpr, SLIDE: tl.constexpr
+) -> tl.tensor:
+    TAPS: tl.constexpr = SLIDE.taps
+    if SLIDE.padding_mode == "zeros":
+        for tap in tl.static_range(TAPS):
+            bits |= tl.where(in_range(start + tap * SLIDE.dilation, size), 0, 1) << (FIRST + tap)
+    return bits
+
+
+@triton.jit
+def bits_outside(t: tl.tensor, corner: tl.tuple, size: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
+    """For each window, a bit for each tap of each axis that meets zero padding.
+
+    A main loop then masks a row with one instruction. The diagonal form skips such frames instead.
+    """
+    bits = tl.zeros((1, 1), tl.int32)
+    if WINDOW.has_tap_bits:
+        bits = _outside(bits, corner[2], size[2], 0, WINDOW.w)
+        bits = _outside(bits, corner[1], size[1], WINDOW.w.taps, WINDOW.h)
+        if WINDOW.accumulators == 1:
+            bits = _outside(bits, t, size[0], WINDOW.w.taps + WINDOW.h.taps, WINDOW.t)
+    return bits
+
+
+@triton.jit
+def _bit(place: tl.tensor) -> tl.tensor:
+    # The ragged end of K counts past the last tap, and a shift must stay within the word.
+    return tl.full((), 1, tl.int32) << (tl.cast(place, tl.int32) & 31)
+
+
+@triton.jit
+def bits_of(taps: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
+    t_tap, h_tap, w_tap = taps
+    return _bit(w_tap) | _bit(h_tap + WINDOW.w.taps) | _bit(t_tap + WINDOW.w.taps + WINDOW.h.taps)

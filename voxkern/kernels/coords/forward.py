@@ -14,6 +14,8 @@ from voxkern.geometry.coords import Coords
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv import forward as conv
 from voxkern.kernels.conv.config import ConvConfig
+from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.walk import Addend
 from voxkern.kernels.coords.radius import radius_share
 from voxkern.kernels.coords.zones import (
     affine_coordinates,
@@ -138,5 +140,5 @@ def forward(
     )
     tables = (table, radius_share(weight, extent, geometry, coords)) if coords.radius else (table,)
     steps = (zones, output[0, 0].numel()) if samples > 1 else (0, 0)
-    addend = conv.Addend(_share, (tables, layer, encode(steps)), zoning, tables)
-    conv.forward(input, own, None, output, geometry, config, tf32, addend)
+    addend = Addend(_share, (tables, layer, encode(steps)), zoning, tables)
+    conv.forward(Operand(input, tf32), own, None, output, geometry, config, addend=addend)

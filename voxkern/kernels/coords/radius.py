@@ -7,10 +7,10 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.kernels.conv.forward import forward
+from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.weight_gradient import weight_gradient
 from voxkern.kernels.coords.add import add_coords
 from voxkern.kernels.indexing import accumulator_dtype
-from voxkern.kernels.pack import pack
 from voxkern.portable.formats import new_tensor
 
 # One channel without tensor cores leaves little to choose.
@@ -31,7 +31,7 @@ def radius_share(weight: Tensor, extent: Tensor | None, geometry: ConvGeometry, 
     """Channels-last, for one sample unless each has its own extent."""
     radius, geometry = _channel(weight, extent, geometry, coords)
     share = new_tensor(geometry.output_shape, radius.dtype, radius.device, channels_last=True)
-    forward(radius, weight[:, -1:].to(radius.dtype), None, share, geometry, _FORWARD, tf32=False)
+    forward(Operand(radius, False), weight[:, -1:].to(radius.dtype), None, share, geometry, _FORWARD)
     return share
 
 
@@ -42,5 +42,5 @@ def radius_gradient(dy: Tensor, extent: Tensor | None, geometry: ConvGeometry, c
         dy = dy.sum(0, keepdim=True, dtype=radius.dtype)
     dy = dy.to(radius.dtype, memory_format=torch.channels_last_3d)
     dw = radius.new_empty(geometry.weight_shape)
-    weight_gradient(pack(dy, 1, False), pack(radius, 1, False), dw, geometry, _WEIGHT_GRADIENT)
+    weight_gradient(Operand(dy, False), Operand(radius, False), dw, geometry, _WEIGHT_GRADIENT)
     return dw.flatten(1)

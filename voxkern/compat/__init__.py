@@ -1,0 +1,5 @@
+"""Other libraries' calling conventions, on voxkern's ops."""
+
+from voxkern.compat import theano
+
+__all__ = ["theano"]

@@ -1,0 +1,57 @@
+"""The band that Theano summed to turn a conv2d into a conv3d: band[r, k] = x[r + K - 1 - k, k]."""
+
+import torch
+from torch import Tensor
+
+from voxkern._errors import ArgumentError
+from voxkern.geometry import arguments
+from voxkern.ops import tensors
+
+
+def diagonal_subtensor(x: Tensor, i0: int, i1: int) -> Tensor:
+    """Axis `i0` shrinks by one less than the size K of axis `i1`, and entry (r, k) is x's (r + K - 1 - k, k).
+
+    It is a view if `x.stride(i1) >= x.stride(i0)`. Otherwise the view would need a negative stride, which
+    torch lacks, so it is a copy.
+    """
+    i0, i1, shape = _checked(x, i0, i1)
+    if torch.compiler.is_compiling() or x.stride(i1) < x.stride(i0):
+        return x.gather(i0, _rows(shape, i0, i1, x.device))
+    strides = list(x.stride())
+    strides[i1] -= strides[i0]
+    return x.as_strided(shape, strides, x.storage_offset() + (shape[i1] - 1) * strides[i0])
+
+
+def inc_diagonal_subtensor(x: Tensor, i0: int, i1: int, amt: Tensor | float) -> Tensor:
+    """A copy of `x` with `amt`, which may broadcast, added to its `diagonal_subtensor`."""
+    i0, i1, shape = _checked(x, i0, i1)
+    dtype = torch.result_type(x, amt)
+    amount = torch.as_tensor(amt, dtype=dtype, device=x.device)
+    if amount.dim() > x.dim() or any(
+        size not in (1, wanted) for size, wanted in zip(amount.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ArgumentError(f"amt must broadcast to {tuple(shape)}, but has shape {tuple(amount.shape)}")
+    return x.to(dtype).scatter_add(i0, _rows(shape, i0, i1, x.device), amount.expand(shape))
+
+
+def _checked(x: Tensor, i0: int, i1: int) -> tuple[int, int, list[int]]:
+    """The axes, counted from the front, and the band's shape."""
+    tensors.check_is_dense("x", x)
+    dims = arguments.integers("i0 and i1", (i0, i1))
+    if any(not -x.dim() <= dim < x.dim() for dim in dims) or dims[0] % x.dim() == dims[1] % x.dim():
+        raise ArgumentError(f"i0 and i1 must be two different axes of the {x.dim()} of x, but got {dims}")
+    (i0, i1), shape = (dim % x.dim() for dim in dims), list(x.shape)
+    if not 1 <= shape[i1] <= shape[i0]:
+        raise ArgumentError(
+            f"axis i1={i1} must be neither empty nor longer than axis i0={i0}, but x has shape {tuple(shape)}"
+        )
+    shape[i0] -= shape[i1] - 1
+    return i0, i1, shape
+
+
+def _rows(shape: list[int], i0: int, i1: int, device: torch.device) -> Tensor:
+    """For each entry of the band, its place along `i0`."""
+    r, k = (
+        torch.arange(shape[dim], device=device).view(-1, *[1] * (len(shape) - 1 - dim)) for dim in (i0, i1)
+    )
+    return (r + (shape[i1] - 1) - k).expand(shape)

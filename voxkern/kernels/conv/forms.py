@@ -1,0 +1,68 @@
+"""The kinds of layer that have a form of their own."""
+
+import torch
+
+from voxkern.geometry.conv import ConvGeometry
+from voxkern.geometry.window import Axis
+from voxkern.kernels.indexing import VECTOR_BYTES
+from voxkern.kernels.pack import padded_channels
+
+_MOST_DEPTHWISE_PAIRS = 16  # of an input and an output channel, in a group
+_FEWEST_FINE_GROUPS = 4
+
+
+def is_depthwise(geometry: ConvGeometry) -> bool:
+    """Its groups are too small for a matrix tile."""
+    inputs, outputs = geometry.in_channels, geometry.out_channels
+    fewest = 2 if min(inputs, outputs) == 1 else _FEWEST_FINE_GROUPS
+    return geometry.groups >= fewest and inputs * outputs <= _MOST_DEPTHWISE_PAIRS
+
+
+def has_disjoint_windows(geometry: ConvGeometry) -> bool:
+    """Every entry is in at most one window, and no window meets padding."""
+    return geometry.groups == 1 and all(
+        axis.span == axis.taps <= axis.stride
+        and axis.before == 0
+        and (axis.output_size - 1) * axis.stride + axis.taps <= axis.size
+        for axis in geometry.axes
+    )
+
+
+def is_pointwise(geometry: ConvGeometry) -> bool:
+    return geometry.groups == 1 and all(
+        axis.taps == axis.stride == 1 and axis.before == axis.after == 0 for axis in geometry.axes
+    )
+
+
+def is_thin(geometry: ConvGeometry, dtype: torch.dtype) -> bool:
+    """Its channels do not fill a vector, and unfolding takes little room beside the input or the output."""
+    line, channels = geometry.axes[2], geometry.in_channels
+    room = max(geometry.out_channels, 2 * channels * line.stride)
+    return (
+        geometry.groups == 1
+        and line.taps > 1
+        and channels * dtype.itemsize < VECTOR_BYTES
+        and padded_channels(line.taps * channels, dtype) <= room
+    )
+
+
+def unfolded(geometry: ConvGeometry) -> ConvGeometry:
+    """The same convolution, of an input whose channels are the taps along w."""
+    t, h, w = geometry.axes
+    return geometry._replace(
+        in_channels=w.taps * geometry.in_channels, axes=(t, h, Axis(w.output_size, 1, 1, 1, 0, 0))
+    )
+
+
+def forward_product(geometry: ConvGeometry, dtype: torch.dtype) -> ConvGeometry:
+    """What the kernels of the forward pass and of the weight gradient see."""
+    return unfolded(geometry) if is_thin(geometry, dtype) else geometry
+
+
+def gradient_product(geometry: ConvGeometry) -> ConvGeometry:
+    """What the kernel of the input gradient sees, in its largest launch."""
+    if not has_disjoint_windows(geometry):
+        return geometry.largest_gradient_phase()
+    axes = tuple(Axis(axis.output_size, 1, 1, 1, 0, 0) for axis in geometry.axes)
+    columns = geometry.taps * geometry.in_channels
+    return ConvGeometry(geometry.batch, 1, geometry.out_channels, columns, axes, "zeros")

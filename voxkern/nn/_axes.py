@@ -1,0 +1,65 @@
+"""What modules with `layout` and `spatial` share: the names, and their place in a checkpoint."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern._errors import ArgumentError
+from voxkern.geometry.axes import NamedAxes
+
+
+class WithNamedAxes(torch.nn.Module):
+    """`spatial` is stored as a uint8 tensor of its UTF-8 bytes, under the key "spatial".
+
+    It is no buffer, since `to_empty` would leave that with garbage.
+    """
+
+    # On the class, so that a module without names has exactly the attributes of torch's.
+    layout: str | None = None
+    spatial: str | None = None
+
+    def _name_axes(self, axes: NamedAxes) -> None:
+        if axes.spatial is not None:
+            self.layout, self.spatial = axes
+
+    def _with_names(self, description: str) -> str:
+        names = [f"{name}={getattr(self, name)!r}" for name in ("layout", "spatial") if getattr(self, name)]
+        return ", ".join(filter(None, [description, *names]))
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.spatial is not None:
+            destination[f"{prefix}spatial"] = torch.tensor(
+                list(self.spatial.encode()), dtype=torch.uint8, device="cpu"
+            )
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        if self.spatial is not None and f"{prefix}spatial" in state_dict:
+            # Through ints, since a script may have cast every tensor of the checkpoint.
+            codes = state_dict.pop(f"{prefix}spatial").flatten().tolist()
+            stored = bytes(int(code) % 256 for code in codes).decode(errors="replace")
+            if sorted(stored) != sorted(self.spatial):
+                raise ArgumentError(
+                    f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, and only "
+                    "the order of the letters may differ: build the module with the checkpoint's letters"
+                )
+            if stored != self.spatial:
+                self._reorder(state_dict, prefix, stored)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
+
+    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: str) -> None:
+        """Make a checkpoint from a module with spatial=`stored` give the same function here."""
+        key, order = f"{prefix}weight", [stored.index(letter) for letter in self.spatial or ""]
+        if any(other.startswith((f"{key}_", f"{prefix}parametrizations.weight.")) for other in state_dict):
+            raise ArgumentError(
+                f"{key} is parametrised, so it cannot be transposed from spatial={stored!r} to "
+                f"{self.spatial!r}: build the module with spatial={stored!r}"
+            )
+        if key in state_dict and state_dict[key].dim() == 2 + len(order):
+            state_dict[key] = self._reordered_weight(state_dict[key], order)
+
+    def _reordered_weight(self, weight: Tensor, order: list[int]) -> Tensor:
+        return weight.permute(0, 1, *(2 + axis for axis in order)).contiguous()

@@ -1,0 +1,127 @@
+"""The public causal convolution, and the cache that carries a clip from one chunk to the next."""
+
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from voxkern._errors import ArgumentError
+from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.axes import STANDARD_AXES
+from voxkern.geometry.conv import ConvGeometry, causal_geometry
+from voxkern.ops import causal_autograd, dispatch, tensors, views
+from voxkern.ops.conv import checked_bias, checked_operands, convolve_volume, settings_of
+
+
+class CausalCache(NamedTuple):
+    """What `causal_conv3d` needs of the chunks so far."""
+
+    frames: Tensor  # a copy of the last ones, one fewer than a window spans
+    phase: int  # the number of frames so far, modulo the time stride
+
+    def detach(self) -> Self:
+        """Stop gradients from reaching the earlier chunks."""
+        return self._replace(frames=self.frames.detach())
+
+
+Cache: TypeAlias = Tensor | CausalCache | None
+
+
+def causal_conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    cache: Cache = None,
+    return_cache: bool = False,
+    time_padding_mode: str = "zeros",
+    padding_mode: str = "zeros",
+) -> Any:
+    """A `conv3d` in which output frame `t` sees input frame `t * stride` and earlier ones.
+
+    Args:
+        input: (N, C, T, H, W) or (C, T, H, W): a clip, or its next chunk, which may have any length.
+        padding: of H and W alone, in any of `conv3d`'s forms.
+        cache: what the call for the previous chunk returned, or a tensor of the frames before the input.
+        return_cache: return `(output, cache)`.
+        time_padding_mode: "zeros" or "replicate", for the frames before the first.
+        padding_mode: of H and W.
+
+    Returns:
+        A frame for each window that ends in this chunk: ceil(T / stride) of them for a whole clip.
+    """
+    x, weight = checked_operands(input, weight, 3, STANDARD_AXES, "F, C / groups")
+    tensors.check_is_real("input", x)
+    geometry = causal_geometry(
+        x.shape, weight.shape, stride, padding, dilation, groups, padding_mode, time_padding_mode
+    )
+    bias, time = checked_bias(bias, geometry.filters, x), geometry.axes[0]
+    earlier, phase = _checked_cache(cache, input, x, time.stride)
+
+    output = views.like_input(_convolve(x, weight, bias, earlier, phase, geometry), input, STANDARD_AXES)
+    if not return_cache:
+        return output
+    last = _last_frames(x, time.span - 1)
+    missing = time.span - 1 - last.shape[2]
+    parts = [last] if earlier is None or missing == 0 else [_last_frames(earlier, missing), last]
+    # A copy, since a view would keep the whole chunk alive.
+    frames = views.like_input(torch.cat(parts, 2), input, STANDARD_AXES)
+    return output, CausalCache(frames, (phase + x.shape[2]) % time.stride)
+
+
+def _checked_cache(cache: Cache, input: Tensor, x: Tensor, stride: int) -> tuple[Tensor | None, int]:
+    """The batched frames, and the phase."""
+    if cache is None:
+        return None, 0
+    frames, phase = cache if isinstance(cache, CausalCache) else (cache, 0)
+    if not isinstance(frames, Tensor):
+        raise TypeError(f"cache must be a Tensor or the last call's cache, but got {type(frames).__name__}")
+    tensors.check_is_dense("cache", frames)
+    if frames.shape[:-3] != input.shape[:-3] or frames.shape[-2:] != input.shape[-2:]:
+        raise ArgumentError(
+            f"cache must have the input's shape, {tuple(input.shape)}, but for its number of frames, "
+            f"and has {tuple(frames.shape)}"
+        )
+    if phase >= stride:
+        raise ArgumentError(f"cache is from a layer with a longer time stride than this one's, {stride}")
+    frames = tensors.autocast(views.batched(frames, 3, STANDARD_AXES))
+    tensors.check_matches_input("cache", frames, x)
+    return frames, phase
+
+
+def _last_frames(clip: Tensor, count: int) -> Tensor:
+    return clip[:, :, max(clip.shape[2] - count, 0) :]
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, earlier: Tensor | None, phase: int, geometry: ConvGeometry
+) -> Tensor:
+    time, channels_last = geometry.axes[0], views.wants_channels_last(STANDARD_AXES, x, weight)
+    first_end = -phase % time.stride  # the frame of x at which the next window ends
+    if first_end >= x.shape[2]:
+        # As an empty batch, so that the result is part of the graph.
+        nothing = x[:, :, :0].reshape(0, *geometry.input_shape[1:])
+        empty = convolve_volume(nothing, weight, bias, geometry, channels_last)
+        return empty.reshape(x.shape[0], empty.shape[1], 0, *empty.shape[3:])
+
+    reach = time.span - 1 - first_end  # how far that window goes back from the start of x
+    if reach < 0:
+        x, reach = x[:, :, -reach:], 0
+    mode = geometry.padding_modes[0]
+    if earlier is None or reach == 0 or earlier.shape[2] == 0:
+        return convolve_volume(x, weight, bias, _with_time(geometry, reach, mode), channels_last)
+
+    history = _last_frames(earlier, reach)
+    missing = reach - history.shape[2]
+    if missing > 0 and mode == "replicate":
+        history, missing = torch.cat([history[:, :, :1].expand(-1, -1, missing, -1, -1), history], 2), 0
+    settings = settings_of(_with_time(geometry, missing, "zeros"), channels_last, dispatch.current_choice())
+    return causal_autograd.convolve(x, weight, bias, history, settings)
+
+
+def _with_time(geometry: ConvGeometry, before: int, mode: str) -> ConvGeometry:
+    return geometry.with_axes([geometry.axes[0].with_padding(before, 0), *geometry.axes[1:]], mode)

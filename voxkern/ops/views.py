@@ -1,0 +1,54 @@
+"""From a user's tensor to the volume that an op takes, and back. Every step is a view."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from voxkern._errors import ArgumentError
+from voxkern.geometry.axes import NamedAxes
+from voxkern.ops import tensors
+
+AXIS_NAMES = {1: "L", 2: "H, W", 3: "D, H, W"}
+
+
+def standardised(input: Tensor, axes: NamedAxes) -> Tensor:
+    tensors.check_is_dense("input", input)
+    return input if axes.layout is None else input.permute(axes.to_standard(input.shape))
+
+
+def batched(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
+    """As (N, C, *spatial)."""
+    input = standardised(input, axes)
+    if input.dim() not in (rank + 1, rank + 2):
+        names = AXIS_NAMES[rank]
+        raise ArgumentError(
+            f"input must be (N, C, {names}) or (C, {names}), but has shape {tuple(input.shape)}"
+        )
+    return input if input.dim() == rank + 2 else input.unsqueeze(0)
+
+
+def like_input(output: Tensor, input: Tensor, axes: NamedAxes) -> Tensor:
+    """Undo `batched`."""
+    if output.dim() > input.dim():
+        output = output.squeeze(0)
+    return output if axes.layout is None else output.permute(axes.to_layout())
+
+
+def as_volume(tensor: Tensor, unit_axes: Sequence[int] | None = None) -> Tensor:
+    """With unit axes at these spatial places, or else in front."""
+    for place in range(5 - tensor.dim()) if unit_axes is None else unit_axes:
+        tensor = tensor.unsqueeze(2 + place)
+    return tensor
+
+
+def with_rank(volume: Tensor, rank: int, unit_axes: Sequence[int] | None = None) -> Tensor:
+    """Undo `as_volume`."""
+    places = range(3 - rank) if unit_axes is None else unit_axes
+    return volume if rank == 3 else volume.squeeze(tuple(2 + place for place in places))
+
+
+def wants_channels_last(axes: NamedAxes, *operands: Tensor) -> bool:
+    """torch's rule, which leaves out rank 1, or else the user's layout."""
+    return axes.ends_with_channels or any(
+        operand.dim() > 3 and tensors.is_channels_last(operand) for operand in operands
+    )

@@ -1,0 +1,87 @@
+"""A causal convolution at one size, with the ways to compute it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.conv import ConvGeometry, causal_geometry
+from voxkern.kernels.device import Gpu
+from voxkern.ops.causal import causal_conv3d
+from voxkern.reference.conv import causal_conv as reference_causal
+from voxkern.reference.conv import conv as reference_conv
+from voxkern.workloads.conv import ConvLayer
+
+
+@dataclass(frozen=True)
+class CausalLayer(ConvLayer):
+    """`padding` is that of H and W. With a cache, the first frames of `input` are passed as that."""
+
+    time_padding_mode: str = "zeros"
+    cache: bool = False
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel[0] - 1) * self.dilation[0]
+
+    @property
+    def geometry(self) -> ConvGeometry:
+        one = causal_geometry(
+            self.input, self.weight, *self.window, self.padding_mode, self.time_padding_mode
+        )
+        time = one.axes[0]._replace(size=self.input[2], before=0 if self.cache else self.reach)
+        return one.with_axes([time, *one.axes[1:]], "zeros" if self.cache else self.time_padding_mode)
+
+    def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
+        small = super().with_output(batch, size)
+        frames = min(size[0] * self.stride[0] + self.reach * self.cache, self.input[2])
+        return replace(small, input=(*small.input[:2], frames, *small.input[3:]))
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
+        forward, *gradients = super().passes(dtype, layout, gpu, bias)
+        return [replace(forward, history=self.reach * self.cache), *gradients]
+
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+        cache, chunk = self._split(input)
+        return [chunk, weight, bias] if cache is None else [chunk, weight, bias, cache]
+
+    def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        cache, chunk = self._split(input)
+        modes: dict[str, Any] = {
+            "time_padding_mode": self.time_padding_mode,
+            "padding_mode": self.padding_mode,
+        }
+        output: Tensor = causal_conv3d(
+            chunk, weight, bias, self.stride, self.padding, self.dilation, self.groups, cache=cache, **modes
+        )
+        return output
+
+    def in_reference(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self.cache:
+            return reference_causal(
+                input, weight, bias, *self.window, self.padding_mode, self.time_padding_mode
+            )
+        window = self.stride, [(0, 0), *self.padding], self.dilation, self.groups
+        return reference_conv(input, weight, bias, *window, self.padding_mode)
+
+    def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """As video autoencoders do it: concatenate, pad and convolve."""
+        cache, chunk = self._split(input)
+        input = chunk if cache is None else torch.cat([cache, chunk], 2)
+        sides, front = (
+            [side for pair in reversed(self.padding) for side in pair],
+            0 if self.cache else self.reach,
+        )
+        if front and self.time_padding_mode != self.padding_mode:
+            mode = self.time_padding_mode.replace("zeros", "constant")
+            input, front = torch.nn.functional.pad(input, [0, 0, 0, 0, front, 0], mode), 0
+        input = torch.nn.functional.pad(
+            input, [*sides, front, 0], self.padding_mode.replace("zeros", "constant")
+        )
+        return torch.nn.functional.conv3d(input, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+    def _split(self, input: Tensor) -> tuple[Tensor | None, Tensor]:
+        if not (self.cache and self.reach):
+            return None, input
+        return input[:, :, : self.reach], input[:, :, self.reach :]
