@@ -1,0 +1,153 @@
+"""Pooling in torch ops, on volumes: torch's own pooling, wherever it takes the arguments."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.pool import PoolGeometry
+from voxkern.portable.formats import new_like
+from voxkern.portable.winners import as_indices, split_indices, window_starts
+
+_aten = torch.ops.aten
+_UNIT = (1, 1, 1, 1, 0, 0)
+
+
+def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple[Tensor, Tensor | None]:
+    if not _torch_pads(geometry):
+        padded, unpadded = _padded(input, geometry, -math.inf)
+        output, indices = max_forward(padded, unpadded, with_indices)
+        return output, None if indices is None else _without_padding(indices, geometry, unpadded)
+    if not with_indices and _rank(geometry) == 1 and input.is_contiguous():
+        # On a CPU this one has a faster kernel, which finds no indices.
+        output = _aten.max_pool1d.default(input[:, :, 0, 0], *_window(geometry, 1), geometry.ceil_mode)
+        return output.unsqueeze_(2).unsqueeze_(2), None
+    output, indices = _in_torch("max_pool{}d_with_indices", [input], geometry)
+    if with_indices and _rank(geometry) == 3 and not input.is_contiguous():
+        # For a window that is all -inf, torch's channels-last kernel can give an index in frame 0.
+        indices.clamp_(min=_first_indices(geometry, input.device))
+    return output, indices if with_indices else None
+
+
+def max_backward(grad_output: Tensor, winners: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
+    indices = as_indices(winners, geometry)
+    if _torch_pads(geometry) and _may_use_torch_backward(grad_output):
+        like_input = new_like(grad_output, geometry.input_shape, channels_last)
+        return _in_torch("max_pool{}d_with_indices_backward", [grad_output, like_input], geometry, indices)[0]
+    # Unlike its pooling, torch's scatter has a deterministic form, which the setting selects.
+    terms = _widened(grad_output).flatten(2)
+    gradient = terms.new_zeros(*terms.shape[:2], math.prod(geometry.input_shape[2:]))
+    return gradient.scatter_add_(2, indices.flatten(2), terms).view(geometry.input_shape)
+
+
+def avg_forward(input: Tensor, geometry: PoolGeometry) -> Tensor:
+    if _torch_averages(geometry):
+        return _in_torch("avg_pool{}d", [_for_average(input, geometry)], geometry)[0]
+    padded, unpadded = _padded(_widened(input), geometry, 0.0)
+    return avg_forward(padded, unpadded._replace(divisor_override=1)) / _divisors(geometry, input.device)
+
+
+def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
+    if _torch_averages(geometry) and _may_use_torch_backward(grad_output):
+        grad_output = _for_average(grad_output, geometry)
+        like_input = new_like(grad_output, geometry.input_shape, channels_last)
+        return _in_torch("avg_pool{}d_backward", [grad_output, like_input], geometry)[0]
+    # A box is separable, so each axis in turn spreads the gradient over its taps.
+    gradient = _widened(grad_output) / _divisors(geometry, grad_output.device)
+    for dim, axis in enumerate(geometry.covered_axes, start=2):
+        spread = gradient.new_zeros(*gradient.shape[:dim], axis.padded_size, *gradient.shape[dim + 1 :])
+        for under_tap in spread.unfold(dim, axis.taps, axis.stride).unbind(-1):
+            under_tap.add_(gradient)
+        gradient = spread.narrow(dim, axis.before, axis.size)
+    return gradient
+
+
+def _may_use_torch_backward(grad_output: Tensor) -> bool:
+    """On a GPU torch's 3D backward passes use atomics, and raise when they must be deterministic."""
+    return grad_output.is_cpu or not torch.are_deterministic_algorithms_enabled()
+
+
+def _torch_pads(geometry: PoolGeometry) -> bool:
+    return all(axis.before == axis.after <= axis.taps // 2 for axis in geometry.axes)
+
+
+def _torch_averages(geometry: PoolGeometry) -> bool:
+    """avg_pool3d alone refuses an input that is smaller than the window, even if padding makes up for it."""
+    fits = _rank(geometry) < 3 or all(axis.size >= axis.taps for axis in geometry.axes)
+    return fits and _torch_pads(geometry)
+
+
+def _rank(geometry: PoolGeometry) -> int:
+    return 3 if geometry.axes[0] != _UNIT else 2 if geometry.axes[1] != _UNIT else 1
+
+
+def _window(geometry: PoolGeometry, rank: int) -> tuple[Any, ...]:
+    _, kernel, stride, dilation, padding, _ = zip(*geometry.axes[-rank:], strict=True)
+    return kernel, stride, padding, dilation
+
+
+def _in_torch(name: str, operands: list[Tensor], geometry: PoolGeometry, *last: Tensor) -> list[Tensor]:
+    """Images take torch's 2D ops, which are faster than its 3D ones with a unit axis."""
+    rank = max(_rank(geometry), 2)
+    *window, dilation = _window(geometry, rank)
+    options = (
+        (dilation, geometry.ceil_mode)
+        if name.startswith("max")
+        else (geometry.ceil_mode, geometry.count_include_pad, geometry.divisor_override)
+    )
+    if rank == 2:
+        operands, last = [one.squeeze(2) for one in operands], tuple(one.squeeze(2) for one in last)
+    found = getattr(_aten, name.format(rank)).default(*operands, *window, *options, *last)
+    results = [found] if isinstance(found, Tensor) else found
+    return [result.unsqueeze_(2) if rank == 2 else result for result in results]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _for_average(tensor: Tensor, geometry: PoolGeometry) -> Tensor:
+    """On a CPU avg_pool3d has no half precision."""
+    return _widened(tensor) if tensor.is_cpu and _rank(geometry) == 3 else tensor
+
+
+def _padded(input: Tensor, geometry: PoolGeometry, value: float) -> tuple[Tensor, PoolGeometry]:
+    """A padded copy, and the geometry that finds the same windows in it."""
+    axes = geometry.covered_axes
+    sides = [side for axis in reversed(axes) for side in (axis.before, axis.after)]
+    whole = tuple(axis.section(0, axis.padded_size) for axis in axes)
+    return torch.nn.functional.pad(input, sides, value=value), geometry._replace(axes=whole, ceil_mode=False)
+
+
+def _first_indices(geometry: PoolGeometry, device: torch.device) -> Tensor:
+    """Of each window's first entry in the input."""
+    starts = [window_starts(axis, dim, device) for dim, axis in enumerate(geometry.covered_axes)]
+    return _index_inside(starts, geometry)
+
+
+def _without_padding(indices: Tensor, geometry: PoolGeometry, padded: PoolGeometry) -> Tensor:
+    # Padding wins a window that is all -inf, by coming first. The first real entry takes its place.
+    positions = split_indices(indices, padded.input_shape[2:])
+    return _index_inside(
+        [one - axis.before for one, axis in zip(positions, geometry.axes, strict=True)], geometry
+    )
+
+
+def _index_inside(positions: list[Tensor], geometry: PoolGeometry) -> Tensor:
+    """The flat index. A position in the leading padding moves on to its window's first tap in the input."""
+    index = positions[0].new_zeros(())
+    for axis, position in zip(geometry.axes, positions, strict=True):
+        index = index * axis.size + torch.where(position < 0, position % axis.dilation, position)
+    return index
+
+
+def _divisors(geometry: PoolGeometry, device: torch.device) -> Tensor | int:
+    if geometry.common_divisor is not None:
+        return geometry.common_divisor
+    divisors: Tensor | int = 1
+    for dim, (axis, covered) in enumerate(zip(geometry.axes, geometry.covered_axes, strict=True)):
+        low, high = (-axis.before, axis.size + axis.after) if geometry.count_include_pad else (0, axis.size)
+        starts = window_starts(covered, dim, device)
+        divisors = divisors * ((starts + axis.taps).clamp(max=high) - starts.clamp(min=low))
+    return divisors
