@@ -1,0 +1,207 @@
+"""The public pooling functions. Every rank runs as a volume."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern._errors import ArgumentError
+from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.pool import PoolGeometry, check_flag, pool_geometry
+from voxkern.ops import dispatch, tensors
+from voxkern.ops.pool_autograd import average, maximum
+from voxkern.ops.pool_library import Settings
+from voxkern.ops.transforms import is_transformed
+from voxkern.portable.winners import tap_dtype
+
+_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool1d`, with the padding forms of `max_pool3d`."""
+    return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool2d`, with the padding forms of `max_pool3d`."""
+    return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def max_pool3d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`torch.nn.functional.max_pool3d`, through Triton kernels on a GPU.
+
+    Args:
+        input: (N, C, D, H, W) or (C, D, H, W), with any strides.
+        kernel_size: an int, or one for each axis.
+        stride: the same; `kernel_size` by default.
+        padding: an int; an int or a (before, after) pair for each axis; "valid"; "full"; or "same",
+            which gives ceil(size / stride) outputs. Padding never wins a window.
+        dilation: an int, or one for each axis.
+        ceil_mode: keep a last window that overhangs the padding, if it starts before the input ends.
+        return_indices: also return each maximum's int64 index in its flattened volume.
+
+    Returns:
+        (N, C, D', H', W') in the input's memory format, or that and the indices.
+    """
+    return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool1d`, with the padding forms of `avg_pool3d`."""
+    return avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool2d`, with the padding forms of `avg_pool3d`."""
+    return avg_pool(2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool3d`, through Triton kernels on a GPU.
+
+    Args:
+        input, kernel_size, stride, padding, ceil_mode: as in `max_pool3d`. Padding holds zeros.
+        count_include_pad: whether padding counts in the divisor. The overhang of `ceil_mode` never does.
+        divisor_override: divide every sum by this instead.
+
+    Returns:
+        (N, C, D', H', W'), in the input's memory format.
+    """
+    return avg_pool(3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+def max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Any:
+    batched = _batched(input, rank)
+    geometry = pool_geometry(batched.shape, kernel_size, stride, padding, dilation, ceil_mode)
+    check_flag("return_indices", return_indices)
+    volume = _as_volume(batched if return_indices else _autocast(batched, rank), rank)
+    settings = _settings(geometry, volume)
+    winners_dtype = None
+    if return_indices:
+        winners_dtype = torch.int64
+    elif is_transformed() or (torch.is_grad_enabled() and input.requires_grad):
+        # torch's pooling works in indices, and converting them would make it slower.
+        is_portable = settings.backend.startswith("torch") or (
+            settings.backend == "auto" and not input.is_cuda
+        )
+        winners_dtype = torch.int64 if is_portable else tap_dtype(geometry.taps)
+    output, winners = maximum(volume, winners_dtype, settings)
+    output = _like_input(output, input, rank)
+    return (output, _like_input(winners, input, rank)) if return_indices else output
+
+
+def avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    batched = _batched(input, rank)
+    geometry = pool_geometry(
+        batched.shape, kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override
+    )
+    volume = _as_volume(_autocast(batched, rank), rank)
+    return _like_input(average(volume, _settings(geometry, volume)), input, rank)
+
+
+def _batched(input: Tensor, rank: int) -> Tensor:
+    tensors.check_is_dense("input", input)
+    if input.dim() not in (rank + 1, rank + 2):
+        raise ArgumentError(
+            f"input must be (N, C, {_AXES[rank]}) or (C, {_AXES[rank]}), but has shape {tuple(input.shape)}"
+        )
+    tensors.check_is_real("input", input)
+    return input if input.dim() == rank + 2 else input.unsqueeze(0)
+
+
+def _autocast(input: Tensor, rank: int) -> Tensor:
+    """Autocast leaves torch's pooling alone, except that on a CPU it runs the 3D ops in float32."""
+    widens = rank == 3 and input.is_cpu and input.dtype != torch.float64 and torch.is_autocast_enabled("cpu")
+    return input.float() if widens else input
+
+
+def _as_volume(batched: Tensor, rank: int) -> Tensor:
+    for _ in range(3 - rank):
+        batched = batched.unsqueeze(2)
+    return batched
+
+
+def _like_input(volume: Tensor, input: Tensor, rank: int) -> Tensor:
+    for _ in range(3 - rank):
+        volume = volume.squeeze(2)
+    return volume if input.dim() == rank + 2 else volume.squeeze(0)
+
+
+def _settings(geometry: PoolGeometry, volume: Tensor) -> Settings:
+    axes = geometry.as_volume().axes
+    return Settings(
+        [axis.taps for axis in axes],
+        [axis.stride for axis in axes],
+        [side for axis in axes for side in (axis.before, axis.after)],
+        [axis.dilation for axis in axes],
+        geometry.ceil_mode,
+        geometry.count_include_pad,
+        geometry.divisor_override,
+        tensors.is_channels_last(volume),
+        dispatch.current_choice(),
+    )
