@@ -1,0 +1,118 @@
+"""A pooling layer at one size, with the ways to compute it."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.arguments import Pairs
+from voxkern.geometry.pool import PoolGeometry
+from voxkern.geometry.window import Axis
+from voxkern.kernels.device import Gpu
+from voxkern.ops.pool import avg_pool3d, max_pool3d
+from voxkern.portable.formats import new_tensor
+from voxkern.portable.winners import tap_dtype
+from voxkern.reference import pool as reference
+
+if TYPE_CHECKING:
+    from voxkern.tuning.pool import PoolPass
+
+_WIDEST_VECTOR = 8
+
+
+@dataclass(frozen=True)
+class PoolLayer:
+    is_max: bool
+    input: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: Pairs = ((0, 0),) * 3
+    dilation: tuple[int, ...] = (1, 1, 1)
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    @property
+    def window(self) -> tuple[tuple[int, ...], tuple[int, ...], Pairs, tuple[int, ...], bool]:
+        return self.kernel, self.stride, self.padding, self.dilation, self.ceil_mode
+
+    @property
+    def geometry(self) -> PoolGeometry:
+        sides = zip(*self.padding, strict=True)
+        axes = tuple(map(Axis, self.input[2:], self.kernel, self.stride, self.dilation, *sides))
+        return PoolGeometry(self.input[0], self.input[1], axes, self.ceil_mode, *self._divisor)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the input and the output gradient."""
+        return self.input, self.geometry.output_shape
+
+    @property
+    def _divisor(self) -> tuple[bool, int | None]:
+        return self.count_include_pad, self.divisor_override
+
+    def reduced(self) -> Self:
+        """The same layer on a few windows. Its lines keep their alignment, and so its kernels their form."""
+        *outer, last = self.geometry.axes
+        period = _WIDEST_VECTOR * last.stride
+        width = min(last.size, last.span + (last.size - last.span) % period)
+        size = [min(axis.size, axis.span + axis.stride) for axis in outer]
+        return replace(self, input=(1, self.input[1], *size, width))
+
+    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
+        return [
+            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
+            for shape in self.shapes
+        ]
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list["PoolPass"]:
+        from voxkern.tuning.pool import PoolPass  # imports Triton
+
+        winners = tap_dtype(self.geometry.taps) if self.is_max and train else None
+        forward = PoolPass("forward", self.is_max, self.geometry, dtype, winners, layout == "channels_last")
+        return [forward, replace(forward, name="input_gradient")] if train else [forward]
+
+    def in_voxkern(self, input: Tensor) -> Any:
+        if self.is_max:
+            return max_pool3d(input, *self.window)
+        return avg_pool3d(input, self.kernel, self.stride, self.padding, self.ceil_mode, *self._divisor)
+
+    def in_reference(self, input: Tensor) -> Tensor:
+        if self.is_max:
+            return reference.max_pool(input, *self.window)[0]
+        return reference.avg_pool(input, *self.window, *self._divisor)
+
+    def in_magnitudes(self, input: Tensor) -> Tensor:
+        """Given absolute values, the sum of the sizes of the terms that each result can have."""
+        divisor = 1 if self.is_max else self.divisor_override and abs(self.divisor_override)
+        return reference.avg_pool(input, *self.window, self.count_include_pad, divisor)
+
+    def in_peer(self, input: Tensor) -> Tensor:
+        """What torch's own error is taken from: with sums in float32, rounded once."""
+        return self.in_torch(input.to(torch.promote_types(input.dtype, torch.float32))).to(input.dtype)
+
+    def in_torch(self, input: Tensor) -> Tensor:
+        """As a torch user would write it, with a padded copy only where torch needs one."""
+        functional, geometry = torch.nn.functional, self.geometry
+        padding, ceil_mode = [before for before, _ in self.padding], self.ceil_mode
+        sides = [side for axis in reversed(geometry.covered_axes) for side in (axis.before, axis.after)]
+        pads = all(axis.before == axis.after <= axis.taps // 2 for axis in geometry.axes)
+        if self.is_max:
+            if not pads:
+                input, padding, ceil_mode = functional.pad(input, sides, value=-math.inf), [0] * 3, False
+            output: Tensor = functional.max_pool3d(
+                input, self.kernel, self.stride, padding, self.dilation, ceil_mode
+            )
+            return output
+        if pads and all(axis.size >= axis.taps for axis in geometry.axes):
+            return functional.avg_pool3d(input, self.kernel, self.stride, padding, ceil_mode, *self._divisor)
+        mean = functools.partial(functional.avg_pool3d, kernel_size=self.kernel, stride=self.stride)
+        if geometry.common_divisor is not None:
+            return mean(functional.pad(input, sides), divisor_override=geometry.common_divisor)
+        own = [side for pair in reversed(self.padding) for side in pair]
+        counted = functional.pad(torch.ones_like(input[:1, :1]), own, value=float(self.count_include_pad))
+        counted = functional.pad(counted, [whole - side for whole, side in zip(sides, own, strict=True)])
+        return mean(functional.pad(input, sides)) / mean(counted)
