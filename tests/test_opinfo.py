@@ -1,0 +1,27 @@
+"""torch's own sample inputs and error inputs, through the kernels."""
+
+import functools
+import json
+
+import pytest
+
+from tests.harness import python
+
+pytestmark = pytest.mark.xdist_group("opinfo")  # the names share one process, which is slow to start
+NAMES = ["max_pool1d", "max_pool2d", "max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d"]
+
+
+@functools.cache
+def report(samples):
+    finished = python("-m", "tests.opinfo_samples", f"--samples={samples}", *NAMES)
+    assert finished.stdout, finished.stderr
+    return json.loads(finished.stdout)
+
+
+@pytest.mark.parametrize("samples", [3, pytest.param(24, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", NAMES)
+def test_samples_and_errors_agree_with_torch(name, samples):
+    found = report(samples)[name]
+    assert not found["failures"], "\n".join(found["failures"])
+    assert found["samples"] > 0
+    assert found["errors"] > 0
