@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bench.machine import Cpu, this_machine
 from bench.recording import STOPWATCH, record, running
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.tuning.cudnn import for_exact_answer
 from voxkern.tuning.exactness import fill_exact, inexact_allowance, largest_error, rounding_allowance
 from voxkern.workloads.catalogue import Workload
@@ -62,9 +63,7 @@ class _Row:
         new = functools.partial(layer.new_operands, workload.dtype, LAYOUTS[layout], machine.device)
         self.operands = [operand.normal_(generator=generator) for operand in new()]
         self.exact_operands = [fill_exact(operand, generator) for operand in new()]
-        wide = [
-            operand.to(torch.promote_types(workload.dtype, torch.float32)) for operand in self.exact_operands
-        ]
+        wide = [operand.to(accumulator_dtype(workload.dtype)) for operand in self.exact_operands]
         with for_exact_answer(workload.dtype):
             self.expected = self.run(layer.in_torch, wide)
         allowance = rounding_allowance

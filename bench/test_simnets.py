@@ -13,6 +13,7 @@ from torch import Tensor
 from bench.machine import Cpu, this_machine
 from bench.recording import STOPWATCH, record, running
 from bench.results import CONV2D
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.tuning.cudnn import fastest_cudnn, matmul_uses_tf32, tf32_allowed
 from voxkern.tuning.exactness import inexact_allowance, largest_error
 from voxkern.workloads.catalogue import Workload
@@ -74,7 +75,7 @@ def _operands_and_answers(
 ) -> tuple[list[Tensor], list[Tensor]]:
     generator = torch.Generator(machine.device).manual_seed(0)
     operands = workload.layer.random_operands(workload.dtype, layout, generator)
-    wide = [operand.to(torch.promote_types(workload.dtype, torch.float32)) for operand in operands]
+    wide = [operand.to(accumulator_dtype(workload.dtype)) for operand in operands]
     return operands, _run(workload, workload.layer.in_torch, wide)
 
 

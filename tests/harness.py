@@ -15,6 +15,7 @@ import torch
 import voxkern
 from voxkern.portable import conv as portable
 from voxkern.portable import coords as portable_coords
+from voxkern.portable import pool as portable_pool
 from voxkern.portable.simnets import passes as portable_simnets
 from voxkern.workloads import catalogue
 from voxkern.workloads.accuracy import shares_of_bound
@@ -52,6 +53,13 @@ def kernels():
         mock.patch.multiple(portable, forward=fell_back, backward=fell_back),
         mock.patch.multiple(
             portable_coords, add_coords=fell_back, forward=fell_back, coordinate_gradient=fell_back
+        ),
+        mock.patch.multiple(
+            portable_pool,
+            max_forward=fell_back,
+            max_backward=fell_back,
+            avg_forward=fell_back,
+            avg_backward=fell_back,
         ),
         mock.patch.multiple(portable_simnets, forward=fell_back, backward=fell_back),
     ):

@@ -9,6 +9,7 @@ import torch
 
 from tests.harness import DEVICE, kernels, poisoned, torch_path
 from voxkern.geometry import formula
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.workloads.accuracy import patch_shares_of_bound
 from voxkern.workloads.conv import all_passes
 from voxkern.workloads.simnets import MexLayer, SimilarityLayer
@@ -35,7 +36,7 @@ def operands_of(layer, dtype=torch.float32, layout="contiguous", epsilon=None):
     """With `epsilon`, a tensor for it comes after the offsets."""
     operands = layer.random_operands(dtype, layout, torch.Generator(DEVICE).manual_seed(0))
     if epsilon is not None:
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = accumulator_dtype(dtype)
         operands.insert(2, torch.tensor(epsilon, dtype=wide, device=DEVICE))
     return operands
 

@@ -25,10 +25,6 @@ def index_dtype(*tensors: torch.Tensor, counts: Iterable[int] = ()) -> tl.dtype:
     return tl.int32 if largest < _INT32_LIMIT else tl.int64
 
 
-def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 @triton.jit
 def new_accumulator(operand: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros((ROWS, COLUMNS), tl.float64 if operand.dtype.element_ty == tl.float64 else tl.float32)

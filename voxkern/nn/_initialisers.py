@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from voxkern._errors import ArgumentError
+from voxkern.portable.formats import accumulator_dtype
 
 Initializer: TypeAlias = str | float | Callable[[Tensor], object]
 
@@ -49,9 +50,7 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
 def _log_dirichlet(like: Tensor, alpha: float) -> Tensor:
     """Over the last three axes."""
     # Gamma(a) is Gamma(a + 1) * U^(1 / a). In logarithms that cannot underflow, however small a is.
-    shapes = torch.full(
-        like.shape, alpha + 1.0, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device
-    )
+    shapes = torch.full(like.shape, alpha + 1.0, dtype=accumulator_dtype(like.dtype), device=like.device)
     logs = torch.distributions.Gamma(shapes, 1.0, validate_args=False).sample().log()
     logs -= torch.empty_like(logs).exponential_() / alpha
     return logs.flatten(-3).log_softmax(-1).view(like.shape)

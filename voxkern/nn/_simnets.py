@@ -21,6 +21,7 @@ from voxkern.ops.simnets import (
     similarity,
     similarity_formula,
 )
+from voxkern.portable.formats import accumulator_dtype
 
 
 class _LazyModule(LazyModuleMixin, torch.nn.Module):
@@ -89,7 +90,7 @@ class Mex(_LazyModule):
 
         placement: dict[str, Any] = {"device": device, "dtype": dtype}
         self.offsets: Tensor = UninitializedParameter(**placement)
-        placement["dtype"] = torch.promote_types(self.offsets.dtype, torch.float32)
+        placement["dtype"] = accumulator_dtype(self.offsets.dtype)
         self.epsilon: float | Tensor = (
             torch.nn.Parameter(torch.tensor(self.initial_epsilon, **placement))
             if learn_epsilon

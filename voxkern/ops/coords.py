@@ -14,7 +14,7 @@ from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
 from voxkern.ops import coords_autograd, dispatch, tensors, views
 from voxkern.ops.conv import checked_bias, settings_of
-from voxkern.portable.coords import working_dtype
+from voxkern.portable.formats import accumulator_dtype
 
 _Pair: TypeAlias = Sequence[float]
 Extent: TypeAlias = Tensor | Sequence[_Pair] | Sequence[Sequence[_Pair]] | Mapping[str, _Pair]
@@ -180,7 +180,7 @@ def _checked_extent(extent: Extent | None, input: Tensor, rank: int) -> Tensor |
     """(1 or N, rank, 2), in the working dtype, on the input's device."""
     if extent is None:
         return None
-    dtype = working_dtype(input.dtype)
+    dtype = accumulator_dtype(input.dtype)
     coords_autograd.refuse_gradient(torch.is_grad_enabled() and _requires_grad(extent))
     if not isinstance(extent, Tensor):
         try:

@@ -11,6 +11,7 @@ from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import mex_geometry, pair, similarity_geometry
 from voxkern.ops import tensors
 from voxkern.ops.simnets_autograd import apply
+from voxkern.portable.formats import accumulator_dtype
 
 # Beyond these, epsilon times a distance leaves float32's range, and the limit is as good as exact.
 _TINY_EPSILON = 1e-30
@@ -200,7 +201,7 @@ def mex_formula(epsilon: float, softmax_mode: bool, outside: float) -> tuple[For
 def _mex_formula(
     epsilon: float | Tensor, softmax_mode: bool, outside: float, input: Tensor
 ) -> tuple[Formula, Tensor]:
-    dtype = torch.promote_types(input.dtype, torch.float32)
+    dtype = accumulator_dtype(input.dtype)
     if not isinstance(epsilon, Tensor):
         formula, gain = mex_formula(epsilon, softmax_mode, outside)
         return formula, torch.full((), gain, dtype=dtype, device=input.device)

@@ -14,6 +14,8 @@ from voxkern.ops import (
     conv_library,
     coords_autograd,
     coords_library,
+    pool_autograd,
+    pool_library,
     simnets_autograd,
     simnets_library,
 )
@@ -97,6 +99,26 @@ coordinate_gradient = _transformable(
     coords_autograd.save_gradient,
     coords_autograd.gradient_vjp,
     coords_autograd.gradient_jvp,
+)
+max_pool = _transformable(
+    pool_library.max_op, 1, pool_autograd.save_max, pool_autograd.max_vjp, pool_autograd.max_jvp
+)
+max_pool_backward = _transformable(
+    pool_library.max_backward_op,
+    2,
+    pool_autograd.save_max_backward,
+    pool_autograd.max_backward_vjp,
+    pool_autograd.max_backward_jvp,
+)
+avg_pool = _transformable(
+    pool_library.avg_op, 1, pool_autograd.save_avg, pool_autograd.avg_vjp, pool_autograd.avg_jvp
+)
+avg_pool_backward = _transformable(
+    pool_library.avg_backward_op,
+    1,
+    pool_autograd.save_avg_backward,
+    pool_autograd.avg_backward_vjp,
+    pool_autograd.avg_backward_jvp,
 )
 simnet = _transformable(
     simnets_library.forward_op, 3, simnets_autograd.save, simnets_autograd.vjp, simnets_autograd.refuse

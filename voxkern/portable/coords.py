@@ -14,12 +14,9 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
 from voxkern.geometry.window import Axis
 from voxkern.portable import conv
+from voxkern.portable.formats import accumulator_dtype
 
 _LEAST_SHARING_BATCH = 8
-
-
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def add_coords(input: Tensor, extent: Tensor | None, output: Tensor, coords: Coords) -> None:
@@ -40,7 +37,7 @@ def forward(
     coords: Coords,
 ) -> Tensor:
     """In the working dtype. `geometry` is that of the input's own channels."""
-    dtype, channels = working_dtype(input.dtype), geometry.in_channels
+    dtype, channels = accumulator_dtype(input.dtype), geometry.in_channels
     weight = weight.to(dtype)
     output = conv.forward(input.to(dtype), weight[:, :channels], None, geometry)
     if coords.radius:
@@ -85,7 +82,7 @@ def coordinate_gradient(
     grad_output: Tensor, extent: Tensor | None, geometry: ConvGeometry, coords: Coords
 ) -> Tensor:
     """For each filter, the gradients of its coordinate channels' weights, then that of its bias."""
-    dy = grad_output.to(working_dtype(grad_output.dtype))
+    dy = grad_output.to(accumulator_dtype(grad_output.dtype))
     if _is_shared(dy, extent):
         dy = dy.movedim(1, -1).sum(0, True).movedim(-1, 1) if dy.stride(1) == 1 else dy.sum(0, True)
     frames, lines, across = _factors(dy, extent, geometry, coords)
@@ -114,7 +111,7 @@ def coordinate_gradient(
 def _line(like: Tensor, size: int, extent: Tensor | None, axis: int) -> Tensor:
     """(1 or N, size). `axis` counts back from the last."""
     index = torch.arange(1 - size, size, 2, device=like.device)
-    unit = (index.to(working_dtype(like.dtype)) / max(size - 1, 1))[None]
+    unit = (index.to(accumulator_dtype(like.dtype)) / max(size - 1, 1))[None]
     if extent is None:
         return unit
     first, last = extent[:, axis, :1], extent[:, axis, 1:]

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def format_of(dims: int, channels_last: bool) -> torch.memory_format:
     """Only images and volumes have a channels-last format."""
     if not channels_last or dims not in (4, 5):

@@ -73,13 +73,13 @@ def conv_transpose(
     whole = [r + (taps - 1) * d for r, taps, d in zip(reach, kernel, dilation, strict=True)]
     room = [size + max(-after, 0) for size, (_, after) in zip(whole, padding, strict=True)]
 
-    output: Tensor = entries.new_zeros(len(input), groups, weight.shape[1], *room)
+    output = entries.new_zeros(len(input), groups, weight.shape[1], *room)
     for tap in itertools.product(*map(range, kernel)):
         fed = [slice(k * d, k * d + r, s) for k, d, r, s in zip(tap, dilation, reach, stride, strict=True)]
-        output[..., *fed] += torch.einsum("ngc...,gcf->ngf...", entries, filters[..., *tap])
+        output[:, :, :, *fed] += torch.einsum("ngc...,gcf->ngf...", entries, filters[..., *tap])
     kept = [slice(before, size - after) for size, (before, after) in zip(whole, padding, strict=True)]
-    output = output[..., *kept].flatten(1, 2)
-    return output if bias is None else output + bias.double().reshape(-1, *[1] * len(kernel))
+    cut: Tensor = output[:, :, :, *kept].flatten(1, 2)
+    return cut if bias is None else cut + bias.double().reshape(-1, *[1] * len(kernel))
 
 
 def causal_conv(

@@ -17,10 +17,9 @@ from voxkern.kernels.conv.input_gradient import input_gradient
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.weight_gradient import weight_gradient
 from voxkern.kernels.device import Gpu, Target
-from voxkern.kernels.indexing import accumulator_dtype
 from voxkern.kernels.launch import Launch
 from voxkern.portable import conv as portable
-from voxkern.portable.formats import format_of, new_tensor
+from voxkern.portable.formats import accumulator_dtype, format_of, new_tensor
 from voxkern.tuning.cudnn import for_exact_answer, uses_tf32
 from voxkern.tuning.exactness import fill_exact, rounding_allowance
 from voxkern.tuning.records import Key, layout_name

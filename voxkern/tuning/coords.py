@@ -16,7 +16,7 @@ from voxkern.kernels.coords.gradient import coordinate_gradient
 from voxkern.kernels.device import Gpu, Target
 from voxkern.kernels.launch import Launch
 from voxkern.portable import coords as portable
-from voxkern.portable.formats import format_of, new_tensor
+from voxkern.portable.formats import accumulator_dtype, format_of, new_tensor
 from voxkern.tuning.conv import ConvPass
 from voxkern.tuning.cudnn import matmul_tf32_allowed, tf32_allowed
 from voxkern.tuning.exactness import fill_exact, inexact_allowance
@@ -46,9 +46,7 @@ class _CoordPass(ABC):
     def prepare_check(
         self, operands: list[Tensor], target: Target, generator: torch.Generator
     ) -> tuple[Tensor, float]:
-        wide = [
-            fill_exact(operand, generator).to(portable.working_dtype(operand.dtype)) for operand in operands
-        ]
+        wide = [fill_exact(operand, generator).to(accumulator_dtype(operand.dtype)) for operand in operands]
         with tf32_allowed(False), matmul_tf32_allowed(False):
             expected = self.run_torch(wide)
         return expected, inexact_allowance(expected, self.plain.dtype, tf32=False)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from voxkern.kernels.config import Config
 from voxkern.kernels.conv import config as conv
 from voxkern.kernels.coords import config as coords
+from voxkern.kernels.pool import config as pool
 from voxkern.kernels.simnets import config as simnets
 
 Json = dict[str, Any]
@@ -29,6 +30,10 @@ PASSES = {
     "depthwise.weight_gradient": PassKind(conv.DepthwiseGradientConfig, conv.REVISION),
     "coord_conv.forward": PassKind(conv.ConvConfig, coords.REVISION),
     "coord_conv.coordinate_gradient": PassKind(conv.BiasGradientConfig, coords.REVISION),
+    "max_pool.forward": PassKind(pool.PoolConfig, pool.REVISION),
+    "max_pool.input_gradient": PassKind(pool.PoolConfig, pool.REVISION),
+    "avg_pool.forward": PassKind(pool.PoolConfig, pool.REVISION),
+    "avg_pool.input_gradient": PassKind(pool.PoolConfig, pool.REVISION),
     "mex.forward": PassKind(simnets.PatchConfig, simnets.REVISION),
     "mex.input_gradient": PassKind(simnets.PatchConfig, simnets.REVISION),
     "mex.parameter_gradient": PassKind(simnets.ParameterGradientConfig, simnets.REVISION),

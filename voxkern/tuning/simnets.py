@@ -13,14 +13,13 @@ from voxkern.geometry.simnets import PatchGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.config import Config
 from voxkern.kernels.device import Gpu, Target
-from voxkern.kernels.indexing import accumulator_dtype
 from voxkern.kernels.launch import Launch
 from voxkern.kernels.simnets import heuristic
 from voxkern.kernels.simnets.forward import forward
 from voxkern.kernels.simnets.input_gradient import input_gradient
 from voxkern.kernels.simnets.parameter_gradient import parameter_gradient
 from voxkern.kernels.simnets.plan import Plan
-from voxkern.portable.formats import new_tensor
+from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.simnets import passes as portable
 from voxkern.portable.simnets.statistics import Statistics, new_statistics
 from voxkern.tuning.cudnn import matmul_uses_tf32

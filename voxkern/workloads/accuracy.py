@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.workloads.conv import ConvLayer, all_passes
+from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
 RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
@@ -20,7 +21,7 @@ _FLUSHED = torch.finfo(torch.float32).smallest_normal  # the exponentials have n
 
 
 def shares_of_bound(
-    layer: ConvLayer, operands: list[Tensor], results: Sequence[Tensor | None]
+    layer: ConvLayer | PoolLayer, operands: list[Tensor], results: Sequence[Tensor | None]
 ) -> dict[str, float]:
     """For each result that is not None, its worst error over the error allowed there. Above 1 is a failure.
 
@@ -33,7 +34,7 @@ def shares_of_bound(
     from_torch = all_passes(layer.in_peer, [operand.contiguous() for operand in operands])
     shares = {}
     for name, actual, expected, magnitude, peer in zip(
-        RESULTS, results, exact, magnitudes, from_torch, strict=True
+        RESULTS[: len(exact)], results, exact, magnitudes, from_torch, strict=True
     ):
         if actual is None:
             continue

@@ -14,9 +14,10 @@ from voxkern.kernels.device import Gpu
 from voxkern.tuning.problem import Problem
 from voxkern.workloads import rows
 from voxkern.workloads.conv import ConvLayer
+from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
-Layer: TypeAlias = ConvLayer | PatchLayer
+Layer: TypeAlias = ConvLayer | PatchLayer | PoolLayer
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
 
 
@@ -30,15 +31,14 @@ class Workload(Generic[_Layer]):
     bias: bool = True
 
     def passes(self, layout: str, gpu: Gpu) -> Sequence[Problem]:
-        if isinstance(self.layer, PatchLayer):
+        if isinstance(self.layer, PatchLayer | PoolLayer):
             return self.layer.passes(self.dtype, layout, gpu, self.train)
         return self.layer.passes(self.dtype, layout, gpu, self.bias)[: None if self.train else 1]
 
 
 def built_in() -> list[Workload]:
-    """The list also holds rows for ops that do not exist yet."""
     listed = json.loads(Path(__file__).with_name("layers.json").read_bytes())
-    return [from_row(row) for row in listed if row["op"] in rows.OPS]
+    return [from_row(row) for row in listed]
 
 
 def select(workloads: list[Workload], names: Iterable[str]) -> list[Workload]:

@@ -16,6 +16,7 @@ from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
 
@@ -41,11 +42,25 @@ class Check:
     def run(self, target: Target) -> dict[str, float]:
         """Each result's error, as a share of the bound."""
         layer = self.workload.layer
+        if isinstance(layer, PoolLayer):
+            return self._run_pool(layer, target)
         return (
             self._run_patches(layer, target)
             if isinstance(layer, PatchLayer)
             else self._run_conv(layer, target)
         )
+
+    def _run_pool(self, full: PoolLayer, target: Target) -> dict[str, float]:
+        small, dtype = full.reduced(), self.workload.dtype
+        operands = small.random_operands(dtype, self.layout, torch.Generator(target.device).manual_seed(0))
+        problems = small.passes(dtype, self.layout, target.gpu, self.workload.train)
+        winners = problems[0].new_operands(target.device)[1:]
+        results: list[Tensor | None] = [None, None]
+        with target.launching():
+            for index, full_problem in enumerate(self.workload.passes(self.layout, target.gpu)):
+                results[index] = result = problems[index].new_result(target.device).fill_(float("nan"))
+                problems[index].run(config_for(full_problem, target.gpu), [operands[index], *winners], result)
+        return shares_of_bound(small, operands, results)
 
     def _run_patches(self, full: PatchLayer, target: Target) -> dict[str, float]:
         """Through the op, since a stored config serves every size of its layer."""
@@ -96,7 +111,23 @@ class Check:
 
 def standard_checks() -> list[Check]:
     """Every kernel, in each of its forms, every dtype and both layouts; the commonest first."""
-    return _conv_checks() + _patch_checks()
+    return _conv_checks() + _pool_checks() + _patch_checks()
+
+
+def _pool_checks() -> list[Check]:
+    stem = PoolLayer(True, (2, 8, 4, 6, 32), (3, 3, 3), (2, 2, 2), ((1, 1),) * 3, (1, 1, 1))
+    border = replace(stem, is_max=False, padding=((2, 0), (0, 1), (1, 1)), count_include_pad=False)
+    rows = [
+        ("max-pool", stem, torch.float16, "contiguous"),
+        (
+            "max-pool-dilated",
+            replace(stem, dilation=(1, 2, 3), ceil_mode=True),
+            torch.float32,
+            "channels_last",
+        ),
+        ("avg-pool-border", border, torch.bfloat16, "channels_last"),
+    ]
+    return [Check(Workload(name, "check", layer, dtype), layout) for name, layer, dtype, layout in rows]
 
 
 def _patch_checks() -> list[Check]:

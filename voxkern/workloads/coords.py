@@ -10,7 +10,7 @@ from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.geometry.coords import Coords
 from voxkern.kernels.device import Gpu
 from voxkern.ops.coords import coord_conv
-from voxkern.portable.coords import working_dtype
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.reference.coords import add_coords
 from voxkern.workloads.conv import ConvLayer
 
@@ -63,7 +63,7 @@ class CoordLayer(ConvLayer):
 
     def in_peer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """With float32 coordinates, rounded once."""
-        dtype = working_dtype(input.dtype)
+        dtype = accumulator_dtype(input.dtype)
         bias = None if bias is None else bias.to(dtype)
         return super().in_torch(self._widened(input).to(dtype), weight.to(dtype), bias).to(input.dtype)
 
@@ -79,5 +79,7 @@ class CoordLayer(ConvLayer):
         return super().in_torch(torch.cat([input, added], 1), weight, bias)
 
     def _widened(self, input: Tensor) -> Tensor:
-        extent = None if self.extent is None else torch.tensor(self.extent, dtype=working_dtype(input.dtype))
+        extent = (
+            None if self.extent is None else torch.tensor(self.extent, dtype=accumulator_dtype(input.dtype))
+        )
         return add_coords(input, self.radius, self.radius_center, extent)

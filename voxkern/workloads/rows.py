@@ -10,10 +10,12 @@ import torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments, simnets
 from voxkern.geometry.conv import causal_geometry, conv_geometry, transposed_geometry
+from voxkern.geometry.pool import pool_geometry
 from voxkern.geometry.window import Axis
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
 
@@ -25,12 +27,15 @@ _CONV = {
     **dict.fromkeys(["input", "out_channels", "kernel"], _REQUIRED),
     **{"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "padding_mode": "zeros", "bias": True},
 }
+_POOL = {"input": _REQUIRED, "kernel": _REQUIRED, "stride": None, "padding": 0, "ceil_mode": False}
 _PATCH_LAYERS: dict[str, type[PatchLayer]] = {"mex": MexLayer, "similarity": SimilarityLayer}
 _FIELDS: dict[str, dict[str, Any]] = {
     "conv3d": _CONV,
     "conv_transpose3d": _CONV | {"output_padding": 0},
     "causal_conv3d": _CONV | {"time_padding_mode": "zeros", "cache": False},
     "coord_conv3d": _CONV | {"radius": False},
+    "max_pool3d": _POOL | {"dilation": 1},
+    "avg_pool3d": _POOL | {"count_include_pad": True, "divisor_override": None},
     **{
         op: {field.name: field.default for field in dataclasses.fields(kind)}
         for op, kind in _PATCH_LAYERS.items()
@@ -56,7 +61,9 @@ def completed(row: Any) -> dict[str, Any]:
     return fields | row
 
 
-def layer_of(row: dict[str, Any]) -> ConvLayer | PatchLayer:
+def layer_of(row: dict[str, Any]) -> ConvLayer | PatchLayer | PoolLayer:
+    if row["op"] in ("max_pool3d", "avg_pool3d"):
+        return _pool_layer(row)
     return _patch_layer(row) if row["op"] in _PATCH_LAYERS else _conv_layer(row)
 
 
@@ -116,6 +123,15 @@ def _transposed_layer(row: dict[str, Any], bare: ConvLayer) -> TransposedLayer:
 
 def _pairs(axes: Sequence[Axis]) -> arguments.Pairs:
     return tuple((axis.before, axis.after) for axis in axes)
+
+
+def _pool_layer(row: dict[str, Any]) -> PoolLayer:
+    shape = _input_shape(row, 5, "five sizes N, C, D, H and W")
+    options = {name: row[name] for name in _FIELDS[row["op"]] if name not in ("input", "kernel")}
+    geometry = pool_geometry(shape, arguments.per_axis("kernel", row["kernel"], 3), **options)
+    _, kernel, stride, dilation, _, _ = zip(*geometry.axes, strict=True)
+    padding = _pairs(geometry.axes)
+    return PoolLayer(row["op"] == "max_pool3d", shape, kernel, stride, padding, dilation, *geometry[3:])
 
 
 def _patch_layer(row: dict[str, Any]) -> PatchLayer:

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.conv.config import BiasGradientConfig
 from voxkern.kernels.indexing import (
     access_of,
@@ -61,7 +61,7 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
     """Fill the contiguous `db`."""
     _, channels, *size = dy.shape
     rows = dy.numel() // channels
-    block_channels = min(1 << (channels - 1).bit_length(), _MOST_TILE_CHANNELS)
+    block_channels = min(next_power_of_two(channels), _MOST_TILE_CHANNELS)
     block_rows = _TILE_ELEMENTS // block_channels
     channel_tiles = ceil_div(channels, block_channels)
     result = db.view(-1, 1, 1)

@@ -13,8 +13,9 @@ from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
 from voxkern.kernels.conv.heuristic import gradient_walk_frames, walks_for
 from voxkern.kernels.conv.window import can_sum_diagonally
 from voxkern.kernels.device import Gpu
-from voxkern.kernels.indexing import VECTOR_BYTES, accumulator_dtype
+from voxkern.kernels.indexing import VECTOR_BYTES
 from voxkern.kernels.pack import padded_channels
+from voxkern.portable.formats import accumulator_dtype
 
 _Config: TypeAlias = DepthwiseConfig | DepthwiseGradientConfig
 

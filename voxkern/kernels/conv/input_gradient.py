@@ -18,8 +18,8 @@ from voxkern.kernels.conv import forms, pointwise
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.walk import convolve
-from voxkern.kernels.indexing import accumulator_dtype
 from voxkern.kernels.pack import Packed, pack
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.padding import add_border, fold_padding
 
 _Config: TypeAlias = ConvConfig | DepthwiseConfig

@@ -10,7 +10,6 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import (
     access_of,
-    accumulator_dtype,
     decode,
     encode,
     index_dtype,
@@ -21,6 +20,7 @@ from voxkern.kernels.indexing import (
 )
 from voxkern.kernels.launch import launch
 from voxkern.kernels.split_sum import MOST_PARTIAL_BYTES
+from voxkern.portable.formats import accumulator_dtype
 
 _BLOCK = 32
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from voxkern.geometry.coords import Coords
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.coords.zones import axis_ends, extent_arguments, fraction
 from voxkern.kernels.indexing import (
     access_of,
@@ -84,7 +84,7 @@ def add_coords(
     input = input if input is not None and input.numel() else None
     x_access = y_access if input is None else access_of(input)
     widest = _MOST_TILE_CHANNELS if y_access.channels_inner else _PLANAR_TILE_CHANNELS
-    block_channels = min(1 << (channels - 1).bit_length(), widest)
+    block_channels = min(next_power_of_two(channels), widest)
     block_rows = _TILE_ELEMENTS // max(block_channels, _PLANAR_TILE_CHANNELS)
     launch(
         add_coords_kernel,

@@ -28,8 +28,9 @@ from voxkern.kernels.coords.zones import (
     zone_of,
     zoning_of,
 )
-from voxkern.kernels.indexing import accumulator_dtype, decode, encode, index_dtype, repeated
+from voxkern.kernels.indexing import decode, encode, index_dtype, repeated
 from voxkern.kernels.launch import launch
+from voxkern.portable.formats import accumulator_dtype
 
 _BLOCK_FILTERS = 32
 _BLOCK_TAPS = 32

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.conv.config import BiasGradientConfig
 from voxkern.kernels.coords.radius import radius_gradient
 from voxkern.kernels.coords.zones import (
@@ -153,7 +153,7 @@ def coordinate_gradient(
     """Fill the contiguous `result`: for each filter, its coordinate channels' taps, then its bias."""
     filters, linear_taps = len(result), coords.rank * geometry.taps
     linear = result.new_empty(filters, 1, linear_taps + 1) if coords.radius else result[:, None]
-    block_taps = min(1 << (geometry.taps - 1).bit_length(), _MOST_BLOCK_TAPS)
+    block_taps = min(next_power_of_two(geometry.taps), _MOST_BLOCK_TAPS)
     tiles = ceil_div(filters, _BLOCK_FILTERS) * ceil_div(geometry.taps, block_taps)
     most_splits = ceil_div(dy[0, 0].numel(), _LEAST_SHARE)
     partials = new_partials(linear, min(ceil_div(config.programs, tiles), geometry.batch * most_splits))

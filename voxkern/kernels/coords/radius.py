@@ -10,8 +10,7 @@ from voxkern.kernels.conv.forward import forward
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.weight_gradient import weight_gradient
 from voxkern.kernels.coords.add import add_coords
-from voxkern.kernels.indexing import accumulator_dtype
-from voxkern.portable.formats import new_tensor
+from voxkern.portable.formats import accumulator_dtype, new_tensor
 
 # One channel without tensor cores leaves little to choose.
 _FORWARD = ConvConfig(64, 32, 16, 4, 2, diagonal=False, frames=1)

@@ -11,6 +11,7 @@ import torch
 
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
+from voxkern.geometry.window import next_power_of_two
 from voxkern.kernels.device import Gpu
 from voxkern.kernels.simnets.config import ParameterGradientConfig, PatchConfig
 from voxkern.kernels.simnets.plan import LEAST_MATRIX_BLOCK, tiles_by_region
@@ -44,7 +45,7 @@ def default_config(
 
 
 def _fitted(most: int, length: int) -> int:
-    return min(most, 1 << (length - 1).bit_length())
+    return min(most, next_power_of_two(length))
 
 
 def _matrix_blocks(

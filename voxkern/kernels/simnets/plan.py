@@ -9,16 +9,16 @@ from torch import Tensor
 
 from voxkern.geometry.formula import MOST_CANCELLATION, MOST_TF32_CANCELLATION, Formula
 from voxkern.geometry.simnets import PatchGeometry, Regions
+from voxkern.geometry.window import next_power_of_two
 from voxkern.kernels.indexing import (
     Access,
     access_of,
-    accumulator_dtype,
     encode,
     index_dtype,
     significant_strides,
 )
 from voxkern.kernels.simnets.config import PatchConfig
-from voxkern.portable.formats import new_tensor
+from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.simnets.similarity import log_terms
 from voxkern.portable.simnets.statistics import Statistics
 
@@ -115,7 +115,7 @@ class Plan:
 
     def block(self, most: int, length: int | None = None) -> int:
         """No larger than an axis of this length needs."""
-        block = most if length is None else min(most, 1 << (length - 1).bit_length())
+        block = most if length is None else min(most, next_power_of_two(length))
         return max(block, LEAST_MATRIX_BLOCK) if self.rule.factorised else block
 
     def grid(self, lengths: Sequence[int]) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.simnets.chunks import Chunk, batches_of, chunks
 from voxkern.portable.simnets.mex import Mex
 from voxkern.portable.simnets.similarity import Similarity
@@ -24,7 +25,7 @@ class _Layer:
     def __init__(
         self, operands: Sequence[Tensor], geometry: PatchGeometry, formula: Formula, planes: int
     ) -> None:
-        dtype = torch.promote_types(operands[0].dtype, torch.float32)
+        dtype = accumulator_dtype(operands[0].dtype)
         input, anchors, gains = (operand.to(dtype) for operand in operands)
         sides = [side for axis in reversed(geometry.axes) for side in (axis.before, axis.after)]
         self.padded = torch.nn.functional.pad(input, sides, value=formula.outside) if any(sides) else input

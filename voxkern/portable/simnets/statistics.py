@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
+from voxkern.portable.formats import accumulator_dtype
 
 
 class Statistics(NamedTuple):
@@ -41,7 +41,7 @@ def kept_planes(geometry: PatchGeometry, formula: Formula, wanted: Sequence[bool
 
 
 def new_statistics(output: Tensor, geometry: PatchGeometry, formula: Formula, planes: int) -> Statistics:
-    dtype = torch.promote_types(output.dtype, torch.float32)
+    dtype = accumulator_dtype(output.dtype)
     has_peaks = planes > 0 and formula.is_mex and formula.factorises(geometry)
     shapes = [
         *((output.numel() if plane < planes else 0,) for plane in range(3)),

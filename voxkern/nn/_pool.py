@@ -1,0 +1,142 @@
+"""Pooling modules."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.nn._axes import WithNamedAxes
+from voxkern.ops.pool import avg_pool, max_pool
+
+
+class _Pool(WithNamedAxes):
+    """It comes before torch's class in each module's bases, and runs on the attributes that that one sets."""
+
+    _rank: ClassVar[int]
+
+    def __init__(self, layout: str | None, spatial: str | None, **settings: Any) -> None:
+        axes = named_axes(layout, spatial, self._rank)
+        settings = {name: axes.in_order(name, value) for name, value in settings.items()}
+        padding = settings["padding"]
+        # AvgPool1d would split a padding's name into letters.
+        super().__init__(**settings | ({"padding": 0} if isinstance(padding, str) else {}))
+        if isinstance(padding, str):
+            self.padding: Any = padding
+        self._name_axes(axes)
+
+    def extra_repr(self) -> str:
+        return self._with_names(super().extra_repr())
+
+
+def run_max_pool(layer: Any, input: Tensor, rank: int, axes: NamedAxes) -> Any:
+    """The forward pass of a pooling module, torch's or ours."""
+    window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+    return max_pool(rank, input, *window, layer.ceil_mode, layer.return_indices, axes)
+
+
+def run_avg_pool(layer: Any, input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
+    window, divisor = (
+        (layer.kernel_size, layer.stride, layer.padding),
+        getattr(layer, "divisor_override", None),
+    )
+    return avg_pool(rank, input, *window, layer.ceil_mode, layer.count_include_pad, divisor, axes)
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+        *,
+        layout: str | None = None,
+        spatial: str | None = None,
+    ) -> None:
+        super().__init__(
+            layout,
+            spatial,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            return_indices=return_indices,
+            ceil_mode=ceil_mode,
+        )
+
+    def forward(self, input: Tensor) -> Any:
+        return run_max_pool(self, input, self._rank, NamedAxes(self.layout, self.spatial))
+
+
+class _AvgPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+        *,
+        layout: str | None = None,
+        spatial: str | None = None,
+    ) -> None:
+        super().__init__(
+            layout,
+            spatial,
+            kernel_size=kernel_size,
+            stride=stride,
+            padding=padding,
+            ceil_mode=ceil_mode,
+            count_include_pad=count_include_pad,
+        )
+        self.divisor_override = divisor_override  # torch's AvgPool1d does not take it
+
+    def forward(self, input: Tensor) -> Tensor:
+        return run_avg_pool(self, input, self._rank, NamedAxes(self.layout, self.spatial))
+
+
+class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
+    """`torch.nn.MaxPool1d` on `voxkern.max_pool1d`, with its forms of padding."""
+
+    __module__ = "voxkern.nn"
+    _rank = 1
+
+
+class MaxPool2d(_MaxPool, torch.nn.MaxPool2d):
+    """`torch.nn.MaxPool2d` on `voxkern.max_pool2d`, with its forms of padding."""
+
+    __module__ = "voxkern.nn"
+    _rank = 2
+
+
+class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
+    """`torch.nn.MaxPool3d` on `voxkern.max_pool3d`, with its forms of padding."""
+
+    __module__ = "voxkern.nn"
+    _rank = 3
+
+
+class AvgPool1d(_AvgPool, torch.nn.AvgPool1d):
+    """`torch.nn.AvgPool1d` on `voxkern.avg_pool1d`, with its forms of padding."""
+
+    __module__ = "voxkern.nn"
+    _rank = 1
+
+
+class AvgPool2d(_AvgPool, torch.nn.AvgPool2d):
+    """`torch.nn.AvgPool2d` on `voxkern.avg_pool2d`, with its forms of padding."""
+
+    __module__ = "voxkern.nn"
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool, torch.nn.AvgPool3d):
+    """`torch.nn.AvgPool3d` on `voxkern.avg_pool3d`, with its forms of padding."""
+
+    __module__ = "voxkern.nn"
+    _rank = 3
