@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import voxkern
 from voxkern.portable import conv as portable
@@ -64,6 +65,17 @@ def kernels():
         mock.patch.multiple(portable_simnets, forward=fell_back, backward=fell_back),
     ):
         yield
+
+
+def called_ops(run):
+    """The names of the ops that `run` calls, less those that one of ours calls."""
+    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+        run()
+
+    def is_inside_ours(call):
+        return call is not None and (call.name.startswith("voxkern::") or is_inside_ours(call.cpu_parent))
+
+    return [call.name for call in recorded.events() if not is_inside_ours(call.cpu_parent)]
 
 
 def torch_path():

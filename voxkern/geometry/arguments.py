@@ -5,6 +5,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from torch import SymInt
+
 from voxkern._errors import ArgumentError
 from voxkern.geometry.window import Axis
 
@@ -95,10 +97,10 @@ def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
 
 
 def _integer(name: str, entry: Any, whole: Any, minimum: int | None) -> int:
-    # operator.index would pin a symbolic size, which torch.compile presents as an int, to one value.
+    # operator.index would pin a symbolic size to one value.
     if isinstance(entry, bool) or not (isinstance(entry, int) or hasattr(entry, "__index__")):
         raise TypeError(f"{name} must be made of ints, but got {whole!r}")
-    integer = entry if isinstance(entry, int) else operator.index(entry)
+    integer: Any = entry if isinstance(entry, (int, SymInt)) else operator.index(entry)
     if minimum is not None and integer < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, but got {whole!r}")
-    return integer
+    return integer  # type: ignore[no-any-return]

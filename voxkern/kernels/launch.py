@@ -1,11 +1,11 @@
-"""The one way that a kernel is launched, so that the tuner can compile a whole pass without running it."""
+"""The one way that a kernel is launched, so that a whole pass can be recorded, or only compiled."""
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-_state = threading.local()
+import torch
 
 
 class Launch(NamedTuple):
@@ -14,14 +14,41 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
 
 
+class _ThreadState(threading.local):
+    compiled: list[Launch] | None = None
+    observer: Callable[..., None] | None = None
+
+
+_state = _ThreadState()
+
+
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """The grid has one axis, since the other two end at 65,535."""
     constants["enable_fp_fusion"] = True  # Triton 3.9 warns that the default will change
-    compiled: list[Launch] | None = getattr(_state, "compiled", None)
-    if compiled is None:
+    if _state.observer is None:
+        start(kernel, programs, arguments, constants)
+        return
+    with torch._C.DisableTorchFunction():  # the observer watches the launcher, and not Triton
+        _state.observer(kernel, programs, arguments, constants)
+        start(kernel, programs, arguments, constants)
+
+
+def start(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> None:
+    if _state.compiled is None:
         kernel[(programs,)](*arguments, **constants)
     else:
-        compiled.append(Launch(kernel.warmup(*arguments, grid=(programs,), **constants), programs, constants))
+        compiled = kernel.warmup(*arguments, grid=(programs,), **constants)
+        _state.compiled.append(Launch(compiled, programs, constants))
+
+
+@contextlib.contextmanager
+def observed(observer: Callable[..., None]) -> Iterator[None]:
+    """Tell `observer` of this thread's launches, with the arguments of `start`."""
+    _state.observer = observer
+    try:
+        yield
+    finally:
+        _state.observer = None
 
 
 @contextlib.contextmanager

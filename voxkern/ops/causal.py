@@ -11,6 +11,7 @@ from voxkern.geometry.axes import STANDARD_AXES
 from voxkern.geometry.conv import ConvGeometry, causal_geometry
 from voxkern.ops import causal_autograd, dispatch, tensors, views
 from voxkern.ops.conv import checked_bias, checked_operands, convolve_volume, settings_of
+from voxkern.ops.conv_library import Settings
 
 
 class CausalCache(NamedTuple):
@@ -101,11 +102,16 @@ def _convolve(
     x: Tensor, weight: Tensor, bias: Tensor | None, earlier: Tensor | None, phase: int, geometry: ConvGeometry
 ) -> Tensor:
     time, channels_last = geometry.axes[0], views.wants_channels_last(STANDARD_AXES, x, weight)
+
+    def settings(before: int, mode: str) -> Settings:
+        padded = geometry.with_axes([time.with_padding(before, 0), *geometry.axes[1:]], mode)
+        return settings_of(padded, channels_last, dispatch.current_choice())
+
     first_end = -phase % time.stride  # the frame of x at which the next window ends
     if first_end >= x.shape[2]:
         # As an empty batch, so that the result is part of the graph.
         nothing = x[:, :, :0].reshape(0, *geometry.input_shape[1:])
-        empty = convolve_volume(nothing, weight, bias, geometry, channels_last)
+        empty = convolve_volume(nothing, weight, bias, settings(0, "zeros"))
         return empty.reshape(x.shape[0], empty.shape[1], 0, *empty.shape[3:])
 
     reach = time.span - 1 - first_end  # how far that window goes back from the start of x
@@ -113,15 +119,10 @@ def _convolve(
         x, reach = x[:, :, -reach:], 0
     mode = geometry.padding_modes[0]
     if earlier is None or reach == 0 or earlier.shape[2] == 0:
-        return convolve_volume(x, weight, bias, _with_time(geometry, reach, mode), channels_last)
+        return convolve_volume(x, weight, bias, settings(reach, mode))
 
     history = _last_frames(earlier, reach)
     missing = reach - history.shape[2]
     if missing > 0 and mode == "replicate":
         history, missing = torch.cat([history[:, :, :1].expand(-1, -1, missing, -1, -1), history], 2), 0
-    settings = settings_of(_with_time(geometry, missing, "zeros"), channels_last, dispatch.current_choice())
-    return causal_autograd.convolve(x, weight, bias, history, settings)
-
-
-def _with_time(geometry: ConvGeometry, before: int, mode: str) -> ConvGeometry:
-    return geometry.with_axes([geometry.axes[0].with_padding(before, 0), *geometry.axes[1:]], mode)
+    return causal_autograd.convolve(x, weight, bias, history, settings(missing, "zeros"))

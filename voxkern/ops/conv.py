@@ -1,5 +1,7 @@
 """The public convolution functions. Ranks 1 and 2 are volumes with unit axes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import NamedAxes, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
 from voxkern.ops import dispatch, tensors, views
+from voxkern.ops.checked import checked_once
 from voxkern.ops.conv_autograd import convolve
 from voxkern.ops.conv_library import Settings
 
@@ -156,10 +159,8 @@ def conv(
     layout: str | None = None,
     spatial: str | None = None,
 ) -> Tensor:
-    axes = named_axes(layout, spatial, rank)
-    x, weight = checked_operands(input, weight, rank, axes, "F, C / groups")
-    geometry = conv_geometry(x.shape, weight.shape, stride, padding, dilation, groups, padding_mode, axes)
-    return views.like_input(_run(x, weight, bias, geometry, axes), input, axes)
+    window = stride, padding, dilation, groups, padding_mode
+    return _run(input, weight, bias, (False, rank, layout, spatial, *window))
 
 
 def conv_transpose(
@@ -175,12 +176,40 @@ def conv_transpose(
     layout: str | None = None,
     spatial: str | None = None,
 ) -> Tensor:
+    window = stride, padding, output_padding, dilation, groups
+    return _run(input, weight, bias, (True, rank, layout, spatial, *window))
+
+
+def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
+    input, weight, bias = tensors.autocast_all(input, weight, bias)
+    axes, settings = checked_once(_checked, (input, weight, bias), arguments)
+    rank = arguments[1]
+    if rank == 3 and axes.layout is None and input.dim() == 5:
+        return convolve_volume(input, weight, bias, settings)
+    x, weight = (views.as_volume(one, UNIT_AXES[rank]) for one in (views.batched(input, rank, axes), weight))
+    output = views.with_rank(convolve_volume(x, weight, bias, settings), rank, UNIT_AXES[rank])
+    return views.like_input(output, input, axes)
+
+
+def _checked(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    rank: int,
+    layout: str | None,
+    spatial: str | None,
+    *window: Any,
+) -> tuple[NamedAxes, Settings]:
     axes = named_axes(layout, spatial, rank)
-    x, weight = checked_operands(input, weight, rank, axes, "C, F / groups")
-    geometry = transposed_geometry(
-        x.shape, weight.shape, stride, padding, output_padding, dilation, groups, axes
+    x, weight = checked_operands(
+        input, weight, rank, axes, "C, F / groups" if transposed else "F, C / groups"
     )
-    return views.like_input(_run(x, weight, bias, geometry, axes), input, axes)
+    geometry_of: Any = transposed_geometry if transposed else conv_geometry
+    geometry = geometry_of(x.shape, weight.shape, *window, axes)
+    checked_bias(bias, geometry.filters, x)
+    channels_last = views.wants_channels_last(axes, x, weight)
+    return axes, settings_of(geometry.as_volume(UNIT_AXES[rank]), channels_last, dispatch.current_choice())
 
 
 def checked_operands(
@@ -227,22 +256,11 @@ def settings_of(geometry: ConvGeometry, channels_last: bool, choice: str) -> Set
     )
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, axes: NamedAxes) -> Tensor:
-    bias, rank = checked_bias(bias, geometry.filters, x), len(geometry.axes)
-    unit_axes, channels_last = UNIT_AXES[rank], views.wants_channels_last(axes, x, weight)
-    x, weight = views.as_volume(x, unit_axes), views.as_volume(weight, unit_axes)
-    output = convolve_volume(x, weight, bias, geometry.as_volume(unit_axes), channels_last)
-    return views.with_rank(output, rank, unit_axes)
-
-
-def convolve_volume(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, channels_last: bool
-) -> Tensor:
-    choice = dispatch.current_choice()
+def convolve_volume(x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
     if not x.is_complex():
-        return convolve(x, weight, bias, settings_of(geometry, channels_last, choice))
-    choice = dispatch.portable_choice(choice, f"there are no kernels for {x.dtype}")
-    settings = settings_of(geometry, channels_last, choice)
+        return convolve(x, weight, bias, settings)
+    choice = dispatch.portable_choice(settings.backend, f"there are no kernels for {x.dtype}")
+    settings = settings._replace(backend=choice)
     real_bias, imaginary_bias = (None, None) if bias is None else (bias.real, bias.imag)
     real = convolve(x.real, weight.real, real_bias, settings)
     imaginary = convolve(x.real, weight.imag, imaginary_bias, settings)

@@ -1,7 +1,7 @@
 """Derivatives of the convolution ops. They are bilinear, so each derivative is made of the same two ops.
 
-Plain calls use the formulas through `register_autograd`. Under forward-mode AD that would silently drop
-the tangents, and `torch.func` refuses it, so those calls take the slower route of `transformable`.
+Plain calls use the formulas through the op's autograd kernel. That serves neither forward-mode AD nor
+`torch.func`, so those calls take the slower route of `transformable`.
 """
 
 import functools
@@ -12,13 +12,21 @@ import torch
 from torch import Tensor
 
 from voxkern.ops.conv_library import Settings, backward_op, forward_op, library
-from voxkern.ops.transforms import is_transformed, keep, register_derivative
+from voxkern.ops.transforms import (
+    below_autograd,
+    is_eager_inference,
+    is_transformed,
+    keep,
+    register_derivative,
+)
 
 
 def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings) -> Tensor:
     op: Any = forward_op
     if is_transformed():
         from voxkern.ops.transformable import conv as op
+    elif is_eager_inference(input, weight, bias):
+        op = functools.partial(below_autograd, forward_op)
     output: Tensor = op(input, weight, bias, *settings)
     return output
 

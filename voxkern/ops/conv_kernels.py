@@ -8,6 +8,8 @@ from torch import Tensor
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.device import Target
+from voxkern.ops import dispatch
+from voxkern.ops.conv_library import Settings
 from voxkern.ops.tensors import is_channels_last
 from voxkern.tuning.conv import GRADIENTS, ConvPass, takes_tf32
 from voxkern.tuning.lookup import run_kernels
@@ -19,13 +21,13 @@ def forward(
     bias: Tensor | None,
     history: Tensor | None,
     geometry: ConvGeometry,
-    channels_last: bool,
+    settings: Settings,
     target: Target,
-    allow_torch: bool,
 ) -> Tensor | None:
     """None if it is left to torch."""
+    allow_torch = not dispatch.requires_triton(settings.backend)
     tf32 = takes_tf32(geometry, input.dtype, target.gpu)
-    layouts = is_channels_last(input), channels_last
+    layouts = is_channels_last(input), settings.channels_last
     earlier = 0 if history is None else history.shape[2]
     problem = ConvPass("forward", geometry, input.dtype, tf32, *layouts, bias is not None, earlier)
     operands = [operand for operand in (input, weight, bias, history) if operand is not None]
@@ -39,12 +41,12 @@ def backward(
     input: Tensor,
     weight: Tensor,
     wanted: list[bool],
-    geometry: ConvGeometry,
-    channels_last: bool,
+    settings: Settings,
     target: Target,
-    allow_torch: bool,
 ) -> list[Tensor | None]:
     """None for each gradient that is not wanted, or is left to torch."""
+    geometry = settings.geometry(input.shape, weight.shape)
+    allow_torch = not dispatch.requires_triton(settings.backend)
     tf32 = takes_tf32(geometry, input.dtype, target.gpu)
     dy = Operand(grad_output, tf32)  # shared by two passes
 
@@ -53,7 +55,7 @@ def backward(
 
     gradients = []
     for name, is_wanted in zip(GRADIENTS, wanted, strict=True):
-        problem = ConvPass(name, geometry, input.dtype, tf32, is_channels_last(input), channels_last)
+        problem = ConvPass(name, geometry, input.dtype, tf32, is_channels_last(input), settings.channels_last)
         gradients.append(
             run_kernels(problem, target, functools.partial(launch, problem), allow_torch=allow_torch)
             if is_wanted

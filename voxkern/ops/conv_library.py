@@ -12,10 +12,12 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis
+from voxkern.kernels.replay import Results
 from voxkern.ops import dispatch
 from voxkern.ops.tensors import conform, without_autocast
 from voxkern.portable import conv as portable
 from voxkern.portable.formats import new_like
+from voxkern.tuning.lookup import remembered
 
 
 class Settings(NamedTuple):
@@ -30,6 +32,10 @@ class Settings(NamedTuple):
     backend: str
     time_padding_mode: str | None = None  # if it differs
     transposed: bool = False  # the other settings are then those of the convolution that it transposes
+
+    @property
+    def frozen(self) -> tuple[Any, ...]:
+        return *self.stride, *self.padding, *self.dilation, *self[3:]
 
     def geometry(self, input_shape: Sequence[int], weight_shape: Sequence[int]) -> ConvGeometry:
         before, after = self.padding[::2], self.padding[1::2]
@@ -94,48 +100,47 @@ def _forward(
     input: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, *rest: Any
 ) -> Tensor:
     settings = Settings(*rest)
-    geometry = _geometry(input, weight, history, settings)
     target = dispatch.resolve(settings.backend, input, "conv3d")
-    if geometry.batch == 0:
-        return new_like(input, geometry.output_shape, settings.channels_last)
+    if input.shape[0] == 0:
+        return _new_output(input, weight, bias, history, *rest)
     if target is not None:
-        from voxkern.ops import conv_kernels  # imports Triton
 
-        allow_torch = not dispatch.requires_triton(settings.backend)
-        with target.launching():
-            output = conv_kernels.forward(
-                input, weight, bias, history, geometry, settings.channels_last, target, allow_torch
-            )
+        def launch() -> Results:
+            from voxkern.ops import conv_kernels  # imports Triton
+
+            geometry = _geometry(input, weight, history, settings)
+            return [conv_kernels.forward(input, weight, bias, history, geometry, settings, target)]
+
+        (output,) = remembered(("conv", settings.frozen), (input, weight, bias, history), target, launch)
         if output is not None:
             return output
     with without_autocast(input):
         whole = input if history is None else torch.cat([history, input], 2)
-        return conform(portable.forward(whole, weight, bias, geometry), input, settings.channels_last)
+        output = portable.forward(whole, weight, bias, settings.geometry(whole.shape, weight.shape))
+        return conform(output, input, settings.channels_last)
 
 
 def _backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, wanted: list[bool], *rest: Any
 ) -> tuple[Tensor, ...]:
-    settings = Settings(*rest)
-    geometry = settings.geometry(input.shape, weight.shape)
+    settings, operands = Settings(*rest), (grad_output, input, weight)
     target = dispatch.resolve(settings.backend, input, "conv3d backward")
-    if geometry.batch == 0:
-        return tuple(
-            gradient.zero_() for gradient in _new_gradients(grad_output, input, weight, wanted, *rest)
-        )
+    if input.shape[0] == 0:
+        return tuple(gradient.zero_() for gradient in _new_gradients(*operands, wanted, *rest))
     gradients: list[Tensor | None] = [None, None, None]
     if target is not None:
-        from voxkern.ops import conv_kernels  # imports Triton
 
-        allow_torch = not dispatch.requires_triton(settings.backend)
-        with target.launching():
-            gradients = conv_kernels.backward(
-                grad_output, input, weight, wanted, geometry, settings.channels_last, target, allow_torch
-            )
+        def launch() -> Results:
+            from voxkern.ops import conv_kernels  # imports Triton
+
+            return conv_kernels.backward(*operands, wanted, settings, target)
+
+        gradients = list(remembered(("conv backward", settings.frozen, *wanted), operands, target, launch))
     left = [is_wanted and gradient is None for is_wanted, gradient in zip(wanted, gradients, strict=True)]
     if any(left):
+        geometry = settings.geometry(input.shape, weight.shape)
         with without_autocast(input):
-            for index, found in enumerate(portable.backward(grad_output, input, weight, geometry, left)):
+            for index, found in enumerate(portable.backward(*operands, geometry, left)):
                 if found is not None:
                     gradients[index] = conform(found, input, settings.channels_last)
     return tuple(input.new_empty(0) if gradient is None else gradient for gradient in gradients)

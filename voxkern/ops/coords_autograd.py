@@ -10,7 +10,7 @@ from voxkern.geometry.coords import Coords
 from voxkern.ops import conv_autograd
 from voxkern.ops.conv_library import Settings
 from voxkern.ops.coords_library import add_op, conv_op, gradient_op, library
-from voxkern.ops.transforms import is_transformed, keep, register_derivative
+from voxkern.ops.transforms import has_tangent, is_transformed, keep, register_derivative
 
 
 def add(input: Tensor, extent: Tensor | None, coords: Coords, channels_last: bool, backend: str) -> Tensor:
@@ -55,7 +55,7 @@ def refuse_gradient(extent_requires_one: bool) -> None:
 
 
 def _refuse_tangent(extent: Tensor | None) -> None:
-    if extent is not None and torch.autograd.forward_ad.unpack_dual(extent).tangent is not None:
+    if has_tangent(extent):
         raise NotImplementedError("extent has no derivative, but carries a tangent: pass extent.detach()")
 
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.geometry.window import Axis
 from voxkern.kernels.device import Target
+from voxkern.kernels.replay import Results
 from voxkern.ops import dispatch
 from voxkern.ops.tensors import conform, without_autocast
 from voxkern.portable import pool as portable
 from voxkern.portable.formats import new_like, new_tensor
 from voxkern.portable.winners import from_indices
-from voxkern.tuning.lookup import run_kernels
+from voxkern.tuning.lookup import remembered, run_kernels
 
 
 class Settings(NamedTuple):
@@ -98,17 +99,24 @@ def _in_kernels(
     target: Target,
 ) -> Tensor | None:
     """None if the pass is left to torch."""
-    from voxkern.tuning.pool import PoolPass  # imports Triton
 
-    winners_dtype = operands[1].dtype if len(operands) > 1 else None
-    problem = PoolPass(name, is_max, geometry, operands[0].dtype, winners_dtype, settings.channels_last)
-    with target.launching():
-        return run_kernels(
-            problem,
-            target,
-            lambda config, result: problem.run(config, operands, result),
-            allow_torch=not dispatch.requires_triton(settings.backend),
-        )
+    def launch() -> Results:
+        from voxkern.tuning.pool import PoolPass  # imports Triton
+
+        winners_dtype = operands[1].dtype if len(operands) > 1 else None
+        problem = PoolPass(name, is_max, geometry, operands[0].dtype, winners_dtype, settings.channels_last)
+        allow_torch = not dispatch.requires_triton(settings.backend)
+        return [
+            run_kernels(
+                problem,
+                target,
+                lambda config, result: problem.run(config, operands, result),
+                allow_torch=allow_torch,
+            )
+        ]
+
+    choices = "pool", name, is_max, geometry, settings.channels_last, settings.backend
+    return remembered(choices, operands, target, launch)[0]
 
 
 def _max(input: Tensor, winners_dtype: torch.dtype | None, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -64,4 +64,4 @@ def refuse(ctx: Any, *derivatives: Any) -> Any:
 
 
 register_derivative(library, forward_op, save, vjp)
-torch.library.register_autograd(backward_op, refuse, lib=library)
+register_derivative(library, backward_op, None, refuse)

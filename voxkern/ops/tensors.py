@@ -2,6 +2,7 @@
 
 import contextlib
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,16 @@ def check_matches_input(name: str, tensor: Tensor, input: Tensor) -> None:
         raise ArgumentError(f"{name} must have the input's dtype, {input.dtype}, but has {tensor.dtype}")
 
 
+def kernels_could_take(*operands: object) -> bool:
+    """torch's layers also take integers, other layouts and wrappers such as DTensor, which our ops do not."""
+    for one in operands:
+        if not isinstance(one, Tensor) or hasattr(type(one), "__tensor_flatten__"):
+            return False
+        if one.dtype not in _DTYPES or one.layout != torch.strided or one.is_nested:
+            return False
+    return True
+
+
 def _autocasts(device_type: str) -> bool:
     # torch 2.11 cannot compile is_autocast_available.
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
@@ -51,6 +62,13 @@ def autocast(tensor: Tensor) -> Tensor:
     if _autocasts(device_type) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device_type))
     return tensor
+
+
+def autocast_all(input: Any, *others: Any) -> tuple[Any, ...]:
+    """What is not a tensor is left for the checks to name."""
+    if not (isinstance(input, Tensor) and _autocasts("cuda" if input.is_cuda else input.device.type)):
+        return input, *others
+    return tuple(autocast(one) if isinstance(one, Tensor) else one for one in (input, *others))
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
@@ -75,7 +93,8 @@ def conform(result: Tensor, like: Tensor, channels_last: bool) -> Tensor:
     memory_format = format_of(result.dim(), channels_last)
     whole = result._base is None and result.storage_offset() == 0
     if whole and result.dtype == like.dtype and result.is_contiguous(memory_format=memory_format):
-        # Only the strides of unit axes can still differ.
+        if 1 not in result.shape:  # only the strides of unit axes can still differ
+            return result
         return result.as_strided_(
             result.shape, new_tensor(result.shape, like.dtype, "meta", channels_last).stride()
         )

@@ -1,121 +1,136 @@
 """Convolution and its gradients through torch's own kernels. Callers fix the dtype and the strides."""
 
+import functools
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import UNIT_AXIS, Axis
+from voxkern.portable import cpu, depthwise
 from voxkern.portable.padding import fold_padding
 
 
+class _Plan(NamedTuple):
+    unit_dims: tuple[int, ...]  # squeezed first, since torch has faster kernels at ranks 1 and 2
+    copied: tuple[
+        tuple[Axis, str], ...
+    ]  # with the padding that takes a copy, and its mode; empty if none does
+    inner: ConvGeometry  # what is left for torch
+    window: tuple[Any, ...]  # its stride, padding, dilation, transposed, output_padding and groups
+
+
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry) -> Tensor:
-    dims, geometry = _without_unit_axes(geometry)
-    input, weight = (_widen(operand).squeeze(dims) for operand in (input, weight))
-    bias = None if bias is None else _widen(bias).contiguous()
+    plan = _plan(geometry)
+    input, weight = _prepared(plan, input, weight)
+    bias = None if bias is None else bias.to(input.dtype).contiguous()
     if not geometry.transposed:
-        output = torch.convolution(_pad(input, geometry), weight, bias, *_window_arguments(geometry))
-    elif _is_padded(geometry):
-        output = _pad(torch.convolution(input, weight, None, *_window_arguments(geometry)), geometry, sign=-1)
-        output = output if bias is None else output + bias.view(-1, *[1] * len(geometry.axes))
+        output = _convolve(_pad(input, plan), weight, bias, plan)
+    elif plan.copied:
+        output = _pad(_convolve(input, weight, None, plan), plan, sign=-1)
+        output = output if bias is None else output + bias.view(-1, *[1] * len(plan.copied))
     else:
-        output = torch.convolution(input, weight, bias, *_window_arguments(geometry))
-    return _with_unit_axes(output, dims)
+        output = _convolve(input, weight, bias, plan)
+    return _with_unit_axes(output, plan)
 
 
 def backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, wanted: list[bool]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input, the weight and the bias, each if it is wanted."""
-    dims, geometry = _without_unit_axes(geometry)
-    grad_output, input, weight = (_widen(operand).squeeze(dims) for operand in (grad_output, input, weight))
-    is_cut = geometry.transposed and _is_padded(geometry)
-    grad_input, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
-        _pad(grad_output, geometry) if is_cut else grad_output,
-        input if geometry.transposed else _pad(input, geometry),
-        weight,
-        [geometry.filters],
-        *_window_arguments(geometry),
-        wanted,
-    )
-    if wanted[2] and is_cut:
-        grad_bias = grad_output.sum([0, *range(2, grad_output.dim())])
-    if wanted[0] and not geometry.transposed:
-        for dim, (axis, mode) in enumerate(
-            zip(_explicit_padding(geometry), geometry.padding_modes, strict=True), 2
-        ):
-            if axis.before or axis.after:
-                grad_input = fold_padding(grad_input, dim, axis, mode)
+    plan = _plan(geometry)
+    input, weight, grad_output = _prepared(plan, input, weight, grad_output)
+    if geometry.transposed:
+        d_input, d_weight, d_bias = _gradients(_pad(grad_output, plan), input, weight, wanted, plan)
+        if wanted[2] and plan.copied:
+            d_bias = grad_output.sum([0, *range(2, grad_output.dim())])
+    else:
+        d_input, d_weight, d_bias = _gradients(grad_output, _pad(input, plan), weight, wanted, plan)
+        for dim, (axis, mode) in enumerate(plan.copied if wanted[0] else (), start=2):
+            d_input = fold_padding(d_input, dim, axis, mode)
     # Some of torch's back ends return gradients that were not asked for.
     return (
-        _with_unit_axes(grad_input, dims) if wanted[0] else None,
-        _with_unit_axes(grad_weight, dims) if wanted[1] else None,
-        grad_bias if wanted[2] else None,
+        _with_unit_axes(d_input, plan) if wanted[0] else None,
+        _with_unit_axes(d_weight, plan) if wanted[1] else None,
+        d_bias if wanted[2] else None,
     )
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    # Some of torch's CPU kernels keep half-precision partial sums.
-    return tensor.float() if tensor.is_cpu and tensor.element_size() < 4 else tensor
+def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
+    if cpu.should_sum_taps(input, plan.inner):
+        return depthwise.forward(input, weight, bias, plan.inner)
+    if cpu.should_force_onednn(input, weight, plan.inner, plan.window):
+        stride, padding, dilation, *_, groups = plan.window
+        return torch.mkldnn_convolution(input, weight, bias, padding, stride, dilation, groups)
+    return torch.convolution(input, weight, bias, *plan.window)
 
 
-def _without_unit_axes(geometry: ConvGeometry) -> tuple[tuple[int, ...], ConvGeometry]:
-    """torch has faster kernels at ranks 1 and 2. Returns the dims to squeeze."""
-    dims = tuple(dim for dim, axis in enumerate(geometry.axes[:-1], start=2) if axis == UNIT_AXIS)
-    axes = [axis for dim, axis in enumerate(geometry.axes, start=2) if dim not in dims]
-    return dims, geometry.with_axes(axes, None if 2 in dims else geometry.time_padding_mode)
+def _gradients(grad_output: Tensor, input: Tensor, weight: Tensor, wanted: list[bool], plan: _Plan) -> Any:
+    geometry = plan.inner
+    if cpu.should_sum_taps(input, geometry):
+        return depthwise.backward(grad_output, input, weight, geometry, wanted)
+    # oneDNN's gradients pad a lone channel to a whole vector.
+    if geometry.in_channels > 1 and cpu.should_force_onednn(input, weight, geometry, plan.window):
+        grad_output, input, weight = grad_output.to_mkldnn(), input.to_mkldnn(), weight.contiguous()
+    found = torch.ops.aten.convolution_backward.default(
+        grad_output, input, weight, [geometry.filters], *plan.window, wanted
+    )
+    return [
+        gradient.to_dense() if gradient is not None and gradient.is_mkldnn else gradient for gradient in found
+    ]
 
 
-def _with_unit_axes(result: Tensor, dims: tuple[int, ...]) -> Tensor:
-    for dim in dims:
+@functools.lru_cache(maxsize=4096)
+def _plan(geometry: ConvGeometry) -> _Plan:
+    unit_dims = tuple(dim for dim, axis in enumerate(geometry.axes[:-1], start=2) if axis == UNIT_AXIS)
+    copied, inner = [], []
+    for dim, (axis, mode) in enumerate(zip(geometry.axes, geometry.padding_modes, strict=True), start=2):
+        if dim not in unit_dims:
+            before, after = _implicit_padding(axis, mode, geometry.transposed)
+            copied.append((axis.with_padding(axis.before - before, axis.after - after), mode))
+            inner.append(axis.section(before, axis.padded_size - before - after))
+    _, _, stride, dilation, befores, afters = zip(*inner, strict=True)
+    extras = tuple(before - after for before, after in zip(befores, afters, strict=True))
+    return _Plan(
+        unit_dims,
+        tuple(copied) if any(axis.before or axis.after for axis, _ in copied) else (),
+        geometry.with_axes(inner)._replace(padding_mode="zeros"),
+        (stride, befores, dilation, geometry.transposed, extras, geometry.groups),
+    )
+
+
+def _implicit_padding(axis: Axis, mode: str, transposed: bool) -> tuple[int, int]:
+    """What torch's convolution does without a copy: equal zeros on both sides, less an output padding."""
+    if transposed:
+        fits = 0 <= axis.before - axis.after < max(axis.stride, axis.dilation)
+        return (axis.before, axis.after) if fits else (0, 0)
+    both = min(axis.before, axis.after) if mode == "zeros" else 0
+    return both, both
+
+
+def _prepared(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:
+    """The input and the weight come first."""
+    if plan.unit_dims:
+        operands = tuple(operand.squeeze(plan.unit_dims) for operand in operands)
+    if cpu.should_widen(operands[1], plan.inner, plan.window):
+        operands = tuple(operand.float() for operand in operands)
+    return operands
+
+
+def _with_unit_axes(result: Tensor, plan: _Plan) -> Tensor:
+    for dim in plan.unit_dims:
         result.unsqueeze_(dim)  # in place, since a view would be copied
     return result
 
 
-def _implicit_padding(geometry: ConvGeometry) -> list[tuple[int, int]]:
-    """What torch's convolution does without a copy: equal zeros on both sides, less an output padding."""
-    if geometry.transposed:
-        return [
-            (axis.before, axis.after)
-            if 0 <= axis.before - axis.after < max(axis.stride, axis.dilation)
-            else (0, 0)
-            for axis in geometry.axes
-        ]
-    return [
-        (min(axis.before, axis.after),) * 2 if mode == "zeros" else (0, 0)
-        for axis, mode in zip(geometry.axes, geometry.padding_modes, strict=True)
-    ]
-
-
-def _explicit_padding(geometry: ConvGeometry) -> list[Axis]:
-    return [
-        axis.with_padding(axis.before - before, axis.after - after)
-        for axis, (before, after) in zip(geometry.axes, _implicit_padding(geometry), strict=True)
-    ]
-
-
-def _is_padded(geometry: ConvGeometry) -> bool:
-    return any(axis.before or axis.after for axis in _explicit_padding(geometry))
-
-
-def _pad(tensor: Tensor, geometry: ConvGeometry, sign: int = 1) -> Tensor:
-    axes = list(zip(_explicit_padding(geometry), geometry.padding_modes, strict=True))
-    for mode in dict.fromkeys(geometry.padding_modes):
+def _pad(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
+    for mode in dict.fromkeys(mode for _, mode in plan.copied):
         sides = [
-            sign * side * (own == mode) for axis, own in reversed(axes) for side in (axis.before, axis.after)
+            sign * side * (own == mode)
+            for axis, own in reversed(plan.copied)
+            for side in (axis.before, axis.after)
         ]
         if any(sides):
             tensor = torch.nn.functional.pad(tensor, sides, "constant" if mode == "zeros" else mode)
     return tensor
-
-
-def _window_arguments(geometry: ConvGeometry) -> tuple[list[int], list[int], list[int], bool, list[int], int]:
-    """stride, padding, dilation, transposed, output_padding and groups, as torch's convolution takes them."""
-    implicit = _implicit_padding(geometry)
-    return (
-        [axis.stride for axis in geometry.axes],
-        [before for before, _ in implicit],
-        [axis.dilation for axis in geometry.axes],
-        geometry.transposed,
-        [before - after for before, after in implicit],
-        geometry.groups,
-    )

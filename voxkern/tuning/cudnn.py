@@ -12,8 +12,8 @@ from voxkern.kernels.device import Gpu
 
 def uses_tf32(dtype: torch.dtype, gpu: Gpu) -> bool:
     # `fp32_precision` reflects `allow_tf32` too, whereas reading `allow_tf32` raises once both were set.
-    cudnn_conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return dtype == torch.float32 and gpu.is_nvidia and cudnn_conv.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn
+    return dtype == torch.float32 and gpu.is_nvidia and cudnn.conv.fp32_precision == "tf32"
 
 
 def matmul_uses_tf32() -> bool:

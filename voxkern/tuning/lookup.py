@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor
 from voxkern.kernels import device
 from voxkern.kernels.config import Config
 from voxkern.kernels.device import Gpu, Target
+from voxkern.kernels.replay import Results, replayed
 from voxkern.tuning import store, tables
-from voxkern.tuning.cudnn import must_be_deterministic
+from voxkern.tuning.cudnn import must_be_deterministic, uses_tf32
 from voxkern.tuning.problem import Problem
 from voxkern.tuning.records import Key, Record
 
@@ -42,6 +43,15 @@ def autotune() -> Iterator[None]:
         with _lock:
             _open_blocks -= 1
             _given_up.clear()
+
+
+def remembered(choices: Hashable, operands: Results, target: Target, run: Callable[[], Results]) -> Results:
+    """`run()`, which calls `run_kernels`, with its look-ups and its launches' arguments cached."""
+    with target.launching():
+        if _open_blocks or logger.isEnabledFor(logging.DEBUG):
+            return run()
+        precision = operands[0] is not None and uses_tf32(operands[0].dtype, target.gpu)
+        return replayed((choices, target.device, precision, must_be_deterministic()), operands, run)
 
 
 def run_kernels(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from voxkern.kernels.device import Gpu
+from voxkern.kernels.replay import forget_recordings
 from voxkern.tuning import store
 from voxkern.tuning.records import Key, Record
 
@@ -43,11 +44,13 @@ class Table:
         # Replaced, not changed, since other threads may be searching it.
         layer = record.key.pass_name, record.key.layer
         self._layers[layer] = {**self._layers.get(layer, {}), record.key: record}
+        forget_recordings()
 
     def forget(self, record: Record, reason: str) -> None:
         """For this process only."""
         layer = record.key.pass_name, record.key.layer
         self._layers[layer] = {key: kept for key, kept in self._layers[layer].items() if kept != record}
+        forget_recordings()
         self.warn(f"has a config that is not used, since it {reason}: {record.config}")
 
     def warn(self, message: str) -> None:
@@ -81,3 +84,4 @@ def reload() -> None:
     """Read the files, and the name of their folder, again when they are next needed."""
     for cached in _table, user_table, tables_for:
         cached.cache_clear()
+    forget_recordings()

@@ -1,0 +1,45 @@
+"""A cache of argument checks, since a network makes the same few calls again and again."""
+
+import marshal
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from voxkern.ops import dispatch
+
+_Found = TypeVar("_Found")
+
+_MOST_ENTRIES = 4096
+_found: dict[tuple[Any, ...], Any] = {}
+
+
+def checked_once(
+    check: Callable[..., _Found], operands: tuple[Tensor | None, ...], arguments: tuple[Any, ...]
+) -> _Found:
+    """`check(*operands, *arguments)`, which may depend on the back end but not on the operands' values."""
+    if torch.compiler.is_compiling():
+        return check(*operands, *arguments)
+    key: Any
+    try:
+        # marshal takes lists and dicts, tells 1 from 1.0 and True, and refuses subclasses.
+        key = (
+            check,
+            marshal.dumps(arguments, 2),
+            dispatch.current_choice(),
+            *[
+                one is not None and (one.shape, one.stride(), one.dtype, one.device, one.layout)
+                for one in operands
+            ],
+        )
+        found: _Found | None = _found.get(key)
+    except (ValueError, TypeError, AttributeError, RuntimeError):  # such as symbolic sizes, or no tensor
+        key = found = None
+    if found is None:
+        found = check(*operands, *arguments)
+        if len(_found) >= _MOST_ENTRIES:
+            _found.clear()
+        if key is not None:
+            _found[key] = found
+    return found

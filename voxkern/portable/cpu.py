@@ -1,0 +1,48 @@
+"""Where torch's own choice of a CPU convolution is many times slower than another that it has."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.conv import ConvGeometry
+
+_FEWEST_PRODUCTS = 2**20  # below that, setting oneDNN up takes longer than it saves
+
+
+def _torchs_choice(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> str:
+    return str(torch._C._select_conv_backend(input, weight, None, *window).name)  # type: ignore[attr-defined]
+
+
+def should_force_onednn(
+    input: Tensor, weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
+) -> bool:
+    """For one sample with few channels or frames, torch unfolds every window and calls a GEMM."""
+    return (
+        input.is_cpu
+        and input.dtype == torch.float32
+        and not geometry.transposed
+        and geometry.taps > math.prod(axis.stride for axis in geometry.axes)  # or unfolding is cheap
+        and math.prod(geometry.output_shape) * geometry.in_channels * geometry.taps >= _FEWEST_PRODUCTS
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and _torchs_choice(input, weight, window) == "Slow3d"
+    )
+
+
+def should_widen(weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]) -> bool:
+    """Without instructions for it, half precision is slow, and torch's own loops keep their sums in it."""
+    if not weight.is_cpu or weight.element_size() > 2:
+        return False
+    flags = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
+    if not any(torch.cpu.get_capabilities().get(flag) for flag in flags):
+        return True
+    like_input = weight.new_empty(()).expand(geometry.input_shape)
+    return not _torchs_choice(like_input, weight, window).startswith("Mkldnn")
+
+
+def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
+    """In float64 torch convolves a depthwise layer one group at a time."""
+    is_depthwise = geometry.in_channels == 1 and geometry.groups > 1
+    return input.is_cpu and input.dtype == torch.float64 and is_depthwise
