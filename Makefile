@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
 OTHER_TRITONS := 3.6.0 3.9.0
 
-.PHONY: test demo bench lint sweep test-tritons
+.PHONY: test demo bench lint sweep exhaustive test-tritons speed-rules
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not sweep"
@@ -24,12 +24,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 sweep: $(VENV)/.installed-dev
-	$(PYTEST) -m sweep
+	$(PYTEST) -m "sweep and not (speed_rules or exhaustive)"
 
-test-tritons: $(VENV)/.installed-dev $(OTHER_TRITONS:%=$(VENV)/triton-%/.installed)
+exhaustive: $(VENV)/.installed-dev
+	$(PYTEST) -m exhaustive
+
+test-tritons: MARKER := triton_versions
+speed-rules: MARKER := speed_rules
+test-tritons speed-rules: $(VENV)/.installed-dev $(OTHER_TRITONS:%=$(VENV)/triton-%/.installed)
 	set -e; for version in $(OTHER_TRITONS); do \
 		echo "Triton $$version"; \
-		PYTHONPATH=$(VENV)/triton-$$version $(PYTEST) -m triton_versions; \
+		PYTHONPATH=$(VENV)/triton-$$version $(PYTEST) -m $(MARKER); \
 	done
 
 $(BIN)/pip:

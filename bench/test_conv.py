@@ -34,7 +34,7 @@ def test_conv3d(
 ) -> None:
     machine = this_machine()
     if machine.kind == "cpu":
-        workload = _reduced(workload)
+        workload = reduced(workload)
     row = _row(workload, layout, machine)
     with running(workload.layer, variant) as op:
         errors = [
@@ -101,7 +101,7 @@ def _bytes(workload: Workload[ConvLayer]) -> int:
     return 3 * (input + weight) + 2 * output if workload.train else input + weight + output
 
 
-def _reduced(workload: Workload[ConvLayer]) -> Workload[ConvLayer]:
+def reduced(workload: Workload[ConvLayer]) -> Workload[ConvLayer]:
     """In float32, as CPUs are used, with the longest axis halved until a run is short."""
     workload = dataclasses.replace(workload, dtype=torch.float32)
     while True:

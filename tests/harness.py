@@ -1,6 +1,7 @@
 """Runs a convolution on a back end and holds its four results to the accuracy bound."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -28,7 +29,18 @@ ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FORMATS = [torch.contiguous_format, torch.channels_last_3d]
+SLOWEST = (pytest.mark.sweep, pytest.mark.exhaustive)
 ARCHS = ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942"]
+
+
+def sampled(*columns):
+    """Every combination, as parameters. The sweep takes one for each entry of the first column."""
+    rests = list(itertools.product(*columns[1:]))
+    return [
+        pytest.param(first, *rest, marks=SLOWEST[: 1 if at == row % len(rests) else 2])
+        for row, first in enumerate(columns[0])
+        for at, rest in enumerate(rests)
+    ]
 
 
 def short_id(value):

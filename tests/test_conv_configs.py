@@ -1,18 +1,20 @@
 """Values under chosen configs: the diagonal form, split sums, and what each GPU gets for real layers."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-from tests.harness import ARCHS, Case, check, compile_passes, workloads
+import voxkern
+from tests.harness import ARCHS, SLOWEST, Case, check, compile_passes, workloads
 from voxkern.kernels import split_sum
 from voxkern.kernels.conv import heuristic
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
+from voxkern.ops import dispatch
 from voxkern.testing import _GPUS
+from voxkern.workloads import catalogue
+from voxkern.workloads.checks import Check
 
 CHOOSERS = ("forward_config", "input_gradient_config", "weight_gradient_config")
-LAYERS = workloads("narrow", "dense", "stem", "depthwise")
+LAYERS = workloads("narrow", "dense", "stem", "depthwise", "causal")
 
 
 @pytest.fixture
@@ -83,34 +85,31 @@ def test_partials_stay_under_their_cap(elements, splits):
 
 def configs_for(name, arch):
     case, dtype = LAYERS[name]
-    return tuple(
-        getattr(heuristic, chooser)(case.geometry, dtype, False, _GPUS[arch]) for chooser in CHOOSERS
-    )
+    return [
+        problem.default_config(_GPUS[arch]) for problem in case.passes(dtype, "contiguous", _GPUS[arch])[:3]
+    ]
 
 
 def layer_runs():
     """Each distinct (layer, tiles) that a GPU gets. The H100's narrow layers stay in the quick tests."""
     seen = set()
     for arch in ["sm_90", *ARCHS]:
-        for name, (case, _) in LAYERS.items():
-            tiles = tuple((c.block_m, c.block_n, c.block_k, c.diagonal) for c in configs_for(name, arch))
-            # A patch embedding's input gradient has a phase per tap: thousands, too many to interpret.
-            if (name, tiles) not in seen and max(case.stride) <= 2:
+        for name in LAYERS:
+            tiles = tuple(
+                (c.block_m, c.block_n, getattr(c, "block_k", 0), c.diagonal) for c in configs_for(name, arch)
+            )
+            if (name, tiles) not in seen:
                 seen.add((name, tiles))
-                quick = arch == "sm_90" and name in workloads("narrow")
-                yield pytest.param(name, arch, marks=() if quick else pytest.mark.sweep)
+                marks = () if name in workloads("narrow") else pytest.mark.sweep
+                yield pytest.param(name, arch, marks=marks if arch == "sm_90" else SLOWEST)
 
 
 @pytest.mark.parametrize(("name", "arch"), list(layer_runs()))
-def test_configs_of_real_layers(name, arch, force):
-    force(*configs_for(name, arch))
-    case, dtype = LAYERS[name]
-    if case.groups > 1:
-        case = replace(case, input=(1, 2, *case.input[2:]), filters=2, groups=2)
-    # The layer's channels and window, on one full tile and a ragged one.
-    size = (3, 12, 12) if case.input[1] <= 64 else (2, 6, 6)
-    case = replace(case, input=(1, case.input[1], *(n * s for n, s in zip(size, case.stride, strict=True))))
-    check(case, case.operands(dtype))
+def test_configs_of_real_layers(name, arch, shipped_folder):
+    (workload,) = catalogue.select(catalogue.built_in(), [name])
+    with voxkern.testing.interpret(arch):
+        shares = Check(workload, "contiguous").run(dispatch.current_target())
+    assert max(shares.values()) <= 1, shares
 
 
 @pytest.mark.parametrize("name", workloads("narrow"))

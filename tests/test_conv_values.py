@@ -17,6 +17,7 @@ from tests.harness import (
     compile_passes,
     kernels,
     poisoned,
+    sampled,
     short_id,
     torch_path,
 )
@@ -65,8 +66,14 @@ def test_arguments(name, back_end):
 @pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=short_id)
 @pytest.mark.parametrize("name", CASES)
-def test_arguments_in_every_dtype_run_and_compile(name, dtype, memory_format):
+def test_arguments_in_every_dtype(name, dtype, memory_format):
     check(CASES[name], CASES[name].operands(dtype, memory_format))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "memory_format"), sampled(CASES, DTYPES[:3], FORMATS), ids=short_id
+)
+def test_arguments_compile(name, dtype, memory_format):
     assert compile_passes(CASES[name], dtype, "sm_90", memory_format)
 
 

@@ -211,7 +211,7 @@ def assert_transforms_agree_with_loops(name, wrap):
 @every_op
 @pytest.mark.filterwarnings(
     "ignore:There is a performance drop.*(coord|simnet)",
-    "error:There is a performance drop.*(::conv|::continued|pool)",
+    "error:There is a performance drop.*(conv3d|pool)",
 )
 def test_grad_and_vmap(name):
     assert_transforms_agree_with_loops(name, lambda function: function)

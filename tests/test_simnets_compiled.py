@@ -19,7 +19,6 @@ from voxkern.testing import _machine_code as machine_code
 from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.tuning import store
 from voxkern.tuning.cudnn import matmul_tf32_allowed
-from voxkern.tuning.search import search
 from voxkern.tuning.simnets import PatchPass
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import all_passes
@@ -154,19 +153,3 @@ def test_autotune_stores_each_pass_and_never_hands_one_to_torch(layer, user_fold
     assert ([record.torch_us for record in records], damaged) == ([None] * 3, [])
     assert caplog.text.count(f"from {user_folder}") == 3
     assert_accurate(layer, operands, results)
-
-
-@sweep
-@pytest.mark.parametrize("index", range(3))
-@pytest.mark.parametrize("name", ["mex-1x1", "similarity-l2", "mex-pool"])
-def test_every_candidate_is_right(name, index, monkeypatch, caplog):
-    layer = ROWS[name]
-    configs = layer.passes(torch.float32, "contiguous", GPU)[index].candidates(GPU)
-    monkeypatch.setattr(PatchPass, "candidates", lambda *_: configs)
-    small = layer.with_output(1, (3, 3))
-    if name == "mex-pool":
-        small = replace(small, input=(1, 3, 7, 7))
-    with rehearse(clock := mock.Mock(return_value=1.0)) as target:
-        search(small.passes(torch.float32, "contiguous", GPU)[index], target)
-    assert not [entry for entry in caplog.records if entry.levelno >= logging.WARNING]
-    assert clock.call_count >= len(configs) - 3

@@ -115,7 +115,7 @@ def _prepared(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:
         operands = tuple(operand.squeeze(plan.unit_dims) for operand in operands)
     if cpu.should_widen(operands[1], plan.inner, plan.window):
         operands = tuple(operand.float() for operand in operands)
-    return operands
+    return operands[0], cpu.unambiguous(operands[1]), *operands[2:]
 
 
 def _with_unit_axes(result: Tensor, plan: _Plan) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
+from voxkern.portable.formats import new_like
 
 _FEWEST_PRODUCTS = 2**20  # below that, setting oneDNN up takes longer than it saves
 
@@ -46,3 +47,12 @@ def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
     """In float64 torch convolves a depthwise layer one group at a time."""
     is_depthwise = geometry.in_channels == 1 and geometry.groups > 1
     return input.is_cpu and input.dtype == torch.float64 and is_depthwise
+
+
+def unambiguous(weight: Tensor) -> Tensor:
+    """With some strides on a weight's unit axes, torch mistakes its format, and raises or gives wrong values."""
+    if not weight.is_cpu or 1 not in weight.shape:
+        return weight
+    # Its slow_conv2d fails on some that are plainly channels-last too.
+    usual = new_like(weight, weight.shape, weight.dim() == 5 and not weight.is_contiguous())
+    return weight if usual.stride() == weight.stride() else usual.copy_(weight)

@@ -62,7 +62,8 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
     _, channels, *size = dy.shape
     rows = dy.numel() // channels
     block_channels = min(next_power_of_two(channels), _MOST_TILE_CHANNELS)
-    block_rows = _TILE_ELEMENTS // block_channels
+    is_small = dy.numel() < _TILE_ELEMENTS * config.programs // 2  # too few whole tiles to fill the GPU
+    block_rows = _TILE_ELEMENTS // (4 if is_small else 1) // block_channels
     channel_tiles = ceil_div(channels, block_channels)
     result = db.view(-1, 1, 1)
     partials = new_partials(result, min(ceil_div(config.programs, channel_tiles), ceil_div(rows, block_rows)))

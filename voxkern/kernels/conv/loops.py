@@ -1,18 +1,40 @@
 """The two main loops of `walk.conv_kernel`. Each adds the windows that start at frame `t` to `totals`.
 
 The oldest accumulator comes first, and takes the last time slice of the filter. `corner` is the window's
-(sample, h, w), and `steps` the first step and the end.
+(sample, h, w), `outside` is from `bits_outside`, and `steps` the first step and the end.
 """
 
 import triton
 import triton.language as tl
 
-from voxkern.kernels.conv.window import bits_of, bits_outside, locate_frame, locate_in_frame, split_taps
+from voxkern.kernels.conv.window import bits_of, locate_frame, locate_in_frame, split_taps
+
+
+@triton.jit
+def _origins(
+    sources: tl.tuple, t: tl.tensor, corner: tl.tuple, size: tl.tuple, WINDOW: tl.constexpr
+) -> tl.tuple:
+    """`sources`, moved to each row's window where every tap is a fixed distance from that.
+
+    They are (x,), or (x, history, frames of history): two tensors that `size` counts as one.
+    """
+    if WINDOW.is_rigid:
+        fixed = locate_frame(t, 0, size, WINDOW)[0] + locate_in_frame(corner, 0, 0, size, WINDOW)[0]
+    else:
+        fixed = 0
+    if len(sources) == 1:
+        origins: tl.tuple = (sources[0] + fixed,)
+    else:
+        # Each less the frames of the other tensor that come before it.
+        sample, earlier, frame_step = corner[0], sources[2], size[1] * size[2] * WINDOW.pitch
+        in_x = sources[0] + (fixed - (sample + 1) * earlier * frame_step)
+        origins = (in_x, sources[1] + (fixed - sample * (size[0] - earlier) * frame_step), earlier)
+    return origins
 
 
 @triton.jit
 def _locate(
-    sources: tl.tuple,
+    origins: tl.tuple,
     t: tl.tensor,
     corner: tl.tuple,
     outside: tl.tensor,
@@ -20,33 +42,21 @@ def _locate(
     size: tl.tuple,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's pointer, an offset to add to it, and its mask, under `taps`.
-
-    `sources` is (x,), or (x, history, frames of history): two tensors that `size` counts as one.
-    """
+    """Each row's pointer, an offset to add to it, and its mask, under `taps`."""
     t_tap, h_tap, w_tap = taps
-    frames, height, width = size
-    frame_offset, is_data = locate_frame(t, t_tap, size, WINDOW)
-    offset, is_inside = locate_in_frame(corner, h_tap, w_tap, size, WINDOW)
-    if WINDOW.t.copies or WINDOW.copies_in_frame:
-        fixed, offset = 0, offset + frame_offset
-    else:
-        # The pointers then leave the loop, and a row costs it one instruction.
-        fixed = locate_frame(t, 0, size, WINDOW)[0] + locate_in_frame(corner, 0, 0, size, WINDOW)[0]
-        line = t_tap * WINDOW.t.dilation * height + h_tap * WINDOW.h.dilation
-        offset = (line * width + w_tap * WINDOW.w.dilation) * WINDOW.pitch
-    if len(sources) == 1:
-        x = sources[0] + fixed
-    else:
-        # Each less the frames of the other tensor that come before it.
-        sample, earlier, frame_step = corner[0], sources[2], height * width * WINDOW.pitch
-        in_history = sources[1] + (fixed - sample * (frames - earlier) * frame_step)
-        in_x = sources[0] + (fixed - (sample + 1) * earlier * frame_step)
-        x = tl.where(t < earlier - t_tap * WINDOW.t.dilation, in_history, in_x)
-    if WINDOW.has_tap_bits:
+    if WINDOW.is_rigid:
+        line = t_tap * WINDOW.t.dilation * size[1] + h_tap * WINDOW.h.dilation
+        offset = (line * size[2] + w_tap * WINDOW.w.dilation) * WINDOW.pitch
         is_inside = (outside & bits_of(taps, WINDOW)) == 0
-    elif WINDOW.accumulators == 1:
-        is_inside &= is_data
+    else:
+        frame_offset, is_data = locate_frame(t, t_tap, size, WINDOW)
+        offset, is_inside = locate_in_frame(corner, h_tap, w_tap, size, WINDOW)
+        offset += frame_offset
+        if WINDOW.accumulators == 1:
+            is_inside &= is_data
+    x = origins[0]
+    if len(origins) > 1:
+        x = tl.where(t < origins[2] - t_tap * WINDOW.t.dilation, origins[1], x)
     return x, offset, is_inside
 
 
@@ -63,6 +73,7 @@ def matrix_loop(
     f: tl.tensor,
     t: tl.tensor,
     corner: tl.tuple,
+    outside: tl.tensor,
     x_size: tl.tuple,
     steps: tl.tuple,
     WINDOW: tl.constexpr,
@@ -75,7 +86,7 @@ def matrix_loop(
     filters += tl.minimum(f, FILTERS.count - 1)[:, None] * FILTERS.filter_step
     lane = tl.arange(0, BLOCK_K)[None, :]
 
-    outside = bits_outside(t, corner, x_size, WINDOW)
+    origins = _origins(sources, t, corner, x_size, WINDOW)
     for step in range(steps[0], steps[1]):
         block = tl.cast(step, x_size[0].dtype)
         if WINDOW.channels % BLOCK_K == 0:
@@ -88,7 +99,7 @@ def matrix_loop(
             tap, channel, is_tap = k // WINDOW.channels, k % WINDOW.channels, k < WINDOW.length
 
         taps = split_taps(tap, WINDOW)
-        x, offset, is_inside = _locate(sources, t, corner, outside, taps, x_size, WINDOW)
+        x, offset, is_inside = _locate(origins, t, corner, outside, taps, x_size, WINDOW)
         patches = tl.load(x + (offset + channel), is_inside & is_tap, 0.0)  # [M, K]
 
         tap_offset = _tap_offset(taps, FILTERS) + channel
@@ -113,6 +124,7 @@ def depthwise_loop(
     f: tl.tensor,
     t: tl.tensor,
     corner: tl.tuple,
+    outside: tl.tensor,
     x_size: tl.tuple,
     steps: tl.tuple,
     WINDOW: tl.constexpr,
@@ -127,7 +139,7 @@ def depthwise_loop(
     else:
         is_column = column < WINDOW.channels
 
-    outside = bits_outside(t, corner, x_size, WINDOW)
+    origins = _origins(sources, t, corner, x_size, WINDOW)
     for step in range(steps[0], steps[1]):
         tap, channel = tl.cast(step, x_size[0].dtype) * BLOCK_K, 0
         if WINDOW.groups > 1:
@@ -135,7 +147,7 @@ def depthwise_loop(
         t_tap, h_tap, w_tap = split_taps(tap, WINDOW)
         for along in tl.static_range(BLOCK_K):
             taps = (t_tap, h_tap, w_tap if BLOCK_K == 1 else along)
-            x, offset, is_inside = _locate(sources, t, corner, outside, taps, x_size, WINDOW)
+            x, offset, is_inside = _locate(origins, t, corner, outside, taps, x_size, WINDOW)
             entries = tl.load(x + (offset + channel * WINDOW.channels + column), is_inside & is_column, 0.0)
             entries = entries.to(totals[0].dtype)  # [M, N]
 

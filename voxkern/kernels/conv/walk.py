@@ -26,7 +26,7 @@ from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.loops import depthwise_loop, matrix_loop
 from voxkern.kernels.conv.split_output import new_partial_outputs, sum_outputs
-from voxkern.kernels.conv.window import locate_frame, window_over
+from voxkern.kernels.conv.window import bits_outside, locate_frame, window_over
 from voxkern.kernels.indexing import (
     access_of,
     decode,
@@ -121,6 +121,7 @@ def conv_kernel(
     # The end of a ragged tile repeats the last row, so the main loop needs no mask for it.
     sample, t, h, w = split_rows(tl.minimum(row, rows - 1)[:, None], row_size[0], height, width)
     corner = (sample, h * WINDOW.h.stride - h_before, w * WINDOW.w.stride - w_before)
+    outside = bits_outside(t * WINDOW.t.stride - t_before, corner, x_size, WINDOW)
     if WINDOW.depthwise:
         channel, x_offset = f * FILTERS.groups + group, 0
     else:
@@ -146,7 +147,19 @@ def conv_kernel(
         else:
             share = (0, steps)
         (total,) = LOOP(
-            (zeros,), sources, filters, f, start, corner, x_size, share, WINDOW, FILTERS, BLOCK_K, PRECISION
+            (zeros,),
+            sources,
+            filters,
+            f,
+            start,
+            corner,
+            outside,
+            x_size,
+            share,
+            WINDOW,
+            FILTERS,
+            BLOCK_K,
+            PRECISION,
         )
         if addend is not None:
             total += ADD(addend, (sample, t, h, w), f[None, :], ADD_CONSTANTS)
@@ -167,7 +180,19 @@ def conv_kernel(
             # A frame of zero padding adds nothing.
             share = (0, tl.where(locate_frame(start, 0, x_size, WINDOW)[1], steps, 0))
             totals = LOOP(
-                totals, sources, filters, f, start, corner, x_size, share, WINDOW, FILTERS, BLOCK_K, PRECISION
+                totals,
+                sources,
+                filters,
+                f,
+                start,
+                corner,
+                outside,
+                x_size,
+                share,
+                WINDOW,
+                FILTERS,
+                BLOCK_K,
+                PRECISION,
             )
             # A mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
             is_due = y_mask & (walked >= LAG)

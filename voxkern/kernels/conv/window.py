@@ -45,9 +45,9 @@ class Window:
         return self.h.copies or self.w.copies
 
     @property
-    def has_tap_bits(self) -> bool:
-        """Whether an int32 has a bit for each tap of each axis."""
-        return self.t.taps + self.h.taps + self.w.taps < 32
+    def is_rigid(self) -> bool:
+        """No padding copies the input, and an int32 has a bit for each tap of each axis."""
+        return not (self.t.copies or self.copies_in_frame) and self.t.taps + self.h.taps + self.w.taps < 32
 
 
 def can_sum_diagonally(time: Axis) -> bool:
@@ -144,7 +144,7 @@ def bits_outside(t: tl.tensor, corner: tl.tuple, size: tl.tuple, WINDOW: tl.cons
     A main loop then masks a row with one instruction. The diagonal form skips such frames instead.
     """
     bits = tl.zeros((1, 1), tl.int32)
-    if WINDOW.has_tap_bits:
+    if WINDOW.is_rigid:
         bits = _outside(bits, corner[2], size[2], 0, WINDOW.w)
         bits = _outside(bits, corner[1], size[1], WINDOW.w.taps, WINDOW.h)
         if WINDOW.accumulators == 1:
@@ -161,4 +161,7 @@ def _bit(place: tl.tensor) -> tl.tensor:
 @triton.jit
 def bits_of(taps: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
     t_tap, h_tap, w_tap = taps
-    return _bit(w_tap) | _bit(h_tap + WINDOW.w.taps) | _bit(t_tap + WINDOW.w.taps + WINDOW.h.taps)
+    bits = _bit(w_tap) | _bit(h_tap + WINDOW.w.taps)
+    if WINDOW.accumulators == 1:
+        bits |= _bit(t_tap + WINDOW.w.taps + WINDOW.h.taps)
+    return bits

@@ -1,0 +1,98 @@
+"""The CPU path beside torch: `python -m bench.cpu_path rows`, `slow-cases` or `scaling`."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bench.alternating import best_seconds
+from bench.machine import Cpu
+from bench.test_conv import reduced
+from voxkern.workloads import catalogue
+from voxkern.workloads.catalogue import Workload
+from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
+from voxkern.workloads.pool import PoolLayer
+from voxkern.workloads.simnets import PatchLayer
+
+_CUBE = (32, 32, 32)
+_SLOW_CASES = [
+    Workload("float32, one sample, 16 channels", "", ConvLayer((1, 16, *_CUBE), 16), torch.float32),
+    Workload("bfloat16, 32 channels", "", ConvLayer((1, 32, *_CUBE), 32), torch.bfloat16),
+    Workload("depthwise float64, 32 channels", "", ConvLayer((1, 32, *_CUBE), 32, groups=32), torch.float64),
+]
+
+
+def _steps(workload: Workload[Any], layout: str) -> list[Callable[[], object]]:
+    """torch's, then voxkern's."""
+    layer = workload.layer
+    if isinstance(layer, ConvLayer):
+        operands = [one.normal_() for one in layer.new_operands(workload.dtype, LAYOUTS[layout], "cpu")]
+    else:
+        operands = layer.random_operands(workload.dtype, layout, torch.Generator().manual_seed(0))
+    return [
+        functools.partial(all_passes, op, operands)
+        if workload.train
+        else functools.partial(op, *operands[:-1])
+        for op in (layer.in_torch, layer.in_voxkern)
+    ]
+
+
+def _compare(workload: Workload[Any], layout: str) -> None:
+    theirs, ours = best_seconds(*_steps(workload, layout), rounds=6)
+    print(
+        f"{workload.name}, {layout}: {1e3 * theirs:.1f} ms in torch, {1e3 * ours:.1f} ms, {theirs / ours:.2f}x"
+    )
+
+
+def rows() -> None:
+    for workload in catalogue.built_in():
+        if isinstance(workload.layer, ConvLayer):
+            for layout in LAYOUTS:
+                _compare(reduced(workload), layout)  # type: ignore[arg-type]
+
+
+def slow_cases() -> None:
+    for workload in _SLOW_CASES:
+        for train in False, True:
+            name = f"{workload.name}, {'forward and backward' if train else 'forward'}"
+            _compare(dataclasses.replace(workload, name=name, train=train), "contiguous")
+
+
+def scaling() -> None:
+    """One row of each op, at a small size and with ten times the batch."""
+    names = [
+        "r3d-64",
+        "nnunet-up",
+        "x3d-54",
+        "wan-96",
+        "coord-32",
+        "max-pool",
+        "avg-pool",
+        "mex-3x3",
+        "similarity-l2",
+    ]
+    for workload in catalogue.select(catalogue.built_in(), names):
+        layer: Any = workload.layer
+        if isinstance(layer, PoolLayer):
+            layer = dataclasses.replace(layer, input=(1, 32, 8, 32, 32))
+        else:
+            layer = layer.with_output(1, (16, 16) if isinstance(layer, PatchLayer) else (8, 16, 16))
+        sized = (dataclasses.replace(layer, input=(batch, *layer.input[1:])) for batch in (4, 40))
+        steps = [
+            _steps(dataclasses.replace(workload, layer=one, dtype=torch.float32), "contiguous")[1]
+            for one in sized
+        ]
+        seconds, peaks = best_seconds(*steps, rounds=3), [Cpu().peak_bytes(step) for step in steps]
+        print(
+            f"{workload.name}: {seconds[1] / seconds[0]:.1f}x the time, {peaks[1] / peaks[0]:.1f}x the memory"
+        )
+
+
+if __name__ == "__main__":
+    parts = {"rows": rows, "slow-cases": slow_cases, "scaling": scaling}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=list(parts))
+    parts[parser.parse_args().part]()

@@ -1,0 +1,92 @@
+"""The routes that avoid torch's slowest CPU convolutions: when they are taken, and their accuracy."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.harness import FORMATS, Case, Transposed, assert_accurate, short_id
+from voxkern.workloads.conv import all_passes
+
+ONE_SAMPLE = Case((1, 8, 8, 10, 12), 8)
+DEPTHWISE = Case((2, 3, 4, 5, 6), 6, (3, 2, 3), (1, 2, 1), ((1, 1), (2, 0), (1, 2)), (1, 1, 2), 3)
+
+
+def torchs_kernels(case, dtype, memory_format=FORMATS[0]):
+    """Checks the results on the way."""
+    operands = case.operands(dtype, memory_format, "cpu")
+    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+        results = all_passes(case.in_voxkern, operands)
+    assert_accurate(case, operands, results)
+    return {call.name.removeprefix("aten::") for call in recorded.events() if "conv" in call.name}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
+@pytest.mark.parametrize(
+    "case", [ONE_SAMPLE, replace(ONE_SAMPLE, stride=(1, 2, 1), filters=16, padding_mode="reflect")]
+)
+def test_one_sample_with_few_channels_takes_onednn(case, dtype, memory_format):
+    called = torchs_kernels(case, dtype, memory_format)
+    assert "mkldnn_convolution" in called
+    assert not any("slow" in name for name in called)
+
+
+def test_onednn_is_not_forced_on_a_user_who_turned_it_off(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert "mkldnn_convolution" not in torchs_kernels(ONE_SAMPLE, torch.float32)
+
+
+@pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
+@pytest.mark.parametrize(
+    "case",
+    [
+        DEPTHWISE,
+        replace(DEPTHWISE, padding_mode="circular"),
+        Transposed(
+            (2, 6, 2, 3, 4),
+            3,
+            (3, 2, 1),
+            (2, 1, 2),
+            ((1, 1), (0, 1), (0, 0)),
+            groups=3,
+            output_padding=(1, 0, 1),
+        ),
+    ],
+)
+def test_depthwise_float64_sums_over_taps(case, memory_format):
+    assert not torchs_kernels(case, torch.float64, memory_format) & {"convolution", "convolution_backward"}
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_bfloat16_is_widened_unless_the_cpu_has_instructions_for_it(is_native, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": is_native})
+    dtypes, convolution = [], torch.convolution
+    monkeypatch.setattr(
+        torch, "convolution", lambda x, *rest: dtypes.append(x.dtype) or convolution(x, *rest)
+    )
+    torchs_kernels(replace(ONE_SAMPLE, input=(2, 8, 4, 5, 6)), torch.bfloat16)
+    stays = is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    assert dtypes == [torch.bfloat16 if stays else torch.float32]
+
+
+@pytest.mark.parametrize(
+    ("case", "input_strides", "weight_strides"),
+    [
+        (
+            Case((2, 4, 2, 3, 1), 2, (2, 2, 1), padding=((0, 0), (1, 1), (0, 0)), groups=2),
+            (60, 1, 24, 4, 4),
+            (8, 1, 4, 2, 1),
+        ),
+        (Case((1, 4, 2, 2), 2, (1, 2), (1, 1), ((0, 0), (0, 0)), (1, 1), 2), (16, 4, 2, 1), (4, 1, 1, 2)),
+    ],
+)
+def test_a_weight_with_unusual_strides_on_its_unit_axes(case, input_strides, weight_strides):
+    operands = case.operands(torch.float32, device="cpu")
+    input, weight = (
+        torch.empty_strided(operand.shape, strides).copy_(operand)
+        for operand, strides in zip(operands, (input_strides, weight_strides), strict=False)
+    )
+    assert_accurate(case, operands, all_passes(case.in_voxkern, [input, weight, *operands[2:]]))

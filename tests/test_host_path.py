@@ -1,0 +1,96 @@
+"""A repeated call replays its launches, and skips its checks, without changing any result or error."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import voxkern
+from bench import host_path
+from tests.harness import FORMATS, Case, Causal, Transposed, assert_accurate, check, kernels, short_id
+from tests.tuning_harness import LAYER, record
+from voxkern.kernels import launch
+from voxkern.ops import conv, conv_kernels
+from voxkern.testing._rehearsal import GPU, rehearse
+from voxkern.tuning import tables
+from voxkern.workloads.conv import all_passes
+
+NO_PADDING = ((0, 0),) * 3
+PLAIN = Case((2, 8, 2, 2, 4), 8, (2, 1, 2), padding=((1, 0), (0, 0), (0, 1)))
+# Each with the number of its two ops that also have torch compute something.
+CASES = {
+    "plain": (PLAIN, 0),
+    "phases": (Transposed((1, 8, 1, 2, 3), 8, (1, 1, 3), (1, 1, 2), NO_PADDING), 0),
+    "history": (Causal((1, 8, 3, 2, 4), 8, (2, 1, 1), padding=NO_PADDING[1:], cache=True), 0),
+    "gaps that are filled": (Transposed((1, 8, 1, 2, 3), 8, (1, 1, 1), (1, 1, 2), NO_PADDING), 1),
+    "borders that are added": (
+        Case((1, 8, 1, 2, 4), 8, (1, 1, 2), padding=((0, 0), (0, 0), (1, 0)), padding_mode="reflect"),
+        1,
+    ),
+}
+
+
+@pytest.mark.triton_versions
+@pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
+@pytest.mark.parametrize("name", CASES)
+def test_a_second_call_is_right_on_new_data(name, memory_format):
+    case, unrecorded = CASES[name]
+    check(case, case.operands(torch.float16, memory_format))
+    with (
+        mock.patch.object(conv_kernels, "forward", wraps=conv_kernels.forward) as forward,
+        mock.patch.object(conv_kernels, "backward", wraps=conv_kernels.backward) as backward,
+        mock.patch.object(conv, "conv_geometry") as geometry,
+    ):
+        check(case, case.operands(torch.float16, memory_format))
+    assert (forward.call_count + backward.call_count, geometry.call_count) == (unrecorded, 0)
+
+
+def test_operands_that_share_storage_or_change_alignment():
+    with kernels():
+        for start in 0, 8, 1, 9:
+            flat = torch.randn(start + 512, dtype=torch.float16, device=PLAIN.operands(torch.half)[0].device)
+            sizes = [torch.Size(shape).numel() for shape in PLAIN.shapes[1:3]]
+            weight, bias = flat[start : start + sum(sizes)].split(sizes)
+            input, _, _, grad_output = PLAIN.operands(torch.float16)
+            operands = [input, weight.view(PLAIN.weight), bias, input if start == 0 else grad_output]
+            assert_accurate(PLAIN, operands, all_passes(PLAIN.in_voxkern, operands))
+
+
+def test_pooling_writes_new_winners():
+    with kernels():
+        for _ in range(2):
+            operands = [PLAIN.operands(torch.float32)[0], PLAIN.operands(torch.float32)[0][:, :, :1, :1, :2]]
+            expected = all_passes(lambda x: torch.max_pool3d(x, 2), operands)
+            assert_close(all_passes(lambda x: voxkern.max_pool3d(x, 2), operands), expected)
+
+
+def test_a_new_measurement_and_the_tf32_setting_take_effect(monkeypatch, shipped_folder):
+    def constants(dtype):
+        with mock.patch.object(launch, "start") as start:
+            LAYER.in_voxkern(*LAYER.operands(dtype, device="cpu")[:3])
+        return start.call_args.args[3]
+
+    with rehearse(lambda run: 1.0):
+        assert constants(torch.float16)["BLOCK_M"] != 256
+        tables.user_table(GPU).remember(record(block_m=256))
+        assert constants(torch.float16)["BLOCK_M"] == 256
+        for allowed in False, True, False:
+            monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+            assert (constants(torch.float32)["PRECISION"] == "tf32") == allowed
+
+
+@pytest.mark.parametrize("bad", [{"stride": 1.0}, {"stride": [1, True, 1]}, {"bias": False}], ids=str)
+def test_a_bad_argument_that_equals_a_good_one_is_still_refused(bad):
+    input, weight, _, _ = PLAIN.operands(torch.float32)
+    for good in {"stride": 1}, {"stride": [1, 1, 1]}, {"bias": None}:
+        voxkern.conv3d(input, weight, **good)
+    with pytest.raises(TypeError):
+        voxkern.conv3d(input, weight, **bad)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_call_costs_at_most_twice_an_empty_op(needs_gradient):
+    times = host_path.measure(needs_gradient)
+    assert times.ours <= 2 * times.empty_op + times.allocations, times
