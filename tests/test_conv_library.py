@@ -118,7 +118,9 @@ def test_function_transforms(name, compiled):
 
 
 @pytest.mark.parametrize(
-    ("back_end", "memory_format"), [(kernels, FORMATS[0]), (torch_path, FORMATS[1])], ids=short_id
+    ("back_end", "memory_format"),
+    [pytest.param(kernels, FORMATS[0], marks=pytest.mark.sweep), (torch_path, FORMATS[1])],
+    ids=short_id,
 )
 def test_one_compiled_graph_serves_every_size(back_end, memory_format):
     model = torch.nn.Sequential(

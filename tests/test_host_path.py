@@ -2,8 +2,10 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import triton
 from torch.testing import assert_close
 
 import voxkern
@@ -78,6 +80,26 @@ def test_a_new_measurement_and_the_tf32_setting_take_effect(monkeypatch, shipped
         for allowed in False, True, False:
             monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
             assert (constants(torch.float32)["PRECISION"] == "tf32") == allowed
+
+
+def test_a_config_that_did_not_fit_is_not_replayed(shipped_folder):
+    def start(kernel, programs, arguments, constants, real=launch.start):
+        if constants.get("BLOCK_M") == 256:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        real(kernel, programs, arguments, constants)
+
+    operands = LAYER.operands(torch.float16, device="cpu")
+    with rehearse(lambda run: 1.0), mock.patch.object(launch, "start", start):
+        tables.user_table(GPU).remember(record(block_m=256))
+        with pytest.warns(UserWarning, match="needs too much shared memory"):
+            outputs = [LAYER.in_voxkern(*operands[:3]) for _ in range(3)]
+    assert_accurate(LAYER, operands, [outputs[-1], None, None, None])
+
+
+def test_arrays_with_the_same_bytes_are_told_apart():
+    input, weight = torch.ones(1, 5, 5), torch.ones(1, 1, 3, 3)
+    shapes = [voxkern.conv2d(input, weight, padding=one).shape for one in (np.int64(1), np.int32([1, 0]))]
+    assert shapes == [(1, 5, 5), (1, 5, 3)]
 
 
 @pytest.mark.parametrize("bad", [{"stride": 1.0}, {"stride": [1, True, 1]}, {"bias": False}], ids=str)

@@ -18,7 +18,8 @@ def report(samples):
     return json.loads(finished.stdout)
 
 
-@pytest.mark.parametrize("samples", [3, pytest.param(24, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("samples", [8, pytest.param(40, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", NAMES)
 def test_samples_and_errors_agree_with_torch(name, samples):
     found = report(samples)[name]

@@ -63,6 +63,19 @@ def test_lower_ranks(kind, rank):
     assert str(voxkern.patch(layer)).endswith(f"{rank}d (the model itself)")
     assert_close(layer(input, *extra), expected)
     assert len(ours_in(layer, input)) == 1
+    with torch.no_grad():
+        frozen = layer(input)
+    assert frozen.add_(torch.ones((), requires_grad=True)).requires_grad  # refused of a view
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.ConvTranspose1d(2, 2, 2), nn.MaxPool1d(2)], ids=["transposed", "pooling"]
+)
+def test_a_patched_layer_exports_as_the_whole_model(layer):
+    voxkern.patch(layer)
+    sizes, input = {"input": {0: torch.export.Dim.DYNAMIC}}, torch.randn(3, 2, 4)
+    exported = torch.export.export(layer, (torch.randn(2, 2, 4),), dynamic_shapes=sizes).module()
+    assert_close(exported(input), layer(input))
 
 
 def test_classes_parameters_optimiser_state_and_hooks_survive():

@@ -20,7 +20,6 @@ Results = Sequence[Tensor | None]
 _MOST_RECORDINGS = 4096
 _ALIGNMENT = 16  # the most that a launcher or Triton tells apart
 _recordings: dict[Hashable, "_Recording | None"] = {}
-forget_recordings = _recordings.clear
 
 
 class _View(NamedTuple):
@@ -123,6 +122,12 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size()
 
 
+def forget_recordings() -> None:
+    """Those being made too: they go to the old dict, since a config may have failed or changed meanwhile."""
+    global _recordings
+    _recordings = {}
+
+
 def replayed(choices: Hashable, operands: Results, run: Callable[[], Results]) -> Results:
     """`run()`, or what it did before for such operands. `choices` is everything else that it depends on."""
     key = (
@@ -132,14 +137,15 @@ def replayed(choices: Hashable, operands: Results, run: Callable[[], Results]) -
             for one in operands
         ],
     )
-    if recording := _recordings.get(key):
+    recordings = _recordings
+    if recording := recordings.get(key):
         return recording.replay(operands)
-    if key in _recordings:
+    if key in recordings:
         return run()
     recorder = _Recorder(operands)
     with recorder, launches.observed(recorder.note):
         results = run()
-    if len(_recordings) >= _MOST_RECORDINGS:
-        _recordings.clear()
-    _recordings[key] = recorder.finish(results)
+    if len(recordings) >= _MOST_RECORDINGS:
+        recordings.clear()
+    recordings[key] = recorder.finish(results)
     return results

@@ -38,9 +38,9 @@ class WithNamedAxes(torch.nn.Module):
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
     ) -> None:
         if self.spatial is not None and f"{prefix}spatial" in state_dict:
-            # Through ints, since a script may have cast every tensor of the checkpoint.
+            # Rounded, since a script may have cast or averaged every tensor of the checkpoint.
             codes = state_dict.pop(f"{prefix}spatial").flatten().tolist()
-            stored = bytes(int(code) % 256 for code in codes).decode(errors="replace")
+            stored = bytes(round(code) % 256 for code in codes).decode(errors="replace")
             if sorted(stored) != sorted(self.spatial):
                 raise ArgumentError(
                     f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, and only "

@@ -1,5 +1,6 @@
 """What a patched layer runs in place of one of its methods."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +28,20 @@ class Route:
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         layer = self._layer()
         if layer is None:
-            raise RuntimeError("this is a shallow copy of a patched layer that is gone: patch it again")
+            raise RuntimeError(
+                "the layer that this method was patched on is gone: keep it, or patch its copy"
+            )
         result = _FUNCTIONS[self.kind](layer, *arguments, **named)
         return self.original(*arguments, **named) if result is None else result
+
+    @property
+    def __code__(self) -> Any:
+        """This and the signature are what `torch.export` reads of a model's `forward`."""
+        return self.original.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.original)
 
     @property
     def original(self) -> Any:

@@ -23,7 +23,7 @@ def checked_once(
         return check(*operands, *arguments)
     key: Any
     try:
-        # marshal takes lists and dicts, tells 1 from 1.0 and True, and refuses subclasses.
+        # marshal takes lists and dicts, and tells 1 from 1.0 and True.
         key = (
             check,
             marshal.dumps(arguments, 2),
@@ -40,6 +40,13 @@ def checked_once(
         found = check(*operands, *arguments)
         if len(_found) >= _MOST_ENTRIES:
             _found.clear()
-        if key is not None:
+        if key is not None and _is_plain(arguments):
             _found[key] = found
     return found
+
+
+def _is_plain(value: Any) -> bool:
+    """marshal writes an array's bytes without its dtype or its shape."""
+    if isinstance(value, (tuple, list, dict)):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, (int, str))

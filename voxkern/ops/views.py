@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
@@ -30,7 +31,7 @@ def batched(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
 def like_input(output: Tensor, input: Tensor, axes: NamedAxes) -> Tensor:
     """Undo `batched`."""
     if output.dim() > input.dim():
-        output = output.squeeze(0)
+        output = _squeezed(output, [0])
     return output if axes.layout is None else output.permute(axes.to_layout())
 
 
@@ -44,7 +45,16 @@ def as_volume(tensor: Tensor, unit_axes: Sequence[int] | None = None) -> Tensor:
 def with_rank(volume: Tensor, rank: int, unit_axes: Sequence[int] | None = None) -> Tensor:
     """Undo `as_volume`."""
     places = range(3 - rank) if unit_axes is None else unit_axes
-    return volume if rank == 3 else volume.squeeze(tuple(2 + place for place in places))
+    return volume if rank == 3 else _squeezed(volume, [2 + place for place in places])
+
+
+def _squeezed(result: Tensor, dims: list[int]) -> Tensor:
+    """Autograd must not see a view, or an in-place op that follows would cost copies, or be refused."""
+    if result.dtype == torch.int64:  # indices are saved for the backward pass, so their changes must show
+        return result.squeeze(dims)
+    shape = [size for dim, size in enumerate(result.shape) if dim not in dims]
+    squeezed: Tensor = torch.ops.aten._unsafe_view.default(result, shape)
+    return squeezed
 
 
 def wants_channels_last(axes: NamedAxes, *operands: Tensor) -> bool:

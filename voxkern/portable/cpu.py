@@ -13,7 +13,7 @@ _FEWEST_PRODUCTS = 2**20  # below that, setting oneDNN up takes longer than it s
 
 
 def _torchs_choice(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> str:
-    return str(torch._C._select_conv_backend(input, weight, None, *window).name)  # type: ignore[attr-defined]
+    return str(torch._C._select_conv_backend(input, weight, None, *window).name)
 
 
 def should_force_onednn(
@@ -27,7 +27,7 @@ def should_force_onednn(
         and geometry.taps > math.prod(axis.stride for axis in geometry.axes)  # or unfolding is cheap
         and math.prod(geometry.output_shape) * geometry.in_channels * geometry.taps >= _FEWEST_PRODUCTS
         and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and _torchs_choice(input, weight, window) == "Slow3d"
     )
 
@@ -50,7 +50,7 @@ def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
 
 
 def unambiguous(weight: Tensor) -> Tensor:
-    """With some strides on a weight's unit axes, torch mistakes its format, and raises or gives wrong values."""
+    """With some strides on its unit axes, torch mistakes a weight's format, and raises or is wrong."""
     if not weight.is_cpu or 1 not in weight.shape:
         return weight
     # Its slow_conv2d fails on some that are plainly channels-last too.
