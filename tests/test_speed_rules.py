@@ -7,6 +7,7 @@ import pytest
 
 import voxkern
 from voxkern.kernels.launch import compile_only
+from voxkern.kernels.resources import resources
 from voxkern.ops import dispatch
 from voxkern.testing._machine_code import global_loads, instructions, loop_cost, main_loop, ptxas_report
 from voxkern.workloads import catalogue
@@ -27,13 +28,13 @@ def most_loop_cost(workload, pass_name):
 
 
 def broken_rules(workload, problem, launch):
-    report, loop = ptxas_report(launch.kernel), main_loop(launch.kernel)
-    if report.spilled_bytes:
-        yield f"spills {report.spilled_bytes} bytes"
-    if report.serialises_wgmma:
+    if spilled := resources(launch.kernel).spilled_bytes:
+        yield f"spills {spilled} bytes"
+    if "wgmma" in launch.kernel.asm["ptx"] and ptxas_report(launch.kernel).serialises_wgmma:
         yield "serialises wgmma"
     if launch.kernel.name in HELPERS or problem.name not in MATRIX_PASSES:
         return
+    loop = main_loop(launch.kernel)
     loads, is_half = global_loads(loop), workload.dtype.itemsize == 2
     if workload.group == "depthwise":
         loads = global_loads(instructions(launch.kernel)) - {(2, False)}  # less the bias

@@ -95,7 +95,8 @@ def source_index(index: tl.tensor, size: tl.tensor, SLIDE: tl.constexpr) -> tl.t
 def locate_frame(t: tl.tensor, t_tap: tl.tensor, size: tl.tuple, WINDOW: tl.constexpr) -> tl.tuple:
     """The offset of the frame under a time tap of a window that starts at `t`, and whether it is data."""
     frames, height, width = size
-    frame = source_index(t + t_tap * WINDOW.t.dilation, frames, WINDOW.t)
+    TIME: tl.constexpr = WINDOW.t  # Triton 3.6 passes a member on only under a name
+    frame = source_index(t + t_tap * WINDOW.t.dilation, frames, TIME)
     if WINDOW.t.padding_mode == "zeros":
         is_data = in_range(frame, frames)
     else:
@@ -113,8 +114,10 @@ def locate_in_frame(
     down, across = h_tap * WINDOW.h.dilation, w_tap * WINDOW.w.dilation
     first_line = sample * frames * height
     if WINDOW.copies_in_frame:
-        line = first_line + source_index(h + down, height, WINDOW.h)
-        offset = (line * width + source_index(w + across, width, WINDOW.w)) * WINDOW.pitch
+        DOWN: tl.constexpr = WINDOW.h
+        ACROSS: tl.constexpr = WINDOW.w
+        line = first_line + source_index(h + down, height, DOWN)
+        offset = (line * width + source_index(w + across, width, ACROSS)) * WINDOW.pitch
     else:
         # Grouped so that the window's term and the tap's term can each leave the loop that they do not need.
         offset = ((first_line + h) * width + w) * WINDOW.pitch + (down * width + across) * WINDOW.pitch
@@ -145,10 +148,13 @@ def bits_outside(t: tl.tensor, corner: tl.tuple, size: tl.tuple, WINDOW: tl.cons
     """
     bits = tl.zeros((1, 1), tl.int32)
     if WINDOW.is_rigid:
-        bits = _outside(bits, corner[2], size[2], 0, WINDOW.w)
-        bits = _outside(bits, corner[1], size[1], WINDOW.w.taps, WINDOW.h)
+        TIME: tl.constexpr = WINDOW.t
+        DOWN: tl.constexpr = WINDOW.h
+        ACROSS: tl.constexpr = WINDOW.w
+        bits = _outside(bits, corner[2], size[2], 0, ACROSS)
+        bits = _outside(bits, corner[1], size[1], WINDOW.w.taps, DOWN)
         if WINDOW.accumulators == 1:
-            bits = _outside(bits, t, size[0], WINDOW.w.taps + WINDOW.h.taps, WINDOW.t)
+            bits = _outside(bits, t, size[0], WINDOW.w.taps + WINDOW.h.taps, TIME)
     return bits
 
 

@@ -11,7 +11,7 @@ import torch
 
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
-from voxkern.geometry.window import next_power_of_two
+from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.device import Gpu
 from voxkern.kernels.simnets.config import ParameterGradientConfig, PatchConfig
 from voxkern.kernels.simnets.plan import LEAST_MATRIX_BLOCK, tiles_by_region
@@ -41,7 +41,19 @@ def default_config(
     taps = max(_fitted(taps, tile_taps(name, geometry)), least)
     if name == "parameter_gradient":
         return ParameterGradientConfig(rows, instances, taps, 4, 1, _PROGRAMS_PER_SM * gpu.sm_count)
+    if least > 1:
+        row_tiles = ceil_div(geometry.batch * math.prod(geometry.positions), rows)
+        if name == "forward":
+            instances = _filling(instances, geometry.instances, row_tiles, gpu)
+        else:
+            taps = _filling(taps, tile_taps(name, geometry), row_tiles, gpu)
     return PatchConfig(rows, instances, taps, 4, 1)
+
+
+def _filling(block: int, columns: int, row_tiles: int, gpu: Gpu) -> int:
+    """The widest tile that gives every SM a program, if any does."""
+    narrower = (one for one in (block, block // 2, block // 4) if one >= LEAST_MATRIX_BLOCK)
+    return next((one for one in narrower if row_tiles * ceil_div(columns, one) >= gpu.sm_count), block)
 
 
 def _fitted(most: int, length: int) -> int:
