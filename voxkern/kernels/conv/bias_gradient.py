@@ -62,7 +62,9 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
     _, channels, *size = dy.shape
     rows = dy.numel() // channels
     block_channels = min(next_power_of_two(channels), _MOST_TILE_CHANNELS)
-    is_small = dy.numel() < _TILE_ELEMENTS * config.programs // 2  # too few whole tiles to fill the GPU
+    access = access_of(dy)
+    # Whole tiles would be too few to fill the GPU, or would spill with an address for each entry.
+    is_small = dy.numel() < _TILE_ELEMENTS * config.programs // 2 or access.run == 1
     block_rows = _TILE_ELEMENTS // (4 if is_small else 1) // block_channels
     channel_tiles = ceil_div(channels, block_channels)
     result = db.view(-1, 1, 1)
@@ -76,7 +78,7 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
         encode(significant_strides(dy)),
         encode((rows, len(partials))),
         CHANNELS=channels,
-        ACCESS=access_of(dy),
+        ACCESS=access,
         BLOCK_ROWS=block_rows,
         BLOCK_CHANNELS=block_channels,
         INDEX=index_dtype(dy, partials),
