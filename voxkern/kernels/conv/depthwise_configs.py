@@ -25,17 +25,18 @@ _SUM_BYTES = 448  # of a thread's registers, which leaves it room for loads and 
 _MOST_VECTORS = 4  # that a thread loads for one tap
 _MOST_TIME_TAPS = 7
 _MOST_UNROLLED_TAPS = 3
-_MOST_GRADIENT_TAPS = 9
+_MOST_GRADIENT_TAPS = 5  # each has an address and a mask in registers
 _PROGRAMS_PER_SM = 4
 
 
-def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseConfig:
+def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu, in_phases: bool) -> DepthwiseConfig:
     """For the input gradient, `geometry` is that of its largest phase."""
     time, *plane = geometry.axes
     diagonal, block_n = _suits_diagonal(geometry), _columns(geometry, dtype)
     vector = min(VECTOR_BYTES // dtype.itemsize, block_n)
     room = _sums_per_thread(dtype) // (vector * (time.taps if diagonal else 1))
-    block_m = min(_THREADS * vector * min(1 << (room.bit_length() - 1), _MOST_VECTORS) // block_n, 512)
+    most = _MOST_VECTORS // 2 if in_phases else _MOST_VECTORS  # a phase's store has an address for each entry
+    block_m = min(_THREADS * vector * min(1 << (room.bit_length() - 1), most) // block_n, 512)
 
     rows = geometry.batch * math.prod(axis.output_size for axis in plane)
     programs = ceil_div(rows, block_m) * ceil_div(geometry.groups, block_n) * geometry.out_channels

@@ -49,6 +49,8 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
     length = geometry.taps // accumulators * channels
     block_k = min(_reduction_block(channels, block_n, dtype, tf32), _block(length, 64))
     frames = ceil_div(time.output_size, walks) if diagonal else 1
+    if diagonal and length <= _SMALLEST_BLOCK:
+        block_m = 64  # it is bound by its stores, so more programs to an SM are worth more than reuse
 
     splits, all_rows = 1, rows * time.output_size
     if not diagonal and programs(all_rows) < gpu.sm_count:
@@ -57,8 +59,10 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
             block_m, block_n = 64, min(block_n, 64)
         splits = min(ceil_div(gpu.sm_count, programs(all_rows)), most)
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
-    if not diagonal and block_k * dtype.itemsize == 64 and _uses_tensor_cores(dtype, tf32):
-        warps = 4  # a short step is mostly overhead, which every warp pays
+    # A short step is mostly overhead, which every warp pays. With 8, a scattered store serialises the wgmma.
+    is_short = block_k * dtype.itemsize == 64 or forms.is_pointwise(geometry)
+    if is_short and not diagonal and splits == 1 and _uses_tensor_cores(dtype, tf32):
+        warps = 4
     config = ConvConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
     return _fit(config, accumulators, dtype, gpu)
 

@@ -39,10 +39,11 @@ def _locate(
     corner: tl.tuple,
     outside: tl.tensor,
     taps: tl.tuple,
+    column: tl.tensor,
     size: tl.tuple,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """Each row's pointer, an offset to add to it, and its mask, under `taps`."""
+    """Pointers [rows, columns] to the entries under `taps`, and their mask."""
     t_tap, h_tap, w_tap = taps
     if WINDOW.is_rigid:
         line = t_tap * WINDOW.t.dilation * size[1] + h_tap * WINDOW.h.dilation
@@ -54,10 +55,12 @@ def _locate(
         offset += frame_offset
         if WINDOW.accumulators == 1:
             is_inside &= is_data
-    x = origins[0]
+    offset += column
+    x = origins[0] + offset
     if len(origins) > 1:
-        x = tl.where(t < origins[2] - t_tap * WINDOW.t.dilation, origins[1], x)
-    return x, offset, is_inside
+        # Triton 3.9 forgets the alignment of a choice between pointers, unless they are whole tiles.
+        x = tl.where(t < origins[2] - t_tap * WINDOW.t.dilation, origins[1] + offset, x)
+    return x, is_inside
 
 
 @triton.jit
@@ -99,8 +102,8 @@ def matrix_loop(
             tap, channel, is_tap = k // WINDOW.channels, k % WINDOW.channels, k < WINDOW.length
 
         taps = split_taps(tap, WINDOW)
-        x, offset, is_inside = _locate(origins, t, corner, outside, taps, x_size, WINDOW)
-        patches = tl.load(x + (offset + channel), is_inside & is_tap, 0.0)  # [M, K]
+        x, is_inside = _locate(origins, t, corner, outside, taps, channel, x_size, WINDOW)
+        patches = tl.load(x, is_inside & is_tap, 0.0)  # [M, K]
 
         tap_offset = _tap_offset(taps, FILTERS) + channel
         updated: tl.tuple = ()
@@ -147,9 +150,10 @@ def depthwise_loop(
         t_tap, h_tap, w_tap = split_taps(tap, WINDOW)
         for along in tl.static_range(BLOCK_K):
             taps = (t_tap, h_tap, w_tap if BLOCK_K == 1 else along)
-            x, offset, is_inside = _locate(origins, t, corner, outside, taps, x_size, WINDOW)
-            entries = tl.load(x + (offset + channel * WINDOW.channels + column), is_inside & is_column, 0.0)
-            entries = entries.to(totals[0].dtype)  # [M, N]
+            x, is_inside = _locate(
+                origins, t, corner, outside, taps, channel * WINDOW.channels + column, x_size, WINDOW
+            )
+            entries = tl.load(x, is_inside & is_column, 0.0).to(totals[0].dtype)  # [M, N]
 
             under_tap = filters + (_tap_offset(taps, FILTERS) + channel * FILTERS.filter_step + column)
             updated: tl.tuple = ()

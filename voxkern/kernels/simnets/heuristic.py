@@ -40,7 +40,8 @@ def default_config(
     instances = max(_fitted(instances, geometry.instances), least)
     taps = max(_fitted(taps, tile_taps(name, geometry)), least)
     if name == "parameter_gradient":
-        return ParameterGradientConfig(rows, instances, taps, 4, 1, _PROGRAMS_PER_SM * gpu.sm_count)
+        warps = 8 if least > 1 and formula.is_mex and channels_last else 4  # 4 would spill on Triton 3.9
+        return ParameterGradientConfig(rows, instances, taps, warps, 1, _PROGRAMS_PER_SM * gpu.sm_count)
     if least > 1:
         row_tiles = ceil_div(geometry.batch * math.prod(geometry.positions), rows)
         if name == "forward":
