@@ -28,10 +28,13 @@ def most_loop_cost(workload, pass_name):
 
 
 def broken_rules(workload, problem, launch):
-    if spilled := resources(launch.kernel).spilled_bytes:
-        yield f"spills {spilled} bytes"
-    if "wgmma" in launch.kernel.asm["ptx"] and ptxas_report(launch.kernel).serialises_wgmma:
-        yield "serialises wgmma"
+    # The report assembles the kernel again, and one with no stack and no wgmma has nothing to report.
+    if resources(launch.kernel).spilled_bytes or "wgmma" in launch.kernel.asm["ptx"]:
+        report = ptxas_report(launch.kernel)
+        if report.spilled_bytes:
+            yield f"spills {report.spilled_bytes} bytes"
+        if report.serialises_wgmma:
+            yield "serialises wgmma"
     if launch.kernel.name in HELPERS or problem.name not in MATRIX_PASSES:
         return
     loop = main_loop(launch.kernel)

@@ -25,7 +25,7 @@ _SUM_BYTES = 448  # of a thread's registers, which leaves it room for loads and 
 _MOST_VECTORS = 4  # that a thread loads for one tap
 _MOST_TIME_TAPS = 7
 _MOST_UNROLLED_TAPS = 3
-_MOST_GRADIENT_TAPS = 5  # each has an address and a mask in registers
+_MOST_GRADIENT_TAPS = 7  # each has an address and a mask in registers
 _PROGRAMS_PER_SM = 4
 
 
