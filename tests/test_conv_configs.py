@@ -100,8 +100,8 @@ def layer_runs():
             )
             if (name, tiles) not in seen:
                 seen.add((name, tiles))
-                marks = () if name in workloads("narrow") else pytest.mark.sweep
-                yield pytest.param(name, arch, marks=marks if arch == "sm_90" else SLOWEST)
+                quick = arch == "sm_90" and name in workloads("narrow")
+                yield pytest.param(name, arch, marks=() if quick else SLOWEST)
 
 
 @pytest.mark.parametrize(("name", "arch"), list(layer_runs()))

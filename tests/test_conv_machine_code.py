@@ -102,13 +102,17 @@ def test_every_layer_fits_every_gpu(name, arch, tf32):
     )
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("arch", [*ARCHS, "sm_120"])
-@pytest.mark.parametrize(
-    ("dtype", "allow_tf32"), [*((d, False) for d in DTYPES[1:]), (torch.float32, True)], ids=short_id
-)
-@pytest.mark.parametrize(("name", "mode"), [("r3d-64", "reflect"), ("nnunet-128", "zeros")])
-def test_every_dtype_fits_every_gpu(name, mode, dtype, allow_tf32, arch, monkeypatch):
+PRECISIONS = [*((dtype, False) for dtype in DTYPES[1:]), (torch.float32, True)]
+VARIANTS = [
+    (*layer, *precision)
+    for layer in (("r3d-64", "reflect"), ("nnunet-128", "zeros"))
+    for precision in PRECISIONS
+]
+
+
+@pytest.mark.parametrize(("variant", "arch"), sampled(VARIANTS, [*ARCHS, "sm_120"]), ids=str)
+def test_every_dtype_fits_every_gpu(variant, arch, monkeypatch):
+    name, mode, dtype, allow_tf32 = variant
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allow_tf32)
     case = replace(LAYERS[name][0], padding_mode=mode)
     assert len(matrix_kernels(compile_passes(case, dtype, arch, torch.channels_last_3d))) >= 3

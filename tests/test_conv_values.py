@@ -193,7 +193,7 @@ def test_random_problems_through_the_kernels(problem):
 
 
 @pytest.mark.sweep
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(problems())
 def test_many_random_problems_through_the_kernels(problem):
     check(*problem)

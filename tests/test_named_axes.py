@@ -70,7 +70,9 @@ def test_some_orders_through_the_kernels(name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "conv3d")) for name in OPS]
+)
 def test_all_120_orders_through_the_kernels(name):
     assert_orders_agree(name, ORDERS, kernels)
 
