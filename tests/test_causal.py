@@ -23,7 +23,7 @@ from tests.harness import (
     torch_path,
     workloads,
 )
-from voxkern.kernels.conv import heuristic
+from voxkern.kernels.conv import heuristic, loops
 from voxkern.kernels.conv.config import ConvConfig
 from voxkern.workloads.conv import all_passes
 
@@ -67,9 +67,24 @@ def test_every_case_compiles(name):
     assert compile_passes(CASES[name], torch.float16, "sm_90", FORMATS[len(name) % 2])
 
 
+@pytest.mark.sweep
+@pytest.mark.triton_versions
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "gfx942"])
+def test_a_cache_compiles_for_other_gpus(arch):
+    for case, dtype in *workloads("wan-384", "wan-out").values(), (CASES["cache, depthwise"], torch.float16):
+        with voxkern.testing.compile_for(arch) as compiled:
+            case.in_voxkern(*case.new_operands(dtype, FORMATS[1], "cpu")[:3])
+        assert compiled[-1].name == "conv_kernel"
+
+
 @pytest.mark.triton_versions
 @pytest.mark.parametrize("diagonal", [False, True])
-def test_both_forms_read_a_cache_and_a_slice_of_channels(diagonal, monkeypatch):
+@pytest.mark.parametrize("loads_twice", [False, True], ids=["as for NVIDIA", "as for AMD"])
+def test_both_forms_read_a_cache_and_a_slice_of_channels(loads_twice, diagonal, monkeypatch):
+    if loads_twice:
+        if DEVICE == "cuda":
+            pytest.skip("the GPU decides")
+        monkeypatch.setattr(loops, "is_hip", lambda: True)
     monkeypatch.setattr(heuristic, "forward_config", lambda *_: ConvConfig(64, 16, 16, 4, 2, diagonal, 2))
     case = CASES["cache"]
     input, weight, bias, _ = case.operands(torch.float32, torch.channels_last_3d)

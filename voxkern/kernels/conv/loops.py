@@ -6,6 +6,7 @@ The oldest accumulator comes first, and takes the last time slice of the filter.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
 from voxkern.kernels.conv.window import bits_of, locate_frame, locate_in_frame, split_taps
 
@@ -33,17 +34,18 @@ def _origins(
 
 
 @triton.jit
-def _locate(
+def _load(
     origins: tl.tuple,
     t: tl.tensor,
     corner: tl.tuple,
     outside: tl.tensor,
     taps: tl.tuple,
     column: tl.tensor,
+    is_column: tl.tensor,
     size: tl.tuple,
     WINDOW: tl.constexpr,
-) -> tl.tuple:
-    """Pointers [rows, columns] to the entries under `taps`, and their mask."""
+) -> tl.tensor:
+    """The entries [rows, columns] under `taps`."""
     t_tap, h_tap, w_tap = taps
     if WINDOW.is_rigid:
         line = t_tap * WINDOW.t.dilation * size[1] + h_tap * WINDOW.h.dilation
@@ -56,11 +58,18 @@ def _locate(
         if WINDOW.accumulators == 1:
             is_inside &= is_data
     offset += column
-    x = origins[0] + offset
-    if len(origins) > 1:
-        # Triton 3.9 forgets the alignment of a choice between pointers, unless they are whole tiles.
-        x = tl.where(t < origins[2] - t_tap * WINDOW.t.dilation, origins[1] + offset, x)
-    return x, is_inside
+    is_inside &= is_column
+    if len(origins) == 1:
+        tile = tl.load(origins[0] + offset, is_inside, 0.0)
+    else:
+        is_history = t < origins[2] - t_tap * WINDOW.t.dilation
+        if is_hip():  # its compiler crashes on a choice between two tensors' pointers
+            earlier = tl.load(origins[1] + offset, is_inside & is_history, 0.0)
+            tile = tl.where(is_history, earlier, tl.load(origins[0] + offset, is_inside & ~is_history, 0.0))
+        else:
+            # Triton 3.9 forgets the alignment of such a choice, unless it is between whole tiles.
+            tile = tl.load(tl.where(is_history, origins[1] + offset, origins[0] + offset), is_inside, 0.0)
+    return tile
 
 
 @triton.jit
@@ -102,8 +111,7 @@ def matrix_loop(
             tap, channel, is_tap = k // WINDOW.channels, k % WINDOW.channels, k < WINDOW.length
 
         taps = split_taps(tap, WINDOW)
-        x, is_inside = _locate(origins, t, corner, outside, taps, channel, x_size, WINDOW)
-        patches = tl.load(x, is_inside & is_tap, 0.0)  # [M, K]
+        patches = _load(origins, t, corner, outside, taps, channel, is_tap, x_size, WINDOW)  # [M, K]
 
         tap_offset = _tap_offset(taps, FILTERS) + channel
         updated: tl.tuple = ()
@@ -150,10 +158,9 @@ def depthwise_loop(
         t_tap, h_tap, w_tap = split_taps(tap, WINDOW)
         for along in tl.static_range(BLOCK_K):
             taps = (t_tap, h_tap, w_tap if BLOCK_K == 1 else along)
-            x, is_inside = _locate(
-                origins, t, corner, outside, taps, channel * WINDOW.channels + column, x_size, WINDOW
-            )
-            entries = tl.load(x, is_inside & is_column, 0.0).to(totals[0].dtype)  # [M, N]
+            place = channel * WINDOW.channels + column
+            entries = _load(origins, t, corner, outside, taps, place, is_column, x_size, WINDOW)
+            entries = entries.to(totals[0].dtype)  # [M, N]
 
             under_tap = filters + (_tap_offset(taps, FILTERS) + channel * FILTERS.filter_step + column)
             updated: tl.tuple = ()
