@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import voxkern
 from bench.machine import Cpu
-from tests.harness import ARCHS, FORMATS, Case, assert_accurate, compile_passes, short_id
+from tests.harness import ARCHS, FORMATS, SLOWEST, Case, assert_accurate, compile_passes, short_id
 from tests.test_coords_values import LAYERS, layer_of, per_sample
 from voxkern.testing import _machine_code as machine_code
 from voxkern.testing._rehearsal import GPU, rehearse
@@ -58,8 +58,9 @@ def test_on_sm_90_the_main_loop_is_the_plain_convolutions_and_nothing_spills(nam
     assert len(ours) <= 1.05 * len(theirs)
 
 
-@sweep
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=sweep if arch in ("sm_90", "gfx942") else SLOWEST) for arch in ARCHS]
+)
 @pytest.mark.parametrize(
     ("layer", "dtype"),
     [

@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import voxkern
-from tests.harness import ARCHS
+from tests.harness import ARCHS, SLOWEST
 from tests.simnets_harness import L1, L2, MARGINAL, MEX, POOL, assert_accurate
 from voxkern.kernels.resources import resources
 from voxkern.kernels.split_sum import MOST_PARTIAL_BYTES
@@ -77,10 +77,11 @@ VARIANTS = {
 
 
 def variant_runs():
-    for arch in ARCHS:
-        for name in VARIANTS:
+    for column, arch in enumerate(ARCHS):
+        for row, name in enumerate(VARIANTS):
             is_short = (name, arch) in (("local pool", "sm_90"), ("marginal", "gfx942"))
-            yield pytest.param(name, arch, marks=pytest.mark.triton_versions if is_short else sweep)
+            marks = sweep if arch == "sm_90" or column == row % len(ARCHS) else SLOWEST
+            yield pytest.param(name, arch, marks=pytest.mark.triton_versions if is_short else marks)
 
 
 @pytest.mark.parametrize(("name", "arch"), list(variant_runs()))
