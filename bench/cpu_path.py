@@ -41,7 +41,7 @@ def _steps(workload: Workload[Any], layout: str) -> list[Callable[[], object]]:
 
 
 def _compare(workload: Workload[Any], layout: str) -> None:
-    theirs, ours = best_seconds(*_steps(workload, layout), rounds=6)
+    theirs, ours = best_seconds(*_steps(workload, layout), rounds=10)
     print(
         f"{workload.name}, {layout}: torch {1e3 * theirs:.1f} ms, ours {1e3 * ours:.1f}, {theirs / ours:.2f}x"
     )

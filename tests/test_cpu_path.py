@@ -34,6 +34,11 @@ def test_one_sample_with_few_channels_takes_onednn(case, dtype, memory_format):
     assert not any("slow" in name for name in called)
 
 
+def test_a_channels_last_head_is_matrix_products():
+    head = Case((2, 32, 8, 9, 10), 3, (1, 1, 1), padding=((0, 0),) * 3)
+    assert not torchs_kernels(head, torch.float32, FORMATS[1]) & {"convolution", "convolution_backward"}
+
+
 def test_onednn_is_not_forced_on_a_user_who_turned_it_off(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert "mkldnn_convolution" not in torchs_kernels(ONE_SAMPLE, torch.float32)

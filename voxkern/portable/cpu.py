@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
+from voxkern.geometry.window import UNIT_AXIS
 from voxkern.portable.formats import new_like
 
 _FEWEST_PRODUCTS = 2**20  # below that, setting oneDNN up takes longer than it saves
+_VECTOR_CHANNELS = 16
 
 
 def _torchs_choice(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> str:
@@ -47,6 +49,20 @@ def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
     """In float64 torch convolves a depthwise layer one group at a time."""
     is_depthwise = geometry.in_channels == 1 and geometry.groups > 1
     return input.is_cpu and input.dtype == torch.float64 and is_depthwise
+
+
+def should_multiply(input: Tensor, geometry: ConvGeometry) -> bool:
+    """oneDNN pads the few filters of a 1x1x1 head to a whole vector."""
+    return (
+        geometry.out_channels < _VECTOR_CHANNELS <= geometry.in_channels
+        and input.is_cpu
+        and input.dtype == torch.float32
+        and (geometry.groups, geometry.transposed) == (1, False)
+        and all(axis[1:] == UNIT_AXIS[1:] for axis in geometry.axes)
+        and input.dim() == 5
+        and input.is_contiguous(memory_format=torch.channels_last_3d)
+        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    )
 
 
 def unambiguous(weight: Tensor) -> Tensor:

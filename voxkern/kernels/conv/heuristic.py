@@ -55,13 +55,14 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
     splits, all_rows = 1, rows * time.output_size
     if not diagonal and programs(all_rows) < gpu.sm_count:
         most = 1 if forms.is_pointwise(geometry) else max(length // block_k // _FEWEST_SPLIT_STEPS, 1)
+        block_n = min(block_n, 64)  # a wider tile of partial sums spills, or serialises the wgmma
         if programs(all_rows) * most < gpu.sm_count:
-            block_m, block_n = 64, min(block_n, 64)
+            block_m = 64
         splits = min(ceil_div(gpu.sm_count, programs(all_rows)), most)
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     # A short step is mostly overhead, which every warp pays. With 8, a scattered store serialises the wgmma.
     is_short = block_k * dtype.itemsize == 64 or forms.is_pointwise(geometry)
-    if is_short and not diagonal and splits == 1 and _uses_tensor_cores(dtype, tf32):
+    if is_short and not diagonal and _uses_tensor_cores(dtype, tf32):
         warps = 4
     config = ConvConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
     return _fit(config, accumulators, dtype, gpu)
