@@ -6,7 +6,6 @@ import io
 import itertools
 
 import pytest
-import safetensors.torch
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
@@ -151,7 +150,8 @@ def through_torch(state):
 
 
 def through_safetensors(state):
-    return safetensors.torch.load(safetensors.torch.save(state))
+    safetensors = pytest.importorskip("safetensors.torch")
+    return safetensors.load(safetensors.save(state))
 
 
 @pytest.mark.parametrize("store", [through_torch, through_safetensors])

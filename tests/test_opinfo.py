@@ -22,6 +22,7 @@ def report(samples):
 @pytest.mark.parametrize("samples", [8, pytest.param(40, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", NAMES)
 def test_samples_and_errors_agree_with_torch(name, samples):
+    pytest.importorskip("expecttest")
     found = report(samples)[name]
     assert not found["failures"], "\n".join(found["failures"])
     assert found["samples"] > 0

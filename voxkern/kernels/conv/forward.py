@@ -34,9 +34,7 @@ def forward(
 
     operands = [input] if history is None else [input, Operand(history, tf32)]
     if isinstance(config, DepthwiseConfig):
-        filters = pack(weight.transpose(0, 1), groups, tf32, across_groups=True).data.permute(
-            4, 0, 1, 2, 3, 5
-        )
+        filters = pack(weight.transpose(0, 1), groups, tf32, across_groups=True).data.movedim(4, 0)
         sources = [operand.packed(groups, across_groups=True) for operand in operands]
     elif forms.is_thin(geometry, output.dtype):
         taps = geometry.axes[2].taps
