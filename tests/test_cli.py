@@ -190,6 +190,7 @@ def test_loop_cost_does_not_count_tile_padding():
     assert weight_gradient.useful_share(launch) == pytest.approx(180 / 256 * 24 / 32)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942"])
 def test_inspect_other_architectures(arch):
     assert "weight_gradient" in voxkern("inspect", "r3d-64", "--arch", arch)

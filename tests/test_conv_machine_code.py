@@ -27,7 +27,9 @@ def matrix_kernels(compiled):
 
 
 @pytest.mark.triton_versions
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=[pytest.mark.sweep] * (arch != "sm_90")) for arch in ARCHS]
+)
 def test_every_pass_compiles_onto_tensor_cores(arch):
     compiled = compile_passes(*NARROW["r3d-64"], arch)
     assert {kernel.name for kernel in compiled} == ALL_KERNELS

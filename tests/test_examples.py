@@ -11,7 +11,10 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, id=page.name, marks=[pytest.mark.sweep] * (page.parent != ROOT)) for page in PAGES],
+)
 def test_examples_in_the_docs(page):
     finished = python("-c", "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert finished.returncode == 0, finished.stderr
