@@ -12,6 +12,7 @@ from tests.harness import ROOT
 
 pytestmark = pytest.mark.sweep
 _OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+_SHIPPED = "voxkern/autotune_configs/sample.sm_90.132sm.json"
 _USE = """
 import importlib.resources, sys, torch, voxkern
 print(voxkern.__file__)
@@ -37,9 +38,7 @@ def source(tmp_path):
     shutil.copytree(ROOT / "voxkern", folder / "voxkern", ignore=shutil.ignore_patterns("__pycache__"))
     for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
         shutil.copy(ROOT / name, folder)
-    shutil.copy(
-        ROOT / "tests/vectors/tuning-format-1.json", folder / "voxkern/autotune_configs/sm_90-sample.json"
-    )
+    shutil.copy(ROOT / "tests/vectors/tuning-format-1.json", folder / _SHIPPED)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in ["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "A copy"]:
         run("git", *command, cwd=folder)
@@ -62,5 +61,7 @@ def test_an_install_works_elsewhere(route, source, tmp_path):
         "8.0",
     ]
     listed = run(target / "bin/voxkern", "configs", "list", "--json", **elsewhere)
-    assert str(target / "voxkern/autotune_configs/sm_90-sample.json") in json.dumps(json.loads(listed))
+    sample = {file["file"]: file for file in json.loads(listed)["files"]}[str(target / _SHIPPED)]
+    assert sample["source"] == "shipped"
+    assert sample["usable"] > 0
     assert "pointwise" in run(target / "bin/voxkern", "inspect", "nnunet-head", **elsewhere)
