@@ -45,11 +45,14 @@ class Packed(NamedTuple):
 
 
 @triton.jit
-def round_to_tf32(tile: tl.tensor) -> tl.tensor:
+def round_finite_to_tf32(tile: tl.tensor) -> tl.tensor:
     # Tensor cores drop the low 13 bits, which would shrink every product a little.
-    bits = tile.to(tl.int32, bitcast=True)
-    rounded = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(tile == tile, rounded, float("nan"))
+    return ((tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_to_tf32(tile: tl.tensor) -> tl.tensor:
+    return tl.where(tile == tile, round_finite_to_tf32(tile), float("nan"))
 
 
 @triton.jit

@@ -8,9 +8,9 @@ from typing import TypeAlias
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import ceil_div, next_power_of_two
+from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
-from voxkern.kernels.conv.heuristic import gradient_walk_frames, walks_for
+from voxkern.kernels.conv.heuristic import block_for, gradient_walk_frames, walks_for
 from voxkern.kernels.conv.window import can_sum_diagonally
 from voxkern.kernels.device import Gpu
 from voxkern.kernels.indexing import VECTOR_BYTES
@@ -75,11 +75,7 @@ def _sums_per_thread(dtype: torch.dtype) -> int:
 
 def _columns(geometry: ConvGeometry, dtype: torch.dtype) -> int:
     """64 bytes of groups, or half of that where it pads much less. Fewer would waste memory sectors."""
-    groups, block = padded_channels(geometry.groups, dtype), 64 // dtype.itemsize
-    if groups <= block:
-        return next_power_of_two(groups)
-    halved = ceil_div(groups, block // 2) * (block // 2)
-    return block // 2 if halved < 0.85 * ceil_div(groups, block) * block else block
+    return block_for(padded_channels(geometry.groups, dtype), 64 // dtype.itemsize)
 
 
 def candidates(default: _Config, geometry: ConvGeometry) -> list[_Config]:

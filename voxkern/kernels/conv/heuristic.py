@@ -117,12 +117,16 @@ def _suits_diagonal(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool) -> b
     return narrow and time.output_size > 1 and can_sum_diagonally(time) and _uses_tensor_cores(dtype, tf32)
 
 
+def block_for(size: int, largest: int) -> int:
+    """The power of two that covers `size`; or else `largest`, or its half where that pads much less."""
+    if size <= largest:
+        return next_power_of_two(size)
+    halved = ceil_div(size, largest // 2) * (largest // 2)
+    return largest // 2 if halved < 0.85 * ceil_div(size, largest) * largest else largest
+
+
 def _block(size: int, largest: int) -> int:
-    """The power of two that covers `size`, or half of `largest` where that pads less."""
-    if size > largest:
-        halved = ceil_div(size, largest // 2) * (largest // 2)
-        return largest // 2 if halved < 0.85 * ceil_div(size, largest) * largest else largest
-    return max(next_power_of_two(size), _SMALLEST_BLOCK)
+    return max(block_for(size, largest), _SMALLEST_BLOCK)
 
 
 def _reduction_block(channels: int, block_n: int, dtype: torch.dtype, tf32: bool) -> int:

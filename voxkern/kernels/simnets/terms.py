@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from voxkern.kernels.pack import round_to_tf32
+from voxkern.kernels.pack import round_finite_to_tf32, round_to_tf32
 
 INFINITY = tl.constexpr(float("inf"))
 LEAST_EXPONENT = tl.constexpr(-1e4)  # stands in for -inf, which a power of 0 would turn into NaN
@@ -66,7 +66,7 @@ def any_of(mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def _split(tile: tl.tensor) -> tl.tuple:
     """Two TF32 parts. The low one is NaN if the value is not finite."""
-    high = ((tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    high = round_finite_to_tf32(tile)
     return high, tile - high
 
 
