@@ -1,5 +1,6 @@
 """A repeated call replays its launches, and skips its checks, without changing any result or error."""
 
+import functools
 from unittest import mock
 
 import numpy as np
@@ -10,25 +11,36 @@ from torch.testing import assert_close
 
 import voxkern
 from bench import host_path
-from tests.harness import FORMATS, Case, Causal, Transposed, assert_accurate, check, kernels, short_id
+from tests.harness import (
+    DEVICE,
+    FORMATS,
+    Case,
+    Causal,
+    Transposed,
+    assert_accurate,
+    check,
+    kernels,
+    poisoned,
+    short_id,
+    torch_path,
+)
 from tests.tuning_harness import LAYER, record
-from voxkern.kernels import launch
+from voxkern.kernels import launch, replay
 from voxkern.ops import conv, conv_kernels
 from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.tuning import tables
+from voxkern.tuning.cudnn import matmul_tf32_allowed
 from voxkern.workloads.conv import all_passes
 
 NO_PADDING = ((0, 0),) * 3
 PLAIN = Case((2, 8, 2, 2, 4), 8, (2, 1, 2), padding=((1, 0), (0, 0), (0, 1)))
-# Each with the number of its two ops that also have torch compute something.
 CASES = {
-    "plain": (PLAIN, 0),
-    "phases": (Transposed((1, 8, 1, 2, 3), 8, (1, 1, 3), (1, 1, 2), NO_PADDING), 0),
-    "history": (Causal((1, 8, 3, 2, 4), 8, (2, 1, 1), padding=NO_PADDING[1:], cache=True), 0),
-    "gaps that are filled": (Transposed((1, 8, 1, 2, 3), 8, (1, 1, 1), (1, 1, 2), NO_PADDING), 1),
-    "borders that are added": (
-        Case((1, 8, 1, 2, 4), 8, (1, 1, 2), padding=((0, 0), (0, 0), (1, 0)), padding_mode="reflect"),
-        1,
+    "plain": PLAIN,
+    "phases": Transposed((1, 8, 1, 2, 3), 8, (1, 1, 3), (1, 1, 2), NO_PADDING),
+    "history": Causal((1, 8, 3, 2, 4), 8, (2, 1, 1), padding=NO_PADDING[1:], cache=True),
+    "gaps that are filled": Transposed((1, 8, 1, 2, 3), 8, (1, 1, 1), (1, 1, 2), NO_PADDING),
+    "borders that are added": Case(
+        (1, 8, 1, 2, 4), 8, (1, 1, 2), padding=((0, 0), (0, 0), (1, 0)), padding_mode="reflect"
     ),
 }
 
@@ -37,7 +49,7 @@ CASES = {
 @pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
 @pytest.mark.parametrize("name", CASES)
 def test_a_second_call_is_right_on_new_data(name, memory_format):
-    case, unrecorded = CASES[name]
+    case = CASES[name]
     check(case, case.operands(torch.float16, memory_format))
     with (
         mock.patch.object(conv_kernels, "forward", wraps=conv_kernels.forward) as forward,
@@ -45,7 +57,61 @@ def test_a_second_call_is_right_on_new_data(name, memory_format):
         mock.patch.object(conv, "conv_geometry") as geometry,
     ):
         check(case, case.operands(torch.float16, memory_format))
-    assert (forward.call_count + backward.call_count, geometry.call_count) == (unrecorded, 0)
+    assert (forward.call_count + backward.call_count, geometry.call_count) == (0, 0)
+
+
+def positive(*shapes):
+    return lambda: [torch.rand(shape, dtype=torch.float64, device=DEVICE) + 0.5 for shape in shapes]
+
+
+# Each with a maker of its operands, and then of the output's gradient.
+OTHER_OPS = {
+    "add_coords": (
+        lambda x: voxkern.add_coords(x, radius=True, extent=x.detach()[:, :1, :2]),
+        positive((2, 2, 4), (2, 4, 4)),
+    ),
+    "coord_conv": (
+        lambda x, w, b: voxkern.coord_conv1d(x, w, b, padding=1, radius=True, extent=x.detach()[:, :1, :2]),
+        positive((2, 2, 4), (3, 4, 2), (3,), (2, 3, 5)),
+    ),
+    "mex": (
+        lambda x, offsets, epsilon: voxkern.mex(x, offsets, epsilon=epsilon, use_unshared_regions=False),
+        positive((1, 16, 2, 2), (1, 16, 16, 1, 1), (), (1, 16, 2, 2)),
+    ),
+    "similarity": (
+        functools.partial(
+            voxkern.similarity,
+            padding=1,
+            normalization_term=True,
+            ignore_nan_input=True,
+            out_of_bounds_value=float("nan"),
+        ),
+        positive((1, 4, 2, 2), (16, 4, 2, 2), (16, 4, 2, 2), (1, 16, 2, 2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_OPS)
+def test_the_other_ops_replay_their_launches_and_what_torch_computes_for_them(name):
+    op, new_operands = OTHER_OPS[name]
+    first, second = new_operands(), new_operands()
+    with torch_path():
+        expected = all_passes(op, second)
+    with kernels(), poisoned():
+        all_passes(op, first)
+        with mock.patch.object(replay, "_Recorder") as recorder:
+            assert_close(all_passes(op, second), expected)
+    assert not recorder.called
+    assert None not in replay._recordings.values()
+
+
+def test_the_matmul_setting_takes_effect_on_a_repeated_simnets_call():
+    input, offsets = torch.ones(1, 16, 2, 2), torch.ones(1, 16, 16, 1, 1)
+    with rehearse(lambda run: 1.0), mock.patch.object(launch, "start") as start:
+        for allowed in False, True, False:
+            with matmul_tf32_allowed(allowed):
+                voxkern.mex(input, offsets, use_unshared_regions=False)
+            assert start.call_args.args[3]["RULE"].precision == ("tf32" if allowed else "tf32x3")
 
 
 def test_operands_that_share_storage_or_change_alignment():

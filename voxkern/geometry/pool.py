@@ -65,6 +65,7 @@ def pool_geometry(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    *,
     names: NamedAxes = STANDARD_AXES,
 ) -> PoolGeometry:
     """Check a user's arguments against the shape of a batched input."""

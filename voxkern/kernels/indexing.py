@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from voxkern.portable.formats import last_offset
+
 VECTOR_BYTES = 16
 # The masked end of a ragged tile counts past the last row, and must not wrap.
 _INT32_LIMIT = 2**31 - 2**20
@@ -18,10 +20,7 @@ _INT32_LIMIT = 2**31 - 2**20
 
 def index_dtype(*tensors: torch.Tensor, counts: Iterable[int] = ()) -> tl.dtype:
     """int32 if it holds every offset into `tensors`, their element counts and the other `counts`."""
-    largest = max(counts, default=0)
-    for tensor in tensors:
-        reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        largest = max(largest, reach, tensor.numel())
+    largest = max([*counts, *map(last_offset, tensors), *map(torch.numel, tensors)], default=0)
     return tl.int32 if largest < _INT32_LIMIT else tl.int64
 
 

@@ -10,7 +10,8 @@ from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES
 from voxkern.geometry.conv import ConvGeometry, causal_geometry
 from voxkern.ops import causal_autograd, dispatch, tensors, views
-from voxkern.ops.conv import checked_bias, checked_operands, convolve_volume, settings_of
+from voxkern.ops.checked import checked_once
+from voxkern.ops.conv import check_bias, checked_input, convolve_volume, settings_of
 from voxkern.ops.conv_library import Settings
 
 
@@ -55,12 +56,10 @@ def causal_conv3d(
     Returns:
         A frame for each window that ends in this chunk: ceil(T / stride) of them for a whole clip.
     """
-    x, weight = checked_operands(input, weight, 3, STANDARD_AXES, "F, C / groups")
-    tensors.check_is_real("input", x)
-    geometry = causal_geometry(
-        x.shape, weight.shape, stride, padding, dilation, groups, padding_mode, time_padding_mode
-    )
-    bias, time = checked_bias(bias, geometry.filters, x), geometry.axes[0]
+    input, weight, bias = tensors.autocast_all(input, weight, bias)
+    window = stride, padding, dilation, groups, padding_mode, time_padding_mode
+    geometry = checked_once(_checked, (input, weight, bias), window)
+    x, time = views.batched(input, 3, STANDARD_AXES), geometry.axes[0]
     earlier, phase = _checked_cache(cache, input, x, time.stride)
 
     output = views.like_input(_convolve(x, weight, bias, earlier, phase, geometry), input, STANDARD_AXES)
@@ -72,6 +71,14 @@ def causal_conv3d(
     # A copy, since a view would keep the whole chunk alive.
     frames = views.like_input(torch.cat(parts, 2), input, STANDARD_AXES)
     return output, CausalCache(frames, (phase + x.shape[2]) % time.stride)
+
+
+def _checked(input: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> ConvGeometry:
+    x = checked_input(input, weight, 3, STANDARD_AXES, "F, C / groups")
+    tensors.check_is_real("input", x)
+    geometry = causal_geometry(x.shape, weight.shape, *window)
+    check_bias(bias, geometry.filters, x)
+    return geometry
 
 
 def _checked_cache(cache: Cache, input: Tensor, x: Tensor, stride: int) -> tuple[Tensor | None, int]:

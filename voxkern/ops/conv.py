@@ -202,20 +202,16 @@ def _checked(
     *window: Any,
 ) -> tuple[NamedAxes, Settings]:
     axes = named_axes(layout, spatial, rank)
-    x, weight = checked_operands(
-        input, weight, rank, axes, "C, F / groups" if transposed else "F, C / groups"
-    )
+    x = checked_input(input, weight, rank, axes, "C, F / groups" if transposed else "F, C / groups")
     geometry_of: Any = transposed_geometry if transposed else conv_geometry
     geometry = geometry_of(x.shape, weight.shape, *window, axes)
-    checked_bias(bias, geometry.filters, x)
+    check_bias(bias, geometry.filters, x)
     channels_last = views.wants_channels_last(axes, x, weight)
     return axes, settings_of(geometry.as_volume(UNIT_AXES[rank]), channels_last, dispatch.current_choice())
 
 
-def checked_operands(
-    input: Tensor, weight: Tensor, rank: int, axes: NamedAxes, weight_channels: str
-) -> tuple[Tensor, Tensor]:
-    """The batched input and the weight, after autocast."""
+def checked_input(input: Tensor, weight: Tensor, rank: int, axes: NamedAxes, weight_channels: str) -> Tensor:
+    """The batched input, if the weight suits it."""
     x = views.batched(input, rank, axes)
     tensors.check_is_dense("weight", weight)
     if weight.dim() != rank + 2:
@@ -224,22 +220,19 @@ def checked_operands(
             f"weight must be ({weight_channels}, {kernel}), but has shape {tuple(weight.shape)}"
         )
     tensors.check_dtype("input", x)
-    x, weight = tensors.autocast(x), tensors.autocast(weight)
     tensors.check_matches_input("weight", weight, x)
-    return x, weight
+    return x
 
 
-def checked_bias(bias: Tensor | None, filters: int, input: Tensor) -> Tensor | None:
+def check_bias(bias: Tensor | None, filters: int, input: Tensor) -> None:
     if bias is None:
-        return None
+        return
     tensors.check_is_dense("bias", bias)
     if bias.dim() != 1 or bias.shape[0] != filters:
         raise ArgumentError(
             f"bias must have shape ({filters},), an entry per filter, but has {tuple(bias.shape)}"
         )
-    bias = tensors.autocast(bias)
     tensors.check_matches_input("bias", bias, input)
-    return bias
 
 
 def settings_of(geometry: ConvGeometry, channels_last: bool, choice: str) -> Settings:

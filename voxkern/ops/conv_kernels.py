@@ -12,7 +12,7 @@ from voxkern.ops import dispatch
 from voxkern.ops.conv_library import Settings
 from voxkern.ops.tensors import is_channels_last
 from voxkern.tuning.conv import GRADIENTS, ConvPass, takes_tf32
-from voxkern.tuning.lookup import run_kernels
+from voxkern.tuning.lookup import run_unless_slower
 
 
 def forward(
@@ -31,7 +31,7 @@ def forward(
     earlier = 0 if history is None else history.shape[2]
     problem = ConvPass("forward", geometry, input.dtype, tf32, *layouts, bias is not None, earlier)
     operands = [operand for operand in (input, weight, bias, history) if operand is not None]
-    return run_kernels(
+    return run_unless_slower(
         problem, target, lambda config, output: problem.run(config, operands, output), allow_torch=allow_torch
     )
 
@@ -57,7 +57,7 @@ def backward(
     for name, is_wanted in zip(GRADIENTS, wanted, strict=True):
         problem = ConvPass(name, geometry, input.dtype, tf32, is_channels_last(input), settings.channels_last)
         gradients.append(
-            run_kernels(problem, target, functools.partial(launch, problem), allow_torch=allow_torch)
+            run_unless_slower(problem, target, functools.partial(launch, problem), allow_torch=allow_torch)
             if is_wanted
             else None
         )

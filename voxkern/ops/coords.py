@@ -1,7 +1,7 @@
 """The public coordinate functions."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
 from voxkern.ops import coords_autograd, dispatch, tensors, views
-from voxkern.ops.conv import checked_bias, settings_of
+from voxkern.ops.checked import checked_once
+from voxkern.ops.conv import check_bias, settings_of
+from voxkern.ops.conv_library import Settings
 from voxkern.portable.formats import accumulator_dtype
 
 _Pair: TypeAlias = Sequence[float]
@@ -139,11 +141,30 @@ def coord_conv(
     extent: Extent | None,
     axes: NamedAxes = STANDARD_AXES,
 ) -> Tensor:
-    rank = coords.rank
+    input, weight, bias = tensors.autocast_all(input, weight, bias)
+    rank, window = coords.rank, (stride, padding, dilation, padding_mode)
+    settings = checked_once(_checked, (input, weight, bias), (rank, coords.radius, *axes, *window))
+    batched = views.batched(input, rank, axes)
+    ends = _checked_extent(axes.in_order("extent", extent), batched, rank)
+    volumes = views.as_volume(batched), views.as_volume(weight)
+    output = coords_autograd.convolve(*volumes, bias, ends, coords, settings)
+    return views.like_input(views.with_rank(output, rank), input, axes)
+
+
+def _checked(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rank: int,
+    radius: bool,
+    layout: str | None,
+    spatial: str | None,
+    *window: Any,
+) -> Settings:
+    coords, axes = Coords(rank, radius, 0.0), NamedAxes(layout, spatial)
     batched = views.batched(input, rank, axes)
     tensors.check_is_dense("weight", weight)
     tensors.check_is_real("input", input)
-    batched = tensors.autocast(batched)
     channels = batched.shape[1]
     if channels == 0:
         raise ArgumentError(f"input must have at least one channel, but has shape {tuple(input.shape)}")
@@ -155,18 +176,14 @@ def coord_conv(
         )
     if weight.numel() == 0:
         raise ArgumentError(f"weight must not be empty, but has shape {tuple(weight.shape)}")
-    weight = tensors.autocast(weight)
     tensors.check_matches_input("weight", weight, batched)
-    bias = checked_bias(bias, weight.shape[0], batched)
-    ends = _checked_extent(axes.in_order("extent", extent), batched, rank)
+    check_bias(bias, weight.shape[0], batched)
 
     own_shape = (weight.shape[0], channels, *weight.shape[2:])
+    stride, padding, dilation, padding_mode = window
     geometry = conv_geometry(batched.shape, own_shape, stride, padding, dilation, 1, padding_mode, axes)
     channels_last = views.wants_channels_last(axes, batched, weight)
-    settings = settings_of(geometry.as_volume(), channels_last, dispatch.current_choice())
-    volumes = views.as_volume(batched), views.as_volume(weight)
-    output = coords_autograd.convolve(*volumes, bias, ends, coords, settings)
-    return views.like_input(views.with_rank(output, rank), input, axes)
+    return settings_of(geometry.as_volume(), channels_last, dispatch.current_choice())
 
 
 def checked_coords(rank: int, radius: bool, radius_center: float) -> Coords:

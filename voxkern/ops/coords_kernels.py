@@ -15,7 +15,7 @@ from voxkern.ops.tensors import is_channels_last
 from voxkern.tuning.conv import ConvPass
 from voxkern.tuning.coords import CoordForward, CoordGradient
 from voxkern.tuning.cudnn import uses_tf32
-from voxkern.tuning.lookup import run_kernels
+from voxkern.tuning.lookup import run_kernels, run_unless_slower
 
 
 def forward(
@@ -36,7 +36,7 @@ def forward(
         forward_kernels.forward(input, weight, bias, extent, output, geometry, coords, config, tf32)
 
     allow_torch = not dispatch.requires_triton(settings.backend)
-    return run_kernels(CoordForward(plain, coords), target, launch, allow_torch=allow_torch)
+    return run_unless_slower(CoordForward(plain, coords), target, launch, allow_torch=allow_torch)
 
 
 def gradient(
@@ -46,6 +46,4 @@ def gradient(
         coordinate_gradient(grad_output, extent, result, geometry, coords, config)
 
     problem = CoordGradient.of(geometry, grad_output.dtype, is_channels_last(grad_output), coords)
-    result = run_kernels(problem, target, launch, allow_torch=False)
-    assert result is not None
-    return result
+    return run_kernels(problem, target, launch)

@@ -5,6 +5,7 @@ of a plain convolution, so they have no op here.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from voxkern.ops.conv_library import SETTINGS_SCHEMA, Settings
 from voxkern.ops.tensors import conform, without_autocast
 from voxkern.portable import coords as portable
 from voxkern.portable.formats import new_like
+from voxkern.tuning.lookup import remembered
 
 _COORDS = "Tensor? extent, int rank, bool radius, float radius_center"
 library = torch.library.Library("voxkern", "FRAGMENT")
@@ -43,11 +45,15 @@ def _add(input: Tensor, extent: Tensor | None, *rest: Any) -> Tensor:
         return output
     if target is None:
         portable.add_coords(input, extent, output, coords)
-    else:
+        return output
+
+    def launch() -> Sequence[Tensor]:
         from voxkern.kernels.coords.add import add_coords  # imports Triton
 
-        with target.launching():
-            add_coords(input, extent, output, coords)
+        add_coords(input, extent, output, coords)
+        return []
+
+    remembered(("add coords", *rest), (input, extent, output), target, launch)
     return output
 
 
@@ -66,21 +72,23 @@ def _convolve(
     input: Tensor, weight: Tensor, bias: Tensor | None, extent: Tensor | None, *rest: Any
 ) -> Tensor:
     coords, settings, extent = Coords(*rest[:3]), Settings(*rest[3:]), _contiguous(extent)
-    geometry = _conv_geometry(input, weight, settings)
+    operands = input, weight, bias, extent
     target = dispatch.resolve(settings.backend, input, "coord_conv")
-    if geometry.batch == 0:
-        return _new_output(input, weight, bias, extent, *rest)
+    if input.shape[0] == 0:
+        return _new_output(*operands, *rest)
     with without_autocast(input):
         if target is not None:
-            from voxkern.ops import coords_kernels  # imports Triton
 
-            with target.launching():
-                output = coords_kernels.forward(
-                    input, weight, bias, extent, geometry, coords, settings, target
-                )
+            def launch() -> Sequence[Tensor | None]:
+                from voxkern.ops import coords_kernels  # imports Triton
+
+                geometry = _conv_geometry(input, weight, settings)
+                return [coords_kernels.forward(*operands, geometry, coords, settings, target)]
+
+            (output,) = remembered(("coord conv", coords, settings.frozen), operands, target, launch)
             if output is not None:
                 return output
-        output = portable.forward(input, weight, bias, extent, geometry, coords)
+        output = portable.forward(*operands, _conv_geometry(input, weight, settings), coords)
         return conform(output, input, settings.channels_last)
 
 
@@ -99,10 +107,14 @@ def _gradient(grad_output: Tensor, extent: Tensor | None, *rest: Any) -> Tensor:
     with without_autocast(grad_output):
         if target is None:
             return portable.coordinate_gradient(grad_output, extent, geometry, coords).to(grad_output.dtype)
-        from voxkern.ops import coords_kernels  # imports Triton
 
-        with target.launching():
-            return coords_kernels.gradient(grad_output, _contiguous(extent), geometry, coords, target)
+        def launch() -> Sequence[Tensor]:
+            from voxkern.ops import coords_kernels  # imports Triton
+
+            return [coords_kernels.gradient(grad_output, _contiguous(extent), geometry, coords, target)]
+
+        choices = "coordinate gradient", geometry, coords, settings.backend
+        return remembered(choices, (grad_output, extent), target, launch)[0]
 
 
 def _contiguous(extent: Tensor | None) -> Tensor | None:

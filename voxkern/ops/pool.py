@@ -1,5 +1,6 @@
 """The public pooling functions. Every rank runs as a volume."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
-from voxkern.geometry.pool import PoolGeometry, check_flag, pool_geometry
+from voxkern.geometry.pool import check_flag, pool_geometry
 from voxkern.ops import dispatch, tensors, views
+from voxkern.ops.checked import checked_once
 from voxkern.ops.pool_autograd import average, maximum
 from voxkern.ops.pool_library import Settings
 from voxkern.ops.transforms import is_transformed
@@ -156,12 +158,11 @@ def max_pool(
     return_indices: bool,
     axes: NamedAxes = STANDARD_AXES,
 ) -> Any:
-    batched = views.batched(input, rank, axes)
-    tensors.check_is_real("input", batched)
-    geometry = pool_geometry(batched.shape, kernel_size, stride, padding, dilation, ceil_mode, names=axes)
+    window = kernel_size, stride, padding, dilation, ceil_mode, True, None
+    settings = checked_once(_checked, (input,), (rank, *axes, *window))
     check_flag("return_indices", return_indices)
+    batched = views.batched(input, rank, axes)
     volume = views.as_volume(batched if return_indices else _autocast(batched, rank))
-    settings = _settings(geometry, views.wants_channels_last(axes, volume))
     winners_dtype = None
     if return_indices:
         winners_dtype = torch.int64
@@ -170,7 +171,7 @@ def max_pool(
         is_portable = settings.backend.startswith("torch") or (
             settings.backend == "auto" and not input.is_cuda
         )
-        winners_dtype = torch.int64 if is_portable else tap_dtype(geometry.taps)
+        winners_dtype = torch.int64 if is_portable else tap_dtype(math.prod(settings.kernel))
     output, winners = maximum(volume, winners_dtype, settings)
     output = _like_input(output, input, rank, axes)
     return (output, _like_input(winners, input, rank, axes)) if return_indices else output
@@ -187,15 +188,10 @@ def avg_pool(
     divisor_override: int | None,
     axes: NamedAxes = STANDARD_AXES,
 ) -> Tensor:
-    batched = views.batched(input, rank, axes)
-    tensors.check_is_real("input", batched)
-    geometry = pool_geometry(
-        batched.shape, kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override, axes
-    )
-    volume = views.as_volume(_autocast(batched, rank))
-    return _like_input(
-        average(volume, _settings(geometry, views.wants_channels_last(axes, volume))), input, rank, axes
-    )
+    window = kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override
+    settings = checked_once(_checked, (input,), (rank, *axes, *window))
+    volume = views.as_volume(_autocast(views.batched(input, rank, axes), rank))
+    return _like_input(average(volume, settings), input, rank, axes)
 
 
 def _autocast(input: Tensor, rank: int) -> Tensor:
@@ -208,7 +204,11 @@ def _like_input(volume: Tensor, input: Tensor, rank: int, axes: NamedAxes) -> Te
     return views.like_input(views.with_rank(volume, rank), input, axes)
 
 
-def _settings(geometry: PoolGeometry, channels_last: bool) -> Settings:
+def _checked(input: Tensor, rank: int, layout: str | None, spatial: str | None, *window: Any) -> Settings:
+    names = NamedAxes(layout, spatial)
+    batched = views.batched(input, rank, names)
+    tensors.check_is_real("input", batched)
+    geometry = pool_geometry(batched.shape, *window, names=names)
     axes = geometry.as_volume().axes
     return Settings(
         [axis.taps for axis in axes],
@@ -218,6 +218,6 @@ def _settings(geometry: PoolGeometry, channels_last: bool) -> Settings:
         geometry.ceil_mode,
         geometry.count_include_pad,
         geometry.divisor_override,
-        channels_last,
+        views.wants_channels_last(names, views.as_volume(batched)),
         dispatch.current_choice(),
     )

@@ -18,7 +18,7 @@ from voxkern.ops.tensors import conform, without_autocast
 from voxkern.portable import pool as portable
 from voxkern.portable.formats import new_like, new_tensor
 from voxkern.portable.winners import from_indices
-from voxkern.tuning.lookup import remembered, run_kernels
+from voxkern.tuning.lookup import remembered, run_unless_slower
 
 
 class Settings(NamedTuple):
@@ -107,7 +107,7 @@ def _in_kernels(
         problem = PoolPass(name, is_max, geometry, operands[0].dtype, winners_dtype, settings.channels_last)
         allow_torch = not dispatch.requires_triton(settings.backend)
         return [
-            run_kernels(
+            run_unless_slower(
                 problem,
                 target,
                 lambda config, result: problem.run(config, operands, result),

@@ -10,6 +10,7 @@ from voxkern.geometry import arguments
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import mex_geometry, pair, similarity_geometry
 from voxkern.ops import tensors
+from voxkern.ops.checked import checked_once
 from voxkern.ops.simnets_autograd import apply
 from voxkern.portable.formats import accumulator_dtype
 
@@ -60,16 +61,17 @@ def mex(
     input = checked_input(input)
     offsets = _checked_table("offsets", offsets, ("regions", "instances", "c", "h", "w"), input)
     formula, gain = _mex_formula(epsilon, softmax_mode, blocks_out_of_bounds_value, input)
-    geometry = mex_geometry(
-        input.shape,
+    layer = (
+        tuple(input.shape),
         offsets.shape[1] if num_instances is None else num_instances,
-        offsets.shape[2:] if blocks is None else blocks,
+        tuple(offsets.shape[2:]) if blocks is None else blocks,
         padding,
         strides,
         blocks_round_down,
         use_unshared_regions,
         unshared_offset_region if use_unshared_regions else shared_offset_region,
     )
+    geometry = checked_once(mex_geometry, (), layer)
     if offsets.shape != geometry.anchors_shape:
         raise ArgumentError(
             f"offsets must have shape {geometry.anchors_shape}, as (regions, instances, *blocks), but has "
@@ -155,7 +157,8 @@ def similarity(
         ignore_nan_input,
         out_of_bounds_value,
     )
-    geometry = similarity_geometry(input.shape, templates.shape, strides, padding)
+    layer = tuple(input.shape), tuple(templates.shape), strides, padding
+    geometry = checked_once(similarity_geometry, (), layer)
     channels_last = tensors.is_channels_last(input) or tensors.is_channels_last(templates)
     return apply(input, templates.unsqueeze(0), weights.unsqueeze(0), geometry, formula, channels_last)
 

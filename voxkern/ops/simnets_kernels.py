@@ -39,8 +39,7 @@ def forward(
     def launch(config: Any, output: Tensor) -> None:
         statistics[:] = problem.run_forward(config, operands, output)
 
-    output = run_kernels(problem, target, launch, allow_torch=False)
-    assert output is not None
+    output = run_kernels(problem, target, launch)
     return output, *statistics
 
 
@@ -57,11 +56,9 @@ def backward(
     """None for each gradient that is not wanted."""
     forward_pass = _problem(operands[0], geometry, formula, len(statistics.per_entry), channels_last, target)
 
-    def run(name: str) -> Tensor | None:
+    def run(name: str) -> Tensor:
         problem, everything = replace(forward_pass, name=name), [*operands, grad_output, *statistics]
-        return run_kernels(
-            problem, target, lambda config, result: problem.run(config, everything, result), allow_torch=False
-        )
+        return run_kernels(problem, target, lambda config, result: problem.run(config, everything, result))
 
     d_input = run("input_gradient") if wanted[0] else None
     if formula.is_mex:

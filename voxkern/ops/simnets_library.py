@@ -3,6 +3,7 @@
 Arguments arrive checked. The forward op returns the output, then its statistics.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from voxkern.ops.tensors import conform, without_autocast
 from voxkern.portable.formats import new_like
 from voxkern.portable.simnets import passes as portable
 from voxkern.portable.simnets.statistics import Statistics, kept_planes, new_statistics
+from voxkern.tuning.cudnn import matmul_uses_tf32
+from voxkern.tuning.lookup import remembered
 
 
 class Settings(NamedTuple):
@@ -37,6 +40,11 @@ class Settings(NamedTuple):
     @property
     def formula(self) -> Formula:
         return Formula(self.name, self.normalised, self.outside, self.skips_nan, self.fudge)
+
+    @property
+    def frozen(self) -> tuple[str, bool]:
+        """What decides the launches. It is text, since `outside` may be NaN, which equals nothing."""
+        return str(self[:]), matmul_uses_tf32()
 
     def geometry(self, input: Tensor, anchors: Tensor) -> PatchGeometry:
         sizes, taps, padding = input.shape[1:], anchors.shape[2:], self.padding
@@ -87,12 +95,15 @@ def _forward(input: Tensor, anchors: Tensor, gains: Tensor, *rest: Any) -> tuple
     target = dispatch.resolve(settings.backend, input, formula.op, float64_kernels=True)
     with without_autocast(input):
         if target is not None and geometry.batch > 0:
-            from voxkern.ops import simnets_kernels  # imports Triton
 
-            with target.launching():
+            def launch() -> Sequence[Tensor]:
+                from voxkern.ops import simnets_kernels  # imports Triton
+
                 return simnets_kernels.forward(
                     operands, geometry, formula, settings.planes, settings.channels_last, target
                 )
+
+            return tuple(remembered(("simnet", settings.frozen), operands, target, launch))
         results = _new_results(*operands, *rest)
         if geometry.batch > 0:
             portable.forward(operands, results[0], Statistics(*results[1:]), geometry, formula)
@@ -110,6 +121,7 @@ def _backward(grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     if planes > settings.planes:  # vmap and export can hide from the forward pass that it has a backward one
         statistics = Statistics(*_forward(*operands, *settings._replace(planes=planes))[1:])
 
+    gradients: Sequence[Tensor | None]
     with without_autocast(input):
         if target is None:
             found = portable.backward(grad_output, operands, statistics, geometry, formula, wanted)
@@ -120,19 +132,15 @@ def _backward(grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:
                 for index, (operand, gradient) in enumerate(zip(operands, found, strict=True))
             ]
         else:
-            from voxkern.ops import simnets_kernels  # imports Triton
 
-            with target.launching():
-                gradients = simnets_kernels.backward(
-                    grad_output,
-                    operands,
-                    statistics,
-                    geometry,
-                    formula,
-                    wanted,
-                    settings.channels_last,
-                    target,
-                )
+            def launch() -> Sequence[Tensor | None]:
+                from voxkern.ops import simnets_kernels  # imports Triton
+
+                layer = geometry, formula, wanted, settings.channels_last
+                return simnets_kernels.backward(grad_output, operands, statistics, *layer, target)
+
+            choices = "simnet backward", settings.frozen, *wanted
+            gradients = remembered(choices, (grad_output, *operands, *statistics), target, launch)
     return tuple(
         operand.new_empty(0) if gradient is None else gradient
         for operand, gradient in zip(operands, gradients, strict=True)

@@ -10,6 +10,11 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def last_offset(tensor: Tensor) -> int:
+    """How far its last element lies from its first."""
+    return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def format_of(dims: int, channels_last: bool) -> torch.memory_format:
     """Only images and volumes have a channels-last format."""
     if not channels_last or dims not in (4, 5):

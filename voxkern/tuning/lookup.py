@@ -1,10 +1,11 @@
 """Which config runs a pass, or whether torch does; and `autotune`, which measures that on the way."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from voxkern.kernels import device
 from voxkern.kernels.config import Config
 from voxkern.kernels.device import Gpu, Target
-from voxkern.kernels.replay import Results, replayed
+from voxkern.kernels.replay import Result, Results, replayed
 from voxkern.tuning import store, tables
 from voxkern.tuning.cudnn import must_be_deterministic, uses_tf32
 from voxkern.tuning.problem import Problem
@@ -45,7 +46,9 @@ def autotune() -> Iterator[None]:
             _given_up.clear()
 
 
-def remembered(choices: Hashable, operands: Results, target: Target, run: Callable[[], Results]) -> Results:
+def remembered(
+    choices: Hashable, operands: Results, target: Target, run: Callable[[], Sequence[Result]]
+) -> Sequence[Result]:
     """`run()`, which calls `run_kernels`, with its look-ups and its launches' arguments cached."""
     with target.launching():
         if _open_blocks or logger.isEnabledFor(logging.DEBUG):
@@ -54,27 +57,33 @@ def remembered(choices: Hashable, operands: Results, target: Target, run: Callab
         return replayed((choices, target.device, precision, must_be_deterministic()), operands, run)
 
 
-def run_kernels(
+def run_unless_slower(
     problem: Problem, target: Target, launch: Callable[[Any, Tensor], None], *, allow_torch: bool
 ) -> Tensor | None:
-    """The result that `launch(config, result)` fills, or None if torch should run this pass instead."""
+    """`run_kernels`, or None if torch should run this pass instead."""
+    _tune_if_asked(problem, target)
+    # torch's time is that of its fastest algorithm, which need not be deterministic.
+    if allow_torch and problem.has_torch_peer and not must_be_deterministic():
+        for table, is_this_gpu, record in itertools.islice(_stored(problem.key, target.gpu), 1):
+            if is_this_gpu and record.torch_is_faster:
+                logger.debug("%s: torch, which is faster according to %s", record.key.pass_name, table.path)
+                return None
+    return run_kernels(problem, target, launch)
+
+
+def run_kernels(problem: Problem, target: Target, launch: Callable[[Any, Tensor], None]) -> Tensor:
+    """The result that `launch(config, result)` fills."""
     import triton
 
+    _tune_if_asked(problem, target)
     key, gpu = problem.key, target.gpu
-    if _open_blocks and target.time_us and not device.is_capturing(target.device):
-        _tune_if_new(problem, target)
-    # torch's time is that of its fastest algorithm, which need not be deterministic.
-    allow_torch = allow_torch and problem.has_torch_peer and not must_be_deterministic()
 
     def run(config: Config) -> Tensor:
         result = problem.new_result(target.device)
         launch(config, result)
         return result
 
-    for table, is_this_gpu, record in _stored(key, gpu):
-        if allow_torch and is_this_gpu and record.torch_is_faster:
-            logger.debug("%s: torch, which is faster according to %s", key.pass_name, table.path)
-            return None
+    for table, _, record in _stored(key, gpu):
         logger.debug("%s: triton on %s, %s, from %s", key.pass_name, gpu.arch, record.config, table.path)
         try:
             return run(record.config)
@@ -118,7 +127,9 @@ def tune(problem: Problem, target: Target) -> Record:
     return record
 
 
-def _tune_if_new(problem: Problem, target: Target) -> None:
+def _tune_if_asked(problem: Problem, target: Target) -> None:
+    if not (_open_blocks and target.time_us) or device.is_capturing(target.device):
+        return
     from voxkern.tuning.search import TuningError  # imports Triton
 
     key, gpu = problem.key, target.gpu
