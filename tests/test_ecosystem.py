@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import voxkern
 from tests.harness import DEVICE, kernels, python, torch_path
 from voxkern import nn
 from voxkern.compat import theano
+from voxkern.ops import dispatch
 
 
 class Streamed(nn.CausalConv3d):
@@ -209,21 +212,52 @@ def assert_transforms_agree_with_loops(name, wrap):
 
 
 @every_op
-@pytest.mark.filterwarnings(
-    "ignore:There is a performance drop.*(coord|simnet)",
-    "error:There is a performance drop.*(conv3d|pool)",
-)
+@pytest.mark.filterwarnings("error:There is a performance drop")
 def test_grad_and_vmap(name):
     assert_transforms_agree_with_loops(name, lambda function: function)
 
 
 @pytest.mark.sweep
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.filterwarnings("error:There is a performance drop")
 @every_op
 def test_grad_and_vmap_compiled(name):
     assert_transforms_agree_with_loops(
         name, lambda one: torch.compile(one, backend="aot_eager", fullgraph=True, dynamic=False)
     )
+
+
+@pytest.mark.parametrize("name", FIRST)
+@pytest.mark.parametrize("count", [3, 0])
+def test_vmap_over_inputs_is_one_call_that_can_be_trained_through(name, count):
+    layer, input = layer_and_input(name)
+    inputs = torch.randn(count, *input.shape, dtype=input.dtype, device=DEVICE)
+    with torch.no_grad(), mock.patch.object(dispatch, "resolve", wraps=dispatch.resolve) as resolve:
+        layer(input)
+        calls = resolve.call_count
+        torch.vmap(layer)(inputs)
+    assert resolve.call_count == 2 * calls
+    if count:
+        expected = results_of(lambda many: torch.stack([layer(one) for one in many]), layer, inputs)
+        assert_close(results_of(torch.vmap(layer), layer, inputs), expected)
+
+
+@pytest.mark.parametrize("samples", [(), (3,)], ids=["shared", "per-sample"])
+@pytest.mark.parametrize("dims", [(0, None), (None, 0), (0, 0)], ids=str)
+def test_vmap_with_an_extent(samples, dims):
+    weight = torch.randn(4, 4, 2, dtype=torch.float64, device=DEVICE)
+    many = weight.new_empty(2, 3, 2, 5).normal_(), weight.new_empty(2, *samples, 1, 2).normal_()
+
+    def run(input, extent):
+        convolve = functools.partial(voxkern.coord_conv1d, input, radius=True, extent=extent)
+        gradient = torch.func.grad(lambda weight: convolve(weight).sin().sum())
+        return voxkern.add_coords(input, extent=extent), convolve(weight), gradient(weight)
+
+    found = torch.vmap(run, dims)(
+        *(one[0] if dim is None else one for one, dim in zip(many, dims, strict=True))
+    )
+    for at in range(2):
+        own = (one[0 if dim is None else at] for one, dim in zip(many, dims, strict=True))
+        assert_close([one[at] for one in found], list(run(*own)))
 
 
 def test_nested_vmap_and_a_mapped_gradient_of_the_input_alone():

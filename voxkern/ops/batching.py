@@ -1,4 +1,4 @@
-"""`torch.vmap` rules that make one call. The other ops are left to torch, which loops."""
+"""`torch.vmap` rules. Each makes one call where the mapped dim can join an axis of the op, and else loops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.ops import conv_library, pool_library
+from voxkern.ops import conv_library, coords_library, pool_library, simnets_library
 
 _Dims = Sequence[int | None]
 
@@ -25,6 +25,13 @@ def _parted(tensor: Tensor, count: int, axis: int, size: int | None = None) -> t
     if tensor.dim() == 1 and tensor.shape[0] == 0:
         return tensor, None
     return tensor.unflatten(axis, (count, tensor.shape[axis] // count if size is None else size)), axis
+
+
+def _by_sample(found: Tensor | Sequence[Tensor], count: int, batch: int) -> Any:
+    """The results of a call in which the mapped dim joined the batch."""
+    if isinstance(found, Tensor):
+        return _parted(found, count, 0, batch)
+    return tuple(zip(*(_parted(result, count, 0, batch) for result in found), strict=True))
 
 
 def _batch_of(tensor: Tensor, dim: int | None) -> int:
@@ -69,9 +76,48 @@ def _pool(op: Any, tensors: int, info: Any, dims: _Dims, *arguments: Any) -> Any
     if op in (pool_library.max_backward_op, pool_library.avg_backward_op):
         rest[0] = [count * batch, *rest[0][1:]]  # the input's shape
     found = op(*(_joined(arguments[index], dims[index], count, 0) for index in range(tensors)), *rest)
-    if isinstance(found, Tensor):
-        return _parted(found, count, 0, batch)
-    return tuple(zip(*(_parted(result, count, 0, batch) for result in found), strict=True))
+    return _by_sample(found, count, batch)
+
+
+def _coords(op: Any, tensors: int, info: Any, dims: _Dims, *arguments: Any) -> Any:
+    """The input comes first and the extent last, with any parameters between them."""
+    input, *parameters, extent = arguments[:tensors]
+    if any(dim is not None for dim in dims[1 : tensors - 1]):
+        return _looped(op, tensors, info, dims, *arguments)
+    count, batch, extent_dim = info.batch_size, _batch_of(input, dims[0]), dims[tensors - 1]
+    if extent is not None and (extent_dim is not None or extent.shape[0] != 1):
+        extent = _leading(extent, extent_dim, count).expand(count, batch, -1, -1).flatten(0, 1)
+    found = op(_joined(input, dims[0], count, 0), *parameters, extent, *arguments[tensors:])
+    return _by_sample(found, count, batch)
+
+
+def _coordinate_gradient(op: Any, tensors: int, info: Any, dims: _Dims, *arguments: Any) -> Any:
+    """Each filter's is apart from the others'."""
+    if dims[1] is not None or info.batch_size == 0:
+        return _looped(op, tensors, info, dims, *arguments)
+    return _parted(op(_joined(arguments[0], dims[0], info.batch_size, 1), *arguments[1:]), info.batch_size, 0)
+
+
+def _simnet(op: Any, tensors: int, info: Any, dims: _Dims, *arguments: Any) -> Any:
+    """Statistics are in a back end's own order, so a call that keeps any cannot be parted by sample."""
+    if dims[1] is not None or dims[2] is not None or simnets_library.Settings(*arguments[3:]).planes:
+        return _looped(op, tensors, info, dims, *arguments)
+    count, batch = info.batch_size, _batch_of(arguments[0], dims[0])
+    return _by_sample(op(_joined(arguments[0], dims[0], count, 0), *arguments[1:]), count, batch)
+
+
+def _looped(op: Any, tensors: int, info: Any, dims: _Dims, *arguments: Any) -> Any:
+    """As torch would, but for its warning that a rule is missing."""
+    if info.batch_size == 0:
+        raise NotImplementedError(f"vmap must not be empty where it calls {op} in a loop")
+    operands = list(zip(arguments[:tensors], dims, strict=False))
+    found = [
+        op(*(one if dim is None else one.select(dim, at) for one, dim in operands), *arguments[tensors:])
+        for at in range(info.batch_size)
+    ]
+    if isinstance(found[0], Tensor):
+        return torch.stack(found), 0
+    return tuple(map(torch.stack, zip(*found, strict=True))), (0,) * len(found[0])
 
 
 def _register(op: Any, rule: Any, tensors: int) -> None:
@@ -86,4 +132,9 @@ _register(pool_library.max_op, _pool, 1)
 _register(pool_library.max_backward_op, _pool, 2)
 _register(pool_library.avg_op, _pool, 1)
 _register(pool_library.avg_backward_op, _pool, 1)
+_register(coords_library.add_op, _coords, 2)
+_register(coords_library.conv_op, _coords, 4)
+_register(coords_library.gradient_op, _coordinate_gradient, 2)
+_register(simnets_library.forward_op, _simnet, 3)
+_register(simnets_library.backward_op, _looped, 9)
 torch.library.register_vmap(conv_library.backward_op, _conv_gradients, lib=conv_library.library)
