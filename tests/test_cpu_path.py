@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
 
 from tests.harness import FORMATS, Case, Transposed, assert_accurate, short_id
 from voxkern.workloads.conv import all_passes
@@ -37,6 +38,23 @@ def test_one_sample_with_few_channels_takes_onednn(case, dtype, memory_format):
 def test_a_channels_last_head_is_matrix_products():
     head = Case((2, 32, 8, 9, 10), 3, (1, 1, 1), padding=((0, 0),) * 3)
     assert not torchs_kernels(head, torch.float32, FORMATS[1]) & {"convolution", "convolution_backward"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((1, 5, 8, 2), 10, (1, 1), (1, 3), ((1, 1), (1, 1)), (1, 3), 5),
+        Case((1, 8, 5, 1), 16, (2, 2), (2, 2), ((3, 3), (3, 3)), (1, 2), 8),
+        Case((1, 8, 5, 1), 16, (2, 3), (1, 3), ((0, 0), (2, 2)), (1, 1), 8),
+        Case((2, 32, 5, 1), 4, (3, 3), (1, 2), ((0, 0), (2, 2)), (1, 1), 2),
+        Case((2, 5, 4, 3), 10, (2, 3), (1, 2), ((0, 0), (0, 0)), (1, 1), 5),
+    ],
+)
+def test_short_axes_that_crash_onednn_or_that_it_gets_wrong(case, dtype):
+    operands = case.operands(dtype, FORMATS[1], "cpu")
+    exact = all_passes(case.in_reference, [operand.double() for operand in operands])
+    assert_close(list(all_passes(case.in_voxkern, operands)), [result.to(dtype) for result in exact])
 
 
 def test_onednn_is_not_forced_on_a_user_who_turned_it_off(monkeypatch):

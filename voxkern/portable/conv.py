@@ -106,11 +106,19 @@ def _plan(geometry: ConvGeometry) -> _Plan:
 
 def _implicit_padding(axis: Axis, mode: str, transposed: bool) -> tuple[int, int]:
     """What torch's convolution does without a copy: equal zeros on both sides, less an output padding."""
+    if _reads_only_padding(axis):  # oneDNN can crash on that
+        return 0, 0
     if transposed:
         fits = 0 <= axis.before - axis.after < max(axis.stride, axis.dilation)
         return (axis.before, axis.after) if fits else (0, 0)
     both = min(axis.before, axis.after) if mode == "zeros" else 0
     return both, both
+
+
+def _reads_only_padding(axis: Axis) -> bool:
+    starts = range(-axis.before, axis.output_size * axis.stride - axis.before, axis.stride)
+    taps = range(0, axis.span, axis.dilation)
+    return not any(0 <= start + tap < axis.size for start in starts for tap in taps)
 
 
 def _prepared(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:

@@ -38,6 +38,8 @@ def should_widen(weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
     """Without instructions for it, half precision is slow, and torch's own loops keep their sums in it."""
     if not weight.is_cpu or weight.element_size() > 2:
         return False
+    if any(axis.span > axis.size or axis.output_size == 1 < axis.stride for axis in geometry.axes):
+        return True  # oneDNN's bfloat16 is wrong on some axes this short
     flags = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
     if not any(torch.cpu.get_capabilities().get(flag) for flag in flags):
         return True
