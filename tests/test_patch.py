@@ -242,6 +242,20 @@ def test_a_patched_model_compiles_exports_and_traces():
     assert_close(torch.fx.symbolic_trace(model)(input), expected[0])
 
 
+def test_repeated_blocks_share_their_compiled_code():
+    torch.compiler.reset()
+    blocks, input, graphs = nn.ModuleList(network() for _ in range(3)), volume(), []
+    expected = [block(input) for block in blocks]
+    voxkern.patch(blocks)
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    def run(block):
+        return block(input)
+
+    assert_close([run(block) for block in blocks], expected)
+    assert len(graphs) == 1
+
+
 def test_only_a_module_can_be_patched():
     for function in voxkern.patch, voxkern.unpatch:
         with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, but got OrderedDict"):

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -225,6 +226,14 @@ def test_a_hook_on_the_inner_layer_still_sees_its_padded_input(name):
     layer.conv.register_forward_pre_hook(lambda _, inputs: frames.append(inputs[0].shape[2]))
     layer(torch.randn(1, 2, 3, 4, 4))
     assert frames == [5]
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_a_patched_causal_layer_keeps_its_parameters_names(name):
+    layer = video_class(name)(2, 2, 3)
+    expected = list(inspect.signature(layer.forward).parameters)
+    assert "causal_conv3d" in voxkern.patch(layer).patched[""]
+    assert list(inspect.signature(layer.forward).parameters) == expected
 
 
 @pytest.mark.parametrize("name", CAUSAL)

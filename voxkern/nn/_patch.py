@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from voxkern.nn import _routes, _video_layers
-from voxkern.nn._routes import Route
+from voxkern.nn._routes import route_of
 
 _KINDS: list[tuple[tuple[type[nn.Module], ...], str]] = [
     ((nn.Conv1d, nn.Conv2d, nn.Conv3d), "conv"),
@@ -67,12 +67,13 @@ def unpatch(model: nn.Module) -> None:
     _check_is_module(model)
     for layer in model.modules():
         for name, value in list(vars(layer).items()):
-            if not isinstance(value, Route):
+            route = route_of(value)
+            if route is None:
                 continue
-            if name == _routes.METHODS[value.kind]:
+            if name == _routes.METHODS[route.kind]:
                 delattr(layer, name)
             else:  # something that wrapped the method since, such as an offloading hook, keeps it here
-                setattr(layer, name, value.original)
+                setattr(layer, name, route.original)
 
 
 def _check_is_module(model: object) -> None:
@@ -90,7 +91,7 @@ def _is_shadowed(layer: nn.Module, method: str) -> bool:
     own = vars(layer).get(method)
     # Removing an offloading hook leaves the class's own method here.
     is_the_classes = getattr(own, "__func__", None) is getattr(type(layer), method)
-    return not (own is None or isinstance(own, Route) or is_the_classes)
+    return not (own is None or route_of(own) or is_the_classes)
 
 
 def _why_not(layer: nn.Module, kind: str | None, base: type[nn.Module]) -> str | None:

@@ -1,8 +1,8 @@
 """What a patched layer runs in place of one of its methods."""
 
-import inspect
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +16,11 @@ from voxkern.ops.tensors import kernels_could_take
 
 
 class Route:
-    """Pickled models name this class and its `kind`s, so neither may be renamed or moved."""
+    """A layer's method is shadowed by the one here that `kind` names.
+
+    It is a bound method because `torch.compile` would compile again for each callable object, and it has the
+    layer's signature because `torch.export` reads that. Pickled models hold these names: keep them.
+    """
 
     def __init__(self, layer: nn.Module, kind: str) -> None:
         # A cycle would keep a deleted model's memory until the collector ran.
@@ -25,33 +29,53 @@ class Route:
     def __reduce__(self) -> tuple[Any, ...]:
         return Route, (self._layer(), self.kind)
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
+    def __call__(self, *arguments: Any) -> Any:
         layer = self._layer()
         if layer is None:
             raise RuntimeError(
                 "the layer that this method was patched on is gone: keep it, or patch its copy"
             )
-        result = _FUNCTIONS[self.kind](layer, *arguments, **named)
-        return self.original(*arguments, **named) if result is None else result
-
-    @property
-    def __code__(self) -> Any:
-        """This and the signature are what `torch.export` reads of a model's `forward`."""
-        return self.original.__code__
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.original)
+        result = _FUNCTIONS[self.kind](layer, *arguments)
+        return self.original(*arguments) if result is None else result
 
     @property
     def original(self) -> Any:
         layer = self._layer()
         return getattr(type(layer), METHODS[self.kind]).__get__(layer)
 
+    def conv(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        return self(input, weight, bias)
+
+    def conv_transpose(self, input: Tensor, output_size: Any = None) -> Any:
+        return self(input, output_size)
+
+    def max_pool(self, input: Tensor) -> Any:
+        return self(input)
+
+    def avg_pool(self, input: Tensor) -> Any:
+        return self(input)
+
+    def wan(self, x: Tensor, cache_x: Tensor | None = None) -> Any:
+        return self(x, cache_x)
+
+    def hunyuan_video(self, hidden_states: Tensor) -> Any:
+        return self(hidden_states)
+
+    def cogvideox(self, inputs: Tensor, conv_cache: Tensor | None = None) -> Any:
+        return self(inputs, conv_cache)
+
+    def replicate(self) -> Any:
+        return self()
+
 
 def attach(layer: nn.Module, kind: str) -> None:
     for one in kind, "replicate":
-        vars(layer)[METHODS[one]] = Route(layer, one)
+        vars(layer)[METHODS[one]] = getattr(Route(layer, one), one)
+
+
+def route_of(attribute: object) -> Route | None:
+    owner = attribute.__self__ if isinstance(attribute, MethodType) else None
+    return owner if isinstance(owner, Route) else None
 
 
 def rank_of(layer: nn.Module) -> int:
@@ -77,7 +101,7 @@ def _conv(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return conv(rank_of(layer), input, weight, bias, *window)
 
 
-def _conv_transpose(layer: Any, input: Tensor, output_size: Any = None) -> Tensor | None:
+def _conv_transpose(layer: Any, input: Tensor, output_size: Any) -> Tensor | None:
     # Reading `weight` would run its parametrisation once more, which may have state.
     if not kernels_could_take(input, layer._parameters.get("weight", input)):
         return None
@@ -96,8 +120,8 @@ def _replicate(layer: nn.Module) -> nn.Module:
     """`DataParallel` makes shallow copies, whose routes must lead to their own parameters."""
     replica = type(layer)._replicate_for_data_parallel(layer)
     for name, value in vars(layer).items():
-        if isinstance(value, Route):
-            vars(replica)[name] = Route(replica, value.kind)
+        if route := route_of(value):
+            vars(replica)[name] = getattr(Route(replica, route.kind), route.kind)
     return replica  # type: ignore[no-any-return]
 
 

@@ -87,7 +87,7 @@ def _causal(
     return output
 
 
-def wan(layer: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor | None:
+def wan(layer: Any, x: Tensor, cache_x: Tensor | None) -> Tensor | None:
     if layer.padding != (0, 0, 0):
         return None
     cache = cache_x.to(x.device) if cache_x is not None and layer._padding[4] > 0 else None
@@ -101,9 +101,7 @@ def hunyuan_video(layer: Any, hidden_states: Tensor) -> Tensor | None:
     return _causal(layer.conv, hidden_states, layer.time_causal_padding, None, mode, mode)
 
 
-def cogvideox(
-    layer: Any, inputs: Tensor, conv_cache: Tensor | None = None
-) -> tuple[Tensor, Tensor | None] | None:
+def cogvideox(layer: Any, inputs: Tensor, conv_cache: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
     conv, kept = layer.conv, layer.time_kernel_size - 1
     if not _may_be_bypassed(conv) or conv.padding[0] != 0:
         return None
