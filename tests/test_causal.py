@@ -1,5 +1,6 @@
 """`causal_conv3d`: whole clips, chunks, the cache and its gradients."""
 
+import io
 import weakref
 from dataclasses import replace
 
@@ -8,8 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd.functional import jacobian
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import voxkern
 from tests.harness import (
@@ -214,6 +217,36 @@ def test_a_compiled_module_streams():
         output, cache = compiled(chunk, cache, return_cache=True)
         outputs.append(output)
     assert_close(torch.cat(outputs, 2), module(clip))
+
+
+def test_a_cache_can_be_stored_and_exported():
+    module, (first, second) = voxkern.nn.CausalConv3d(2, 2, 3, (2, 1, 1)), torch.randn(2, 1, 2, 3, 4, 4)
+    cache = module(first, return_cache=True)[1].detach()
+    torch.save(cache, stored := io.BytesIO())
+    assert_close(module(second, torch.load(io.BytesIO(stored.getvalue()))), module(second, cache))
+
+    torch.export.save(torch.export.export(module, (first, None, True)), program := io.BytesIO())
+    _, exported_cache = torch.export.load(program).module()(first, None, True)
+    assert_close(module(second, exported_cache), module(second, cache))
+
+
+@pytest.mark.parametrize("frames", [1, 4])
+def test_a_vectorised_jacobian_through_a_cache(frames):
+    weight = torch.randn(2, 1, 3, 1, 1)
+    inputs = torch.randn(1, 1, frames, 1, 2), torch.randn(1, 1, 2, 1, 2)
+
+    def run(input, earlier):
+        output, cache = voxkern.causal_conv3d(input, weight, cache=earlier, return_cache=True)
+        return output, cache.frames
+
+    assert_close(jacobian(run, inputs, vectorize=True), jacobian(run, inputs))
+
+
+def test_gradients_cross_checkpointed_chunks():
+    module, clip = voxkern.nn.CausalConv3d(2, 2, 3), torch.randn(1, 2, 4, 3, 3, requires_grad=True)
+    _, cache = checkpoint(module, clip[:, :, :2], None, True, use_reentrant=False)
+    last = checkpoint(module, clip[:, :, 2:], cache, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(output.sum(), clip) for output in (last, module(clip)[:, :, 2:])))
 
 
 def test_the_module_loads_a_plain_convolutions_weights():

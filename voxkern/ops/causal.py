@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry.arguments import Padding, PerAxis
@@ -25,6 +26,10 @@ class CausalCache(NamedTuple):
         """Stop gradients from reaching the earlier chunks."""
         return self._replace(frames=self.frames.detach())
 
+
+# Exported programs and stored caches hold the class's name, so it may not be renamed or moved.
+pytree._register_namedtuple(CausalCache, serialized_type_name="voxkern.CausalCache")
+torch.serialization.add_safe_globals([CausalCache])
 
 Cache: TypeAlias = Tensor | CausalCache | None
 

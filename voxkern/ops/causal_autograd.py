@@ -52,7 +52,7 @@ def vjp(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         frames = torch.sym_min(ceil_div(start, time.stride), grad_output.shape[2])  # that see the history
         early = _with_time_padding(settings, time.before, (frames - 1) * time.stride + time.span - start)
         wanted = [needs_history, needs_weight, False]
-        found = conv_autograd.gradients(grad_output[:, :, :frames], history, weight, wanted, early)
+        found = conv_autograd.gradients(grad_output.narrow(2, 0, frames), history, weight, wanted, early)
         d_history = found[0] if needs_history else None
         d_weight = None if d_weight is None else d_weight + found[1]
     return d_input, d_weight, d_bias, d_history
