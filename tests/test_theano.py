@@ -116,6 +116,16 @@ def test_the_band_is_differentiable_to_any_order(i0, i1):
         assert gradgradcheck(op, leaves)
 
 
+@pytest.mark.parametrize("shape", [(1, 3), (4, 1)], ids=str)
+def test_the_gradient_of_an_expanded_table(shape):
+    expanded = randn(*shape).requires_grad_().expand(4, 3)
+    found, expected = (
+        torch.autograd.grad(theano.diagonal_subtensor(x, 0, 1).sum(), x)
+        for x in (expanded, expanded.contiguous())
+    )
+    assert torch.equal(*found, *expected)
+
+
 def test_the_band_is_a_view_wherever_torch_has_the_strides():
     x = torch.arange(12.0).view(4, 3)
     assert theano.diagonal_subtensor(x, 0, 1).tolist() == [[6, 4, 2], [9, 7, 5]]
@@ -150,6 +160,7 @@ IMAGES, FILTERS = torch.zeros(1, 2, 4, 4), torch.zeros(3, 2, 2, 2)
         (lambda: theano.diagonal_subtensor(IMAGES, 1, 2), "nor longer than axis i0=1"),
         (lambda: theano.diagonal_subtensor(IMAGES, 3, -1), "two different axes"),
         (lambda: theano.inc_diagonal_subtensor(IMAGES, 2, 1, torch.ones(3)), "amt must broadcast"),
+        (lambda: theano.conv3d(torch.ones(1, 3, 2, 4, 4), torch.ones(1, 3, 1, 1, 1)), r"\(1, 3, 1, 1, 1\)"),
         (lambda: theano.get_conv_output_shape((1, 1, 2, 2), (1, 1, 5, 1), "valid", (1, 1)), "must fit"),
         (lambda: voxkern.conv_output_shape((1, 1, 2, 2, 2), (1, 1, 1)), "with as many"),
     ],

@@ -12,10 +12,10 @@ def diagonal_subtensor(x: Tensor, i0: int, i1: int) -> Tensor:
     """Axis `i0` shrinks by one less than the size K of axis `i1`, and entry (r, k) is x's (r + K - 1 - k, k).
 
     It is a view if `x.stride(i1) >= x.stride(i0)`. Otherwise the view would need a negative stride, which
-    torch lacks, so it is a copy.
+    torch lacks, so it is a copy, as it is of an expanded tensor.
     """
     i0, i1, shape = _checked(x, i0, i1)
-    if torch.compiler.is_compiling() or x.stride(i1) < x.stride(i0):
+    if torch.compiler.is_compiling() or x.stride(i1) < x.stride(i0) or _may_overlap(x):
         return x.gather(i0, _rows(shape, i0, i1, x.device))
     strides = list(x.stride())
     strides[i1] -= strides[i0]
@@ -25,6 +25,8 @@ def diagonal_subtensor(x: Tensor, i0: int, i1: int) -> Tensor:
 def inc_diagonal_subtensor(x: Tensor, i0: int, i1: int, amt: Tensor | float) -> Tensor:
     """A copy of `x` with `amt`, which may broadcast, added to its `diagonal_subtensor`."""
     i0, i1, shape = _checked(x, i0, i1)
+    if not isinstance(amt, (Tensor, int, float, complex)):
+        raise TypeError(f"amt must be a Tensor or a number, but got {type(amt).__name__}")
     dtype = torch.result_type(x, amt)
     amount = torch.as_tensor(amt, dtype=dtype, device=x.device)
     if amount.dim() > x.dim() or any(
@@ -47,6 +49,16 @@ def _checked(x: Tensor, i0: int, i1: int) -> tuple[int, int, list[int]]:
         )
     shape[i0] -= shape[i1] - 1
     return i0, i1, shape
+
+
+def _may_overlap(x: Tensor) -> bool:
+    """`as_strided` would share a gradient out among the entries that have one address."""
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def _rows(shape: list[int], i0: int, i1: int, device: torch.device) -> Tensor:

@@ -37,6 +37,11 @@ def conv3d(
     """
     _check_shape("signals", signals, signals_shape, "N, T, C, H, W")
     _check_shape("filters", filters, filters_shape, "F, kT, C, kH, kW")
+    if filters.shape[2] != signals.shape[2]:
+        raise ArgumentError(
+            f"signals and filters must have the same channels, on axis 2, but their shapes are "
+            f"{tuple(signals.shape)} and {tuple(filters.shape)}"
+        )
     weight = filters.transpose(1, 2).flip(2, 3, 4)
     padding = _padding(border_mode, signals.transpose(1, 2).shape, weight.shape, 1, 1)
     return conv(3, signals, weight, None, 1, padding, 1, 1, "zeros", "NTCHW", "THW")
