@@ -142,6 +142,13 @@ def test_output_size(output_size):
     assert_close(ours(input, output_size), theirs(input, output_size))
 
 
+def test_an_output_size_where_the_least_would_be_empty():
+    ours, theirs = (at.ConvTranspose2d(4, 4, 2, 2, 1) for at in (voxkern.nn, torch.nn))
+    ours.load_state_dict(theirs.state_dict())
+    input = torch.randn(1, 4, 1, 5)
+    assert_close(ours(input, [1, 9]), theirs(input, [1, 9]))
+
+
 @pytest.mark.parametrize(
     ("output_size", "message"), [((7, 8), r"from \[5, 7\] to \[6, 8\]"), ((4, 8), "from"), ((5,), "2 or 4")]
 )

@@ -129,6 +129,16 @@ def test_output_size_follows_the_names(output_size):
     assert module(torch.randn(2, 3, 2, 4), output_size).shape == (2, 6, 3, 7)
 
 
+def test_errors_name_the_axis():
+    input, names = torch.ones(1, 2, 1, 9), {"layout": "NHCW", "spatial": "WH"}
+    with pytest.raises(ValueError, match="on spatial axis H it spans 3"):
+        voxkern.conv2d(input, torch.ones(1, 1, 3, 3), **names)
+    with pytest.raises(ValueError, match="on spatial axis H it spans 3"):
+        voxkern.max_pool2d(input, 3, **names)
+    with pytest.raises(ValueError, match=r"from \[18, 4\] to \[19, 5\] here, in the order 'WH'"):
+        voxkern.nn.ConvTranspose2d(1, 1, 2, 2, **names)(input, (4, 18))
+
+
 MODULES = {
     "Conv3d": (2, 3, KERNEL, STRIDE, PADDING),
     "ConvTranspose3d": (2, 3, KERNEL, STRIDE, PADDING),

@@ -78,6 +78,12 @@ def test_torch_unpools_with_the_indices(back_end):
     assert_close(F.max_unpool2d(*found, 2), F.max_unpool2d(*F.max_pool2d(input, 2, return_indices=True), 2))
 
 
+@pytest.mark.parametrize("flag", [None, 0, 1])
+def test_return_indices_is_any_truth_value_as_in_torch(flag):
+    input = sample(2)
+    assert_close(*(at.max_pool2d(input, 2, return_indices=flag) for at in (voxkern, F)))
+
+
 def test_what_is_saved_for_the_backward_pass():
     saved, input = [], sample(2).requires_grad_()
     with kernels(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda nothing: nothing):
@@ -113,7 +119,6 @@ def test_autocast_gives_torch_s_dtype(kind, rank, dtype):
         ({"padding": ((2, 0), 0)}, RuntimeError, "less than the window on each side"),
         ({"padding": "half"}, ValueError, "padding must be numbers or one of"),
         ({"ceil_mode": 1}, TypeError, "ceil_mode must be a bool"),
-        ({"return_indices": None}, TypeError, "return_indices must be a bool"),
         ({"dilation": 5, "padding": 1}, RuntimeError, "steps over all 4"),
         ({"divisor_override": 0}, RuntimeError, "divisor_override must not be 0"),
         ({"divisor_override": 1.5}, TypeError, "divisor_override must be made of ints"),

@@ -16,6 +16,10 @@ class NamedAxes(NamedTuple):
     def ends_with_channels(self) -> bool:
         return self.layout is not None and self.layout[-1] == "C"
 
+    def label(self, index: int) -> str:
+        """What an error calls a spatial axis."""
+        return f"spatial axis {index if self.spatial is None else self.spatial[index]}"
+
     def in_order(self, name: str, value: Any) -> Any:
         """A per-axis argument, with a dict by letter turned into a tuple."""
         if not isinstance(value, Mapping):

@@ -93,7 +93,7 @@ def conv_geometry(
     _check_channels(input_shape[1], weight_shape, groups)
     axes = tuple(arguments.padded(axis, pairs, index) for index, axis in enumerate(bare))
     for index, axis in enumerate(axes):
-        check_axis(axis, index, padding_mode)
+        check_axis(axis, names.label(index), padding_mode)
     return ConvGeometry(
         input_shape[0], groups, weight_shape[1], weight_shape[0] // groups, axes, padding_mode
     )
@@ -120,11 +120,12 @@ def transposed_geometry(
         )
     axes = []
     for index, (axis, extra) in enumerate(zip(bare, extras, strict=True)):
-        _check_not_empty(axis, index)
+        label = names.label(index)
+        _check_not_empty(axis, label)
         if extra >= max(axis.stride, axis.dilation):
             raise ArgumentError(
-                f"output_padding must be smaller than either stride or dilation, but on spatial axis "
-                f"{index} it is {extra}, and they are {axis.stride} and {axis.dilation}"
+                f"output_padding must be smaller than either stride or dilation, but on {label} "
+                f"it is {extra}, and they are {axis.stride} and {axis.dilation}"
             )
         if pairs == "same":
             before = max(axis.span - axis.stride, 0) // 2
@@ -134,7 +135,7 @@ def transposed_geometry(
         axes.append(axis.with_padding(before, after - extra).with_outputs(axis.size))
         if axes[index].size < 1:
             raise ArgumentError(
-                f"padding must leave some output, but on spatial axis {index} it cuts {(before, after)} from "
+                f"padding must leave some output, but on {label} it cuts {(before, after)} from "
                 f"{axes[index].size + before + after}"
             )
     channels = weight_shape[1], weight_shape[0] // groups
@@ -154,6 +155,7 @@ def causal_geometry(
     """Of one window in time, with no padding there. `padding` is that of H and W."""
     check_time_padding_mode(time_padding_mode)
     pairs = parse_plane_padding(padding)
+    stride = arguments.per_axis("stride", stride, 3)
     span = max(weight_shape[2] - 1, 0) * arguments.per_axis("dilation", dilation, 3)[0] + 1
     shape = (*input_shape[:2], span, *input_shape[3:])
     whole = pairs if isinstance(pairs, str) else ((0, 0), *pairs)
@@ -209,16 +211,16 @@ def _check_channels(channels: int, weight_shape: Sequence[int], groups: int) -> 
         )
 
 
-def _check_not_empty(axis: Axis, index: int) -> None:
+def _check_not_empty(axis: Axis, label: str) -> None:
     if axis.size == 0:
-        raise ArgumentError(f"input may be empty only in its batch, but spatial axis {index} has size 0")
+        raise ArgumentError(f"input may be empty only in its batch, but {label} has size 0")
 
 
-def check_axis(axis: Axis, index: int, padding_mode: str) -> None:
-    _check_not_empty(axis, index)
+def check_axis(axis: Axis, label: str, padding_mode: str) -> None:
+    _check_not_empty(axis, label)
     if axis.span > axis.padded_size:
         raise ArgumentError(
-            f"the kernel must fit in the padded input, but on spatial axis {index} it spans {axis.span} "
+            f"the kernel must fit in the padded input, but on {label} it spans {axis.span} "
             f"(size {axis.taps}, dilation {axis.dilation}) and input has {axis.size}, "
             f"with padding {(axis.before, axis.after)}"
         )
@@ -226,6 +228,6 @@ def check_axis(axis: Axis, index: int, padding_mode: str) -> None:
         most = axis.size - 1 if padding_mode == "reflect" else axis.size
         if axis.before > most or axis.after > most:
             raise ArgumentError(
-                f"padding must be at most {most} with padding_mode={padding_mode!r} on spatial axis {index}, "
+                f"padding must be at most {most} with padding_mode={padding_mode!r} on {label}, "
                 f"of size {axis.size}, but got {(axis.before, axis.after)}"
             )

@@ -76,8 +76,8 @@ def pool_geometry(
     strides = arguments.per_axis("stride", names.in_order("stride", stride), rank)
     dilations = arguments.per_axis("dilation", names.in_order("dilation", dilation), rank)
     pairs = arguments.parse_padding(names.in_order("padding", padding), rank)
-    check_flag("ceil_mode", ceil_mode)
-    check_flag("count_include_pad", count_include_pad)
+    _check_flag("ceil_mode", ceil_mode)
+    _check_flag("count_include_pad", count_include_pad)
     if any(size == 0 for size in input_shape[1:]):
         raise ArgumentError(f"input may be empty only in its batch, but has shape {tuple(input_shape)}")
 
@@ -85,7 +85,7 @@ def pool_geometry(
     for index in range(rank):
         bare = Axis(input_shape[2 + index], kernel[index], strides[index], dilations[index], 0, 0)
         if not isinstance(pairs, str):
-            _check_padding(*pairs[index], bare, index)
+            _check_padding(*pairs[index], bare, names.label(index))
         axes.append(arguments.padded(bare, pairs, index))
     # "same" fixes the size of the output.
     rounds_up = ceil_mode and pairs != "same"
@@ -93,11 +93,11 @@ def pool_geometry(
         input_shape[0], input_shape[1], tuple(axes), rounds_up, count_include_pad, _divisor(divisor_override)
     )
     for index, covered in enumerate(geometry.covered_axes):
-        _check_windows(axes[index], covered, index)
+        _check_windows(axes[index], covered, names.label(index))
     return geometry
 
 
-def check_flag(name: str, value: object) -> None:
+def _check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be a bool, but got {value!r}")
 
@@ -113,19 +113,19 @@ def _divisor(value: int | None) -> int | None:
     return divisor
 
 
-def _check_padding(before: int, after: int, axis: Axis, index: int) -> None:
+def _check_padding(before: int, after: int, axis: Axis, label: str) -> None:
     # For equal sides this is torch's rule: at most half of the window.
     if before + after > axis.span or before >= axis.span or after >= axis.span:
         raise ArgumentError(
             f"padding must be less than the window on each side, and no more than it on both together, but "
-            f"on spatial axis {index} it is {(before, after)} and the window spans {axis.span}"
+            f"on {label} it is {(before, after)} and the window spans {axis.span}"
         )
 
 
-def _check_windows(axis: Axis, covered: Axis, index: int) -> None:
+def _check_windows(axis: Axis, covered: Axis, label: str) -> None:
     if covered.span > covered.padded_size:
         raise ArgumentError(
-            f"the window must fit in the padded input, but on spatial axis {index} it spans {axis.span} "
+            f"the window must fit in the padded input, but on {label} it spans {axis.span} "
             f"(size {axis.taps}, dilation {axis.dilation}) and input has {axis.size}, "
             f"with padding {(axis.before, axis.after)}"
         )
@@ -133,6 +133,6 @@ def _check_windows(axis: Axis, covered: Axis, index: int) -> None:
         starts = [output * axis.stride - axis.before for output in range(covered.output_size)]
         if any(start % axis.dilation >= axis.size for start in starts):
             raise ArgumentError(
-                f"every window must hold an entry of the input, but on spatial axis {index} a dilation of "
+                f"every window must hold an entry of the input, but on {label} a dilation of "
                 f"{axis.dilation} steps over all {axis.size} of them"
             )

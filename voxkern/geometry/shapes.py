@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding
+from voxkern.geometry.axes import STANDARD_AXES
 from voxkern.geometry.conv import check_axis
 from voxkern.geometry.window import Axis
 
@@ -29,7 +30,7 @@ def conv_output_shape(
     for index, bare in enumerate(axes):
         axis = bare and arguments.padded(bare, pairs, index)
         if axis is not None:
-            check_axis(axis, index, "zeros")
+            check_axis(axis, STANDARD_AXES.label(index), "zeros")
         sizes.append(axis and axis.output_size)
     return *input_shape[: -len(axes) - 1], weight_shape[0], *sizes
 

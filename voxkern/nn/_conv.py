@@ -140,14 +140,17 @@ def run_transposed(
             raise ArgumentError(
                 f"output_size must have {rank} or {input.dim()} entries, but got {output_size}"
             )
-        least = transposed_geometry(
-            shape, weight.shape, layer.stride, layer.padding, 0, layer.dilation, layer.groups
-        )
-        extra = [size - axis.size for size, axis in zip(sizes[-rank:], least.axes, strict=True)]
-        if any(not 0 <= more < axis.stride for more, axis in zip(extra, least.axes, strict=True)):
+        # The least size may be empty, so the range is found from the greatest.
+        most = [stride - 1 for stride in arguments.per_axis("stride", layer.stride, rank)]
+        greatest = transposed_geometry(
+            shape, weight.shape, layer.stride, layer.padding, most, layer.dilation, layer.groups, axes
+        ).output_shape[2:]
+        least = [size - more for size, more in zip(greatest, most, strict=True)]
+        extra = [size - low for size, low in zip(sizes[-rank:], least, strict=True)]
+        if any(not 0 <= more <= limit for more, limit in zip(extra, most, strict=True)):
+            order = "" if axes.spatial is None else f", in the order {axes.spatial!r}"
             raise ArgumentError(
-                f"output_size must be from {[axis.size for axis in least.axes]} to "
-                f"{[axis.size + axis.stride - 1 for axis in least.axes]} here, but got {output_size}"
+                f"output_size must be from {least} to {list(greatest)} here{order}, but got {output_size}"
             )
     window = layer.stride, layer.padding, extra, layer.groups, layer.dilation
     return conv_transpose(rank, input, weight, layer.bias, *window, *axes)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
-from voxkern.geometry.pool import check_flag, pool_geometry
+from voxkern.geometry.pool import pool_geometry
 from voxkern.ops import dispatch, tensors, views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.pool_autograd import average, maximum
@@ -160,7 +160,6 @@ def max_pool(
 ) -> Any:
     window = kernel_size, stride, padding, dilation, ceil_mode, True, None
     settings = checked_once(_checked, (input,), (rank, *axes, *window))
-    check_flag("return_indices", return_indices)
     batched = views.batched(input, rank, axes)
     volume = views.as_volume(batched if return_indices else _autocast(batched, rank))
     winners_dtype = None
