@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from tests.harness import FORMATS, Case, Transposed, assert_accurate, short_id
+from voxkern.portable import cpu
 from voxkern.workloads.conv import all_passes
 
 ONE_SAMPLE = Case((1, 8, 8, 10, 12), 8)
@@ -35,9 +36,12 @@ def test_one_sample_with_few_channels_takes_onednn(case, dtype, memory_format):
     assert not any("slow" in name for name in called)
 
 
-def test_a_channels_last_head_is_matrix_products():
-    head = Case((2, 32, 8, 9, 10), 3, (1, 1, 1), padding=((0, 0),) * 3)
-    assert not torchs_kernels(head, torch.float32, FORMATS[1]) & {"convolution", "convolution_backward"}
+def test_a_weight_with_one_input_channel_is_not_copied():
+    weight = torch.empty(8, 1, 2, 3, 4, memory_format=torch.channels_last_3d).normal_()
+    usual = cpu.unambiguous(weight)
+    assert usual.stride() == (24, 24, 12, 4, 1)
+    assert usual.data_ptr() == weight.data_ptr()
+    assert torch.equal(usual, weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=short_id)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import UNIT_AXIS, Axis
-from voxkern.portable import cpu, depthwise, pointwise
+from voxkern.portable import cpu, depthwise
 from voxkern.portable.padding import fold_padding
 
 
@@ -60,8 +60,6 @@ def backward(
 def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
     if cpu.should_sum_taps(input, plan.inner):
         return depthwise.forward(input, weight, bias, plan.inner)
-    if cpu.should_multiply(input, plan.inner):
-        return pointwise.forward(input, weight, bias)
     if cpu.should_force_onednn(input, weight, plan.inner, plan.window):
         stride, padding, dilation, *_, groups = plan.window
         return torch.mkldnn_convolution(input, weight, bias, padding, stride, dilation, groups)
@@ -72,8 +70,6 @@ def _gradients(grad_output: Tensor, input: Tensor, weight: Tensor, wanted: list[
     geometry = plan.inner
     if cpu.should_sum_taps(input, geometry):
         return depthwise.backward(grad_output, input, weight, geometry, wanted)
-    if cpu.should_multiply(input, geometry):
-        return pointwise.backward(grad_output, input, weight, wanted)
     # oneDNN's gradients pad a lone channel to a whole vector.
     if geometry.in_channels > 1 and cpu.should_force_onednn(input, weight, geometry, plan.window):
         grad_output, input, weight = grad_output.to_mkldnn(), input.to_mkldnn(), weight.contiguous()

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import UNIT_AXIS
-from voxkern.portable.formats import new_like
+from voxkern.portable.formats import format_of
 
 _FEWEST_PRODUCTS = 2**20  # below that, setting oneDNN up takes longer than it saves
-_VECTOR_CHANNELS = 16
 
 
 def _torchs_choice(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> str:
@@ -53,24 +51,11 @@ def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
     return input.is_cpu and input.dtype == torch.float64 and is_depthwise
 
 
-def should_multiply(input: Tensor, geometry: ConvGeometry) -> bool:
-    """oneDNN pads the few filters of a 1x1x1 head to a whole vector."""
-    return (
-        geometry.out_channels < _VECTOR_CHANNELS <= geometry.in_channels
-        and input.is_cpu
-        and input.dtype == torch.float32
-        and (geometry.groups, geometry.transposed) == (1, False)
-        and all(axis[1:] == UNIT_AXIS[1:] for axis in geometry.axes)
-        and input.dim() == 5
-        and input.is_contiguous(memory_format=torch.channels_last_3d)
-        and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-    )
-
-
 def unambiguous(weight: Tensor) -> Tensor:
     """With some strides on its unit axes, torch mistakes a weight's format, and raises or is wrong."""
     if not weight.is_cpu or 1 not in weight.shape:
         return weight
     # Its slow_conv2d fails on some that are plainly channels-last too.
-    usual = new_like(weight, weight.shape, weight.dim() == 5 and not weight.is_contiguous())
-    return weight if usual.stride() == weight.stride() else usual.copy_(weight)
+    usual = format_of(weight.dim(), weight.dim() == 5 and not weight.is_contiguous())
+    strides = torch.empty(weight.shape, device="meta", memory_format=usual).stride()
+    return weight.contiguous(memory_format=usual).as_strided(weight.shape, strides)
