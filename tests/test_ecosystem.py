@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import voxkern
@@ -154,6 +154,25 @@ def test_activation_checkpointing(name, reentrant):
     _, *expected = results_of(layer, layer, input)
     checkpoint(layer, input.requires_grad_(), use_reentrant=reentrant).sin().sum().backward()
     assert_close([leaf.grad for leaf in (input, *layer.parameters())], expected)
+
+
+@every_op
+def test_a_checkpoint_that_is_recomputed_on_the_other_back_end_is_right_or_raises(name):
+    layer, input = layer_and_input(name)
+    _, *expected = results_of(layer, layer, input)
+    back_ends = iter([kernels, torch_path])
+
+    def forward(input):
+        with next(back_ends)():
+            return layer(input)
+
+    loss = checkpoint(forward, input.requires_grad_(), use_reentrant=False).sin().sum()
+    try:
+        found = torch.autograd.grad(loss, [input, *layer.parameters()])
+    except CheckpointError:
+        assert name.startswith(("max_pool", "mex", "similarity"))
+    else:
+        assert_close(list(found), expected)
 
 
 @every_op

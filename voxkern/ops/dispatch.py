@@ -71,6 +71,11 @@ def requires_triton(choice: str) -> bool:
     return choice.startswith("triton")
 
 
+def is_surely_portable(choice: str, operand: torch.Tensor) -> bool:
+    """It asks no GPU anything, so it can shape the results of a traced call."""
+    return choice.startswith("torch") or (choice == "auto" and not operand.is_cuda)
+
+
 def current_target() -> Target | None:
     """This thread's stand-in, or else the current GPU if the kernels run on it."""
     if _state.stand_in:

@@ -167,9 +167,7 @@ def max_pool(
         winners_dtype = torch.int64
     elif is_transformed() or (torch.is_grad_enabled() and input.requires_grad):
         # torch's pooling works in indices, and converting them would make it slower.
-        is_portable = settings.backend.startswith("torch") or (
-            settings.backend == "auto" and not input.is_cuda
-        )
+        is_portable = dispatch.is_surely_portable(settings.backend, input)
         winners_dtype = torch.int64 if is_portable else tap_dtype(math.prod(settings.kernel))
     output, winners = maximum(volume, winners_dtype, settings)
     output = _like_input(output, input, rank, axes)

@@ -76,7 +76,8 @@ def _new_results(input: Tensor, anchors: Tensor, gains: Tensor, *rest: Any) -> t
     settings = Settings(*rest)
     geometry = settings.geometry(input, anchors)
     output = new_like(input, geometry.output_shape, settings.channels_last)
-    return output, *new_statistics(output, geometry, settings.formula, settings.planes)
+    is_portable = dispatch.is_surely_portable(settings.backend, input)
+    return output, *new_statistics(output, geometry, settings.formula, settings.planes, is_portable)
 
 
 def _new_gradients(grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:

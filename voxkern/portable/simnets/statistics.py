@@ -40,11 +40,15 @@ def kept_planes(geometry: PatchGeometry, formula: Formula, wanted: Sequence[bool
     return 2 if formula.name in ("logsumexp", "max") else int(formula.factorises(geometry))
 
 
-def new_statistics(output: Tensor, geometry: PatchGeometry, formula: Formula, planes: int) -> Statistics:
+def new_statistics(
+    output: Tensor, geometry: PatchGeometry, formula: Formula, planes: int, is_portable: bool = False
+) -> Statistics:
+    # The shapes differ so that checkpointing refuses statistics that it recomputed on the other back end.
+    per_entry = (output.numel(), 1) if is_portable else (output.numel(),)
     dtype = accumulator_dtype(output.dtype)
     has_peaks = planes > 0 and formula.is_mex and formula.factorises(geometry)
     shapes = [
-        *((output.numel() if plane < planes else 0,) for plane in range(3)),
+        *(per_entry if plane < planes else (0,) for plane in range(3)),
         *([(geometry.batch, *geometry.positions), geometry.anchors_shape[:2]] if has_peaks else [(0,)] * 2),
     ]
     return Statistics(*(output.new_empty(shape, dtype=dtype) for shape in shapes))
