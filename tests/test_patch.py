@@ -220,6 +220,16 @@ def test_subclasses_keep_their_behaviour_and_the_report_gives_reasons():
     ]
 
 
+def test_unpatch_reaches_a_method_that_was_wrapped_since():
+    voxkern.patch(pool := nn.MaxPool1d(2))
+    inner, input = pool.forward, torch.arange(4.0).view(1, 1, 4)
+    pool.forward = lambda input: inner(input) + 1
+    assert "it was patched before" in voxkern.patch(pool).left[""]
+    assert len(ours_in(pool, input)) == 1
+    voxkern.unpatch(pool)
+    assert (ours_in(pool, input), pool(input).tolist()) == ([], [[[2, 4]]])
+
+
 def test_later_changes_to_a_layer_and_inputs_that_only_torch_takes():
     layer, plain, pool = nn.Conv2d(1, 1, 3), nn.Conv2d(1, 1, 3), nn.MaxPool2d(2)
     plain.load_state_dict(layer.state_dict())

@@ -6,6 +6,7 @@ import inspect
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing import assert_close
 
 import voxkern
@@ -220,12 +221,38 @@ def test_a_version_that_is_not_recognised_gets_the_plain_rerouting(name):
 
 
 @pytest.mark.parametrize("name", CAUSAL[1:])
-def test_a_hook_on_the_inner_layer_still_sees_its_padded_input(name):
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_on_the_inner_layer_still_sees_its_padded_input(name, is_global):
     layer, frames = video_class(name)(2, 2, 3), []
     voxkern.patch(layer)
-    layer.conv.register_forward_pre_hook(lambda _, inputs: frames.append(inputs[0].shape[2]))
-    layer(torch.randn(1, 2, 3, 4, 4))
-    assert frames == [5]
+    register = register_module_forward_pre_hook if is_global else layer.conv.register_forward_pre_hook
+    with register(lambda _, inputs: frames.append(inputs[0].shape[2])):
+        layer(torch.randn(1, 2, 3, 4, 4))
+    assert frames == [3] * is_global + [5]
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_replaced_conv_forward_still_runs(name, patch_first):
+    layer = video_class(name)(2, 2, 3, **{"padding": 1} if name == "Wan" else {})
+    if patch_first:
+        voxkern.patch(layer)
+    getattr(layer, "conv", layer)._conv_forward = lambda input, *_: torch.full_like(input, 7)
+    if not patch_first:
+        voxkern.patch(layer)
+    assert layer(torch.randn(1, 2, 3, 4, 4))[0].eq(7).all()
+
+
+@pytest.mark.parametrize("name", CAUSAL[1:])
+def test_patching_again_notices_a_new_inner_layer(name):
+    class Constant(torch.nn.Conv3d):
+        def forward(self, input):
+            return torch.full_like(input, 7)
+
+    voxkern.patch(layer := video_class(name)(2, 2, 3))
+    layer.conv = Constant(2, 2, 3)
+    assert "causal_conv3d" not in str(voxkern.patch(layer))
+    assert layer(torch.randn(1, 2, 3, 4, 4))[0].eq(7).all()
 
 
 @pytest.mark.parametrize("name", CAUSAL)
@@ -247,4 +274,8 @@ def test_a_patched_causal_layer_compiles_and_follows_autocast(name):
     with torch.autocast("cpu", torch.bfloat16):
         expected = layer(*inputs)
         voxkern.patch(layer)
-        assert_close(torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs), expected)
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        assert_close(compiled(*inputs), expected)
+        called = called_ops(lambda: compiled(*inputs))
+    assert ("voxkern::conv3d" if name == "HunyuanVideo" else "voxkern::continued_conv3d") in called
+    assert not any("pad" in op for op in called)

@@ -48,6 +48,8 @@ def patch(model: nn.Module) -> PatchReport:
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
         kind, base = _kind_of(layer)
         reason = _why_not(layer, kind, base)
+        if reason is None and route_of(vars(layer).get("forward")):
+            del layer.forward  # a causal layer that was recognised may have changed since
         if kind is not None and reason is None:
             _routes.attach(layer, kind)
             report.patched[name] = f"{class_name} runs {kind}{_routes.rank_of(layer)}d"
@@ -110,6 +112,8 @@ def _why_not(layer: nn.Module, kind: str | None, base: type[nn.Module]) -> str |
     method = _routes.METHODS[kind]
     if getattr(type(layer), method) is not getattr(base, method):
         return f"its class has a {method} of its own"
+    if _is_shadowed(layer, method) and _routes.is_patched(layer):
+        return f"it was patched before, and something has wrapped or replaced its {method} since"
     if _is_shadowed(layer, method):
         return f"something else has replaced its {method}; patch the model before that"
     return None

@@ -35,7 +35,8 @@ class Route:
             raise RuntimeError(
                 "the layer that this method was patched on is gone: keep it, or patch its copy"
             )
-        result = _FUNCTIONS[self.kind](layer, *arguments)
+        # A wrapper that `unpatch` cannot see into may still hold this route.
+        result = _FUNCTIONS[self.kind](layer, *arguments) if is_patched(layer) else None
         return self.original(*arguments) if result is None else result
 
     @property
@@ -78,6 +79,10 @@ def route_of(attribute: object) -> Route | None:
     return owner if isinstance(owner, Route) else None
 
 
+def is_patched(layer: nn.Module) -> bool:
+    return METHODS["replicate"] in layer.__dict__
+
+
 def rank_of(layer: nn.Module) -> int:
     if isinstance(layer, nn.modules.conv._ConvNd):
         return len(layer.kernel_size)
@@ -116,6 +121,30 @@ def _avg_pool(layer: Any, input: Tensor) -> Tensor | None:
     return run_avg_pool(layer, input, rank_of(layer), STANDARD_AXES) if kernels_could_take(input) else None
 
 
+def _is_plain(conv: Any) -> bool:
+    """Whether it is patched, and nothing has replaced its arithmetic since."""
+    return route_of(conv.__dict__.get("_conv_forward")) is not None
+
+
+def _may_be_bypassed(conv: Any) -> bool:
+    """Hooks, adapters and offloading all expect the inner layer to be called."""
+    hooks = conv._forward_hooks or conv._forward_pre_hooks or conv._backward_hooks or conv._backward_pre_hooks
+    has_hooks = hooks or nn.modules.module._has_any_global_hook()
+    return _is_plain(conv) and "forward" not in conv.__dict__ and not has_hooks
+
+
+def _wan(layer: Any, *arguments: Any) -> Any:
+    return _video_layers.wan(layer, *arguments) if _is_plain(layer) else None
+
+
+def _hunyuan_video(layer: Any, *arguments: Any) -> Any:
+    return _video_layers.hunyuan_video(layer, *arguments) if _may_be_bypassed(layer.conv) else None
+
+
+def _cogvideox(layer: Any, *arguments: Any) -> Any:
+    return _video_layers.cogvideox(layer, *arguments) if _may_be_bypassed(layer.conv) else None
+
+
 def _replicate(layer: nn.Module) -> nn.Module:
     """`DataParallel` makes shallow copies, whose routes must lead to their own parameters."""
     replica = type(layer)._replicate_for_data_parallel(layer)
@@ -131,9 +160,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "conv_transpose": _conv_transpose,
     "max_pool": _max_pool,
     "avg_pool": _avg_pool,
-    "wan": _video_layers.wan,
-    "hunyuan_video": _video_layers.hunyuan_video,
-    "cogvideox": _video_layers.cogvideox,
+    "wan": _wan,
+    "hunyuan_video": _hunyuan_video,
+    "cogvideox": _cogvideox,
     "replicate": _replicate,
 }
 METHODS = dict.fromkeys(_FUNCTIONS, "forward") | {

@@ -62,12 +62,6 @@ def _digest(function: Any) -> str | None:
     return None if is_wrapped else hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
-def _may_be_bypassed(conv: Any) -> bool:
-    """Hooks, adapters and offloading all expect the inner layer to be called."""
-    hooks = conv._forward_hooks or conv._forward_pre_hooks or conv._backward_hooks or conv._backward_pre_hooks
-    return "_conv_forward" in conv.__dict__ and "forward" not in conv.__dict__ and not hooks
-
-
 def _causal(
     conv: Any, input: Tensor, sides: Any, cache: Tensor | None, time_mode: str, mode: str
 ) -> Tensor | None:
@@ -96,14 +90,14 @@ def wan(layer: Any, x: Tensor, cache_x: Tensor | None) -> Tensor | None:
 
 def hunyuan_video(layer: Any, hidden_states: Tensor) -> Tensor | None:
     mode = _MODES.get(layer.pad_mode)
-    if mode is None or not _may_be_bypassed(layer.conv) or layer.conv.padding != (0, 0, 0):
+    if mode is None or layer.conv.padding != (0, 0, 0):
         return None
     return _causal(layer.conv, hidden_states, layer.time_causal_padding, None, mode, mode)
 
 
 def cogvideox(layer: Any, inputs: Tensor, conv_cache: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
     conv, kept = layer.conv, layer.time_kernel_size - 1
-    if not _may_be_bypassed(conv) or conv.padding[0] != 0:
+    if conv.padding[0] != 0:
         return None
     _, height, width = conv.padding
     if layer.pad_mode == "replicate":
