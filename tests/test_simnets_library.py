@@ -61,6 +61,17 @@ def test_gradcheck(layer, epsilon):
         assert gradcheck(layer.in_voxkern, leaves)
 
 
+def test_a_stored_graph_without_the_last_argument_keeps_its_shapes_and_gradients():
+    *leaves, grad_output = operands = operands_of(MEX, torch.float64)
+    spy = mock.Mock(wraps=simnets_autograd.forward_op)
+    with torch_path(), mock.patch.object(simnets_autograd, "forward_op", spy):
+        _, expected, *_ = all_passes(MEX.in_voxkern, operands)
+    _, *rest, _ = spy.call_args.args
+    output, scale, *_ = simnets_autograd.forward_op(input := leaves[0].detach().requires_grad_(), *rest)
+    assert scale.shape == (output.numel(),)
+    assert_close(torch.autograd.grad(output, input, grad_output)[0], expected)
+
+
 @both_back_ends
 @both_ops
 def test_each_gradient_alone(layer, back_end):

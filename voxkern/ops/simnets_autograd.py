@@ -31,6 +31,7 @@ def apply(
         kept_planes(geometry, formula, wanted),
         channels_last,
         dispatch.current_choice(),
+        shows_order=True,
     )
     op: Any = forward_op
     if is_transformed():

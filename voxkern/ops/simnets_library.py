@@ -36,6 +36,8 @@ class Settings(NamedTuple):
     planes: int  # the per-entry statistics that the forward op keeps
     channels_last: bool
     backend: str
+    # Whether the statistics' shapes show their order. Stored graphs that lack it assert flat ones.
+    shows_order: bool = False
 
     @property
     def formula(self) -> Formula:
@@ -56,7 +58,8 @@ class Settings(NamedTuple):
 _OPERANDS = "Tensor input, Tensor anchors, Tensor gains"
 _SETTINGS = (
     "SymInt[] stride, SymInt[] padding, SymInt[] region, bool[3] periodic, str name, bool normalised, "
-    "float outside, bool skips_nan, float fudge, int planes, bool channels_last, str backend"
+    "float outside, bool skips_nan, float fudge, int planes, bool channels_last, str backend, "
+    "bool shows_order=False"
 )
 _STATISTICS = ", ".join(f"Tensor {name}" for name in Statistics._fields)
 library = torch.library.Library("voxkern", "FRAGMENT")
@@ -76,7 +79,7 @@ def _new_results(input: Tensor, anchors: Tensor, gains: Tensor, *rest: Any) -> t
     settings = Settings(*rest)
     geometry = settings.geometry(input, anchors)
     output = new_like(input, geometry.output_shape, settings.channels_last)
-    is_portable = dispatch.is_surely_portable(settings.backend, input)
+    is_portable = settings.shows_order and dispatch.is_surely_portable(settings.backend, input)
     return output, *new_statistics(output, geometry, settings.formula, settings.planes, is_portable)
 
 
