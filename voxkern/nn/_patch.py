@@ -112,8 +112,8 @@ def _why_not(layer: nn.Module, kind: str | None, base: type[nn.Module]) -> str |
     method = _routes.METHODS[kind]
     if getattr(type(layer), method) is not getattr(base, method):
         return f"its class has a {method} of its own"
-    if _is_shadowed(layer, method) and _routes.is_patched(layer):
+    if not _is_shadowed(layer, method):
+        return None
+    if _routes.is_patched(layer):
         return f"it was patched before, and something has wrapped or replaced its {method} since"
-    if _is_shadowed(layer, method):
-        return f"something else has replaced its {method}; patch the model before that"
-    return None
+    return f"something else has replaced its {method}; patch the model before that"
