@@ -65,11 +65,12 @@ def pack_kernel(
     INTERLEAVED: tl.constexpr,
     TF32: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Copies a tile of positions by packed channels. Each group's CHANNELS become PADDED."""
     PITCH: tl.constexpr = GROUPS * PADDED
     rows = rows_of(source, BLOCK.index)
-    row, column = program_tile(PITCH, BLOCK)
+    row, column = program_tile(first_program, PITCH, BLOCK)
     channel, is_channel = column, column < PITCH
     if INTERLEAVED:
         channel = column % PADDED * GROUPS + column // PADDED

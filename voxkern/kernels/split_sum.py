@@ -9,7 +9,7 @@ import triton.language as tl
 
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import decode, encode, index_dtype
-from voxkern.kernels.tiling import Blocks, new_accumulator
+from voxkern.kernels.tiling import Blocks, new_accumulator, program_number
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.launch import launch
 
@@ -26,13 +26,14 @@ def split_sum_kernel(
     SHAPE: tl.constexpr,
     STRIDES: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Adds up the partials of BLOCK.n elements of the result, BLOCK.m partials at a time."""
     TAPS: tl.constexpr = SHAPE[1]
     CHANNELS: tl.constexpr = SHAPE[2]
     ELEMENTS: tl.constexpr = SHAPE[0] * TAPS * CHANNELS
     (splits,) = decode(counts, BLOCK.index)
-    element = tl.program_id(0).to(BLOCK.index) * BLOCK.n + tl.arange(0, BLOCK.n)
+    element = program_number(first_program, BLOCK.index) * BLOCK.n + tl.arange(0, BLOCK.n)
     exists = element < ELEMENTS
     total = new_accumulator(partials, BLOCK.m, BLOCK.n)
     for first in range(0, splits, BLOCK.m):

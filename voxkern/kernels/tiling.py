@@ -28,6 +28,15 @@ def blocks_for(index: tl.dtype, entries: int, columns: int, most_columns: int) -
 
 
 @triton.jit
+def program_number(first_program: tl.tensor | None, INDEX: tl.constexpr) -> tl.tensor:
+    """A huge grid is launched in parts. `first_program` is where this one starts, or None for 0."""
+    program = tl.program_id(0).to(INDEX)
+    if first_program is not None:
+        program += first_program
+    return program
+
+
+@triton.jit
 def take_block(program: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """Grids have one axis. This takes from a program's number its block of COUNT indices, and the rest."""
     BLOCKS: tl.constexpr = (COUNT + BLOCK - 1) // BLOCK
@@ -35,9 +44,9 @@ def take_block(program: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> 
 
 
 @triton.jit
-def program_tile(COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def program_tile(first_program: tl.tensor | None, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The rows and the columns of this program's tile of a matrix."""
-    column, row_tile = take_block(tl.program_id(0).to(BLOCK.index), COLUMNS, BLOCK.n)
+    column, row_tile = take_block(program_number(first_program, BLOCK.index), COLUMNS, BLOCK.n)
     return row_tile * BLOCK.m + tl.arange(0, BLOCK.m), column
 
 

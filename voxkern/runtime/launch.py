@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from voxkern import _torch
 from voxkern.runtime.failures import BuildError
 
+_MOST_WARPS = 2**25  # in a grid: AMD's must have fewer than 2**32 threads, at 64 a warp
+
 
 class Launch(NamedTuple):
     kernel: Any  # a CompiledKernel, or a FutureKernel under triton.AsyncCompileMode
@@ -24,14 +26,17 @@ _state = _ThreadState()
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    """The grid has one axis, since the other two end at 65,535."""
+    """The grid has one axis, since the other two end at 65,535. Every kernel takes a `first_program`."""
     constants["enable_fp_fusion"] = True  # Triton 3.9 warns that the default will change
-    if _state.observer is None:
-        start(kernel, programs, arguments, constants)
-        return
-    with _torch.without_torch_function():  # the observer watches the launcher, and not Triton
-        _state.observer(kernel, programs, arguments, constants)
-        start(kernel, programs, arguments, constants)
+    most = _MOST_WARPS // constants.get("num_warps", 4)
+    for first in range(0, programs, most):
+        part = kernel, min(programs - first, most), arguments, constants | {"first_program": first or None}
+        if _state.observer is None:
+            start(*part)
+            continue
+        with _torch.without_torch_function():  # the observer watches the launcher, and not Triton
+            _state.observer(*part)
+            start(*part)
 
 
 def start(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from voxkern.kernels.conv.config import BiasGradientConfig
 from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Strided, access_of, load_rows, rows_of, strided
-from voxkern.kernels.tiling import blocks_for, new_accumulator, take_block
+from voxkern.kernels.tiling import blocks_for, new_accumulator, program_number, take_block
 from voxkern.runtime.launch import launch
 
 _TILE_ELEMENTS = 4096
@@ -23,11 +23,16 @@ _MOST_TILE_CHANNELS = 32
 
 @triton.jit
 def bias_gradient_kernel(
-    dy: Strided, partials: tl.tensor, work: tl.tuple, CHANNELS: tl.constexpr, BLOCK: tl.constexpr
+    dy: Strided,
+    partials: tl.tensor,
+    work: tl.tuple,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Sums a block of channels over this program's share of the tiles of positions."""
     (splits,) = decode(work, BLOCK.index)
-    channel, split = take_block(tl.program_id(0).to(BLOCK.index), CHANNELS, BLOCK.n)
+    channel, split = take_block(program_number(first_program, BLOCK.index), CHANNELS, BLOCK.n)
     total = new_accumulator(dy.data, BLOCK.m, BLOCK.n)
     for tile in range(split, tl.cdiv(rows_of(dy, BLOCK.index).total, BLOCK.m), splits):
         row = tl.cast(tile, BLOCK.index) * BLOCK.m + tl.arange(0, BLOCK.m)

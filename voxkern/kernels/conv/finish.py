@@ -37,10 +37,11 @@ def finish_kernel(
     CHANNELS: tl.constexpr,
     REACH: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Stores the epilogues of a tile of sums. Without partials the sums are 0, and only fill the gaps."""
     volume = rows_of(y, BLOCK.index)
-    row, channel = program_tile(CHANNELS, BLOCK)
+    row, channel = program_tile(first_program, CHANNELS, BLOCK)
     at = position_of(row, volume)
     offset, is_row = locate_tile(y, row, channel, volume)
     is_channel = (channel < CHANNELS)[None, :]

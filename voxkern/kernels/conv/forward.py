@@ -55,7 +55,7 @@ from voxkern.kernels.strided import (
     store_tile,
     strided,
 )
-from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, take_block
+from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
 from voxkern.runtime.launch import launch
 
 
@@ -70,6 +70,7 @@ def implicit_gemm_kernel(
     WINDOW: tl.constexpr,
     LOOP: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """A matrix product whose left operand is gathered from the input as it is needed.
 
@@ -79,7 +80,9 @@ def implicit_gemm_kernel(
     """
     _batch, frames, height, width = decode(y.size, BLOCK.index)
     rows, steps, share = decode(work, BLOCK.index)
-    tile, part = _open_tile(x, filters, y, Rows(rows, frames, height, width), SPLIT, WINDOW, BLOCK)
+    tile, part = _open_tile(
+        first_program, x, filters, y, Rows(rows, frames, height, width), SPLIT, WINDOW, BLOCK
+    )
     first, end, result = 0, steps, y.data
     if SPLIT:
         first, end = part * share, tl.minimum((part + 1) * share, steps)
@@ -101,6 +104,7 @@ def diagonal_kernel(
     WINDOW: tl.constexpr,
     LOOP: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """A walk along time, with a 2D convolution's matrix product for each input frame and each time tap.
 
@@ -116,7 +120,7 @@ def diagonal_kernel(
     LAG: tl.constexpr = WINDOW.accumulators - 1
     _batch, frames, height, width = decode(y.size, BLOCK.index)
     rows, steps, share = decode(work, BLOCK.index)
-    tile, part = _open_tile(x, filters, y, Rows(rows, 1, height, width), True, WINDOW, BLOCK)
+    tile, part = _open_tile(first_program, x, filters, y, Rows(rows, 1, height, width), True, WINDOW, BLOCK)
     _sample, _channel, frame_step, _h, _w = decode(y.strides, BLOCK.index)
     frame_step, before = aligned(frame_step, y.access), Spatial(*decode(x.before, BLOCK.index))
     first_frame = part * share
@@ -150,6 +154,7 @@ def _in_frame(chain: Chain, total: tl.tensor, tile: Tile, frame: tl.tensor, exis
 
 @triton.jit
 def _open_tile(
+    first_program: tl.tensor | None,
     x: Source,
     filters: Filters,
     y: Strided,
@@ -161,7 +166,7 @@ def _open_tile(
     """This program's tile, and which part of that tile's work it does."""
     LAYOUT: tl.constexpr = filters.layout
     # Programs that read the same input are neighbours, so that it is still in L2.
-    f, rest = take_block(tl.program_id(0).to(BLOCK.index), LAYOUT.count, BLOCK.n)
+    f, rest = take_block(program_number(first_program, BLOCK.index), LAYOUT.count, BLOCK.n)
     group, row_tile, part = rest % LAYOUT.groups, rest // LAYOUT.groups, 0
     if IN_PARTS:
         row_tiles = tl.cdiv(rows.total, BLOCK.m)

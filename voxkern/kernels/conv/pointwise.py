@@ -31,7 +31,7 @@ from voxkern.kernels.strided import (
     store_tile,
     strided,
 )
-from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
+from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number
 from voxkern.kernels.vectors import VECTOR_BYTES
 from voxkern.runtime.launch import launch
 
@@ -76,13 +76,14 @@ def pointwise_kernel(
     work: tl.tuple,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Computes a tile of the GEMM, and stores each column under its tap."""
     TAPS: tl.constexpr = COLUMNS.count // COLUMNS.channels
     COLUMN_TILES: tl.constexpr = (COLUMNS.count + BLOCK.n - 1) // BLOCK.n
     volume = rows_of(x, BLOCK.index)
     steps, t_step, h_step, w_step = decode(work, BLOCK.index)
-    program = tl.program_id(0).to(BLOCK.index)
+    program = program_number(first_program, BLOCK.index)
     first_row, first_column = program // COLUMN_TILES * BLOCK.m, program % COLUMN_TILES * BLOCK.n
     row, column = first_row + tl.arange(0, BLOCK.m), first_column + tl.arange(0, BLOCK.n)
     # The end of a ragged tile repeats the last column, so the loop needs no mask for it.

@@ -33,11 +33,12 @@ def unfold_kernel(
     PITCH: tl.constexpr,
     TF32: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Gathers a tile whose rows are windows along w, and whose columns are (tap, channel) pairs."""
     total, frames, height, windows, width, before = decode(sizes, BLOCK.index)
     sample_step, channel_step, t_step, h_step, w_step = decode(source.strides, BLOCK.index)
-    row, column = program_tile(PITCH, BLOCK)
+    row, column = program_tile(first_program, PITCH, BLOCK)
     row, column = row[:, None], column[None, :]
     is_row = row < total
 

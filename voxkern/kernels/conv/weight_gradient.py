@@ -37,7 +37,7 @@ from voxkern.kernels.indexing import Spatial, decode, encode, in_range, index_dt
 from voxkern.kernels.pack import Packed
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Strided, locate_tile, rows_of, significant_strides, strided
-from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, take_block
+from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
 from voxkern.runtime.launch import launch
 
 _Config: TypeAlias = WeightGradientConfig | DepthwiseGradientConfig
@@ -99,6 +99,7 @@ def weight_gradient_kernel(
     LAYOUT: tl.constexpr,
     ONE_FRAME: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """A matrix product on tensor cores. In the diagonal form, M holds only the taps along h and w.
 
@@ -109,7 +110,7 @@ def weight_gradient_kernel(
     AGES: tl.constexpr = WINDOW.accumulators
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
-    pair, rest = take_block(tl.program_id(0).to(BLOCK.index), WINDOW.length, BLOCK.m)
+    pair, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.length, BLOCK.m)
     f, rest = take_block(rest, LAYOUT.filters, BLOCK.n)
     pair, f, group, split = pair[None, :], f[None, :], rest % WINDOW.groups, rest // WINDOW.groups
     taps, channel = split_taps(pair // WINDOW.channels, WINDOW), pair % WINDOW.channels
@@ -166,6 +167,7 @@ def depthwise_gradient_kernel(
     LAYOUT: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Entry by entry: a program takes TAPS taps of one (f, c) pair, on tiles of M positions by N groups.
 
@@ -176,7 +178,7 @@ def depthwise_gradient_kernel(
     TAP_TILES: tl.constexpr = (WINDOW.taps + TAPS - 1) // TAPS
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
-    program = tl.program_id(0).to(BLOCK.index)
+    program = program_number(first_program, BLOCK.index)
     first_tap = program % TAP_TILES * TAPS
     groups, rest = take_block(program // TAP_TILES, LAYOUT.groups, BLOCK.n)
     channel, f = rest % LAYOUT.channels, rest // LAYOUT.channels % LAYOUT.filters
@@ -229,11 +231,12 @@ def pointwise_gradient_kernel(
     CHANNELS: tl.constexpr,
     FILTERS: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Of a 1x1x1 layer whose operands are read in place: M = c, N = f and K = (n, t, h, w)."""
     volume = rows_of(x, BLOCK.index)
     (splits,) = decode(work, BLOCK.index)
-    channel, rest = take_block(tl.program_id(0).to(BLOCK.index), CHANNELS, BLOCK.m)
+    channel, rest = take_block(program_number(first_program, BLOCK.index), CHANNELS, BLOCK.m)
     f, split = take_block(rest, FILTERS, BLOCK.n)
     is_channel, is_filter = (channel < CHANNELS)[:, None], (f < FILTERS)[None, :]
 

@@ -9,7 +9,7 @@ from voxkern.geometry.window import next_power_of_two
 from voxkern.kernels.coords.zones import Extent, axis_ends, extent_of, fraction
 from voxkern.kernels.indexing import index_dtype, position_of
 from voxkern.kernels.strided import Strided, access_of, load_rows, locate_tile, rows_of, store_tile, strided
-from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
+from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_number, program_tile
 from voxkern.runtime.launch import launch
 
 _TILE_ELEMENTS = 4096
@@ -28,16 +28,17 @@ def add_coords_kernel(
     CHANNELS: tl.constexpr,
     RANK: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Writes a tile of positions by channels: those of `x`, then RANK coordinates, then any radius."""
     DTYPE: tl.constexpr = tl.float64 if y.data.dtype.element_ty == tl.float64 else tl.float32
     volume = rows_of(y, BLOCK.index)
-    row, channel = program_tile(CHANNELS, BLOCK)
+    row, channel = program_tile(first_program, CHANNELS, BLOCK)
 
     tile = tl.full((BLOCK.m, BLOCK.n), 0.0, y.data.dtype.element_ty)
     if FIRST_COORDINATE > 0:
         tile = load_rows(x, row, channel, channel < FIRST_COORDINATE)
-    channel_tile = tl.program_id(0) % ((CHANNELS + BLOCK.n - 1) // BLOCK.n)
+    channel_tile = program_number(first_program, BLOCK.index) % ((CHANNELS + BLOCK.n - 1) // BLOCK.n)
     if (channel_tile + 1) * BLOCK.n > FIRST_COORDINATE:
         at = position_of(row, volume)
         place, size = (at.t, at.h, at.w), (volume.t, volume.h, volume.w)

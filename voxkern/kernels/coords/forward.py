@@ -32,7 +32,7 @@ from voxkern.kernels.coords.zones import (
     zoning_of,
 )
 from voxkern.kernels.indexing import decode, encode, index_dtype
-from voxkern.kernels.tiling import Blocks, new_accumulator, take_block
+from voxkern.kernels.tiling import Blocks, new_accumulator, program_number, take_block
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.launch import launch
 
@@ -49,13 +49,14 @@ def zone_table_kernel(
     layer: Zones,
     ZONING: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """For one (sample, zone) and BLOCK.m filters, sums the intercepts and the slopes over the taps."""
     RANK: tl.constexpr = ZONING.rank
     DTYPE: tl.constexpr = table.dtype.element_ty
     layer = decode_layer(layer, BLOCK.index)
     count = layer.counts.t * layer.counts.h * layer.counts.w
-    f, entry = take_block(tl.program_id(0).to(BLOCK.index), ZONING.filters, BLOCK.m)
+    f, entry = take_block(program_number(first_program, BLOCK.index), ZONING.filters, BLOCK.m)
     is_filter = f < ZONING.filters
     corner, _size = zone_box(entry % count, layer, ZONING)
 

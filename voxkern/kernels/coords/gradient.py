@@ -30,7 +30,7 @@ from voxkern.kernels.coords.zones import (
 from voxkern.kernels.indexing import Spatial, decode, encode, index_dtype, split_rows
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Access, Strided, access_of, aligned, load_tile, strided
-from voxkern.kernels.tiling import Blocks, new_accumulator, take_block
+from voxkern.kernels.tiling import Blocks, new_accumulator, program_number, take_block
 from voxkern.runtime.launch import launch
 
 _BLOCK_ROWS = 128
@@ -82,13 +82,14 @@ def coordinate_gradient_kernel(
     ZONING: tl.constexpr,
     LEAST_SHARE: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Sums M filters by N taps over this program's share of each zone, K rows at a time."""
     RANK: tl.constexpr = ZONING.rank
     COLUMNS: tl.constexpr = RANK * ZONING.length + 1
     layer = decode_layer(layer, BLOCK.index)
     batch, teams, splits = decode(work, BLOCK.index)  # a team of `splits` programs takes a sample at a time
-    f, rest = take_block(tl.program_id(0).to(BLOCK.index), ZONING.filters, BLOCK.m)
+    f, rest = take_block(program_number(first_program, BLOCK.index), ZONING.filters, BLOCK.m)
     tap, slot = take_block(rest, ZONING.length, BLOCK.n)
     tap = tap[None, :]
 

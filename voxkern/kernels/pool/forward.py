@@ -61,14 +61,20 @@ def _compare_line(
 
 @triton.jit
 def pool_kernel(
-    x: Strided, y: Strided, winners: Strided, grid: tl.tuple, window: tl.tuple, POOL: tl.constexpr
+    x: Strided,
+    y: Strided,
+    winners: Strided,
+    grid: tl.tuple,
+    window: tl.tuple,
+    POOL: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Each thread reduces the windows of one item: RUN outputs along w, in a vector of channels."""
     LINE: tl.constexpr = POOL.line
     RUN: tl.constexpr = LINE.run
     PADDING: tl.constexpr = float("-inf") if POOL.is_max else 0.0
     size, taps = rows_of(x, POOL.index), Spatial(*decode(window, POOL.index))
-    items = locate_items(grid, POOL, x.access)
+    items = locate_items(first_program, grid, POOL, x.access)
     first = Spatial(items.t, items.h, items.w * RUN)  # output
     t_start, h_start = first.t * POOL.t.stride - POOL.t.before, first.h * POOL.h.stride - POOL.h.before
 

@@ -73,14 +73,20 @@ def _add_terms(
 
 @triton.jit
 def pool_gradient_kernel(
-    dy: Strided, dx: Strided, winners: Strided, grid: tl.tuple, window: tl.tuple, POOL: tl.constexpr
+    dy: Strided,
+    dx: Strided,
+    winners: Strided,
+    grid: tl.tuple,
+    window: tl.tuple,
+    POOL: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Each thread gathers one item: a cell of lines of RUN inputs each, in a vector of channels."""
     LINE: tl.constexpr = POOL.line
     RUN: tl.constexpr = LINE.run
     outputs, size = rows_of(dy, POOL.index), rows_of(dx, POOL.index)
     taps = Spatial(*decode(window, POOL.index))
-    items = locate_items(grid, POOL, dx.access)
+    items = locate_items(first_program, grid, POOL, dx.access)
     w = items.w * RUN
     if LINE.looped:
         along_w = _reaching_taps(w, w, taps.w, POOL.w, False)

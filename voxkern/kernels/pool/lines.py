@@ -10,6 +10,7 @@ import triton.language as tl
 
 from voxkern.kernels.indexing import Rows, Spatial, decode, in_range, split_rows
 from voxkern.kernels.strided import Strided, aligned, rows_of
+from voxkern.kernels.tiling import program_number
 
 
 class Items(NamedTuple):
@@ -24,9 +25,11 @@ class Items(NamedTuple):
 
 
 @triton.jit
-def locate_items(grid: tl.tuple, POOL: tl.constexpr, ACCESS: tl.constexpr) -> Items:
+def locate_items(
+    first_program: tl.tensor | None, grid: tl.tuple, POOL: tl.constexpr, ACCESS: tl.constexpr
+) -> Items:
     items, frames, height, width = decode(grid, POOL.index)
-    item = tl.program_id(0).to(POOL.index) * POOL.items + tl.arange(0, POOL.items)[:, None]
+    item = program_number(first_program, POOL.index) * POOL.items + tl.arange(0, POOL.items)[:, None]
     # Neighbouring threads are neighbours in memory.
     if ACCESS.channels_inner:
         group = item % POOL.groups

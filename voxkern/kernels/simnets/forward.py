@@ -26,6 +26,7 @@ from voxkern.kernels.simnets.patches import (
 from voxkern.kernels.simnets.plan import Operands, Plan, TableOrder, Tables, is_channels_inner
 from voxkern.kernels.simnets.similarity_tiles import similarity_by_products, similarity_exactly
 from voxkern.kernels.strided import significant_strides
+from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
 from voxkern.runtime.launch import launch
 
@@ -41,6 +42,7 @@ def patch_forward_kernel(
     work: tl.tuple,
     outside: tl.float64,
     LAYER: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Computes a tile of rows by instances. `results` are the output, then the statistics that are kept."""
     source, y_strides = open_source(operands, outside, LAYER), decode(y_strides, LAYER.index)
@@ -50,7 +52,7 @@ def patch_forward_kernel(
 
     # Programs that read the same input, or the same cache lines of it, are neighbours.
     INSTANCE_TILES: tl.constexpr = (LAYER.instances + LAYER.block_instances - 1) // LAYER.block_instances
-    program = tl.program_id(0).to(LAYER.index)
+    program = program_number(first_program, LAYER.index)
     first_instance = program % INSTANCE_TILES * LAYER.block_instances
     group, row_tile = program // INSTANCE_TILES % groups, program // INSTANCE_TILES // groups
     row = row_tile * LAYER.block_rows + tl.arange(0, LAYER.block_rows)

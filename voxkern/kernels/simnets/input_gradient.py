@@ -48,6 +48,7 @@ from voxkern.kernels.simnets.terms import (
     product,
 )
 from voxkern.kernels.strided import significant_strides
+from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
 from voxkern.runtime.launch import launch
 
@@ -199,6 +200,7 @@ def patch_input_gradient_kernel(
     outside: tl.float64,
     LAYER: tl.constexpr,
     CELLS: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Computes a tile of cells by phases, of which it takes `block_taps`."""
     source = open_source(operands, outside, LAYER)
@@ -207,7 +209,7 @@ def patch_input_gradient_kernel(
     groups, shifts, steps = decode(work, LAYER.index)
 
     PHASE_TILES: tl.constexpr = (CELLS.columns + LAYER.block_taps - 1) // LAYER.block_taps
-    program = tl.program_id(0).to(LAYER.index)
+    program = program_number(first_program, LAYER.index)
     first_column = program % PHASE_TILES * LAYER.block_taps
     group, row_tile = program // PHASE_TILES % groups, program // PHASE_TILES // groups
     row = row_tile * LAYER.block_rows + tl.arange(0, LAYER.block_rows)

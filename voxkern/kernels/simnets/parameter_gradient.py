@@ -41,6 +41,7 @@ from voxkern.kernels.simnets.terms import (
     product,
 )
 from voxkern.kernels.split_sum import new_partials, sum_partials
+from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
 from voxkern.runtime.launch import launch
 
@@ -187,6 +188,7 @@ def patch_parameter_gradient_kernel(
     outside: tl.float64,
     fudge: tl.float64,
     LAYER: tl.constexpr,
+    first_program: tl.tensor | None,
 ) -> None:
     """Sums a tile of instances by taps over this program's share of one region's rows."""
     source = open_source(operands, outside, LAYER)
@@ -194,7 +196,7 @@ def patch_parameter_gradient_kernel(
 
     TAP_TILES: tl.constexpr = (LAYER.length + LAYER.block_taps - 1) // LAYER.block_taps
     INSTANCE_TILES: tl.constexpr = (LAYER.instances + LAYER.block_instances - 1) // LAYER.block_instances
-    program = tl.program_id(0).to(LAYER.index)
+    program = program_number(first_program, LAYER.index)
     first_tap = program % TAP_TILES * LAYER.block_taps
     first_instance = program // TAP_TILES % INSTANCE_TILES * LAYER.block_instances
     program //= TAP_TILES * INSTANCE_TILES
