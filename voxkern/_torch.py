@@ -4,17 +4,21 @@ Modules also override `_conv_forward`, `_save_to_state_dict`, `_load_from_state_
 `_replicate_for_data_parallel`, which are how torch's own layers are extended.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
 # The only common base of the convolution modules.
 ConvModule = torch.nn.modules.conv._ConvNd
+# The last two are what torch's tracers put in the place of plain tensors.
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
 # A TorchFunctionMode has no public way to look away for a while.
 without_torch_function = torch._C.DisableTorchFunction
 # A reshape that autograd does not track as a view, which torch's own ops use for their fresh results.
@@ -24,6 +28,20 @@ untracked_view = torch.ops.aten._unsafe_view.default
 def is_transformed() -> bool:
     """Under forward-mode AD or one of `torch.func`'s transforms. Neither has a public test."""
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class computes each of torch's ops itself, and so would not know ours."""
+    kind = type(tensor)
+    return kind not in PLAIN_TENSORS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def without_subclass(value: Any) -> Any:
+    """A subclass may override any method, and torch's own kernels never see that."""
+    if value is None or type(value) in PLAIN_TENSORS or not isinstance(value, Tensor) or is_wrapper(value):
+        return value
+    with torch._C.DisableTorchFunctionSubclass():
+        return Tensor.as_subclass(value, Tensor)
 
 
 def has_tangent(tensor: Tensor | None) -> bool:
@@ -95,14 +113,38 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def version(tensor: Tensor) -> int:
+    """How often it was changed in place, which nothing public tells."""
+    return tensor._version
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide bookkeeping from the user's modes, which may count ops or make tensors fake."""
+    with without_torch_function(), _python_dispatch._disable_current_modes():
+        yield
+
+
 def conv_backend_name(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> str:
     """Which kernel torch would choose. The rule is long and differs between versions, so it is not copied."""
     return str(torch._C._select_conv_backend(input, weight, None, *window).name)
 
 
-def stored_weight(layer: torch.nn.Module) -> list[Tensor | None]:
-    """Nothing if it is parametrised: reading `weight` would run that once more, and it may have state."""
-    return [layer._parameters["weight"]] if "weight" in layer._parameters else []
+def conv_keeps_channels_last(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> bool:
+    """Whether torch's result would be channels-last, which depends on the kernel that it would choose."""
+    backend = torch._C._select_conv_backend(input, weight, None, *window)
+    return torch._C._conv_determine_backend_memory_format(input, weight, backend) != torch.contiguous_format
+
+
+def stored_parameters(layer: torch.nn.Module) -> list[Tensor | None]:
+    """Not those that are parametrised: reading `weight` would run that once more, and it may have state."""
+    return [layer._parameters[name] for name in ("weight", "bias") if name in layer._parameters]
+
+
+def output_padding(layer: Any, input: Tensor, output_size: Any, rank: int) -> list[int]:
+    """What torch's transposed convolution makes of `output_size`, with its own errors."""
+    window = layer.stride, layer.padding, layer.kernel_size
+    return layer._output_padding(input, output_size, *window, rank, layer.dilation)  # type: ignore[no-any-return]
 
 
 def copied_padding(layer: Any) -> list[int]:

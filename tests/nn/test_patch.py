@@ -146,7 +146,7 @@ def test_a_copy_is_patched_and_uses_its_own_parameters(duplicate):
 def test_the_names_that_pickles_hold():
     voxkern.patch(model := network())
     stored = pickle.dumps(model.cpu())
-    assert all(name in stored for name in (b"voxkern.nn._routes", b"Route", b"conv_transpose", b"replicate"))
+    assert all(name in stored for name in (b"voxkern.nn._routes", b"Mark", b"_voxkern_mark"))
 
 
 def test_a_data_parallel_replica_uses_its_own_parameters():

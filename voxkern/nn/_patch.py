@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`. A layer keeps its class, and gets an attribute that shadows one of its methods."""
+"""`patch` and `unpatch`, and the report of which layers were taken. `_switch` has the mechanism."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,15 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from voxkern.nn import _routes, _video_layers
-from voxkern.nn._routes import route_of
+from voxkern.nn import _routes, _switch, _video_layers
+from voxkern.nn._torch_layers import Kind, kind_of
 
-_KINDS: list[tuple[tuple[type[nn.Module], ...], str]] = [
-    ((nn.Conv1d, nn.Conv2d, nn.Conv3d), "conv"),
-    ((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), "conv_transpose"),
-    ((nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d), "max_pool"),
-    ((nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d), "avg_pool"),
-]
 _MOST_NAMES_SHOWN = 3
 
 
@@ -46,21 +40,19 @@ def patch(model: nn.Module) -> PatchReport:
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
-        kind, base = _kind_of(layer)
-        reason = _why_not(layer, kind, base)
-        if reason is None and route_of(vars(layer).get("forward")):
-            del layer.forward  # a causal layer that was recognised may have changed since
-        if kind is not None and reason is None:
-            _routes.attach(layer, kind)
-            report.patched[name] = f"{class_name} runs {kind}{_routes.rank_of(layer)}d"
-            if _routes.METHODS[kind] != "forward" and type(layer).forward is not base.forward:
-                report.patched[name] += ", wherever its own forward calls torch's"
-        elif reason is not None:
+        kind = kind_of(type(layer))
+        is_causal = _video_layers.is_recognised(layer) and not _is_shadowed(layer, "forward")
+        reason = _why_not(layer, kind, is_causal)
+        if reason is not None:
             report.left[name] = f"{class_name}: {reason}"
-        causal = _video_layers.recognised(layer)
-        if causal and reason is None and not _is_shadowed(layer, "forward"):
-            _routes.attach(layer, causal)
+        elif is_causal:
             report.patched[name] = f"{class_name} runs causal_conv3d"
+        elif kind is not None:
+            report.patched[name] = f"{class_name} runs {kind.op_name}"
+            if type(layer).forward is not kind.owner.forward:
+                report.patched[name] += ", wherever its own forward calls torch's"
+        if name in report.patched:
+            _routes.mark(layer)
     return report
 
 
@@ -68,14 +60,7 @@ def unpatch(model: nn.Module) -> None:
     """Undo `patch`."""
     _check_is_module(model)
     for layer in model.modules():
-        for name, value in list(vars(layer).items()):
-            route = route_of(value)
-            if route is None:
-                continue
-            if name == _routes.METHODS[route.kind]:
-                delattr(layer, name)
-            else:  # something that wrapped the method since, such as an offloading hook, keeps it here
-                setattr(layer, name, route.original)
+        vars(layer).pop(_switch.MARK, None)
 
 
 def _check_is_module(model: object) -> None:
@@ -83,37 +68,37 @@ def _check_is_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
 
 
-def _kind_of(layer: nn.Module) -> tuple[str | None, type[nn.Module]]:
-    """And torch's class that it derives from."""
-    matches = ((kind, base) for bases, kind in _KINDS for base in bases if isinstance(layer, base))
-    return next(matches, (None, nn.Module))
-
-
 def _is_shadowed(layer: nn.Module, method: str) -> bool:
-    own = vars(layer).get(method)
-    # Removing an offloading hook leaves the class's own method here.
-    is_the_classes = getattr(own, "__func__", None) is getattr(type(layer), method)
-    return not (own is None or route_of(own) or is_the_classes)
+    """Whether the layer has a method of its own. One of its class's is dropped: it may lack the switch."""
+    function = getattr(vars(layer).get(method), "__func__", None)
+    if _switch.unswitched(function) is _switch.unswitched(getattr(type(layer), method)):
+        delattr(layer, method)  # removing an offloading hook leaves one
+    return method in vars(layer)
 
 
-def _why_not(layer: nn.Module, kind: str | None, base: type[nn.Module]) -> str | None:
+def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None:
     """None too for a layer that is no convolution or pooling."""
     name = getattr(layer, "original_name", type(layer).__name__)
     if any(parent.__module__ == "voxkern.nn" for parent in type(layer).__mro__):
         return "it is voxkern's already" if kind else None
     if kind is None:
-        if not ("Conv" in name or "pool" in name.lower()):
+        if is_causal or not ("Conv" in name or "pool" in name.lower()):
             return None
         if isinstance(layer, torch.jit.ScriptModule):
             return f"it is TorchScript, of a {name}"
         if type(layer).__module__.startswith("torch."):
             return "voxkern has no kernel for it"
-        return None if any(layer.children()) else "it is not derived from a layer of torch's"
-    method = _routes.METHODS[kind]
-    if getattr(type(layer), method) is not getattr(base, method):
-        return f"its class has a {method} of its own"
-    if not _is_shadowed(layer, method):
+        if not any(layer.children()):
+            return "it is not derived from a layer of torch's"
+        return (
+            "it is not recognised, so it still copies its input to pad it" if "CausalConv" in name else None
+        )
+    if getattr(type(layer), kind.method) is not getattr(kind.owner, kind.method):
+        return f"its class has a {kind.method} of its own"
+    if not kind.is_torchs(kind.method):
+        return f"something else has replaced the {kind.method} of torch's class"
+    if not _is_shadowed(layer, kind.method):
         return None
-    if _routes.is_patched(layer):
-        return f"it was patched before, and something has wrapped or replaced its {method} since"
-    return f"something else has replaced its {method}; patch the model before that"
+    if _switch.MARK in vars(layer):
+        return f"it was patched before, and something has wrapped or replaced its {kind.method} since"
+    return f"something else has replaced its {kind.method}; patch the model before that"

@@ -15,40 +15,86 @@ import torch
 from torch import Tensor, nn
 
 from voxkern import _torch
+from voxkern.nn import _functional, _switch
+from voxkern.nn._torch_layers import CONV3D
+from voxkern.ops.autocast import autocast_all
 from voxkern.ops.causal import causal_conv3d
-from voxkern.ops.tensors import autocast_all, kernels_could_take
+from voxkern.ops.tensors import are_plain, wants_torchs_ops
 
 # These are the same in diffusers 0.33 to 0.43.
-_DIGESTS = {
-    "WanCausalConv3d": ("wan", {"forward": "41cfb2c5428974c9"}),
-    "HunyuanVideoCausalConv3d": ("hunyuan_video", {"forward": "392b7b6690b543e2"}),
-    "CogVideoXCausalConv3d": (
-        "cogvideox",
-        {"forward": "b50778e821946e51", "fake_context_parallel_forward": "ba0a3d5aca1c5c25"},
-    ),
+_FORWARD_DIGESTS = {
+    "WanCausalConv3d": "41cfb2c5428974c9",
+    "HunyuanVideoCausalConv3d": "392b7b6690b543e2",
+    "CogVideoXCausalConv3d": "b50778e821946e51",
 }
-_CHUNKING_FORWARD = "ca30947369ec9f35"  # CogVideoXSafeConv3d's, which only splits large inputs for cuDNN
+_PADDING_METHOD = "fake_context_parallel_forward"
+# The methods that CogVideoX's calls. The second only splits large inputs, for cuDNN.
+_COGVIDEOX_DIGESTS = {
+    ("CogVideoXCausalConv3d", _PADDING_METHOD): "ba0a3d5aca1c5c25",
+    ("CogVideoXSafeConv3d", "forward"): "ca30947369ec9f35",
+}
 _MODES = {"constant": "zeros", "replicate": "replicate"}
+# Methods that a switched `forward` may skip. Each call looks for its own here, since a class may change.
+_skippable: set[Any] = set()
 
 
-def recognised(layer: nn.Module) -> str | None:
-    """The name of the function here that can run it."""
-    classes = type(layer).__mro__
-    known = next((one for one in classes if one.__name__ in _DIGESTS), None)
-    if known is None:
-        return None
-    kind, digests = _DIGESTS[known.__name__]
-    if any(_digest(getattr(type(layer), method, None)) != digest for method, digest in digests.items()):
-        return None
-    if kind == "wan":
-        inherited = getattr(super(known, layer), "forward")  # noqa: B009 - mypy cannot follow it
-        return kind if isinstance(layer, nn.Conv3d) and inherited.__func__ is nn.Conv3d.forward else None
-    inner = type(getattr(layer, "conv", None))
-    is_plain = issubclass(inner, nn.Conv3d) and inner._conv_forward is nn.Conv3d._conv_forward
-    forward = getattr(inner, "forward", None)
-    return (
-        kind if is_plain and (forward is nn.Conv3d.forward or _digest(forward) == _CHUNKING_FORWARD) else None
+def install(layer_class: type) -> bool:
+    """Whether it has a `forward` that is recognised, and so now switched."""
+    owner = next((one for one in layer_class.__mro__ if one.__name__ in _FORWARD_DIGESTS), None)
+    if (
+        owner is None
+        or _digest(_switch.unswitched(vars(owner).get("forward"))) != _FORWARD_DIGESTS[owner.__name__]
+    ):
+        return False
+    _switch.install(owner, "forward", functools.partial(_run, _FUNCTIONS[owner.__name__]))
+    for (name, method), digest in _COGVIDEOX_DIGESTS.items():
+        found = getattr(owner.forward.__globals__.get(name), method, None)  # type: ignore[attr-defined]
+        if _digest(found) == digest:
+            _skippable.add(found)
+    CONV3D.install()
+    _skippable.update(
+        getattr(nn.Conv3d, name) for name in ("forward", "_conv_forward") if CONV3D.is_torchs(name)
     )
+    return layer_class.forward is owner.forward  # type: ignore[attr-defined]
+
+
+def is_recognised(layer: Any) -> bool:
+    return install(type(layer)) and _skips_only_known_methods(layer)
+
+
+def _skips_only_known_methods(layer: Any) -> bool:
+    is_wans = isinstance(layer, nn.Conv3d)
+    conv = layer if is_wans else layer.conv
+    if "_conv_forward" in conv.__dict__ or _PADDING_METHOD in layer.__dict__:
+        return False
+    methods = [
+        nn.Conv3d.forward,
+        _inherited_forward(type(layer)) if is_wans else type(conv).forward,
+        getattr(type(conv), "_conv_forward", None),
+        getattr(type(layer), _PADDING_METHOD, nn.Conv3d.forward),
+    ]
+    return all(method in _skippable for method in methods)
+
+
+def _inherited_forward(layer_class: Any) -> Any:
+    """What `super().forward` means in the recognised class."""
+    parents = layer_class.__mro__
+    for at, parent in enumerate(parents):
+        if parent.__name__ in _FORWARD_DIGESTS:
+            return next(one.forward for one in parents[at + 1 :] if "forward" in one.__dict__)
+    return None
+
+
+def _run(function: Any, original: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    result = None
+    if not wants_torchs_ops() and _skips_only_known_methods(layer):
+        result = function(layer, *arguments, **keywords)
+    return original(layer, *arguments, **keywords) if result is None else result
+
+
+def _may_be_bypassed(conv: Any) -> bool:
+    """Hooks, adapters and offloading all expect the inner layer to be called."""
+    return _switch.MARK in conv.__dict__ and "forward" not in conv.__dict__ and not _torch.has_hooks(conv)
 
 
 @functools.cache
@@ -70,35 +116,43 @@ def _causal(
     left, right, top, bottom, front, back = sides
     if front != (conv.kernel_size[0] - 1) * conv.dilation[0] or back != 0 or conv.padding_mode != "zeros":
         return None
-    if not kernels_could_take(input, *_torch.stored_weight(conv)):
+    stored, inputs = _torch.stored_parameters(conv), [input] if cache is None else [input, cache]
+    if not are_plain(*inputs, *stored) or input.dim() != 5:
+        return None
+    if not _functional.may_fuse_padding(3, stored[:1], inputs):
         return None
     input, cache = autocast_all(input, cache)
     if cache is not None and cache.dtype != input.dtype:  # concatenating would promote one of them
         return None
     window = conv.stride, ((top, bottom), (left, right)), conv.dilation, conv.groups
+    input, weight = _functional.in_torchs_format(
+        3, input, conv.weight, (conv.stride, conv.dilation, conv.groups)
+    )
     output: Tensor = causal_conv3d(
-        input, conv.weight, conv.bias, *window, cache=cache, time_padding_mode=time_mode, padding_mode=mode
+        input, weight, conv.bias, *window, cache=cache, time_padding_mode=time_mode, padding_mode=mode
     )
     return output
 
 
-def wan(layer: Any, x: Tensor, cache_x: Tensor | None) -> Tensor | None:
+def _wan(layer: Any, x: Tensor, cache_x: Tensor | None = None) -> Tensor | None:
     if layer.padding != (0, 0, 0):
         return None
     cache = cache_x.to(x.device) if cache_x is not None and layer._padding[4] > 0 else None
     return _causal(layer, x, layer._padding, cache, "zeros", "zeros")
 
 
-def hunyuan_video(layer: Any, hidden_states: Tensor) -> Tensor | None:
+def _hunyuan_video(layer: Any, hidden_states: Tensor) -> Tensor | None:
     mode = _MODES.get(layer.pad_mode)
-    if mode is None or layer.conv.padding != (0, 0, 0):
+    if mode is None or layer.conv.padding != (0, 0, 0) or not _may_be_bypassed(layer.conv):
         return None
     return _causal(layer.conv, hidden_states, layer.time_causal_padding, None, mode, mode)
 
 
-def cogvideox(layer: Any, inputs: Tensor, conv_cache: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
+def _cogvideox(
+    layer: Any, inputs: Tensor, conv_cache: Tensor | None = None
+) -> tuple[Tensor, Tensor | None] | None:
     conv, kept = layer.conv, layer.time_kernel_size - 1
-    if conv.padding[0] != 0:
+    if conv.padding[0] != 0 or not _may_be_bypassed(conv):
         return None
     _, height, width = conv.padding
     if layer.pad_mode == "replicate":
@@ -116,3 +170,6 @@ def cogvideox(layer: Any, inputs: Tensor, conv_cache: Tensor | None) -> tuple[Te
         return output, inputs[:, :, -kept:].clone()
     earlier = inputs[:, :, :1].expand(-1, -1, kept, -1, -1) if conv_cache is None else conv_cache
     return output, torch.cat([earlier[:, :, inputs.shape[2] :], inputs], 2)
+
+
+_FUNCTIONS = dict(zip(_FORWARD_DIGESTS, (_wan, _hunyuan_video, _cogvideox), strict=True))

@@ -11,6 +11,7 @@ from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES
 from voxkern.geometry.conv import ConvGeometry, causal_geometry
 from voxkern.ops import tensors, views
+from voxkern.ops.autocast import autocast, autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import check_bias, checked_input, settings_of
 from voxkern.ops.library.conv import ConvSettings, continued_conv3d, conv3d
@@ -62,7 +63,7 @@ def causal_conv3d(
     Returns:
         A frame for each window that ends in this chunk: ceil(T / stride) of them for a whole clip.
     """
-    input, weight, bias = tensors.autocast_all(input, weight, bias)
+    input, weight, bias = autocast_all(input, weight, bias)
     window = stride, padding, dilation, groups, padding_mode, time_padding_mode
     geometry = checked_once(_checked, (input, weight, bias), window)
     x, time = views.batched(input, 3, STANDARD_AXES), geometry.axes[0]
@@ -102,7 +103,7 @@ def _checked_cache(cache: Cache, input: Tensor, x: Tensor, stride: int) -> tuple
         )
     if phase >= stride:
         raise ArgumentError(f"cache is from a layer with a longer time stride than this one's, {stride}")
-    frames = tensors.autocast(views.batched(frames, 3, STANDARD_AXES))
+    frames = autocast(views.batched(frames, 3, STANDARD_AXES))
     tensors.check_matches_input("cache", frames, x)
     return frames, phase
 

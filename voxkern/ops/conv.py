@@ -10,6 +10,7 @@ from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import NamedAxes, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
 from voxkern.ops import tensors, views
+from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import conv as library
 from voxkern.ops.library.conv import ConvSettings
@@ -182,7 +183,7 @@ def conv_transpose(
 
 
 def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
-    input, weight, bias = tensors.autocast_all(input, weight, bias)
+    input, weight, bias = autocast_all(input, weight, bias)
     axes, settings = checked_once(_checked, (input, weight, bias), arguments)
     rank, convolve = arguments[1], _convolve_complex if input.is_complex() else library.conv3d
     if rank == 3 and axes.layout is None and input.dim() == 5:

@@ -14,6 +14,7 @@ from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
 from voxkern.ops import tensors, views
+from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import check_bias, settings_of
 from voxkern.ops.library import coords as library
@@ -144,7 +145,7 @@ def coord_conv(
     extent: Extent | None,
     axes: NamedAxes = STANDARD_AXES,
 ) -> Tensor:
-    input, weight, bias = tensors.autocast_all(input, weight, bias)
+    input, weight, bias = autocast_all(input, weight, bias)
     rank, window = coords.rank, (stride, padding, dilation, padding_mode)
     settings = checked_once(_checked, (input, weight, bias), (rank, coords.radius, *axes, *window))
     batched = views.batched(input, rank, axes)

@@ -51,7 +51,9 @@ class Op:
         returned = ", ".join(["Tensor"] * (results + extras))
         _library.define(f"{name}({', '.join(arguments)}) -> ({returned})", tags=[torch.Tag.pt2_compliant_tag])
         self.overload = overload = getattr(torch.ops.voxkern, name).default
-        _library.impl(overload, lambda *flat: self._parsed(flat).run(), "CompositeExplicitAutograd")
+        _library.impl(
+            overload, lambda *flat: self._parsed(self._plain(flat)).run(), "CompositeExplicitAutograd"
+        )
         _library.impl(overload, self._autograd_kernel(name), "Autograd", with_keyset=True)
         torch.library.register_fake(overload, lambda *flat: self._parsed(flat).fake(), lib=_library)
         torch.library.register_vmap(overload, self._vmap, lib=_library)
@@ -72,7 +74,7 @@ class Op:
         needs = {name for name, needed in zip(self.operands, ctx.needs_input_grad, strict=False) if needed}
         gradients, found = gradients[: self._results], {}
         if any(gradient is not None for gradient in gradients):
-            found = self._declaration.vjp(_saved(ctx), needs, *gradients)
+            found = self._declaration.vjp(_saved(ctx), needs, *map(_torch.without_subclass, gradients))
         return *(found.get(name) if name in needs else None for name in self.operands), None
 
     def jvp(self, ctx: Any, *tangents: Tensor | None) -> Any:
@@ -80,6 +82,10 @@ class Op:
             _saved(ctx), SimpleNamespace(**dict(zip(self.operands, tangents, strict=False)))
         )
         return (found, *[None] * self._extras) if self._extras else found
+
+    def _plain(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        count = len(self.operands)
+        return *map(_torch.without_subclass, flat[:count]), *flat[count:]
 
     def _parsed(self, flat: Sequence[Any]) -> Any:
         return self._declaration(
@@ -107,7 +113,8 @@ class Op:
                     "exported program does: differentiate the module itself, or use reverse mode"
                 )
             if _torch.needs_gradient(*operands):
-                return function.apply(*operands, (arguments, keyset))
+                arguments = self._plain(arguments)
+                return function.apply(*arguments[: len(operands)], (arguments, keyset))
             return _torch.below_autograd(self.overload, arguments, keyset)
 
         return kernel

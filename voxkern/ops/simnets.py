@@ -10,6 +10,7 @@ from voxkern.geometry import arguments
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry, mex_geometry, pair, similarity_geometry
 from voxkern.ops import tensors
+from voxkern.ops.autocast import autocast
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library.simnets import PatchSettings, simnet
 from voxkern.portable.formats import accumulator_dtype
@@ -250,7 +251,7 @@ def checked_input(input: Tensor) -> Tensor:
     if input.dim() != 4:
         raise ArgumentError(f"input must be (N, C, H, W), but has shape {tuple(input.shape)}")
     tensors.check_is_real("input", input)
-    return tensors.autocast(input)
+    return autocast(input)
 
 
 def _checked_table(name: str, table: Tensor, axes: tuple[str, ...], input: Tensor) -> Tensor:
@@ -259,6 +260,6 @@ def _checked_table(name: str, table: Tensor, axes: tuple[str, ...], input: Tenso
         raise ArgumentError(
             f"{name} must be ({', '.join(axes)}) and not empty, but has shape {tuple(table.shape)}"
         )
-    table = tensors.autocast(table)
+    table = autocast(table)
     tensors.check_matches_input(name, table, input)
     return table

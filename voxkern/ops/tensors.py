@@ -1,12 +1,13 @@
-"""What every op does with its tensors: checks, autocast and memory formats."""
+"""What every op does with its tensors: checks, subclasses and memory formats."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from voxkern import _torch
 from voxkern._errors import ArgumentError
-from voxkern.runtime.settings import autocasts
+from voxkern.runtime import dispatch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _COMPLEX_DTYPES = (torch.complex32, torch.complex64, torch.complex128)
@@ -39,29 +40,34 @@ def check_matches_input(name: str, tensor: Tensor, input: Tensor) -> None:
         raise ArgumentError(f"{name} must have the input's dtype, {input.dtype}, but has {tensor.dtype}")
 
 
-def kernels_could_take(*operands: object) -> bool:
+def kernels_could_take(*operands: Tensor | None) -> bool:
     """torch's layers also take integers, other layouts and wrappers such as DTensor, which our ops do not."""
     for one in operands:
-        if not isinstance(one, Tensor) or hasattr(type(one), "__tensor_flatten__"):
+        if one is None:
+            continue
+        if type(one) not in _torch.PLAIN_TENSORS and _torch.is_wrapper(one):
             return False
         if one.dtype not in _DTYPES or one.layout != torch.strided or one.is_nested:
             return False
     return True
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """Cast as autocast does for torch's convolutions. `register_autocast` would allow only one dtype."""
-    device_type = tensor.device.type
-    if autocasts(device_type) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+def are_plain(*operands: Any) -> bool:
+    """Whether the kernels could take them, and no subclass is to be asked first.
+
+    `torch.compile` cannot follow a subclass's own call of torch's function, so there it is handed our ops.
+    """
+    for one in operands:
+        if one is None or type(one) in _torch.PLAIN_TENSORS:
+            continue
+        if not (torch.compiler.is_dynamo_compiling() and isinstance(one, Tensor)):
+            return False
+    return kernels_could_take(*operands)
 
 
-def autocast_all(input: Any, *others: Any) -> tuple[Any, ...]:
-    """What is not a tensor is left for the checks to name."""
-    if not (isinstance(input, Tensor) and autocasts("cuda" if input.is_cuda else input.device.type)):
-        return input, *others
-    return tuple(autocast(one) if isinstance(one, Tensor) else one for one in (input, *others))
+def wants_torchs_ops() -> bool:
+    """TorchScript cannot save ours, and tools that read a graph look for torch's."""
+    return dispatch.current_choice().startswith("torch") or torch.jit.is_tracing()  # type: ignore[attr-defined]
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -1,0 +1,169 @@
+"""`torch.nn.functional` on voxkern's ops, with torch's strides. None means that torch has to run the call.
+
+The public functions keep channels-last always. torch does so only in some of its kernels.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern import _torch
+from voxkern.geometry.arguments import per_axis
+from voxkern.ops import conv as conv_ops
+from voxkern.ops import pool as pool_ops
+from voxkern.ops.autocast import autocast_all
+from voxkern.ops.tensors import is_channels_last, kernels_could_take
+
+
+def has_channels_last(rank: int, *operands: Tensor) -> bool:
+    for one in operands:
+        if rank > 1 and one.dim() > rank and is_channels_last(one if one.dim() > rank + 1 else one[None]):
+            return True
+    return False
+
+
+def may_fuse_padding(rank: int, weights: Sequence[Any], inputs: Sequence[Tensor]) -> bool:
+    """Whether no stride depends on the format of torch's padded copy, which varies with mode and device."""
+    if has_channels_last(rank, *weights):
+        return not (torch.is_grad_enabled() and any(one.requires_grad for one in inputs))
+    return not has_channels_last(rank, *inputs)
+
+
+def in_torchs_format(
+    rank: int, input: Tensor, weight: Tensor, window: tuple[Any, ...], extra: Any = None
+) -> tuple[Tensor, Tensor]:
+    """Contiguous if torch's result would be. `extra` is the output padding, if it is transposed."""
+    if not has_channels_last(rank, input, weight):
+        return input, weight
+    input, weight = autocast_all(input, weight)
+    stride, dilation, groups = window
+    stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    # The padding does not sway torch's choice, and this much suits any input.
+    padding = [
+        step * (taps // 2) * (extra is None) for step, taps in zip(dilation, weight.shape[2:], strict=False)
+    ]
+    settings = (
+        stride,
+        padding,
+        dilation,
+        extra is not None,
+        per_axis("output_padding", extra or 0, rank, 0),
+        groups,
+    )
+    if _keeps_channels_last(input if input.dim() > rank + 1 else input[None], weight, settings):
+        return input, weight
+    return _contiguous(input, rank), _contiguous(weight, rank)
+
+
+def _keeps_channels_last(*question: Any) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        from voxkern.nn._in_graph import conv_keeps_channels_last
+
+        return bool(conv_keeps_channels_last(*question).numel())
+    return _torch.conv_keeps_channels_last(*question)
+
+
+def _contiguous(tensor: Tensor, rank: int) -> Tensor:
+    """`contiguous` would keep strides that suit both formats."""
+    return tensor.clone(memory_format=torch.contiguous_format) if has_channels_last(rank, tensor) else tensor
+
+
+def conv(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+) -> Tensor:
+    input, weight = in_torchs_format(rank, input, weight, (stride, dilation, groups))
+    return conv_ops.conv(rank, input, weight, bias, stride, padding, dilation, groups, padding_mode)
+
+
+def conv_transpose(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    input, weight = in_torchs_format(rank, input, weight, (stride, dilation, groups), output_padding)
+    return conv_ops.conv_transpose(
+        rank, input, weight, bias, stride, padding, output_padding, groups, dilation
+    )
+
+
+def _has_torchs_pooled_strides(rank: int, input: Tensor) -> bool:
+    """Other inputs' results have strides that differ among torch's own kernels."""
+    return (rank > 1 and input.dim() == rank + 2) or input.is_contiguous()
+
+
+def max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    if not _has_torchs_pooled_strides(rank, input):
+        return None
+    return pool_ops.max_pool(rank, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+
+
+def avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    if not _has_torchs_pooled_strides(rank, input):
+        return None
+    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return pool_ops.avg_pool(rank, _contiguous(input, rank) if rank == 3 else input, *window)
+
+
+_NAMES: dict[str, Callable[..., Any]] = {
+    "conv{}d": conv,
+    "conv_transpose{}d": conv_transpose,
+    "avg_pool{}d": avg_pool,
+    "max_pool{}d": max_pool,
+    "max_pool{}d_with_indices": max_pool,
+}
+_TWINS = {
+    getattr(F, name.format(rank)): functools.partial(twin, rank)
+    for name, twin in _NAMES.items()
+    for rank in (1, 2, 3)
+}
+
+
+class BelowSubclasses(torch.overrides.TorchFunctionMode):
+    """A tensor subclass sees torch's function, as it would unpatched, and its own call of it runs voxkern."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        keywords, result = keywords or {}, None
+        if function in _TWINS:
+            if any(kind is not Tensor for kind in types):
+                return NotImplemented
+            if kernels_could_take(*(one for one in arguments[:3] if isinstance(one, Tensor))):
+                result = _TWINS[function](*map(_torch.without_subclass, arguments), **keywords)
+        return function(*arguments, **keywords) if result is None else result

@@ -1,0 +1,17 @@
+"""A question that `torch.compile` cannot trace, and so runs on its fake tensors.
+
+Import this only when it is needed: `allow_in_graph` loads the compiler, and with it Triton.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern import _torch
+
+
+@torch.compiler.allow_in_graph
+def conv_keeps_channels_last(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> Tensor:
+    """Only a tensor may come back, so the answer is whether it has an element."""
+    return input.new_empty(int(_torch.conv_keeps_channels_last(input, weight, window)))

@@ -1,0 +1,96 @@
+"""torch's layers on voxkern. Each function has its method's signature, and may return None to decline."""
+
+import functools
+import inspect
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from voxkern import _torch
+from voxkern.nn import _functional, _switch
+from voxkern.ops.tensors import are_plain, wants_torchs_ops
+
+
+def _conv(rank: int, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    if not are_plain(input, weight, bias):
+        return None
+    padding, mode = layer.padding, layer.padding_mode
+    if mode != "zeros":
+        sides = _torch.copied_padding(layer)
+        padding = [(sides[at], sides[at + 1]) for at in range(len(sides) - 2, -1, -2)]
+        if min(sides) < 0 or not _functional.may_fuse_padding(rank, [weight], [input]):
+            input, padding, mode = F.pad(input, sides, mode), 0, "zeros"
+    return _functional.conv(
+        rank, input, weight, bias, layer.stride, padding, layer.dilation, layer.groups, mode
+    )
+
+
+def _conv_transpose(rank: int, layer: Any, input: Tensor, output_size: Any = None) -> Tensor | None:
+    if layer.padding_mode != "zeros" or not are_plain(input, *_torch.stored_parameters(layer)):
+        return None
+    extra = _torch.output_padding(layer, input, output_size, rank)
+    window = layer.stride, layer.padding, extra, layer.groups, layer.dilation
+    return _functional.conv_transpose(rank, input, layer.weight, layer.bias, *window)
+
+
+def _max_pool(rank: int, layer: Any, input: Tensor) -> Any:
+    window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
+    return _functional.max_pool(rank, input, *window, layer.return_indices) if are_plain(input) else None
+
+
+def _avg_pool(rank: int, layer: Any, input: Tensor) -> Tensor | None:
+    window = layer.kernel_size, layer.stride, layer.padding, layer.ceil_mode, layer.count_include_pad
+    divisor = layer.divisor_override if rank > 1 else None
+    return _functional.avg_pool(rank, input, *window, divisor) if are_plain(input) else None
+
+
+class Kind(NamedTuple):
+    """One of torch's classes, the method of it that is switched, and the function here that stands in."""
+
+    owner: type[nn.Module]
+    method: str
+    function: Any
+    rank: int
+
+    @property
+    def op_name(self) -> str:
+        return f"{self.function.__name__[1:]}{self.rank}d"
+
+    def is_torchs(self, name: str) -> bool:
+        """Whether that method of the class is the one that it was written with, or the switch around it."""
+        code = getattr(_switch.unswitched(getattr(self.owner, name)), "__code__", None)
+        return code is not None and code.co_filename == inspect.getfile(self.owner)
+
+    def install(self) -> None:
+        if self.is_torchs(self.method):
+            _switch.install(self.owner, self.method, functools.partial(_run, self.function, self.rank))
+
+
+_KINDS = [
+    Kind(getattr(nn, f"{name}{rank}d"), method, function, rank)
+    for name, method, function in [
+        ("Conv", "_conv_forward", _conv),
+        ("ConvTranspose", "forward", _conv_transpose),
+        ("MaxPool", "forward", _max_pool),
+        ("AvgPool", "forward", _avg_pool),
+    ]
+    for rank in (1, 2, 3)
+]
+CONV3D = _KINDS[2]
+
+
+def kind_of(layer_class: type) -> Kind | None:
+    return next((kind for kind in _KINDS if issubclass(layer_class, kind.owner)), None)
+
+
+def _run(function: Any, rank: int, original: Any, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    if wants_torchs_ops():
+        return original(layer, *arguments, **keywords)
+    result = function(rank, layer, *arguments, **keywords)
+    if result is not None:
+        return result
+    with nullcontext() if torch.compiler.is_dynamo_compiling() else _functional.BelowSubclasses():
+        return original(layer, *arguments, **keywords)

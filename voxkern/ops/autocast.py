@@ -1,0 +1,66 @@
+"""Autocast, as torch does it for its convolutions. `register_autocast` would allow only one dtype."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern import _torch
+from voxkern.runtime.settings import autocasts
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.holder: Callable[[], Any] = lambda: None
+
+
+_state = _ThreadState()
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    device_type = tensor.device.type
+    if not (autocasts(device_type) and tensor.is_floating_point() and tensor.dtype != torch.float64):
+        return tensor
+    dtype = torch.get_autocast_dtype(device_type)
+    if not _is_cast_once(tensor):
+        return tensor.to(dtype)
+    casts, key = _casts(), (id(tensor), dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+    version = _torch.version(tensor), tensor.data_ptr()
+    if key not in casts or casts[key][0] != version:
+        casts[key] = version, tensor, tensor.to(dtype)  # holding the tensor keeps its id from being reused
+    return casts[key][2]
+
+
+def autocast_all(input: Any, *others: Any) -> tuple[Any, ...]:
+    """What is not a tensor is left for the checks to name."""
+    if not (isinstance(input, Tensor) and autocasts("cuda" if input.is_cuda else input.device.type)):
+        return input, *others
+    return tuple(autocast(one) if isinstance(one, Tensor) else one for one in (input, *others))
+
+
+def _is_cast_once(tensor: Tensor) -> bool:
+    """torch's rule for a weight, outside of tracing."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
+    if not is_weight or _torch.is_view(tensor) or tensor.is_inference() or _torch.is_transformed():
+        return False
+    return torch.is_autocast_cache_enabled()
+
+
+def _casts() -> dict[Any, tuple[Any, Tensor, Tensor]]:
+    """Ours must be dropped with torch's own, which Python can neither read nor watch.
+
+    So they hang on an empty weight that torch casts, and that nothing but torch's cache keeps alive.
+    """
+    holder: Tensor | None = _state.holder()
+    if holder is None:
+        with _torch.unobserved(), torch.inference_mode(False), torch.enable_grad():
+            holder = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
+            with torch.autocast("cpu", torch.bfloat16):
+                torch.addmm(holder, holder.detach(), holder.detach())  # it saves nothing for hooks to see
+        _state.holder = weakref.ref(holder)
+    return vars(holder)
