@@ -232,6 +232,32 @@ def test_configs_names_a_damaged_file(user_folder):
     assert store.file_name(GPU) in voxkern("configs", "show", code=1)
 
 
+def test_configs_list_names_a_file_that_its_gpu_never_reads(user_folder):
+    store.save(user_folder / "backup.sm_90.132sm.json", GPU, [record()])
+    assert f"reads only {store.file_name(GPU)!r}" in voxkern("configs", "list")
+
+
+def test_export_says_where_a_damaged_file_went(user_folder, tmp_path):
+    store.save(user_folder / store.file_name(GPU), GPU, [record()])
+    copy = tmp_path / store.file_name(GPU)
+    copy.write_text("{")
+    assert str(copy.with_suffix(".damaged-1")) in voxkern("configs", "export", tmp_path)
+    copy.write_text("{")
+    assert voxkern("configs", "export", tmp_path, "--json") == {
+        "exported": [str(copy)],
+        "set_aside": [str(copy.with_suffix(".damaged-2"))],
+    }
+
+
+def test_tune_says_where_a_damaged_file_went(clock, user_folder):
+    user_folder.mkdir()
+    (path := user_folder / store.file_name(GPU)).write_text("{")
+    with pytest.warns(UserWarning, match="damaged") as caught:
+        printed = voxkern("tune", *FLAGS, "--forward-only", "--json")
+    assert printed["set_aside"] == [str(path.with_suffix(".damaged-1"))]
+    assert printed["set_aside"][0] in str(caught[-1].message)
+
+
 def test_a_bad_back_end_in_the_environment_exits_2(monkeypatch):
     monkeypatch.setattr(dispatch._state, "backend", "cudnn")
     assert "VOXKERN_BACKEND must be one of" in voxkern("info", code=2)

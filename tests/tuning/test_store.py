@@ -139,6 +139,10 @@ FAULTS = {
     "cut short": (lambda text: text[:200], "is damaged"),
     "empty": (lambda text: "", "is damaged"),
     "not an object": (lambda text: "[1]", "is damaged"),
+    "huge": (lambda text: text + " " * (16 << 20), "is damaged.*larger than 16 MiB"),
+    "deep": (lambda text: text.replace("[2, 1, 1]", "[" * 800 + "]" * 800), "is damaged.*nested"),
+    "field twice": (lambda text: text.replace('"batch"', '"batch": 1, "batch"'), "'batch' more than once"),
+    "misspelt dtype": (lambda text: text.replace("float16", "fp16"), "entry 1: dtype must be"),
     "newer": (lambda text: text.replace('"format": 1', '"format": 2'), "from a newer voxkern"),
     "entry not an object": (lambda text: text.replace('"entries": [', '"entries": [null,'), "entry 1: "),
     "other revision": (edit_entry(revision=0), "stale or damaged.*revision 0"),
@@ -193,6 +197,69 @@ def test_a_damaged_file_is_set_aside(path):
         store.save(path, GPU, [record()])
     assert stored_filters(path) == [8]
     assert sorted(aside.read_text() for aside in path.parent.glob("*.damaged-*")) == ["first", "second"]
+
+
+def test_autotune_says_where_a_damaged_file_went(path):
+    path.parent.mkdir()
+    path.write_text("{")
+    with pytest.warns(UserWarning, match="damaged") as caught, rehearse(constant_clock) as target:
+        lookup.tune(LAYER.passes(torch.float16, "contiguous", GPU)[3], target)
+    assert str(path.with_suffix(".damaged-1")) in str(caught[-1].message)
+
+
+def test_a_save_never_makes_a_file_too_large_to_read(path, monkeypatch):
+    save_layers(path, [1])
+    monkeypatch.setattr(store, "_MOST_BYTES", path.stat().st_size)
+    with pytest.raises(store.StoreError, match="would grow beyond"):
+        save_layers(path, [2])
+    assert stored_filters(path) == [1]
+
+
+@pytest.fixture
+def target(path, tmp_path):
+    """Of a relative link at `path`. Neither it nor its folder exists yet."""
+    path.parent.mkdir()
+    path.symlink_to("../project/tuned.json")
+    return tmp_path / "project/tuned.json"
+
+
+def test_saving_follows_a_link_and_locks_beside_its_target(path, target):
+    save_layers(path, [1, 2])
+    assert path.is_symlink()
+    assert stored_filters(target) == [1, 2]
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_damaged_target_is_set_aside_and_its_link_stays(path, target):
+    target.parent.mkdir()
+    target.write_text("{")
+    assert store.save(path, GPU, [record()]) == target.with_suffix(".damaged-1")
+    assert path.is_symlink()
+    assert stored_filters(target) == [8]
+
+
+def test_deleting_a_link_leaves_its_target(path, target):
+    save_layers(path, [1])
+    store.delete(path)
+    assert not path.is_symlink()
+    assert stored_filters(target) == [1]
+
+
+def test_what_is_not_a_regular_file_is_neither_read_nor_replaced(path, target):
+    target.parent.mkdir()
+    os.mkfifo(target)
+    for use in store.read, lambda path: save_layers(path, [1]):
+        with pytest.raises(store.StoreError, match="not a regular file"):
+            use(path)
+    assert [found.is_fifo() for found in target.parent.iterdir()] == [True]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666, 0o444], ids=oct)
+def test_saving_keeps_the_mode(mode, path):
+    save_layers(path, [1])
+    path.chmod(mode)
+    save_layers(path, [2])
+    assert (path.stat().st_mode & 0o777, stored_filters(path)) == (mode, [1, 2])
 
 
 def test_shipped_files_are_whole_and_name_their_gpu():

@@ -23,7 +23,13 @@ def list_files(as_json: AsJson = False) -> None:
         output.print_json({"folder": str(store.user_folder()), "files": rows})
     elif rows:
         cells = (
-            [row["file"], row["source"], row.get("usable"), row.get("unusable"), row.get("error")]
+            [
+                row["file"],
+                row["source"],
+                row.get("usable"),
+                row.get("unusable"),
+                row.get("error", row.get("warning")),
+            ]
             for row in rows
         )
         output.print_table(["File", "Source", "Usable entries", "Stale or damaged", "Problem"], cells)
@@ -65,12 +71,15 @@ def export(
     A file that is already there keeps its other entries.
     """
     files = {folder / path.name: _read(path, as_json) for path in _matching(gpu, as_json, shipped=False)}
+    set_aside = []
     for copy, stored in files.items():
         try:
-            store.save(copy, stored.gpu, stored.records()[0])
+            if aside := store.save(copy, stored.gpu, stored.records()[0]):
+                output.say(store.set_aside_message(copy, aside))
+                set_aside.append(str(aside))
         except store.StoreError as error:
             output.fail(Exit.FAILED, f"{copy} {error}", as_json)
-    _report("exported", list(files), as_json)
+    _report("exported", list(files), as_json, set_aside=set_aside)
 
 
 @app.command()
@@ -79,7 +88,7 @@ def clear(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete your tuning files. Shipped ones stay."""
+    """Delete your tuning files. Shipped ones stay, and so does the target of a link."""
     paths = _matching(gpu, as_json, shipped=False) if gpu else _files("", shipped=False)
     if paths and not yes:
         typer.confirm(f"Delete {', '.join(map(str, paths))}?", abort=True, err=True)
@@ -118,6 +127,8 @@ def _summary(path: Path) -> dict[str, Any]:
     except store.StoreError as error:
         return {**summary, "error": str(error)}
     records, reasons = stored.records()
+    if path.name != (name := store.file_name(stored.gpu)):
+        summary["warning"] = f"the GPU that it describes reads only {name!r:.200}"
     return {
         **summary,
         "gpu": dataclasses.asdict(stored.gpu),
@@ -132,8 +143,8 @@ def _cells(entry: dict[str, Any]) -> list[object]:
     return [entry["pass"], layer, size, entry["triton_us"], entry["torch_us"], config]
 
 
-def _report(verb: str, paths: list[Path], as_json: bool) -> None:
+def _report(verb: str, paths: list[Path], as_json: bool, **more: Any) -> None:
     if as_json:
-        output.print_json({verb: list(map(str, paths))})
+        output.print_json({verb: list(map(str, paths)), **more})
     else:
         typer.echo(f"{verb.capitalize()} {', '.join(map(str, paths)) or 'nothing'}")

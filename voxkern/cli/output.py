@@ -8,8 +8,7 @@ from typing import Annotated, Any, NoReturn, TypeVar
 import typer
 from rich import box
 from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from voxkern.runtime import device
@@ -26,8 +25,12 @@ class Exit(enum.IntEnum):
     OUT_OF_TIME = 4
 
 
-def fail(code: Exit, message: str, as_json: bool) -> NoReturn:
+def say(message: str) -> None:
     typer.echo(f"voxkern: {message}", err=True)
+
+
+def fail(code: Exit, message: str, as_json: bool) -> NoReturn:
+    say(message)
     if as_json:
         print_json({"error": message})
     raise typer.Exit(code)
@@ -62,15 +65,19 @@ def settings_text(settings: dict[str, Any]) -> str:
 
 
 def with_progress(items: Sequence[_Item], describe: Callable[[_Item], str]) -> Iterator[_Item]:
-    console = Console(stderr=True, markup=False, highlight=False)
-    description, bar, *_ = Progress.get_default_columns()
-    columns = description, bar, MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as progress:
         task = progress.add_task("", total=len(items))
         for number, item in enumerate(items, start=1):
-            progress.update(task, description=escape(describe(item)))
+            progress.update(task, description=describe(item))
             if not console.is_terminal:
                 console.print(f"[{number}/{len(items)}] {describe(item)}")
             yield item

@@ -68,7 +68,8 @@ def tune(
             Exit.BAD_INPUT, "say what to tune: a group such as narrow or all, --shapes, or --input", as_json
         )
     target = _timed_target(as_json)
-    path = tables.user_table(target.gpu).path
+    table = tables.user_table(target.gpu)
+    path = table.path
     with tf32_allowed(tf32, matmul_tf32):
         todo = selection.titled_passes(workloads, layout, target.gpu)
         rows = []
@@ -81,7 +82,7 @@ def tune(
 
     statuses = [row["status"] for row in rows]
     if as_json:
-        output.print_json({"file": str(path), "passes": rows})
+        output.print_json({"file": str(path), "passes": rows, "set_aside": list(map(str, table.set_aside))})
     else:
         output.print_table(["Pass", "Status", "Triton us", "torch us", "Config"], map(_cells, rows))
         typer.echo(

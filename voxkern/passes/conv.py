@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from voxkern.geometry.arguments import PADDING_MODES
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv import candidates, config, depthwise_configs, forms, heuristic
@@ -16,18 +17,57 @@ from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.launch import Launch
 from voxkern.tuning.exactness import fill_exact, for_exact_answer, rounding_allowance, widened
+from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Operands, Pass
-from voxkern.tuning.records import Key, dtype_name, layout_name, register
+from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
-register("conv3d", config.REVISION, forward=config.ConvConfig, input_gradient=config.ConvConfig)
+
+def _check_key(key: Key) -> None:
+    layer = dict(key.layer)
+    groups, channels = layer["groups"], (layer["in_channels"], layer["out_channels"])
+    if any(count % groups for count in channels):
+        raise ValueError("groups must divide in_channels and out_channels")
+    geometry = ConvGeometry(1, groups, channels[0] // groups, channels[1] // groups, (), "zeros")
+    if layer["precision"] == "tf32" and not takes_tf32(geometry, layer["dtype"] == "float32"):
+        raise ValueError('precision must be "ieee" unless the layer is float32 and not depthwise')
+    if layer.get("time_padding_mode") == layer["padding_mode"]:
+        raise ValueError("time_padding_mode must be left out if it is the padding_mode")
+    family, name = key.pass_name.split(".")
+    if family != "coord_conv" and family != (right := _family(name, geometry)):
+        raise ValueError(f"this layer's pass is {right}.{name}")
+
+
+PLAIN_KEYS = KeyShape(
+    {
+        **dict.fromkeys(["in_channels", "out_channels", "groups"], int),
+        **dict.fromkeys(["kernel", "stride", "dilation"], SIZES),
+        "padding_mode": PADDING_MODES,
+        "dtype": DTYPES,
+        "layout": LAYOUTS,
+        "precision": ("ieee", "tf32"),
+    },
+    check_together=_check_key,
+)
+_KEYS = PLAIN_KEYS.with_fields(transposed=(True, ABSENT), time_padding_mode=(*PADDING_MODES, ABSENT))
+_FORWARD_KEYS = _KEYS.with_fields(bias=FLAG, history=(True, ABSENT))
+
+register("conv3d", config.REVISION, _FORWARD_KEYS, forward=config.ConvConfig)
 register(
     "conv3d",
     config.REVISION,
+    _KEYS,
+    input_gradient=config.ConvConfig,
     weight_gradient=config.WeightGradientConfig,
     bias_gradient=config.BiasGradientConfig,
 )
-register("depthwise", config.REVISION, forward=config.DepthwiseConfig, input_gradient=config.DepthwiseConfig)
-register("depthwise", config.REVISION, weight_gradient=config.DepthwiseGradientConfig)
+register("depthwise", config.REVISION, _FORWARD_KEYS, forward=config.DepthwiseConfig)
+register(
+    "depthwise",
+    config.REVISION,
+    _KEYS,
+    input_gradient=config.DepthwiseConfig,
+    weight_gradient=config.DepthwiseGradientConfig,
+)
 
 GRADIENTS = ("input_gradient", "weight_gradient", "bias_gradient")
 _TRANSPOSED = {"forward": "input_gradient", "input_gradient": "forward"}
@@ -35,6 +75,10 @@ _TRANSPOSED = {"forward": "input_gradient", "input_gradient": "forward"}
 
 def takes_tf32(geometry: ConvGeometry, is_allowed: bool) -> bool:
     return is_allowed and not forms.is_depthwise(geometry)
+
+
+def _family(name: str, geometry: ConvGeometry) -> str:
+    return "depthwise" if name != "bias_gradient" and forms.is_depthwise(geometry) else "conv3d"
 
 
 @dataclass(frozen=True)
@@ -78,8 +122,7 @@ class ConvPass(Pass):
             "history": self.history > 0,
         }
         layer |= {name: value for name, value in rare.items() if value}
-        family = "depthwise" if self._is_depthwise else "conv3d"
-        return Key.of(f"{family}.{self.name}", layer, geometry.batch, size)
+        return Key.of(f"{_family(self.name, geometry)}.{self.name}", layer, geometry.batch, size)
 
     def default_config(self, gpu: Gpu) -> Any:
         if self.name == "bias_gradient":
@@ -188,7 +231,7 @@ class ConvPass(Pass):
 
     @property
     def _is_depthwise(self) -> bool:
-        return self.name != "bias_gradient" and forms.is_depthwise(self.geometry)
+        return _family(self.name, self.geometry) == "depthwise"
 
     def _product(self) -> ConvGeometry:
         if self._launcher == "input_gradient":

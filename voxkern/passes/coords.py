@@ -11,7 +11,7 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
 from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig
 from voxkern.kernels.coords.config import REVISION
-from voxkern.passes.conv import ConvPass
+from voxkern.passes.conv import PLAIN_KEYS, ConvPass
 from voxkern.portable import coords as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
@@ -19,10 +19,17 @@ from voxkern.runtime.device import Gpu
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import fill_exact, inexact_allowance, widened
+from voxkern.tuning.fields import FLAG
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Key, dtype_name, register
 
-register("coord_conv", REVISION, forward=ConvConfig, coordinate_gradient=BiasGradientConfig)
+_KEYS = PLAIN_KEYS.with_fields(groups=(1,), rank=(1, 2, 3), radius=FLAG)
+_GRADIENT_KEYS = _KEYS.with_fields(
+    in_channels=(1,), layout=("contiguous", "channels_last"), precision=("ieee",)
+)
+
+register("coord_conv", REVISION, _KEYS, forward=ConvConfig)
+register("coord_conv", REVISION, _GRADIENT_KEYS, coordinate_gradient=BiasGradientConfig)
 
 
 @dataclass(frozen=True)

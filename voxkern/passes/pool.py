@@ -14,11 +14,24 @@ from voxkern.portable.formats import new_tensor
 from voxkern.portable.winners import from_indices
 from voxkern.runtime.device import Gpu
 from voxkern.tuning.exactness import distinct, fill_exact, inexact_allowance, widened
+from voxkern.tuning.fields import DTYPES, FLAG, SIZES
 from voxkern.tuning.interface import Operands, Pass
-from voxkern.tuning.records import Key, dtype_name, layout_name, register
+from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
-register("max_pool", REVISION, forward=PoolConfig, input_gradient=PoolConfig)
-register("avg_pool", REVISION, forward=PoolConfig, input_gradient=PoolConfig)
+_KEYS = KeyShape(
+    {
+        "channels": int,
+        "kernel": SIZES,
+        "stride": SIZES,
+        "dtype": DTYPES,
+        "layout": ("contiguous", "channels_last"),
+        "even_padding": FLAG,
+    }
+)
+_MAX_KEYS = _KEYS.with_fields(dilation=SIZES, winners=("none", "uint8", "int16", "int32", "int64"))
+
+register("max_pool", REVISION, _MAX_KEYS, forward=PoolConfig, input_gradient=PoolConfig)
+register("avg_pool", REVISION, _KEYS, forward=PoolConfig, input_gradient=PoolConfig)
 
 
 @dataclass(frozen=True)

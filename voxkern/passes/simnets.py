@@ -21,14 +21,29 @@ from voxkern.runtime.device import Gpu
 from voxkern.runtime.launch import Launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import distinct, inexact_allowance, widened
+from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.lookup import config_for
-from voxkern.tuning.records import Key, dtype_name, layout_name, register
+from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
-for _op in "mex", "similarity":
+_KEYS = KeyShape(
+    {
+        **dict.fromkeys(["channels", "instances"], int),
+        **dict.fromkeys(["blocks", "strides", "region"], SIZES),
+        **dict.fromkeys(["normalised", "skips_nan"], FLAG),
+        "periodic": [FLAG, FLAG, FLAG],
+        "dtype": DTYPES,
+        "layout": LAYOUTS,
+        "precision": ("ieee", "tf32", "tf32x3"),
+    },
+    rank=2,
+)
+
+for _op, _formulas in ("mex", ("logsumexp", "max", "mean")), ("similarity", ("L1", "L2")):
     register(
         _op,
         REVISION,
+        _KEYS.with_fields(formula=_formulas),
         forward=PatchConfig,
         input_gradient=PatchConfig,
         parameter_gradient=ParameterGradientConfig,

@@ -124,7 +124,7 @@ def tune(one: Pass, target: Target) -> Record:
         tables.verdicts_for(target.gpu).unusable.discard(one.key)
         table.remember(record)
     logger.info("tuned %s: %s", one.key, record)
-    store.save(table.path, target.gpu, [record])
+    table.save(target.gpu, record)
     return record
 
 

@@ -3,25 +3,45 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from voxkern.runtime.config import Config
+from voxkern.tuning import fields
 
 Json = dict[str, Any]
+
+
+class KeyShape(NamedTuple):
+    """What the keys of a pass look like."""
+
+    layer: fields.Fields
+    rank: int = 3  # of the volume
+    check_together: Callable[["Key"], None] | None = None  # raises ValueError for fields that disagree
+
+    def with_fields(self, **layer: fields.Allowed) -> "KeyShape":
+        return self._replace(layer={**self.layer, **layer})
+
+    def check(self, key: "Key") -> None:
+        fields.check(dict(key.layer), self.layer)
+        if len(key.volume) != self.rank:
+            raise ValueError(f"volume must have {self.rank} sizes, but has {len(key.volume)}")
+        if self.check_together:
+            self.check_together(key)
 
 
 class PassKind(NamedTuple):
     config_type: type[Config]
     revision: int
+    keys: KeyShape
 
 
 PASSES: dict[str, PassKind] = {}  # by their names in a file
 
 
-def register(family: str, revision: int, **config_types: type[Config]) -> None:
+def register(family: str, revision: int, keys: KeyShape, **config_types: type[Config]) -> None:
     """Let the entries of these passes be read."""
-    PASSES.update({f"{family}.{name}": PassKind(kind, revision) for name, kind in config_types.items()})
+    PASSES.update({f"{family}.{name}": PassKind(kind, revision, keys) for name, kind in config_types.items()})
 
 
 @functools.cache
@@ -53,8 +73,8 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, pass_name: str, layer: Json, batch: int, volume: Iterable[int]) -> "Key":
-        fields = ((name, tuple(value) if isinstance(value, list) else value) for name, value in layer.items())
-        return cls(pass_name, tuple(sorted(fields)), bucket(batch), tuple(map(bucket, volume)))
+        pairs = ((name, tuple(value) if isinstance(value, list) else value) for name, value in layer.items())
+        return cls(pass_name, tuple(sorted(pairs)), bucket(batch), tuple(map(bucket, volume)))
 
     def distance(self, other: "Key") -> tuple[int, int]:
         """In doublings: of the volume first, since that shapes the tiles, and then of the batch."""
@@ -103,8 +123,9 @@ class Record:
             kind = PASSES.get(key.pass_name)
             if kind is None or revision != kind.revision:
                 raise ValueError(
-                    f"it is for revision {revision} of {key.pass_name}, which this release lacks"
+                    f"it is for revision {revision!r:.20} of {key.pass_name!r:.60}, which this release lacks"
                 )
+            kind.keys.check(key)
             torch_us = None if entry["torch_us"] is None else _microseconds(entry["torch_us"])
             config = kind.config_type.from_json(entry["config"])
             return cls(

@@ -5,17 +5,20 @@ import dataclasses
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from voxkern.runtime.device import Gpu
+from voxkern.tuning import json_file
 from voxkern.tuning.records import Json, Key, Record, key_of
 
 FORMAT = 1
 SHIPPED_FOLDER = Path(__file__).parents[1] / "autotune_configs"
 _LOCK_TIMEOUT_S = 60
+_MOST_BYTES = 16 << 20
 
 
 class StoreError(Exception):
@@ -32,13 +35,18 @@ class TuningFile(NamedTuple):
 
     def records(self) -> tuple[list[Record], list[str]]:
         """The usable entries, and the reason for each of the rest."""
-        records, reasons = [], []
+        records: dict[Key, tuple[int, Record]] = {}
+        reasons = []
         for number, entry in enumerate(self.entries, start=1):
             try:
-                records.append(Record.from_json(entry))
+                record = Record.from_json(entry)
             except ValueError as error:
-                reasons.append(f"entry {number}: {error}")
-        return records, reasons
+                reasons.append(f"entry {number}: {error!s:.300}")
+                continue
+            if record.key in records:
+                reasons.append(f"entry {records[record.key][0]}: entry {number} has the same key")
+            records[record.key] = number, record
+        return [record for _, record in records.values()], reasons
 
     def to_text(self) -> str:
         """An entry a line, in a fixed order, so that changes are easy to review."""
@@ -72,10 +80,11 @@ def files_in(folder: Path, arch: str = "*") -> list[Path]:
 def read(path: Path) -> TuningFile | None:
     """None if there is no such file."""
     try:
-        stored = json.loads(path.read_bytes())  # from bytes, it detects byte-order marks and UTF-16
+        stored = json_file.read(_real(path), _MOST_BYTES)
         if stored["format"] > FORMAT:
             raise StoreError(
-                f"has format {stored['format']}, from a newer voxkern than this one, which reads {FORMAT}"
+                f"has format {stored['format']!s:.20}, from a newer voxkern than this one, "
+                f"which reads {FORMAT}"
             )
         described = stored["gpu"]
         gpu = Gpu(
@@ -90,15 +99,15 @@ def read(path: Path) -> TuningFile | None:
         return None
     except OSError as error:
         raise StoreError(f"cannot be read ({error.strerror})") from error
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise DamagedFileError(f"is damaged ({type(error).__name__}: {error})") from error
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise DamagedFileError(f"is damaged ({type(error).__name__}: {error!s:.200})") from error
     return TuningFile(gpu, stored["entries"])
 
 
 def read_existing(path: Path) -> TuningFile:
     stored = read(path)
     if stored is None:
-        raise StoreError("does not exist")
+        raise StoreError("is a link to a file that does not exist" if path.is_symlink() else "does not exist")
     return stored
 
 
@@ -108,37 +117,67 @@ def check_writable(path: Path) -> None:
         read(path)
 
 
-def save(path: Path, gpu: Gpu, records: Sequence[Record]) -> None:
-    """Add or replace entries. Other writers lose nothing, and neither does a kill at any point."""
+def save(path: Path, gpu: Gpu, records: Sequence[Record]) -> Path | None:
+    """Add or replace entries. Other writers lose nothing, and neither does a kill at any point.
+
+    If the file was damaged, returns where it now is, which the user must be told.
+    """
     new = {record.key: record.to_json() for record in records}
-    with _locked(path):
+    with _locked(path) as real:
         try:
-            existing = read(path)
+            existing, is_damaged = read(real), False
         except DamagedFileError:
-            _set_aside(path)
-            existing = None
+            existing, is_damaged = None, True
         kept = [entry for entry in existing.entries if not _is_replaced(entry, new)] if existing else []
-        draft = path.with_suffix(".tmp")
-        with draft.open("w", encoding="ascii") as file:
-            file.write(TuningFile(gpu, [*kept, *new.values()]).to_text())
+        text = TuningFile(gpu, [*kept, *new.values()]).to_text()
+        if len(text) > _MOST_BYTES:
+            raise StoreError(f"would grow beyond {_MOST_BYTES >> 20} MiB")
+        draft = real.with_suffix(".tmp")
+        draft.unlink(missing_ok=True)  # a killed writer's may be read-only
+        with draft.open("xb") as file:
+            if real.exists():
+                shutil.copymode(real, draft)
+            file.write(text.encode("ascii"))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        aside = _set_aside(real) if is_damaged else None
+        draft.replace(real)
+    return aside
+
+
+def set_aside_message(path: Path, aside: Path) -> str:
+    return f"the tuning file {path} was damaged, so it starts afresh. The old one is now {aside}"
 
 
 def delete(path: Path) -> None:
-    with _locked(path):
+    """Of a link, only the link: its target may be a project's."""
+    with _writing(), contextlib.nullcontext() if path.is_symlink() else _locked(path):
         path.unlink(missing_ok=True)
 
 
+def _real(path: Path) -> Path:
+    """Behind any links. A save must not replace a device, such as /dev/null."""
+    if path.exists() and not path.is_file():
+        raise StoreError("is not a regular file")
+    return Path(os.path.realpath(path))
+
+
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[Path]:
+    """Gives the real file. The lock lies beside that, so that writers through any link share it."""
     import filelock  # slow to import, and only writers need it
 
+    with _writing():
+        real = _real(path)
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(real.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+            yield real
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
-            yield
+        yield
     except (OSError, NotImplementedError) as error:  # the second: a file system without locks
         raise StoreError(f"cannot be written ({error})") from error
 
@@ -151,9 +190,9 @@ def _is_replaced(entry: Any, new: dict[Key, Json]) -> bool:
         return False
 
 
-def _set_aside(path: Path) -> None:
+def _set_aside(path: Path) -> Path:
     """Keep a damaged file for repair, as a hand edit with one wrong comma would deserve."""
     number = 1
     while (aside := path.with_suffix(f".damaged-{number}")).exists():
         number += 1
-    path.replace(aside)
+    return path.replace(aside)

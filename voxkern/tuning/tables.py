@@ -17,6 +17,7 @@ class Table:
     def __init__(self, path: Path, *, shipped: bool) -> None:
         self.path = path
         self.gpu: Gpu | None = None
+        self.set_aside: list[Path] = []  # the damaged files that saving has renamed
         self._layers: dict[Any, dict[Key, Record]] = {}
         self._has_warned = False
         try:
@@ -47,6 +48,12 @@ class Table:
         layer = record.key.pass_name, record.key.layer
         self._layers[layer] = {**self._layers.get(layer, {}), record.key: record}
         forget_recordings()
+
+    def save(self, gpu: Gpu, record: Record) -> None:
+        if aside := store.save(self.path, gpu, [record]):
+            self.set_aside.append(aside)
+            # Not through `warn`, whose one warning went on finding the damage.
+            warnings.warn(f"voxkern: {store.set_aside_message(self.path, aside)}", stacklevel=2)
 
     def forget(self, record: Record, reason: str) -> None:
         """For this process only."""
