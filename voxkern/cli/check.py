@@ -7,6 +7,7 @@ from typing import Any
 import typer
 
 from voxkern import testing
+from voxkern._errors import ArgumentError
 from voxkern.cli import output, selection
 from voxkern.cli.output import AsJson, Exit
 from voxkern.cli.selection import Layout, LayoutOption, Names, Shapes
@@ -23,8 +24,11 @@ def check(
     With workloads, check the configs that those get instead, on a small volume.
     """
     workloads = selection.chosen(names, shapes, as_json)
+    try:
+        checks = [Check(workload, name) for workload in workloads for name in layout.names()]
+    except ArgumentError as error:
+        output.fail(Exit.BAD_INPUT, str(error), as_json)
     output.require_triton(as_json)
-    checks = [Check(workload, name) for workload in workloads for name in layout.names()]
     checks = checks or [standard for standard in standard_checks() if standard.layout in layout.names()]
     with contextlib.nullcontext() if dispatch.current_target() else testing.interpret():
         target = dispatch.current_target()

@@ -70,7 +70,7 @@ def inspect(
 def _read_pass(pass_: Pass, target: Target) -> dict[str, Any]:
     config = config_for(pass_, target.gpu)
     with compile_only() as launches:
-        pass_.run(config, pass_.new_operands(target.device))
+        pass_.run(config, pass_.new_operands("meta"))  # a volume may be larger than this machine's memory
     distinct = {launch.kernel.hash: launch for launch in launches}
     return {
         "config": dataclasses.asdict(config),

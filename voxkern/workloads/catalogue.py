@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from voxkern._errors import ArgumentError
 from voxkern.runtime.device import Gpu
+from voxkern.tuning import json_file
 from voxkern.tuning.interface import Pass
 from voxkern.workloads import rows
 from voxkern.workloads.conv import ConvLayer
@@ -19,6 +20,8 @@ from voxkern.workloads.simnets import PatchLayer
 
 Layer: TypeAlias = ConvLayer | PatchLayer | PoolLayer
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
+
+_MOST_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -58,23 +61,26 @@ def select(workloads: list[Workload], names: Iterable[str]) -> list[Workload]:
 
 def from_file(path: Path) -> list[Workload]:
     try:
-        listed = json.loads(path.read_bytes())  # from bytes, it detects byte-order marks and UTF-16
+        listed = json_file.read(path, _MOST_BYTES)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeError) as error:
         raise ArgumentError(f"{path} must be JSON, in UTF-8 or UTF-16: {error}") from error
+    except ValueError as error:
+        raise ArgumentError(f"{path} is not a shapes file: {error}") from error
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not listed:
         raise ArgumentError(f"{path} must hold a list of one or more layers")
-    workloads = []
+    workloads: dict[str, Workload] = {}
     for number, row in enumerate(listed, start=1):
         try:
-            workloads.append(from_row(row, f"{path.stem}-{number}"))
+            workload = from_row(row, f"{path.stem}-{number}")
         except (ArgumentError, TypeError) as error:
             raise ArgumentError(f"{path}, layer {number}: {error}") from error
-        if any(earlier.name == workloads[-1].name for earlier in workloads[:-1]):
-            raise ArgumentError(f"{path}, layer {number}: the name {workloads[-1].name!r} is already taken")
-    return workloads
+        if workload.name in workloads:
+            raise ArgumentError(f"{path}, layer {number}: the name {workload.name!r} is already taken")
+        workloads[workload.name] = workload
+    return list(workloads.values())
 
 
 def from_row(row: Any, default_name: str = "custom") -> Workload:

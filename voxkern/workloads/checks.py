@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxkern._errors import ArgumentError
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Target
 from voxkern.runtime.dispatch import backend
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.lookup import config_for
+from voxkern.workloads import limits
 from voxkern.workloads.accuracy import patch_shares_of_bound, shares_of_bound
 from voxkern.workloads.catalogue import Layer, Workload
 from voxkern.workloads.causal import CausalLayer
@@ -37,13 +39,20 @@ class Check:
     spread: int = 1  # of a SimNets layer's values. A wide one takes the exact route
     learns_epsilon: bool = False
 
+    def __post_init__(self) -> None:
+        try:
+            limits.check_reference(self._small)
+        except ArgumentError as error:
+            message = f"{self.workload.name} is too large for the reference, even on a small volume: {error}"
+            raise ArgumentError(message) from error
+
     @property
     def name(self) -> str:
         return f"{self.workload.name} {self.layout}"
 
     def run(self, target: Target) -> dict[str, float]:
         """Each result's error, as a share of the bound."""
-        layer = self.workload.layer
+        layer = self._small
         if isinstance(layer, PoolLayer):
             return self._run_pool(layer, target)
         return (
@@ -52,6 +61,16 @@ class Check:
             else self._run_conv(layer, target)
         )
 
+    @property
+    def _small(self) -> Layer:
+        full = self.workload.layer
+        if isinstance(full, PoolLayer):
+            return full.reduced()
+        if isinstance(full, PatchLayer):
+            return full.with_output(2, _SMALL_IMAGE)
+        wide = max(full.input[1], full.filters) > 64 or max(full.stride) > 2
+        return full.with_output(2, _SMALLER_OUTPUT if wide else _SMALL_OUTPUT)
+
     def _passes(self, small: Layer, target: Target) -> list[tuple[Pass, Config]]:
         """Those of the small layer, each with the config that it gets at full size."""
         configs = [config_for(one, target.gpu) for one in self.workload.passes(self.layout, target.gpu)]
@@ -59,8 +78,8 @@ class Check:
             zip(replace(self.workload, layer=small).passes(self.layout, target.gpu), configs, strict=True)
         )
 
-    def _run_pool(self, full: PoolLayer, target: Target) -> dict[str, float]:
-        small, dtype = full.reduced(), self.workload.dtype
+    def _run_pool(self, small: PoolLayer, target: Target) -> dict[str, float]:
+        dtype = self.workload.dtype
         operands = small.random_operands(dtype, self.layout, torch.Generator(target.device).manual_seed(0))
         results: list[Tensor | None] = [None, None]
         winners: list[Tensor] = []
@@ -69,9 +88,8 @@ class Check:
                 results[index], *winners = _poisoned_run(one, config, [operands[index], *winners, None])
         return shares_of_bound(small, operands, results)
 
-    def _run_patches(self, full: PatchLayer, target: Target) -> dict[str, float]:
+    def _run_patches(self, small: PatchLayer, target: Target) -> dict[str, float]:
         """Through the op, since a stored config serves every size of its layer."""
-        small = full.with_output(2, _SMALL_IMAGE)
         generator = torch.Generator(target.device).manual_seed(0)
         operands = small.random_operands(self.workload.dtype, self.layout, generator)
         for operand in operands[:2]:
@@ -82,10 +100,8 @@ class Check:
             results = all_passes(small.in_voxkern, operands)
         return patch_shares_of_bound(small, operands, results)
 
-    def _run_conv(self, full: ConvLayer, target: Target) -> dict[str, float]:
+    def _run_conv(self, small: ConvLayer, target: Target) -> dict[str, float]:
         dtype = self.workload.dtype
-        wide = max(full.input[1], full.filters) > 64 or max(full.stride) > 2
-        small = full.with_output(2, _SMALLER_OUTPUT if wide else _SMALL_OUTPUT)
         generator = torch.Generator(target.device).manual_seed(0)
         operands = small.new_operands(dtype, LAYOUTS[self.layout], target.device)
         for operand in operands:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from voxkern.geometry import arguments, simnets
 from voxkern.geometry.conv import causal_geometry, conv_geometry, transposed_geometry
 from voxkern.geometry.pool import pool_geometry
 from voxkern.geometry.window import Axis
+from voxkern.workloads import limits
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
@@ -20,6 +22,9 @@ from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+
+_MOST_CHARACTERS = 200  # of a value, so that any message can quote it, and any number fits a float
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # controls, breaks, half characters
 
 _REQUIRED = dataclasses.MISSING
 _COMMON = {"name": "", "group": "custom", "op": "conv3d", "dtype": "float16", "train": True}
@@ -47,7 +52,14 @@ OPS = tuple(_FIELDS)
 def completed(row: Any) -> dict[str, Any]:
     """With its defaults, once its names and its choices are checked."""
     if not isinstance(row, dict):
-        raise ArgumentError(f"a layer must be an object with input, out_channels, kernel, but got {row!r}")
+        raise ArgumentError(
+            f"a layer must be an object with input, out_channels, kernel, but got {row!r:.60}"
+        )
+    for name, value in row.items():
+        if len(repr(value)) > _MOST_CHARACTERS:
+            raise ArgumentError(f"{name!r:.60} must have a value of at most {_MOST_CHARACTERS} characters")
+        if name in ("name", "group") and _NOT_TEXT.search(str(value)):
+            raise ArgumentError(f"{name} must be one line with no control characters, but got {value!r}")
     _check_choice(row, "op", OPS)
     _check_choice(row, "dtype", tuple(DTYPES))
     fields = _FIELDS[row.get("op", _COMMON["op"])] | _COMMON
@@ -55,16 +67,21 @@ def completed(row: Any) -> dict[str, Any]:
         if isinstance(default, bool):
             _check_choice(row, name, (True, False))
     if unknown := [name for name in row if name not in fields]:
-        raise ArgumentError(f"{unknown[0]!r} is not one of the fields: {', '.join(fields)}")
+        raise ArgumentError(f"{unknown[0]!r:.60} is not one of the fields: {', '.join(fields)}")
     if missing := [name for name, default in fields.items() if default is _REQUIRED and name not in row]:
         raise ArgumentError(f"{missing[0]} is missing")
     return fields | row
 
 
 def layer_of(row: dict[str, Any]) -> ConvLayer | PatchLayer | PoolLayer:
-    if row["op"] in ("max_pool3d", "avg_pool3d"):
-        return _pool_layer(row)
-    return _patch_layer(row) if row["op"] in _PATCH_LAYERS else _conv_layer(row)
+    layer: ConvLayer | PatchLayer | PoolLayer
+    if row["op"] in _PATCH_LAYERS:
+        layer = _patch_layer(row)
+    else:
+        limits.check_span(*(arguments.per_axis(name, row.get(name, 1), 3) for name in ("kernel", "dilation")))
+        layer = _pool_layer(row) if row["op"] in ("max_pool3d", "avg_pool3d") else _conv_layer(row)
+    limits.check_layer(layer)
+    return layer
 
 
 def _check_choice(row: dict[str, Any], name: str, allowed: tuple[Any, ...]) -> None:
