@@ -8,6 +8,7 @@ import tracemalloc
 
 import pytest
 
+from tests.harness import python
 from tests.tools.test_cli import FLAGS, MEX_ROW, voxkern
 from voxkern.cli import output
 from voxkern.workloads import catalogue
@@ -31,9 +32,12 @@ def refusal(*arguments):
 
 
 REFUSED = {
-    "volume": (CONV | {"input": [2, 32, 6400, 6400, 6400]}, "elements in a tensor must be at most 2^40"),
+    "volume": (
+        CONV | {"input": [2, 32, 6400, 6400, 6400]},
+        "of [2, 32, 6400, 6400, 6400] must be at most 2^40",
+    ),
     "beyond int64": (CONV | {"input": [2, 32, 10**20, 8, 8]}, "but is more than 2^64"),
-    "output": (CONV | {"padding": 10**4}, "elements in a tensor must be at most 2^40"),
+    "output": (CONV | {"padding": 10**4}, "of [1, 8, 20006, 20006, 20006] must be at most 2^40"),
     "padding": (CONV | {"padding": 10**9}, "a padding must be at most 2^20, but is 1,000,000,000"),
     "stride": (CONV | {"stride": 10**9}, "a stride must be at most 2^20"),
     "kernel": (CONV | {"kernel": 1000, "padding": "same"}, "taps must be at most 2^24"),
@@ -56,6 +60,9 @@ REFUSED = {
     "too deep to parse": ("[" * 10**5, "nested more than 16 deep"),
     "too deep to print": ("[" * 800 + "]" * 800, "nested more than 16 deep"),
     "many digits": ("9" * 10**5, "100000 digits"),
+    "empty": ("", "line 1 column 1 (char 0), where it ends"),
+    "a comment": ("[\n// encoder\n]", "line 2 column 1 (char 2), at '// encoder"),
+    "a trailing comma": ('{"kernel": 3,}', "no comments or trailing commas"),
     "a field twice": ('{"kernel": 3, "kernel": 5}', "has 'kernel' more than once"),
 }
 
@@ -73,6 +80,17 @@ def test_a_file_is_refused_in_one_short_line(fault, command, shapes):
 @pytest.mark.parametrize("digits", [10, 100, 10_000])
 def test_flags_have_the_same_limits(digits):
     assert "at most" in refusal("tune", *FLAGS, "--padding", "9" * digits)
+
+
+def test_a_file_in_a_code_page_names_the_encodings(shapes):
+    shapes.write_text('{"name": "première"}', encoding="cp1252")
+    assert "in UTF-8 or UTF-16" in refusal("tune", "--shapes", shapes)
+
+
+@pytest.mark.parametrize(("op", "flag"), [("causal_conv3d", "cache"), ("coord_conv3d", "radius")])
+def test_a_flag_may_be_a_number(op, flag):
+    loose, clean = (catalogue.from_row(CONV | {"op": op, flag: value}) for value in (1.0, True))
+    assert repr(loose) == repr(clean)
 
 
 def test_a_huge_file_is_not_read_to_its_end(shapes):
@@ -152,6 +170,13 @@ def test_inspect_needs_no_memory_for_the_volume(shapes):
     shapes.write_text(json.dumps(POOL | {"input": [1, 8, 4096, 4096, 4096], "train": False}))
     (found,) = voxkern("inspect", "--shapes", shapes, "--json")["passes"]
     assert found["kernels"][0]["programs"] > 2**20
+
+
+def test_a_name_that_the_output_cannot_encode_loses_no_report(shapes, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as when Windows redirects it
+    shapes.write_text(json.dumps(POOL | {"name": "猴", "train": False}))
+    printed = python("-m", "voxkern", "check", "--shapes", shapes, "--layout", "contiguous", check=True)
+    assert "\\u7334 contiguous" in printed.stdout
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

@@ -137,8 +137,14 @@ def edit_entry(**changes):
 
 FAULTS = {
     "cut short": (lambda text: text[:200], "is damaged"),
-    "empty": (lambda text: "", "is damaged"),
-    "not an object": (lambda text: "[1]", "is damaged"),
+    "empty": (lambda text: "", "is damaged.*where it ends"),
+    "not an object": (lambda text: "[1]", "is damaged.*no 'format'"),
+    "stray comma": (lambda text: text.replace("\n ]", ",\n ]"), "is damaged.*trailing commas.*line [56]"),
+    "text for the format": (
+        lambda text: text.replace('"format": 1', '"format": "1"'),
+        "format must be a number",
+    ),
+    "nameless GPU": (lambda text: text.replace('"name"', '"Name"'), "is damaged.*no 'name'"),
     "huge": (lambda text: text + " " * (16 << 20), "is damaged.*larger than 16 MiB"),
     "deep": (lambda text: text.replace("[2, 1, 1]", "[" * 800 + "]" * 800), "is damaged.*nested"),
     "field twice": (lambda text: text.replace('"batch"', '"batch": 1, "batch"'), "'batch' more than once"),
@@ -149,8 +155,8 @@ FAULTS = {
     "other Triton": (edit_entry(triton="3.1.0"), "stale entries, from Triton 3.1.0"),
     "odd block": (edit_entry(block_m=48), "block_m cannot be 48"),
     "zero frames": (edit_entry(frames=0), "frames cannot be 0"),
-    "text for a number": (edit_entry(triton_us="fast"), "wrong type"),
-    "nested layer": (edit_entry(layer={"kernel": [[3]]}), "wrong type"),
+    "text for a number": (edit_entry(triton_us="fast"), 'triton_us must be a number, but is "fast"'),
+    "nested layer": (lambda text: text.replace("[2, 1, 1]", "[[2], 1, 1]"), "kernel must be a list of 3"),
 }
 
 

@@ -1,5 +1,8 @@
 """The `voxkern` command. Its flags are public; this package is not."""
 
+import io
+import sys
+
 import typer
 
 from voxkern._errors import ArgumentError
@@ -30,4 +33,6 @@ def _check_environment() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may be outside its encoding
     app(prog_name="voxkern")

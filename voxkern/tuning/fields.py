@@ -30,7 +30,7 @@ def _fits(value: Any, allowed: Allowed) -> bool:
         return isinstance(value, tuple) and len(value) == len(allowed) and all(map(_fits, value, allowed))
     if isinstance(allowed, tuple):
         return value in allowed
-    return isinstance(value, int | float) and value >= 1 and value % 1 == 0
+    return isinstance(value, int | float) and 1 <= value < 2**63 and value % 1 == 0
 
 
 def _describe(allowed: Allowed) -> str:

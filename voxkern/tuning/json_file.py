@@ -7,6 +7,7 @@ from typing import Any
 
 _MOST_DEPTH = 16
 _TOO_DEEP = f"it is nested more than {_MOST_DEPTH} deep"
+_KINDS = {float: "a number", str: "a string", list: "a list", dict: "an object"}
 
 
 def read(path: Path, most_bytes: int) -> Any:
@@ -20,6 +21,12 @@ def read(path: Path, most_bytes: int) -> Any:
         whole = json.loads(data, object_pairs_hook=_object)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    except UnicodeError as error:
+        raise ValueError(f"it must be JSON in UTF-8 or UTF-16, but {error}") from error
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 20]
+        found = f"at {rest!r}" if rest else "where it ends"
+        raise ValueError(f"it must be JSON, with no comments or trailing commas. {error}, {found}") from error
     # What only just parses would still overflow the stack when it is printed or saved.
     level = [whole]
     for _ in range(_MOST_DEPTH + 1):
@@ -28,6 +35,15 @@ def read(path: Path, most_bytes: int) -> Any:
     if holders:
         raise ValueError(_TOO_DEEP)
     return whole
+
+
+def member(holder: Any, name: str, kind: type) -> Any:
+    """Raises ValueError, by name, if it is missing or of another kind. `float` stands for any number."""
+    if not isinstance(holder, dict) or name not in holder:
+        raise ValueError(f"it has no {name!r}")
+    if not isinstance(value := holder[name], int | float if kind is float else kind):
+        raise ValueError(f"{name} must be {_KINDS[kind]}, but is {json.dumps(value):.60}")
+    return value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import json
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from voxkern.runtime.config import Config
 from voxkern.tuning import fields
+from voxkern.tuning.json_file import member
 
 Json = dict[str, Any]
 
@@ -106,7 +109,7 @@ class Record:
             "pass": self.key.pass_name,
             "layer": dict(self.key.layer),
             "batch": self.key.batch,
-            "volume": self.key.volume,
+            "volume": list(self.key.volume),
             "config": dataclasses.asdict(self.config),
             "triton_us": round(self.triton_us, 2),
             "torch_us": self.torch_us and round(self.torch_us, 2),
@@ -119,36 +122,37 @@ class Record:
     def from_json(cls, entry: Any) -> "Record":
         """Raises ValueError, with the reason, for an entry that cannot be used."""
         try:
-            key, revision = key_of(entry), entry["revision"]
+            key, revision = key_of(entry), member(entry, "revision", float)
             kind = PASSES.get(key.pass_name)
             if kind is None or revision != kind.revision:
                 raise ValueError(
                     f"it is for revision {revision!r:.20} of {key.pass_name!r:.60}, which this release lacks"
                 )
             kind.keys.check(key)
-            torch_us = None if entry["torch_us"] is None else _microseconds(entry["torch_us"])
-            config = kind.config_type.from_json(entry["config"])
             return cls(
                 key,
-                config,
-                _microseconds(entry["triton_us"]),
-                torch_us,
+                kind.config_type.from_json(member(entry, "config", dict)),
+                _microseconds(entry, "triton_us"),
+                None if entry["torch_us"] is None else _microseconds(entry, "torch_us"),
                 str(entry["triton"]),
                 str(entry["torch"]),
             )
         except KeyError as error:
             raise ValueError(f"it has no {error}") from error
-        except (TypeError, AttributeError, OverflowError) as error:
-            raise ValueError(f"a value has the wrong type ({error})") from error
 
 
 def key_of(entry: Any) -> Key:
-    key = Key.of(entry["pass"], entry["layer"], entry["batch"], entry["volume"])
-    hash(key)  # refuses nested values now, rather than in a look-up
-    return key
+    name, layer = member(entry, "pass", str), member(entry, "layer", dict)
+    batch, volume = member(entry, "batch", float), member(entry, "volume", list)
+    try:
+        return Key.of(name, layer, batch, volume)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"batch and volume must be sizes, but are {json.dumps([batch, volume]):.60}"
+        ) from error
 
 
-def _microseconds(value: Any) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"a time cannot be {value!r}")
+def _microseconds(entry: Json, name: str) -> float:
+    if not 0 < (value := member(entry, name, float)) <= sys.float_info.max:
+        raise ValueError(f"{name} cannot be {value!r}")
     return float(value)

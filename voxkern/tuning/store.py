@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from voxkern.runtime.device import Gpu
 from voxkern.tuning import json_file
+from voxkern.tuning.json_file import member
 from voxkern.tuning.records import Json, Key, Record, key_of
 
 FORMAT = 1
@@ -81,27 +82,26 @@ def read(path: Path) -> TuningFile | None:
     """None if there is no such file."""
     try:
         stored = json_file.read(_real(path), _MOST_BYTES)
-        if stored["format"] > FORMAT:
+        if (found := member(stored, "format", float)) > FORMAT:
             raise StoreError(
-                f"has format {stored['format']!s:.20}, from a newer voxkern than this one, "
-                f"which reads {FORMAT}"
+                f"has format {found!s:.20}, from a newer voxkern than this one, which reads {FORMAT}"
             )
-        described = stored["gpu"]
+        if found != FORMAT:
+            raise ValueError(f"format must be {FORMAT}, but is {found}")
+        described = member(stored, "gpu", dict)
         gpu = Gpu(
-            str(described["name"]),
-            str(described["arch"]),
-            int(described["sm_count"]),
-            int(described["shared_memory"]),
+            member(described, "name", str),
+            member(described, "arch", str),
+            int(member(described, "sm_count", float)),
+            int(member(described, "shared_memory", float)),
         )
-        if stored["format"] != FORMAT or not isinstance(stored["entries"], list):
-            raise ValueError("its format or its list of entries is wrong")
+        return TuningFile(gpu, member(stored, "entries", list))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise StoreError(f"cannot be read ({error.strerror})") from error
-    except (ValueError, KeyError, TypeError, OverflowError) as error:
-        raise DamagedFileError(f"is damaged ({type(error).__name__}: {error!s:.200})") from error
-    return TuningFile(gpu, stored["entries"])
+    except (ValueError, OverflowError) as error:
+        raise DamagedFileError(f"is damaged ({error!s:.300})") from error
 
 
 def read_existing(path: Path) -> TuningFile:
@@ -186,7 +186,7 @@ def _is_replaced(entry: Any, new: dict[Key, Json]) -> bool:
     """Entries of a later revision stay, for the newer voxkern that shares this folder."""
     try:
         return bool(entry["revision"] <= new[key_of(entry)]["revision"])
-    except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
+    except (KeyError, TypeError, ValueError):
         return False
 
 

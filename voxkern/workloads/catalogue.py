@@ -53,7 +53,7 @@ def select(workloads: list[Workload], names: Iterable[str]) -> list[Workload]:
             groups = ", ".join(dict.fromkeys(workload.group for workload in workloads))
             known = ", ".join(workload.name for workload in workloads)
             raise ArgumentError(
-                f"there is no workload or group {name!r}. Groups: all, {groups}. Workloads: {known}"
+                f"there is no workload or group {name!r:.60}. Groups: all, {groups}. Workloads: {known}"
             )
         chosen += found
     return list(dict.fromkeys(chosen))
@@ -64,8 +64,6 @@ def from_file(path: Path) -> list[Workload]:
         listed = json_file.read(path, _MOST_BYTES)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
-    except (json.JSONDecodeError, UnicodeError) as error:
-        raise ArgumentError(f"{path} must be JSON, in UTF-8 or UTF-16: {error}") from error
     except ValueError as error:
         raise ArgumentError(f"{path} is not a shapes file: {error}") from error
     listed = [listed] if isinstance(listed, dict) else listed

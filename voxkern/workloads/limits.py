@@ -42,7 +42,8 @@ def check_layer(layer: ConvLayer | PatchLayer | PoolLayer) -> None:
         _at_most(_MOST_CHANNELS, "num_instances", layer.num_instances)
     else:
         _at_most(_MOST_ELEMENTS, "divisor_override", abs(layer.divisor_override or 0))
-    _at_most(_MOST_ELEMENTS, "the number of elements in a tensor", *map(math.prod, layer.shapes))
+    for shape in layer.shapes:
+        _at_most(_MOST_ELEMENTS, f"the number of elements in a tensor of {list(shape)}", math.prod(shape))
 
 
 def check_reference(small: ConvLayer | PatchLayer | PoolLayer) -> None:

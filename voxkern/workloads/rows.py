@@ -63,14 +63,14 @@ def completed(row: Any) -> dict[str, Any]:
     _check_choice(row, "op", OPS)
     _check_choice(row, "dtype", tuple(DTYPES))
     fields = _FIELDS[row.get("op", _COMMON["op"])] | _COMMON
-    for name, default in fields.items():
-        if isinstance(default, bool):
-            _check_choice(row, name, (True, False))
+    flags = [name for name in row if isinstance(fields.get(name), bool)]
+    for name in flags:
+        _check_choice(row, name, (True, False))
     if unknown := [name for name in row if name not in fields]:
         raise ArgumentError(f"{unknown[0]!r:.60} is not one of the fields: {', '.join(fields)}")
     if missing := [name for name, default in fields.items() if default is _REQUIRED and name not in row]:
         raise ArgumentError(f"{missing[0]} is missing")
-    return fields | row
+    return fields | row | {name: bool(row[name]) for name in flags}  # 1.0 passes for true
 
 
 def layer_of(row: dict[str, Any]) -> ConvLayer | PatchLayer | PoolLayer:
