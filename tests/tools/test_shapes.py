@@ -53,6 +53,7 @@ REFUSED = {
     "Infinity": (CONV | {"out_channels": math.inf}, "out_channels must be made of ints"),
     "long value": (CONV | {"kernel": [3] * 10**5}, "'kernel' must have a value of at most 200"),
     "long field": (CONV | {"k" * 10**5: 3}, "is not one of the fields"),
+    "many rows": ([CONV] * 20_001, "at most 20,000 layers, but has 20,001"),
     "long row": (["x" * 10**5], "a layer must be an object"),
     "escape in a name": (CONV | {"name": "a\x1b[2J"}, "name must be one line"),
     "half a character": (CONV | {"name": "\ud83d"}, "name must be one line"),

@@ -22,6 +22,7 @@ Layer: TypeAlias = ConvLayer | PatchLayer | PoolLayer
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
 
 _MOST_BYTES = 4 << 20
+_MOST_LAYERS = 20_000  # days of tuning
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def from_file(path: Path) -> list[Workload]:
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not listed:
         raise ArgumentError(f"{path} must hold a list of one or more layers")
+    if len(listed) > _MOST_LAYERS:
+        raise ArgumentError(f"{path} must hold at most {_MOST_LAYERS:,} layers, but has {len(listed):,}")
     workloads: dict[str, Workload] = {}
     for number, row in enumerate(listed, start=1):
         try:
