@@ -2,26 +2,49 @@
 
 import dataclasses
 import functools
+import json
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from voxkern.runtime.config import Config
+from voxkern.tuning import fields
+from voxkern.tuning.json_file import member
 
 Json = dict[str, Any]
+
+
+class KeyShape(NamedTuple):
+    """What the keys of a pass look like."""
+
+    layer: fields.Fields
+    rank: int = 3  # of the volume
+    check_together: Callable[["Key"], None] | None = None  # raises ValueError for fields that disagree
+
+    def with_fields(self, **layer: fields.Allowed) -> "KeyShape":
+        return self._replace(layer={**self.layer, **layer})
+
+    def check(self, key: "Key") -> None:
+        fields.check(dict(key.layer), self.layer)
+        if len(key.volume) != self.rank:
+            raise ValueError(f"volume must have {self.rank} sizes, but has {len(key.volume)}")
+        if self.check_together:
+            self.check_together(key)
 
 
 class PassKind(NamedTuple):
     config_type: type[Config]
     revision: int
+    keys: KeyShape
 
 
 PASSES: dict[str, PassKind] = {}  # by their names in a file
 
 
-def register(family: str, revision: int, **config_types: type[Config]) -> None:
+def register(family: str, revision: int, keys: KeyShape, **config_types: type[Config]) -> None:
     """Let the entries of these passes be read."""
-    PASSES.update({f"{family}.{name}": PassKind(kind, revision) for name, kind in config_types.items()})
+    PASSES.update({f"{family}.{name}": PassKind(kind, revision, keys) for name, kind in config_types.items()})
 
 
 @functools.cache
@@ -53,8 +76,8 @@ class Key(NamedTuple):
 
     @classmethod
     def of(cls, pass_name: str, layer: Json, batch: int, volume: Iterable[int]) -> "Key":
-        fields = ((name, tuple(value) if isinstance(value, list) else value) for name, value in layer.items())
-        return cls(pass_name, tuple(sorted(fields)), bucket(batch), tuple(map(bucket, volume)))
+        pairs = ((name, tuple(value) if isinstance(value, list) else value) for name, value in layer.items())
+        return cls(pass_name, tuple(sorted(pairs)), bucket(batch), tuple(map(bucket, volume)))
 
     def distance(self, other: "Key") -> tuple[int, int]:
         """In doublings: of the volume first, since that shapes the tiles, and then of the batch."""
@@ -86,7 +109,7 @@ class Record:
             "pass": self.key.pass_name,
             "layer": dict(self.key.layer),
             "batch": self.key.batch,
-            "volume": self.key.volume,
+            "volume": list(self.key.volume),
             "config": dataclasses.asdict(self.config),
             "triton_us": round(self.triton_us, 2),
             "torch_us": self.torch_us and round(self.torch_us, 2),
@@ -99,35 +122,37 @@ class Record:
     def from_json(cls, entry: Any) -> "Record":
         """Raises ValueError, with the reason, for an entry that cannot be used."""
         try:
-            key, revision = key_of(entry), entry["revision"]
+            key, revision = key_of(entry), member(entry, "revision", float)
             kind = PASSES.get(key.pass_name)
             if kind is None or revision != kind.revision:
                 raise ValueError(
-                    f"it is for revision {revision} of {key.pass_name}, which this release lacks"
+                    f"it is for revision {revision!r:.20} of {key.pass_name!r:.60}, which this release lacks"
                 )
-            torch_us = None if entry["torch_us"] is None else _microseconds(entry["torch_us"])
-            config = kind.config_type.from_json(entry["config"])
+            kind.keys.check(key)
             return cls(
                 key,
-                config,
-                _microseconds(entry["triton_us"]),
-                torch_us,
+                kind.config_type.from_json(member(entry, "config", dict)),
+                _microseconds(entry, "triton_us"),
+                None if entry["torch_us"] is None else _microseconds(entry, "torch_us"),
                 str(entry["triton"]),
                 str(entry["torch"]),
             )
         except KeyError as error:
             raise ValueError(f"it has no {error}") from error
-        except (TypeError, AttributeError, OverflowError) as error:
-            raise ValueError(f"a value has the wrong type ({error})") from error
 
 
 def key_of(entry: Any) -> Key:
-    key = Key.of(entry["pass"], entry["layer"], entry["batch"], entry["volume"])
-    hash(key)  # refuses nested values now, rather than in a look-up
-    return key
+    name, layer = member(entry, "pass", str), member(entry, "layer", dict)
+    batch, volume = member(entry, "batch", float), member(entry, "volume", list)
+    try:
+        return Key.of(name, layer, batch, volume)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"batch and volume must be sizes, but are {json.dumps([batch, volume]):.60}"
+        ) from error
 
 
-def _microseconds(value: Any) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"a time cannot be {value!r}")
+def _microseconds(entry: Json, name: str) -> float:
+    if not 0 < (value := member(entry, name, float)) <= sys.float_info.max:
+        raise ValueError(f"{name} cannot be {value!r}")
     return float(value)
