@@ -22,11 +22,11 @@ class Config:
         if stored.keys() != types.keys():
             raise ValueError(f"its config must have the fields {list(types)}, but has {list(stored)}")
         for name, value in stored.items():
-            valid = type(value) is types[name] and (isinstance(value, bool) or value > 0)
+            valid = type(value) is types[name] and (isinstance(value, bool) or 0 < value < 2**31)
             if valid and (name.startswith("block_") or name == "num_warps"):
                 valid = value.bit_count() == 1 and (
                     value <= 16 if name == "num_warps" else cls.least_block <= value <= 512
                 )
-            if not valid:
+            if not valid or (name == "num_stages" and value > 16):
                 raise ValueError(f"{name} cannot be {value!r}")
         return cls(**stored)
