@@ -232,16 +232,19 @@ def test_a_checkpoint_that_would_change_the_function_is_refused(make, spatial, m
     [
         ({"layout": "NCHH", "spatial": "HW"}, "'NCHH' repeats H"),
         ({"layout": "NDHW", "spatial": "HW"}, "must name the channel axis C"),
-        ({"layout": "BCHW", "spatial": "HW"}, "names 3, 'BHW': every letter is spatial but N"),
-        ({"layout": "NCHW", "spatial": "HX"}, "spatial must be the letters 'HW' of layout='NCHW'"),
+        ({"layout": "NCH", "spatial": "HW"}, "names 1, 'H': N is the batch"),
+        ({"layout": "NCHW", "spatial": "HX"}, "spatial must be among the names 'HW' of layout='NCHW'"),
         ({"layout": "NCHW", "spatial": "CH"}, "spatial must leave out N"),
         ({"layout": "NWCH"}, "needs spatial.*such as spatial='WH'"),
         ({"layout": "N,CHW", "spatial": "HW"}, "a letter for each axis and nothing else"),
         ({"spatial": "THW"}, "must name 2 spatial axes"),
         ({"layout": "CHW", "spatial": "HW"}, r"has 3 and the input has shape \(1, 2, 4, 4\)"),
-        ({"spatial": "HW", "stride": {"H": 1}}, "stride must have an entry for each letter of spatial='HW'"),
+        ({"spatial": "HW", "stride": {"H": 1}}, "stride must have an entry for each name of spatial='HW'"),
         ({"stride": {"H": 1, "W": 2}}, "pass spatial='HW'"),
-        ({"layout": list("NCHW")}, "layout must be a string"),
+        ({"layout": set("NCHW")}, "layout must be a string of letters or a tuple of words"),
+        ({"spatial": ("row", 1)}, "spatial must be a string of letters or a tuple of words"),
+        ({"spatial": ("row", "a\0b")}, "each word of spatial must be printable"),
+        ({"spatial": ("row", "")}, "each word of spatial must be printable and not empty"),
     ],
 )
 @pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d", "CoordConv2d", "MaxPool2d", "AvgPool2d"])

@@ -120,7 +120,7 @@ def test_autocast_gives_torch_s_dtype(kind, rank, dtype):
         ({"padding": 2}, RuntimeError, r"it is \(2, 2\) and the window spans 2"),
         ({"padding": ((2, 0), 0)}, RuntimeError, "less than the window on each side"),
         ({"padding": "half"}, ValueError, "padding must be numbers or one of"),
-        ({"ceil_mode": 1}, TypeError, "ceil_mode must be a bool"),
+        ({"ceil_mode": "no"}, TypeError, "ceil_mode must be a bool"),
         ({"dilation": 5, "padding": 1}, RuntimeError, "steps over all 4"),
         ({"divisor_override": 0}, RuntimeError, "divisor_override must not be 0"),
         ({"divisor_override": 1.5}, TypeError, "divisor_override must be made of ints"),

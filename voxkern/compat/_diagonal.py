@@ -27,6 +27,8 @@ def inc_diagonal_subtensor(x: Tensor, i0: int, i1: int, amt: Tensor | float) -> 
     i0, i1, shape = _checked(x, i0, i1)
     if not isinstance(amt, (Tensor, int, float, complex)):
         raise TypeError(f"amt must be a Tensor or a number, but got {type(amt).__name__}")
+    if type(amt) is int:
+        arguments.integer("amt", amt)
     dtype = torch.result_type(x, amt)
     amount = torch.as_tensor(amt, dtype=dtype, device=x.device)
     if amount.dim() > x.dim() or any(

@@ -1,61 +1,103 @@
-"""Per-axis arguments, from the forms that users write to one form."""
+"""Arguments, from the forms that users write to one form."""
 
+import itertools
+import math
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import SymInt
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry.window import Axis
 
 PerAxis: TypeAlias = int | Sequence[int] | Mapping[str, int]
-Padding: TypeAlias = int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]]
+_AxisPadding: TypeAlias = int | str | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[_AxisPadding] | Mapping[str, _AxisPadding]
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
+ParsedPadding: TypeAlias = str | tuple[str | tuple[int, int], ...]
 
 PADDING_NAMES = ("valid", "same", "full")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
+WINDOW_BITS = 31  # torch's own kernels hold a window's numbers in C ints
+_SIZE_BITS = 63
+_ELEMENT_BITS = 36  # 256 GiB of float32
+_MOST_ENTRIES = 64
+
+
+def integer(name: str, value: Any, minimum: int | None = None, bits: int = _SIZE_BITS) -> int:
+    return _integer(name, value, value, minimum, bits)
+
 
 def positive_integer(name: str, value: Any) -> int:
-    return _integer(name, value, value, minimum=1)
+    return integer(name, value, 1)
 
 
 def number(name: str, value: Any) -> float:
     if not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, but got {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{name} is too large for a float") from None
+
+
+def finite_number(name: str, value: Any) -> float:
+    found = number(name, value)
+    if not abs(found) < math.inf:
+        raise ArgumentError(f"{name} must be finite, but got {found}")
+    return found
+
+
+def flag(name: str, value: Any, if_none: bool | None = None) -> bool:
+    """A bool, 0 or 1, or a scalar array of one of those. None is refused unless it is given a meaning."""
+    if isinstance(value, bool):
+        return value
+    found = if_none if value is None else value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(found, int) or found not in (0, 1):
+        raise TypeError(f"{name} must be a bool, but got {value!r}")
+    return bool(found)
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {choices}, but got {value!r}")
 
 
 def per_axis(name: str, value: PerAxis, rank: int, minimum: int = 1) -> tuple[int, ...]:
-    """One integer for each axis."""
-    return tuple(_integer(name, entry, value, minimum) for entry in entries(name, value, rank))
+    """One of a window's integers for each axis."""
+    return tuple(_integer(name, entry, value, minimum, WINDOW_BITS) for entry in entries(name, value, rank))
 
 
-def integers(name: str, value: Any, minimum: int | None = None) -> tuple[int, ...]:
+def integers(name: str, value: Any, minimum: int | None = None, bits: int = _SIZE_BITS) -> tuple[int, ...]:
     """An int, or any number of them."""
-    return tuple(
-        _integer(name, entry, value, minimum) for entry in (value if is_sequence(value) else [value])
-    )
+    return tuple(_integer(name, entry, value, minimum, bits) for entry in listed(value))
 
 
-def parse_padding(padding: Padding, rank: int) -> str | Pairs:
-    """One of PADDING_NAMES, or a (before, after) pair for each axis."""
-    if isinstance(padding, str):
-        if padding not in PADDING_NAMES:
-            raise ArgumentError(f"padding must be numbers or one of {PADDING_NAMES}, but got {padding!r}")
-        return padding
-    pairs = []
+def parse_padding(padding: Padding, rank: int) -> ParsedPadding:
+    """One of PADDING_NAMES, or for each axis one of those or a (before, after) pair."""
+    parsed: list[str | tuple[int, int]] = []
     for entry in entries("padding", padding, rank):
-        sides = tuple(entry) if is_sequence(entry) else (entry, entry)
+        if isinstance(entry, str):
+            if entry not in PADDING_NAMES:
+                raise ArgumentError(f"padding must be numbers or one of {PADDING_NAMES}, but got {padding!r}")
+            parsed.append(entry)
+            continue
+        sides = listed(entry) if is_sequence(entry) else (entry, entry)
         if len(sides) != 2:
             raise ArgumentError(
                 f"each entry of padding must be an int or a (before, after) pair, but got {padding!r}"
             )
-        before, after = (_integer("padding", side, padding, minimum=0) for side in sides)
-        pairs.append((before, after))
-    return tuple(pairs)
+        before, after = (_integer("padding", side, padding, 0, WINDOW_BITS) for side in sides)
+        parsed.append((before, after))
+    return padding if isinstance(padding, str) else tuple(parsed)
+
+
+def padding_of(padding: ParsedPadding, index: int) -> str | tuple[int, int]:
+    return padding if isinstance(padding, str) else padding[index]
 
 
 def named_padding(name: str, axis: Axis) -> tuple[int, int]:
@@ -70,25 +112,42 @@ def named_padding(name: str, axis: Axis) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def padded(axis: Axis, padding: str | Pairs, index: int) -> Axis:
-    """With its entry of a parsed `padding`."""
-    return axis.with_padding(*(named_padding(padding, axis) if isinstance(padding, str) else padding[index]))
+def padded(axis: Axis, padding: ParsedPadding, index: int) -> Axis:
+    """With its entry of `padding`."""
+    entry = padding_of(padding, index)
+    return axis.with_padding(*(named_padding(entry, axis) if isinstance(entry, str) else entry))
 
 
-def check_padding_mode(mode: str) -> None:
-    if mode not in PADDING_MODES:
-        raise ArgumentError(f"padding_mode must be one of {PADDING_MODES}, but got {mode!r}")
+def check_elements(cause: str, result: str, sizes: Sequence[int], given: Sequence[int] = ()) -> None:
+    """Refuse sizes that no memory holds, unless the caller's tensor, of the `given` sizes, is as large."""
+    count, known = (math.prod([size for size in some if _is_static(size)]) for some in (sizes, given))
+    if count > 2**_ELEMENT_BITS >= known:
+        raise ArgumentError(
+            f"{cause} would give {result} the sizes {tuple(sizes)}, which is more than "
+            f"2**{_ELEMENT_BITS} entries"
+        )
+
+
+def check_growth(cause: str, axes: Sequence[Axis], given: Sequence[int]) -> None:
+    check_elements(cause, "a padded volume", [axis.padded_size for axis in axes], given)
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, (int, str, Mapping)):
+    if isinstance(value, (int, str, bytes, set, frozenset, Mapping, type)):
         return False
     # torch's modules take any iterable, and planning code passes arrays and config lists.
     return isinstance(value, (tuple, list)) or (hasattr(value, "__iter__") and getattr(value, "ndim", 1) > 0)
 
 
+def listed(value: Any) -> tuple[Any, ...]:
+    """A sequence's entries, or else the value alone. An endless one is cut to a length that nothing takes."""
+    if isinstance(value, (tuple, list)):
+        return tuple(value)
+    return tuple(itertools.islice(value, _MOST_ENTRIES)) if is_sequence(value) else (value,)
+
+
 def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    found = tuple(value) if is_sequence(value) else (value,)
+    found = listed(value)
     if len(found) == 1:
         return found * rank
     if len(found) != rank:
@@ -96,11 +155,25 @@ def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     return found
 
 
-def _integer(name: str, entry: Any, whole: Any, minimum: int | None) -> int:
-    # operator.index would pin a symbolic size to one value.
-    if isinstance(entry, bool) or not (isinstance(entry, int) or hasattr(entry, "__index__")):
+def _integer(name: str, entry: Any, whole: Any, minimum: int | None, bits: int) -> int:
+    found: Any = entry
+    if not isinstance(entry, (int, SymInt)):  # operator.index would pin a symbolic size to one value
+        try:
+            found = operator.index(entry)
+        except (TypeError, RuntimeError):
+            found = None
+    if found is None or isinstance(entry, bool):
         raise TypeError(f"{name} must be made of ints, but got {whole!r}")
-    integer: Any = entry if isinstance(entry, (int, SymInt)) else operator.index(entry)
-    if minimum is not None and integer < minimum:
+    if _is_static(found) and abs(found) >= 2**bits:
+        # Without the value, since Python refuses to print a very long one.
+        raise ArgumentError(f"{name} must be smaller than 2**{bits}, but has {found.bit_length()} bits")
+    if minimum is not None and found < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, but got {whole!r}")
-    return integer  # type: ignore[no-any-return]
+    return found  # type: ignore[no-any-return]
+
+
+def _is_static(size: Any) -> bool:
+    """A limit on a symbolic size would become a guard, which `torch.export` refuses on an unbounded one."""
+    if torch.compiler.is_dynamo_compiling():  # which takes a symbolic size for an int
+        return torch.fx.experimental.symbolic_shapes.has_static_value(size)
+    return isinstance(size, int)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, Pairs, PerAxis
+from voxkern.geometry.arguments import PADDING_MODES, Padding, ParsedPadding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
 from voxkern.geometry.window import UNIT_AXIS, Axis, gradient_phases
 
-_TIME_PADDING_MODES = ("zeros", "replicate")
+TIME_PADDING_MODES = ("zeros", "replicate")
 
 
 class ConvGeometry(NamedTuple):
@@ -89,11 +89,12 @@ def conv_geometry(
 ) -> ConvGeometry:
     """Check a user's arguments against the shapes of a batched input and a weight of the same rank."""
     bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
-    arguments.check_padding_mode(padding_mode)
+    arguments.check_choice("padding_mode", padding_mode, PADDING_MODES)
     _check_channels(input_shape[1], weight_shape, groups)
     axes = tuple(arguments.padded(axis, pairs, index) for index, axis in enumerate(bare))
     for index, axis in enumerate(axes):
         check_axis(axis, names.label(index), padding_mode)
+    arguments.check_growth("padding", axes, input_shape[2:])
     return ConvGeometry(
         input_shape[0], groups, weight_shape[1], weight_shape[0] // groups, axes, padding_mode
     )
@@ -127,7 +128,7 @@ def transposed_geometry(
                 f"output_padding must be smaller than either stride or dilation, but on {label} "
                 f"it is {extra}, and they are {axis.stride} and {axis.dilation}"
             )
-        if pairs == "same":
+        if arguments.padding_of(pairs, index) == "same":
             before = max(axis.span - axis.stride, 0) // 2
             after = axis.span - axis.stride - before
         else:
@@ -138,6 +139,7 @@ def transposed_geometry(
                 f"padding must leave some output, but on {label} it cuts {(before, after)} from "
                 f"{axes[index].size + before + after}"
             )
+    arguments.check_growth("stride and dilation", axes, input_shape[2:])
     channels = weight_shape[1], weight_shape[0] // groups
     return ConvGeometry(input_shape[0], groups, *channels, tuple(axes), "zeros", None, True)
 
@@ -151,29 +153,26 @@ def causal_geometry(
     groups: int,
     padding_mode: str,
     time_padding_mode: str,
+    names: NamedAxes = STANDARD_AXES,
 ) -> ConvGeometry:
     """Of one window in time, with no padding there. `padding` is that of H and W."""
-    check_time_padding_mode(time_padding_mode)
-    pairs = parse_plane_padding(padding)
-    stride = arguments.per_axis("stride", stride, 3)
-    span = max(weight_shape[2] - 1, 0) * arguments.per_axis("dilation", dilation, 3)[0] + 1
+    arguments.check_choice("time_padding_mode", time_padding_mode, TIME_PADDING_MODES)
+    pairs = parse_plane_padding(padding, names)
+    dilation = arguments.per_axis("dilation", names.in_order("dilation", dilation), 3)
+    span = max(weight_shape[2] - 1, 0) * dilation[0] + 1
     shape = (*input_shape[:2], span, *input_shape[3:])
-    whole = pairs if isinstance(pairs, str) else ((0, 0), *pairs)
-    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, padding_mode)
-    return found.with_axes([found.axes[0].with_padding(0, 0), *found.axes[1:]], time_padding_mode)
+    whole = (0, arguments.padding_of(pairs, 0), arguments.padding_of(pairs, 1))
+    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, padding_mode, names)
+    arguments.check_growth("dilation and padding", found.axes, input_shape[2:])
+    return found.with_axes(found.axes, time_padding_mode)
 
 
-def parse_plane_padding(padding: Padding) -> str | Pairs:
+def parse_plane_padding(padding: Padding, names: NamedAxes) -> ParsedPadding:
     if isinstance(padding, (tuple, list)) and len(padding) == 3:
         raise ArgumentError(
             f"padding must be that of H and W alone, since time is causal, but got {padding!r}"
         )
-    return arguments.parse_padding(padding, 2)
-
-
-def check_time_padding_mode(mode: str) -> None:
-    if mode not in _TIME_PADDING_MODES:
-        raise ArgumentError(f"time_padding_mode must be one of {_TIME_PADDING_MODES}, but got {mode!r}")
+    return arguments.parse_padding(names.in_order("padding", padding, first=1), 2)
 
 
 def _parse(
@@ -184,7 +183,7 @@ def _parse(
     dilation: PerAxis,
     groups: int,
     names: NamedAxes,
-) -> tuple[list[Axis], str | Pairs, int]:
+) -> tuple[list[Axis], ParsedPadding, int]:
     """The axes without their padding, the padding, and the groups."""
     rank = len(weight_shape) - 2
     strides = arguments.per_axis("stride", names.in_order("stride", stride), rank)

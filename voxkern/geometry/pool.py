@@ -1,12 +1,13 @@
 """The shape of a pooling."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.arguments import Padding, ParsedPadding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
 from voxkern.geometry.window import UNIT_AXIS, Axis
 
@@ -70,47 +71,61 @@ def pool_geometry(
 ) -> PoolGeometry:
     """Check a user's arguments against the shape of a batched input."""
     rank = len(input_shape) - 2
-    kernel = arguments.per_axis("kernel_size", names.in_order("kernel_size", kernel_size), rank)
-    if stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0):  # torch takes both
-        stride = kernel
-    strides = arguments.per_axis("stride", names.in_order("stride", stride), rank)
-    dilations = arguments.per_axis("dilation", names.in_order("dilation", dilation), rank)
-    pairs = arguments.parse_padding(names.in_order("padding", padding), rank)
-    _check_flag("ceil_mode", ceil_mode)
-    _check_flag("count_include_pad", count_include_pad)
+    kernel, strides, pairs, dilations = parse_window(rank, kernel_size, stride, padding, dilation, names)
+    ceil_mode, count_include_pad, divisor = parse_options(ceil_mode, count_include_pad, divisor_override)
     if any(size == 0 for size in input_shape[1:]):
         raise ArgumentError(f"input may be empty only in its batch, but has shape {tuple(input_shape)}")
 
     axes = []
     for index in range(rank):
         bare = Axis(input_shape[2 + index], kernel[index], strides[index], dilations[index], 0, 0)
-        if not isinstance(pairs, str):
-            _check_padding(*pairs[index], bare, names.label(index))
+        entry = arguments.padding_of(pairs, index)
+        if not isinstance(entry, str):
+            _check_padding(*entry, bare, names.label(index))
         axes.append(arguments.padded(bare, pairs, index))
-    # "same" fixes the size of the output.
+    # Rounding up adds no window to a "same" axis, and without it the average's divisor may be a constant.
     rounds_up = ceil_mode and pairs != "same"
     geometry = PoolGeometry(
-        input_shape[0], input_shape[1], tuple(axes), rounds_up, count_include_pad, _divisor(divisor_override)
+        input_shape[0], input_shape[1], tuple(axes), rounds_up, count_include_pad, divisor
     )
     for index, covered in enumerate(geometry.covered_axes):
         _check_windows(axes[index], covered, names.label(index))
+    arguments.check_growth("kernel_size, dilation and padding", geometry.covered_axes, input_shape[2:])
     return geometry
 
 
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be a bool, but got {value!r}")
+def parse_window(
+    rank: int,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    names: NamedAxes,
+) -> tuple[tuple[int, ...], tuple[int, ...], ParsedPadding, tuple[int, ...]]:
+    kernel = arguments.per_axis("kernel_size", names.in_order("kernel_size", kernel_size), rank)
+    if stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0):  # torch takes both
+        stride = kernel
+    return (
+        kernel,
+        arguments.per_axis("stride", names.in_order("stride", stride), rank),
+        arguments.parse_padding(names.in_order("padding", padding), rank),
+        arguments.per_axis("dilation", names.in_order("dilation", dilation), rank),
+    )
 
 
-def _divisor(value: int | None) -> int | None:
-    if value is None:
-        return None
-    if arguments.is_sequence(value):
-        raise TypeError(f"divisor_override must be an int or None, but got {value!r}")
-    (divisor,) = arguments.integers("divisor_override", value)
-    if divisor == 0:
+def parse_options(
+    ceil_mode: bool, count_include_pad: bool, divisor: int | None
+) -> tuple[bool, bool, int | None]:
+    if arguments.is_sequence(divisor):
+        raise TypeError(f"divisor_override must be an int or None, but got {divisor!r}")
+    divisor = None if divisor is None else arguments.integer("divisor_override", divisor)
+    if divisor is not None and divisor == 0:
         raise ArgumentError("divisor_override must not be 0")
-    return divisor
+    return (
+        arguments.flag("ceil_mode", ceil_mode),
+        arguments.flag("count_include_pad", count_include_pad),
+        divisor,
+    )
 
 
 def _check_padding(before: int, after: int, axis: Axis, label: str) -> None:
@@ -126,13 +141,28 @@ def _check_windows(axis: Axis, covered: Axis, label: str) -> None:
     if covered.span > covered.padded_size:
         raise ArgumentError(
             f"the window must fit in the padded input, but on {label} it spans {axis.span} "
-            f"(size {axis.taps}, dilation {axis.dilation}) and input has {axis.size}, "
+            f"(kernel_size {axis.taps}, dilation {axis.dilation}) and input has {axis.size}, "
             f"with padding {(axis.before, axis.after)}"
         )
-    if axis.size < axis.dilation:
-        starts = [output * axis.stride - axis.before for output in range(covered.output_size)]
-        if any(start % axis.dilation >= axis.size for start in starts):
-            raise ArgumentError(
-                f"every window must hold an entry of the input, but on {label} a dilation of "
-                f"{axis.dilation} steps over all {axis.size} of them"
-            )
+    if axis.size < axis.dilation and _empty_windows(covered) > 0:
+        raise ArgumentError(
+            f"every window must hold an entry of the input, but on {label} a dilation of "
+            f"{axis.dilation} steps over all {axis.size} of them"
+        )
+
+
+def _empty_windows(axis: Axis) -> int:
+    """How many have `start % dilation >= size`: those whose quotient rises on adding `dilation - size`."""
+    size, _, stride, dilation, before, _ = [operator.index(one) for one in axis]
+    starts = operator.index(axis.output_size), stride, dilation
+    return _floor_sum(*starts, dilation - size - before) - _floor_sum(*starts, -before)
+
+
+def _floor_sum(count: int, step: int, divisor: int, first: int) -> int:
+    """The sum of `(first + i * step) // divisor` for i below `count`, in the steps of Euclid's algorithm."""
+    total = 0
+    while count > 0:
+        total += step // divisor * count * (count - 1) // 2 + first // divisor * count
+        count, first = divmod(step % divisor * count + first % divisor, divisor)
+        step, divisor = divisor, step % divisor
+    return total

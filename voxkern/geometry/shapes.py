@@ -24,6 +24,8 @@ def conv_output_shape(
 
     The entries for the input's channels are not read, so it serves for any `groups`.
     """
+    input_shape = parse_shape("input_shape", input_shape)
+    weight_shape = parse_shape("weight_shape", weight_shape)
     axes = known_axes(input_shape, weight_shape, stride, dilation)
     pairs = arguments.parse_padding(padding, len(axes))
     sizes: list[int | None] = []
@@ -35,6 +37,13 @@ def conv_output_shape(
     return *input_shape[: -len(axes) - 1], weight_shape[0], *sizes
 
 
+def parse_shape(name: str, shape: Any) -> tuple[int | None, ...]:
+    """The entries are left to whoever reads them, since the batch may be any mark for an unknown size."""
+    if not arguments.is_sequence(shape):
+        raise TypeError(f"{name} must be a sequence of sizes, each an int or None, but got {shape!r}")
+    return arguments.listed(shape)
+
+
 def known_axes(input_shape: Sizes, weight_shape: Sizes, stride: Any, dilation: Any) -> list[Axis | None]:
     """Without padding. None where one of the four is."""
     rank = len(weight_shape) - 2
@@ -44,17 +53,21 @@ def known_axes(input_shape: Sizes, weight_shape: Sizes, stride: Any, dilation: A
             f"(N, C, *size) or (C, *size) with as many, but got {weight_shape} and {input_shape}"
         )
     windows = zip(
-        _sizes("input_shape", input_shape[-rank:], rank),
-        _sizes("weight_shape", weight_shape[2:], rank),
-        _sizes("stride", stride, rank),
-        _sizes("dilation", dilation, rank),
+        _sizes("input_shape", input_shape[-rank:]),
+        _sizes("weight_shape", weight_shape[2:]),
+        parse_steps("stride", stride, rank),
+        parse_steps("dilation", dilation, rank),
         strict=True,
     )
     return [None if any(entry is None for entry in window) else Axis(*window, 0, 0) for window in windows]
 
 
-def _sizes(name: str, value: Any, rank: int) -> list[Any]:
+def parse_steps(name: str, value: Any, rank: int) -> list[Any]:
     return [
-        None if entry is None else arguments.positive_integer(name, entry)
+        None if entry is None else arguments.integer(name, entry, 1, arguments.WINDOW_BITS)
         for entry in arguments.entries(name, value, rank)
     ]
+
+
+def _sizes(name: str, sizes: Sizes) -> list[Any]:
+    return [None if size is None else arguments.positive_integer(name, size) for size in sizes]

@@ -135,8 +135,8 @@ def similarity_geometry(
 
 
 def pair(name: str, value: int | Sequence[int], minimum: int) -> tuple[int, ...]:
-    entries = arguments.integers(name, value, minimum)
-    if not arguments.is_sequence(value):
+    entries = arguments.integers(name, value, minimum, arguments.WINDOW_BITS)
+    if len(entries) == 1:
         return entries * 2
     if len(entries) != 2:
         raise ArgumentError(f"{name} must be an int or (h, w), but got {value!r}")
@@ -144,15 +144,15 @@ def pair(name: str, value: int | Sequence[int], minimum: int) -> tuple[int, ...]
 
 
 def expand(name: str, value: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
-    """(h, w) means (-1, h, w), and -1 the input's size on that axis."""
-    entries = _two_or_three(name, value, channel=-1, minimum=-1)
+    """(h, w) means (-1, h, w), (n,) means (n, n, n), and -1 the input's size on that axis."""
+    entries = _three(name, value, channel=-1, minimum=-1)
     if 0 in entries:
         raise ArgumentError(f"each entry of {name} must be positive or -1, but got {value!r}")
     return tuple([size if entry == -1 else entry for entry, size in zip(entries, sizes, strict=True)])
 
 
 def mex_padding(padding: Sequence[int]) -> tuple[int, ...]:
-    return _two_or_three("padding", padding, channel=0, minimum=0)
+    return _three("padding", padding, channel=0, minimum=0)
 
 
 def region_sizes(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
@@ -162,11 +162,12 @@ def region_sizes(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
     return entries if len(entries) == 3 else (-1, entries[0], entries[0])
 
 
-def _two_or_three(name: str, value: Sequence[int], channel: int, minimum: int) -> tuple[int, ...]:
-    entries = arguments.integers(name, value, minimum)
-    if len(entries) not in (2, 3):
-        raise ArgumentError(f"{name} must be (c, h, w) or (h, w), but got {value!r}")
-    return entries if len(entries) == 3 else (channel, *entries)
+def _three(name: str, value: Sequence[int], channel: int, minimum: int) -> tuple[int, ...]:
+    entries = arguments.integers(name, value, minimum, arguments.WINDOW_BITS)
+    # A bare int is refused: it would be unclear whether it covers the channels.
+    if len(entries) not in (1, 2, 3) or not arguments.is_sequence(value):
+        raise ArgumentError(f"{name} must be (c, h, w) or (h, w), or [n] for all three, but got {value!r}")
+    return (channel, *entries) if len(entries) == 2 else entries * (3 // len(entries))
 
 
 def _axes(
@@ -191,6 +192,7 @@ def _axes(
             # A longer stride changes nothing, and makes the patch one cell of the input gradient.
             axis = Axis(size, block, block, 1, side, side)
         axes.append(axis)
+    arguments.check_growth("padding" if round_down else "padding and strides", axes, sizes)
     return tuple(axes)
 
 

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
-from voxkern.geometry.axes import NamedAxes
+from voxkern.geometry.axes import NamedAxes, Names
 
 
 class WithNamedAxes(torch.nn.Module):
-    """`spatial` is stored as a uint8 tensor of its UTF-8 bytes, under the key "spatial".
+    """`spatial` is stored as a uint8 tensor of its UTF-8 bytes, under the key "spatial". Words end in NUL.
 
     It is no buffer, since `to_empty` would leave that with garbage.
     """
 
     # On the class, so that a module without names has exactly the attributes of torch's.
-    layout: str | None = None
-    spatial: str | None = None
+    layout: Names | None = None
+    spatial: Names | None = None
 
     def _name_axes(self, axes: NamedAxes) -> None:
         if axes.spatial is not None:
@@ -30,8 +30,9 @@ class WithNamedAxes(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.spatial is not None:
+            text = self.spatial if isinstance(self.spatial, str) else "\0".join([*self.spatial, ""])
             destination[f"{prefix}spatial"] = torch.tensor(
-                list(self.spatial.encode()), dtype=torch.uint8, device="cpu"
+                list(text.encode()), dtype=torch.uint8, device="cpu"
             )
 
     def _load_from_state_dict(
@@ -40,19 +41,20 @@ class WithNamedAxes(torch.nn.Module):
         if self.spatial is not None and f"{prefix}spatial" in state_dict:
             # Rounded, since a script may have cast or averaged every tensor of the checkpoint.
             codes = state_dict.pop(f"{prefix}spatial").flatten().tolist()
-            stored = bytes(round(code) % 256 for code in codes).decode(errors="replace")
+            text = bytes(round(code) % 256 for code in codes).decode(errors="replace")
+            stored = tuple(text.split("\0")[:-1]) if text.endswith("\0") else text
             if sorted(stored) != sorted(self.spatial):
                 raise ArgumentError(
                     f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, and only "
-                    "the order of the letters may differ: build the module with the checkpoint's letters"
+                    "the order of the names may differ: build the module with the checkpoint's names"
                 )
             if stored != self.spatial:
                 self._reorder(state_dict, prefix, stored)
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
-    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: str) -> None:
+    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: Names) -> None:
         """Make a checkpoint from a module with spatial=`stored` give the same function here."""
-        key, order = f"{prefix}weight", [stored.index(letter) for letter in self.spatial or ""]
+        key, order = f"{prefix}weight", [stored.index(name) for name in self.spatial or ""]
         if any(other.startswith((f"{key}_", f"{prefix}parametrizations.weight.")) for other in state_dict):
             raise ArgumentError(
                 f"{key} is parametrised, so it cannot be transposed from spatial={stored!r} to "

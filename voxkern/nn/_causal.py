@@ -5,14 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.conv import check_time_padding_mode, parse_plane_padding
-from voxkern.nn._conv import compact
+from voxkern.geometry.axes import Names, named_axes
+from voxkern.geometry.conv import TIME_PADDING_MODES, parse_plane_padding
+from voxkern.nn._axes import WithNamedAxes
+from voxkern.nn._conv import compact, per_axis
+from voxkern.nn._parameters import filter_bank, placement
 from voxkern.ops.causal import Cache, causal_conv3d
 
 
-class CausalConv3d(torch.nn.Conv3d):
+class CausalConv3d(WithNamedAxes, torch.nn.Conv3d):
     """`voxkern.causal_conv3d`, with `torch.nn.Conv3d`'s parameters. `padding` is that of H and W.
 
     It holds no cache itself, so one module can serve several streams.
@@ -35,15 +39,19 @@ class CausalConv3d(torch.nn.Conv3d):
         dtype: torch.dtype | None = None,
         *,
         time_padding_mode: str = "zeros",
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
-        check_time_padding_mode(time_padding_mode)
-        parsed = compact(parse_plane_padding(padding))
-        named = ("kernel_size", kernel_size), ("stride", stride), ("dilation", dilation)
-        window: dict[str, Any] = {name: arguments.per_axis(name, value, 3) for name, value in named}
-        window["padding_mode"] = padding_mode
+        axes = named_axes(layout, spatial, 3)
+        arguments.check_choice("time_padding_mode", time_padding_mode, TIME_PADDING_MODES)
+        parsed = compact(parse_plane_padding(padding, axes))
+        kernel = arguments.per_axis("kernel_size", axes.in_order("kernel_size", kernel_size), 3)
         super().__init__(
-            in_channels, out_channels, groups=groups, bias=bias, device=device, dtype=dtype, **window
+            **filter_bank(in_channels, out_channels, kernel, groups, bias, padding_mode),
+            **placement(device, dtype),
+            **per_axis(axes, 3, stride=stride, dilation=dilation),
         )
+        self._name_axes(axes)
         self.padding, self.time_padding_mode = parsed, time_padding_mode
 
     def forward(self, input: Tensor, cache: Cache = None, return_cache: bool = False) -> Any:
@@ -59,7 +67,17 @@ class CausalConv3d(torch.nn.Conv3d):
             return_cache=return_cache,
             time_padding_mode=self.time_padding_mode,
             padding_mode=self.padding_mode,
+            layout=self.layout,
+            spatial=self.spatial,
         )
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, time_padding_mode={self.time_padding_mode}"
+        return self._with_names(f"{super().extra_repr()}, time_padding_mode={self.time_padding_mode}")
+
+    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: Names) -> None:
+        if self.spatial and stored[0] != self.spatial[0]:
+            raise ArgumentError(
+                f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, so another axis "
+                f"would be causal: build the module with {stored[0]!r} first in spatial"
+            )
+        super()._reorder(state_dict, prefix, stored)

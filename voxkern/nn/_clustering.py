@@ -19,7 +19,7 @@ _PIECE_ELEMENTS = 2**22
 
 def fitter(method: str) -> Callable[[Tensor, int], tuple[Tensor, Tensor | None]]:
     """From (patches, C, h, w) and a count, to the means and, if the method has them, the variances."""
-    if method not in ("kmeans", "gmm"):
+    if not isinstance(method, str) or method not in ("kmeans", "gmm"):
         raise ArgumentError(f"method must be 'kmeans' or 'gmm', but got {method!r}")
     if importlib.util.find_spec("sklearn") is None:
         raise ImportError("initialize_from_data needs scikit-learn, which the extra voxkern[init] installs")
@@ -55,8 +55,10 @@ def sample_patches(
 def _finite_patches(
     data: Tensor | Iterable[Any], blocks: Sequence[int], strides: Sequence[int]
 ) -> Iterator[Tensor]:
+    if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise TypeError(f"data must be a Tensor or batches of them, but got {type(data).__name__}")
     for batch in [data] if isinstance(data, Tensor) else data:
-        images = checked_input(batch[0] if isinstance(batch, tuple | list) else batch)
+        images = checked_input(batch[0] if isinstance(batch, tuple | list) and batch else batch, "data")
         geometry = similarity_geometry(images.shape, (1, images.shape[1], *blocks), strides, 0)
         sample_elements = geometry.positions[1] * geometry.positions[2] * geometry.taps
         for piece in images.split(max(_PIECE_ELEMENTS // sample_elements, 1)):

@@ -9,22 +9,25 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, Pairs, PerAxis
-from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.geometry.arguments import Padding, ParsedPadding, PerAxis
+from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import transposed_geometry
 from voxkern.nn._axes import WithNamedAxes
+from voxkern.nn._parameters import filter_bank, placement
 from voxkern.ops import views
 from voxkern.ops.conv import conv, conv_transpose
 
 
-def compact(padding: str | Pairs) -> Any:
+def compact(padding: ParsedPadding) -> Any:
     """Parsed padding in torch's form, where it has one."""
     if isinstance(padding, str):
         return padding
-    return tuple(before if before == after else (before, after) for before, after in padding)
+    return tuple(
+        entry[0] if not isinstance(entry, str) and entry[0] == entry[1] else entry for entry in padding
+    )
 
 
-def _per_axis(axes: NamedAxes, rank: int, **values: PerAxis) -> dict[str, Any]:
+def per_axis(axes: NamedAxes, rank: int, **values: PerAxis) -> dict[str, Any]:
     return {
         name: arguments.per_axis(name, axes.in_order(name, value), rank) for name, value in values.items()
     }
@@ -63,21 +66,17 @@ class _Conv(_Windowed):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         axes = named_axes(layout, spatial, self._rank)
+        kernel = arguments.per_axis("kernel_size", axes.in_order("kernel_size", kernel_size), self._rank)
         self._build(
             axes,
             padding,
-            in_channels=in_channels,
-            out_channels=out_channels,
-            groups=groups,
-            bias=bias,
-            padding_mode=padding_mode,
-            device=device,
-            dtype=dtype,
-            **_per_axis(axes, self._rank, kernel_size=kernel_size, stride=stride, dilation=dilation),
+            **filter_bank(in_channels, out_channels, kernel, groups, bias, padding_mode),
+            **placement(device, dtype, takes_complex=True),
+            **per_axis(axes, self._rank, stride=stride, dilation=dilation),
         )
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -101,23 +100,20 @@ class _ConvTranspose(_Windowed):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         axes = named_axes(layout, spatial, self._rank)
         extra = axes.in_order("output_padding", output_padding)
+        kernel = arguments.per_axis("kernel_size", axes.in_order("kernel_size", kernel_size), self._rank)
+        arguments.check_choice("padding_mode", padding_mode, ("zeros",))
         self._build(
             axes,
             padding,
-            in_channels=in_channels,
-            out_channels=out_channels,
             output_padding=arguments.per_axis("output_padding", extra, self._rank, 0),
-            groups=groups,
-            bias=bias,
-            padding_mode=padding_mode,
-            device=device,
-            dtype=dtype,
-            **_per_axis(axes, self._rank, kernel_size=kernel_size, stride=stride, dilation=dilation),
+            **filter_bank(in_channels, out_channels, kernel, groups, bias, padding_mode),
+            **placement(device, dtype, takes_complex=True),
+            **per_axis(axes, self._rank, stride=stride, dilation=dilation),
         )
 
     def forward(self, input: Tensor, output_size: Sequence[int] | Mapping[str, int] | None = None) -> Tensor:
@@ -134,7 +130,7 @@ def run_transposed(
     weight, rank, extra = layer.weight, len(layer.kernel_size), layer.output_padding
     if output_size is not None:
         sizes = arguments.integers("output_size", axes.in_order("output_size", output_size))
-        shape = views.batched(input, rank, axes).shape
+        shape = (1, *views.standardised(input, rank, axes).shape[-rank - 1 :])
         if len(sizes) == input.dim() and axes.layout is not None:
             sizes = tuple(sizes[dim] for dim in axes.to_standard(input.shape))
         if len(sizes) not in (rank, input.dim()):

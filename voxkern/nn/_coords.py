@@ -10,8 +10,9 @@ from torch import Tensor
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.nn._axes import WithNamedAxes
+from voxkern.nn._parameters import filter_bank, placement
 from voxkern.ops.coords import Extent, add_coords, checked_coords, coord_conv
 
 _PORTS_RADIUS_CENTER = 0.5
@@ -27,12 +28,12 @@ class AddCoords(WithNamedAxes):
         *,
         radius: bool = False,
         radius_center: float = 0.0,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         super().__init__()
         self._name_axes(named_axes(layout, spatial, None))
-        self.radius, self.radius_center = radius, arguments.number("radius_center", radius_center)
+        _, self.radius, self.radius_center = checked_coords(0, radius, radius_center)
 
     def forward(self, input: Tensor, extent: Extent | None = None) -> Tensor:
         return add_coords(
@@ -47,7 +48,7 @@ class AddCoords(WithNamedAxes):
     def extra_repr(self) -> str:
         return self._with_names(f"radius=True, radius_center={self.radius_center}" if self.radius else "")
 
-    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: str) -> None:
+    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: Names) -> None:
         raise ArgumentError(
             f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, so the next layer "
             f"would get its coordinates in another order: build this AddCoords with spatial={stored!r}"
@@ -76,17 +77,16 @@ class _CoordConv(WithNamedAxes):
         *,
         radius: bool = False,
         radius_center: float = 0.0,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         super().__init__()
         axes = named_axes(layout, spatial, self._rank)
         self._name_axes(axes)
-        if groups != 1:
+        if arguments.integer("groups", groups) != 1:
             raise ArgumentError(
                 f"groups must be 1, since every filter sees the coordinates, but got {groups!r}"
             )
-        arguments.check_padding_mode(padding_mode)
         coords = checked_coords(self._rank, radius, radius_center)
         self.in_channels = arguments.positive_integer("in_channels", in_channels)
         self.out_channels = arguments.positive_integer("out_channels", out_channels)
@@ -98,12 +98,11 @@ class _CoordConv(WithNamedAxes):
         self.dilation = arguments.per_axis("dilation", axes.in_order("dilation", dilation), self._rank)
         self.padding_mode, self.radius, self.radius_center = padding_mode, coords.radius, coords.radius_center
 
-        placement: dict[str, Any] = {"device": device, "dtype": dtype}
+        place = placement(device, dtype)
         shape = (self.out_channels, self.in_channels + coords.channels, *self.kernel_size)
-        self.weight = torch.nn.Parameter(torch.empty(shape, **placement))
-        self.register_parameter(
-            "bias", torch.nn.Parameter(torch.empty(shape[0], **placement)) if bias else None
-        )
+        bias = filter_bank(shape[1], shape[0], self.kernel_size, 1, bias, padding_mode)["bias"]
+        self.weight = torch.nn.Parameter(torch.empty(shape, **place))
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(shape[0], **place)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

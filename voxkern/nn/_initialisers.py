@@ -1,5 +1,6 @@
 """The initialisers that the SimNets modules take."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from voxkern._errors import ArgumentError
+from voxkern.geometry import arguments
 from voxkern.portable.formats import accumulator_dtype
 
 Initializer: TypeAlias = str | float | Callable[[Tensor], object]
@@ -17,7 +19,10 @@ _NORMAL_DEVIATION = 0.05  # Keras's
 
 
 def check_initializer(name: str, initializer: Initializer) -> Initializer:
-    if not (callable(initializer) or isinstance(initializer, int | float) or initializer in _NAMES):
+    if isinstance(initializer, int | float):
+        if math.isnan(arguments.number(name, initializer)):
+            raise ArgumentError(f"{name} must not be nan")
+    elif not (callable(initializer) or (isinstance(initializer, str) and initializer in _NAMES)):
         raise ArgumentError(
             f"{name} must be one of {_NAMES}, a number, or a function that fills a tensor, "
             f"but got {initializer!r}"

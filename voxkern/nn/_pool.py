@@ -1,12 +1,15 @@
 """Pooling modules."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.geometry.axes import NamedAxes, Names, named_axes
+from voxkern.geometry.pool import parse_options, parse_window
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.ops.pool import avg_pool, max_pool
 
@@ -16,10 +19,16 @@ class _Pool(WithNamedAxes):
 
     _rank: ClassVar[int]
 
-    def __init__(self, layout: str | None, spatial: str | None, **settings: Any) -> None:
+    def __init__(self, layout: Names | None, spatial: Names | None, **settings: Any) -> None:
         axes = named_axes(layout, spatial, self._rank)
-        settings = {name: axes.in_order(name, value) for name, value in settings.items()}
+        for name, value in settings.items():
+            settings[name] = (
+                arguments.listed(value) if isinstance(value, Iterator) else axes.in_order(name, value)
+            )
         padding = settings["padding"]
+        # Only checked: the attributes keep the forms that torch's have.
+        window = settings["kernel_size"], settings["stride"], padding, settings.get("dilation", 1)
+        parse_window(self._rank, *window, axes)
         # AvgPool1d would split a padding's name into letters.
         super().__init__(**settings | ({"padding": 0} if isinstance(padding, str) else {}))
         if isinstance(padding, str):
@@ -33,7 +42,7 @@ class _Pool(WithNamedAxes):
 def run_max_pool(layer: Any, input: Tensor, rank: int, axes: NamedAxes) -> Any:
     """The forward pass of a pooling module, torch's or ours."""
     window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-    return max_pool(rank, input, *window, layer.ceil_mode, layer.return_indices, axes)
+    return max_pool(rank, input, *window, layer.ceil_mode, bool(layer.return_indices), axes)
 
 
 def run_avg_pool(layer: Any, input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
@@ -54,8 +63,8 @@ class _MaxPool(_Pool):
         return_indices: bool = False,
         ceil_mode: bool = False,
         *,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         super().__init__(
             layout,
@@ -64,8 +73,8 @@ class _MaxPool(_Pool):
             stride=stride,
             padding=padding,
             dilation=dilation,
-            return_indices=return_indices,
-            ceil_mode=ceil_mode,
+            return_indices=arguments.flag("return_indices", return_indices, False),
+            ceil_mode=arguments.flag("ceil_mode", ceil_mode),
         )
 
     def forward(self, input: Tensor) -> Any:
@@ -82,9 +91,12 @@ class _AvgPool(_Pool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
         *,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
+        ceil_mode, count_include_pad, divisor_override = parse_options(
+            ceil_mode, count_include_pad, divisor_override
+        )
         super().__init__(
             layout,
             spatial,

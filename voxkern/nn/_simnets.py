@@ -13,11 +13,13 @@ from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments, simnets
 from voxkern.nn import _clustering
 from voxkern.nn._initialisers import Initializer, check_initializer, fill
+from voxkern.nn._parameters import placement
 from voxkern.ops.simnets import (
     checked_input,
     mex,
     mex_formula,
     mex_offsets_shape,
+    or_default,
     similarity,
     similarity_formula,
 )
@@ -34,6 +36,8 @@ class _LazyModule(LazyModuleMixin, torch.nn.Module):
 class Mex(_LazyModule):
     """`voxkern.mex` with learnt `offsets`. Arguments that it shares with that function mean the same.
 
+    None for one of those means this module's default.
+
     Args:
         padding: also "valid", or "same" for half a block on every axis, the channels included.
         normalize_offsets: use the offsets less their logsumexp over each block, so that in softmax mode
@@ -49,16 +53,16 @@ class Mex(_LazyModule):
     def __init__(
         self,
         num_instances: int,
-        padding: str | Sequence[int] = (0, 0, 0),
-        strides: Sequence[int] = (1, 1, 1),
-        blocks: Sequence[int] = (1, 1, 1),
-        epsilon: float = 1.0,
-        use_unshared_regions: bool = True,
-        shared_offset_region: int | Sequence[int] = (-1,),
-        unshared_offset_region: int | Sequence[int] = (-1,),
-        softmax_mode: bool = False,
-        blocks_out_of_bounds_value: float = 0.0,
-        blocks_round_down: bool = True,
+        padding: str | Sequence[int] | None = (0, 0, 0),
+        strides: Sequence[int] | None = (1, 1, 1),
+        blocks: Sequence[int] | None = (1, 1, 1),
+        epsilon: float | None = 1.0,
+        use_unshared_regions: bool | None = True,
+        shared_offset_region: int | Sequence[int] | None = (-1,),
+        unshared_offset_region: int | Sequence[int] | None = (-1,),
+        softmax_mode: bool | None = False,
+        blocks_out_of_bounds_value: float | None = 0.0,
+        blocks_round_down: bool | None = True,
         normalize_offsets: bool = False,
         offsets_initializer: Initializer = "dirichlet",
         *,
@@ -68,33 +72,43 @@ class Mex(_LazyModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        mex_formula(epsilon, softmax_mode, blocks_out_of_bounds_value)
-        if learn_epsilon and not math.isfinite(epsilon):
+        formula, _ = mex_formula(epsilon, softmax_mode, blocks_out_of_bounds_value)
+        learn_epsilon = arguments.flag("learn_epsilon", learn_epsilon, False)
+        self.initial_epsilon = float(or_default(epsilon, 1.0))
+        if learn_epsilon and not math.isfinite(self.initial_epsilon):
             raise ArgumentError(f"epsilon must be finite with learn_epsilon=True, but got {epsilon}")
-        if not 0 < dirichlet_alpha < math.inf:
+        self.dirichlet_alpha = arguments.number("dirichlet_alpha", dirichlet_alpha)
+        if not 0 < self.dirichlet_alpha < math.inf:
             raise ArgumentError(f"dirichlet_alpha must be positive, but got {dirichlet_alpha}")
-        self.num_instances = arguments.positive_integer("num_instances", num_instances)
-        self.padding = _padding_name(padding) if isinstance(padding, str) else simnets.mex_padding(padding)
-        self.strides = simnets.expand("strides", strides, _UNKNOWN_SIZES)
-        self.blocks = simnets.expand("blocks", blocks, _UNKNOWN_SIZES)
-        self.use_unshared_regions = use_unshared_regions
-        self.shared_offset_region = simnets.region_sizes("shared_offset_region", shared_offset_region)
-        self.unshared_offset_region = simnets.region_sizes("unshared_offset_region", unshared_offset_region)
-        self.softmax_mode = softmax_mode
-        self.blocks_out_of_bounds_value = blocks_out_of_bounds_value
-        self.blocks_round_down = blocks_round_down
-        self.normalize_offsets = normalize_offsets
+        self.num_instances = arguments.integer("num_instances", num_instances, 1, arguments.WINDOW_BITS)
+        self.padding = (
+            _padding_name(padding)
+            if isinstance(padding, str)
+            else simnets.mex_padding(or_default(padding, (0,)))
+        )
+        self.strides = simnets.expand("strides", or_default(strides, (1,)), _UNKNOWN_SIZES)
+        self.blocks = simnets.expand("blocks", or_default(blocks, (1,)), _UNKNOWN_SIZES)
+        _check_size(self.num_instances, *[abs(block) for block in self.blocks])
+        self.use_unshared_regions = arguments.flag("use_unshared_regions", use_unshared_regions, True)
+        self.shared_offset_region = simnets.region_sizes(
+            "shared_offset_region", or_default(shared_offset_region, -1)
+        )
+        self.unshared_offset_region = simnets.region_sizes(
+            "unshared_offset_region", or_default(unshared_offset_region, -1)
+        )
+        self.softmax_mode = bool(softmax_mode)
+        self.blocks_out_of_bounds_value = formula.outside
+        self.blocks_round_down = arguments.flag("blocks_round_down", blocks_round_down, True)
+        self.normalize_offsets = arguments.flag("normalize_offsets", normalize_offsets, False)
         self.offsets_initializer = check_initializer("offsets_initializer", offsets_initializer)
-        self.dirichlet_alpha = dirichlet_alpha
-        self.initial_epsilon = float(epsilon)
 
-        placement: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.offsets: Tensor = UninitializedParameter(**placement)
-        placement["dtype"] = accumulator_dtype(self.offsets.dtype)
+        place = placement(device, dtype)
+        self.offsets: Tensor = UninitializedParameter(**place)
+        place["dtype"] = accumulator_dtype(self.offsets.dtype)
         self.epsilon: float | Tensor = (
-            torch.nn.Parameter(torch.tensor(self.initial_epsilon, **placement))
+            torch.nn.Parameter(torch.tensor(self.initial_epsilon, **place))
             if learn_epsilon
-            else float(epsilon)
+            else self.initial_epsilon
         )
 
     def initialize_parameters(self, input: Tensor) -> None:
@@ -102,6 +116,7 @@ class Mex(_LazyModule):
             shape = [int(size) for size in checked_input(input).shape]
             blocks = simnets.expand("blocks", self.blocks, shape[1:])
             offsets_shape = mex_offsets_shape(shape, self.num_instances, blocks, **self._window(blocks))
+            _check_size(*offsets_shape)
             fill(self.offsets, self.offsets_initializer, offsets_shape, self.dirichlet_alpha)
 
     def reset_parameters(self) -> None:
@@ -167,14 +182,14 @@ class Similarity(_LazyModule):
     def __init__(
         self,
         num_instances: int,
-        similarity_function: str = "L2",
-        strides: int | Sequence[int] = (1, 1),
-        blocks: int | Sequence[int] = (3, 3),
-        padding: str | int | Sequence[int] = "same",
-        normalization_term: bool = False,
-        normalization_term_fudge: float = 0.001,
-        ignore_nan_input: bool = False,
-        out_of_bounds_value: float = 0.0,
+        similarity_function: str | None = "L2",
+        strides: int | Sequence[int] | None = (1, 1),
+        blocks: int | Sequence[int] | None = (3, 3),
+        padding: str | int | Sequence[int] | None = "same",
+        normalization_term: bool | None = False,
+        normalization_term_fudge: float | None = 0.001,
+        ignore_nan_input: bool | None = False,
+        out_of_bounds_value: float | None = 0.0,
         templates_initializer: Initializer = "random_normal",
         weights_initializer: Initializer = "ones",
         *,
@@ -182,32 +197,34 @@ class Similarity(_LazyModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        similarity_formula(
+        formula = similarity_formula(
             similarity_function,
             normalization_term,
             normalization_term_fudge,
             ignore_nan_input,
             out_of_bounds_value,
         )
-        self.num_instances = arguments.positive_integer("num_instances", num_instances)
-        self.similarity_function = similarity_function
-        self.strides = simnets.pair("strides", strides, minimum=1)
-        self.blocks = simnets.pair("blocks", blocks, minimum=1)
+        self.num_instances = arguments.integer("num_instances", num_instances, 1, arguments.WINDOW_BITS)
+        self.similarity_function = formula.name
+        self.strides = simnets.pair("strides", or_default(strides, 1), minimum=1)
+        self.blocks = simnets.pair("blocks", or_default(blocks, 3), minimum=1)
+        _check_size(self.num_instances, *self.blocks)
+        padding = "same" if padding is None else padding
         self.padding = (
             _sides(_padding_name(padding), self.blocks)
             if isinstance(padding, str)
             else simnets.pair("padding", padding, minimum=0)
         )
-        self.normalization_term = normalization_term
-        self.normalization_term_fudge = normalization_term_fudge
-        self.ignore_nan_input = ignore_nan_input
-        self.out_of_bounds_value = out_of_bounds_value
+        self.normalization_term = formula.normalised
+        self.normalization_term_fudge = formula.fudge
+        self.ignore_nan_input = formula.skips_nan
+        self.out_of_bounds_value = formula.outside
         self.templates_initializer = check_initializer("templates_initializer", templates_initializer)
         self.weights_initializer = check_initializer("weights_initializer", weights_initializer)
 
-        placement: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.templates: Tensor = UninitializedParameter(**placement)
-        self.weights: Tensor = UninitializedParameter(**placement)
+        place = placement(device, dtype)
+        self.templates: Tensor = UninitializedParameter(**place)
+        self.weights: Tensor = UninitializedParameter(**place)
 
     def initialize_parameters(self, input: Tensor) -> None:
         shape = (self.num_instances, int(checked_input(input).shape[1]), *self.blocks)
@@ -289,6 +306,10 @@ class Similarity(_LazyModule):
 
 
 _UNKNOWN_SIZES = (-1, -1, -1)
+
+
+def _check_size(*sizes: int) -> None:
+    arguments.check_elements("num_instances, blocks and padding", "a parameter", sizes)
 
 
 def _padding_name(padding: str) -> str:

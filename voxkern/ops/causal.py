@@ -7,8 +7,9 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
+from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import STANDARD_AXES
+from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, causal_geometry
 from voxkern.ops import tensors, views
 from voxkern.ops.checked import checked_once
@@ -48,6 +49,8 @@ def causal_conv3d(
     return_cache: bool = False,
     time_padding_mode: str = "zeros",
     padding_mode: str = "zeros",
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Any:
     """A `conv3d` in which output frame `t` sees input frame `t * stride` and earlier ones.
 
@@ -58,36 +61,48 @@ def causal_conv3d(
         return_cache: return `(output, cache)`.
         time_padding_mode: "zeros" or "replicate", for the frames before the first.
         padding_mode: of H and W.
+        layout, spatial: as for `conv3d`. The first name in `spatial` is time. A cache has the input's layout.
 
     Returns:
         A frame for each window that ends in this chunk: ceil(T / stride) of them for a whole clip.
     """
     input, weight, bias = tensors.autocast_all(input, weight, bias)
     window = stride, padding, dilation, groups, padding_mode, time_padding_mode
-    geometry = checked_once(_checked, (input, weight, bias), window)
-    x, time = views.batched(input, 3, STANDARD_AXES), geometry.axes[0]
-    earlier, phase = _checked_cache(cache, input, x, time.stride)
+    axes, geometry = checked_once(_checked, (input, weight, bias), (layout, spatial, *window))
+    return_cache = arguments.flag("return_cache", return_cache, False)
+    x, time = views.batched(input, 3, axes), geometry.axes[0]
+    earlier, phase = _checked_cache(cache, input, x, time.stride, axes)
 
-    output = views.like_input(_convolve(x, weight, bias, earlier, phase, geometry), input, STANDARD_AXES)
+    output = views.like_input(_convolve(x, weight, bias, earlier, phase, geometry, axes), input, axes)
     if not return_cache:
         return output
     last = _last_frames(x, time.span - 1)
     missing = time.span - 1 - last.shape[2]
     parts = [last] if earlier is None or missing == 0 else [_last_frames(earlier, missing), last]
     # A copy, since a view would keep the whole chunk alive.
-    frames = views.like_input(torch.cat(parts, 2), input, STANDARD_AXES)
+    frames = views.like_input(torch.cat(parts, 2), input, axes)
     return output, CausalCache(frames, (phase + x.shape[2]) % time.stride)
 
 
-def _checked(input: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> ConvGeometry:
-    x = checked_input(input, weight, 3, STANDARD_AXES, "F, C / groups")
+def _checked(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    layout: Names | None,
+    spatial: Names | None,
+    *window: Any,
+) -> tuple[NamedAxes, ConvGeometry]:
+    axes = named_axes(layout, spatial, 3)
+    x = checked_input(input, weight, 3, axes, "F, C / groups")
     tensors.check_is_real("input", x)
-    geometry = causal_geometry(x.shape, weight.shape, *window)
+    geometry = causal_geometry(x.shape, weight.shape, *window, axes)  # type: ignore[call-arg]
     check_bias(bias, geometry.filters, x)
-    return geometry
+    return axes, geometry
 
 
-def _checked_cache(cache: Cache, input: Tensor, x: Tensor, stride: int) -> tuple[Tensor | None, int]:
+def _checked_cache(
+    cache: Cache, input: Tensor, x: Tensor, stride: int, axes: NamedAxes
+) -> tuple[Tensor | None, int]:
     """The batched frames, and the phase."""
     if cache is None:
         return None, 0
@@ -95,14 +110,18 @@ def _checked_cache(cache: Cache, input: Tensor, x: Tensor, stride: int) -> tuple
     if not isinstance(frames, Tensor):
         raise TypeError(f"cache must be a Tensor or the last call's cache, but got {type(frames).__name__}")
     tensors.check_is_dense("cache", frames)
-    if frames.shape[:-3] != input.shape[:-3] or frames.shape[-2:] != input.shape[-2:]:
+    time = axes.layout.index(axes.spatial[0]) if axes.layout and axes.spatial else input.dim() - 3
+    shape, wanted = frames.shape, input.shape
+    if len(shape) != len(wanted) or shape[:time] != wanted[:time] or shape[time + 1 :] != wanted[time + 1 :]:
         raise ArgumentError(
             f"cache must have the input's shape, {tuple(input.shape)}, but for its number of frames, "
             f"and has {tuple(frames.shape)}"
         )
+    if not isinstance(phase, int) or phase < 0:
+        phase = arguments.integer("the phase of cache", phase, 0)
     if phase >= stride:
         raise ArgumentError(f"cache is from a layer with a longer time stride than this one's, {stride}")
-    frames = tensors.autocast(views.batched(frames, 3, STANDARD_AXES))
+    frames = tensors.autocast(views.batched(frames, 3, axes))
     tensors.check_matches_input("cache", frames, x)
     return frames, phase
 
@@ -112,9 +131,15 @@ def _last_frames(clip: Tensor, count: int) -> Tensor:
 
 
 def _convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, earlier: Tensor | None, phase: int, geometry: ConvGeometry
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    earlier: Tensor | None,
+    phase: int,
+    geometry: ConvGeometry,
+    axes: NamedAxes,
 ) -> Tensor:
-    time, channels_last = geometry.axes[0], views.wants_channels_last(STANDARD_AXES, x, weight)
+    time, channels_last = geometry.axes[0], views.wants_channels_last(axes, x, weight)
 
     def settings(before: int, mode: str) -> ConvSettings:
         padded = geometry.with_axes([time.with_padding(before, 0), *geometry.axes[1:]], mode)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import NamedAxes, named_axes
+from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
 from voxkern.ops import tensors, views
 from voxkern.ops.checked import checked_once
@@ -29,8 +29,8 @@ def conv1d(
     groups: int = 1,
     *,
     padding_mode: str = "zeros",
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`conv3d` for an input of (N, C, L) or (C, L)."""
     return conv(1, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
@@ -46,8 +46,8 @@ def conv2d(
     groups: int = 1,
     *,
     padding_mode: str = "zeros",
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`conv3d` for an input of (N, C, H, W) or (C, H, W)."""
     return conv(2, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
@@ -63,8 +63,8 @@ def conv3d(
     groups: int = 1,
     *,
     padding_mode: str = "zeros",
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, through Triton kernels on a GPU.
 
@@ -73,15 +73,15 @@ def conv3d(
         weight: (F, C / groups, kD, kH, kW).
         bias: (F,), or None.
         stride: an int, or one for each axis.
-        padding: an int; an int or a (before, after) pair for each axis; "valid"; "full"; or "same",
-            which gives ceil(size / stride) outputs.
+        padding: an int; "valid"; "full"; "same", which gives ceil(size / stride) outputs; or for each axis
+            one of those or a (before, after) pair.
         dilation: an int, or one for each axis.
         groups: the number of independent blocks of channels.
         padding_mode: "zeros", "reflect", "replicate" or "circular".
-        layout: a letter for each axis of the input, if they are in another order: N for the batch, C for the
-            channels, and any others for space, as in "NTCHW". The output has the same order.
-        spatial: the spatial letters, in the order of the weight's axes and of the per-axis arguments, which
-            may then be dicts by letter. `layout` requires it.
+        layout: a name for each axis of the input, if they are in another order: N for the batch, C for the
+            channels, and any others, as in "NTCHW" or ("N", "time", "C"). The output has the same order.
+        spatial: the axes to slide along, in the order of the weight's axes and of the per-axis arguments,
+            which may then be dicts by name. The layout's other axes are batch axes. `layout` requires it.
 
     Returns:
         (N, F, D', H', W'), without N if the input has none. It is channels-last if either operand is.
@@ -99,8 +99,8 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: PerAxis = 1,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`conv_transpose3d` for an input of (N, C, L) or (C, L)."""
     window = stride, padding, output_padding, groups, dilation
@@ -117,8 +117,8 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: PerAxis = 1,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`conv_transpose3d` for an input of (N, C, H, W) or (C, H, W)."""
     window = stride, padding, output_padding, groups, dilation
@@ -135,8 +135,8 @@ def conv_transpose3d(
     groups: int = 1,
     dilation: PerAxis = 1,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d`, through Triton kernels on a GPU.
 
@@ -157,8 +157,8 @@ def conv(
     dilation: PerAxis,
     groups: int,
     padding_mode: str,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     window = stride, padding, dilation, groups, padding_mode
     return _run(input, weight, bias, (False, rank, layout, spatial, *window))
@@ -174,8 +174,8 @@ def conv_transpose(
     output_padding: PerAxis,
     groups: int,
     dilation: PerAxis,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     window = stride, padding, output_padding, dilation, groups
     return _run(input, weight, bias, (True, rank, layout, spatial, *window))
@@ -198,8 +198,8 @@ def _checked(
     bias: Tensor | None,
     transposed: bool,
     rank: int,
-    layout: str | None,
-    spatial: str | None,
+    layout: Names | None,
+    spatial: Names | None,
     *window: Any,
 ) -> tuple[NamedAxes, ConvSettings]:
     axes = named_axes(layout, spatial, rank)

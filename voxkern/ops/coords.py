@@ -1,5 +1,7 @@
 """The public coordinate functions."""
 
+import math
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +12,7 @@ from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
+from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
 from voxkern.ops import tensors, views
@@ -31,8 +33,8 @@ def add_coords(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """The input, then a channel for each spatial axis that holds its coordinate, in the order of the axes.
 
@@ -44,25 +46,28 @@ def add_coords(
             An axis of size 1 gets the middle. Under `torch.compile` or CUDA graph capture, pass a tensor on
             the input's device.
         layout: as for `conv3d`.
-        spatial: the order of the new channels and of `extent`, which may then be a dict of pairs by letter.
+        spatial: the order of the new channels and of `extent`, which may then be a dict of pairs by name.
 
     Returns:
         (N, C + rank + radius, *size), in the input's dtype. It is channels-last if the input is.
     """
     axes = named_axes(layout, spatial, None)
-    if layout is not None and "N" not in layout:
+    tensors.check_is_dense("input", input)
+    if layout is not None and not axes.batch:
         raise ArgumentError(
             f"layout must name the batch axis N, which add_coords requires, but got {layout!r}"
         )
-    x = views.standardised(input, axes)
-    if x.dim() not in (3, 4, 5):
+    if layout is None and input.dim() not in (3, 4, 5):
         raise ArgumentError(
             f"input must be (N, C, *size) with 1 to 3 sizes, but has shape {tuple(input.shape)}"
         )
+    rank = input.dim() - 2 if layout is None else len(axes.spatial or ())
+    if spatial is not None and len(spatial) != rank:
+        named_axes(layout, spatial, rank)  # raises
+    x = views.batched(input, rank, axes)
     tensors.check_is_real("input", x)
-    coords = checked_coords(x.dim() - 2, radius, radius_center)
-    axes = named_axes(layout, spatial, coords.rank)
-    ends = _checked_extent(axes.in_order("extent", extent), x, coords.rank)
+    coords = checked_coords(rank, radius, radius_center)
+    ends = _checked_extent(extent, input, x, axes)
     channels_last = views.wants_channels_last(axes, x)
     output = library.add_coords(views.as_volume(x), ends, coords, channels_last, dispatch.current_choice())
     return views.like_input(views.with_rank(output, coords.rank), input, axes)
@@ -80,11 +85,11 @@ def coord_conv1d(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`coord_conv3d` for an input of (N, C, L) or (C, L)."""
-    coords, axes = checked_coords(1, radius, radius_center), named_axes(layout, spatial, 1)
+    coords, axes = checked_coords(1, radius, radius_center), NamedAxes(layout, spatial)
     return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent, axes)
 
 
@@ -100,11 +105,11 @@ def coord_conv2d(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`coord_conv3d` for an input of (N, C, H, W) or (C, H, W)."""
-    coords, axes = checked_coords(2, radius, radius_center), named_axes(layout, spatial, 2)
+    coords, axes = checked_coords(2, radius, radius_center), NamedAxes(layout, spatial)
     return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent, axes)
 
 
@@ -120,15 +125,15 @@ def coord_conv3d(
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """The convolution of `add_coords(input)`, without storing that, and with float32 coordinates.
 
     `input` is (N, C, D, H, W) or (C, D, H, W), and `weight` is (F, C + 3 + radius, kD, kH, kW), with the
     coordinate channels last. The other arguments are those of `conv3d` and of `add_coords`.
     """
-    coords, axes = checked_coords(3, radius, radius_center), named_axes(layout, spatial, 3)
+    coords, axes = checked_coords(3, radius, radius_center), NamedAxes(layout, spatial)
     return coord_conv(input, weight, bias, stride, padding, dilation, padding_mode, coords, extent, axes)
 
 
@@ -146,9 +151,9 @@ def coord_conv(
 ) -> Tensor:
     input, weight, bias = tensors.autocast_all(input, weight, bias)
     rank, window = coords.rank, (stride, padding, dilation, padding_mode)
-    settings = checked_once(_checked, (input, weight, bias), (rank, coords.radius, *axes, *window))
+    axes, settings = checked_once(_checked, (input, weight, bias), (rank, coords.radius, *axes, *window))
     batched = views.batched(input, rank, axes)
-    ends = _checked_extent(axes.in_order("extent", extent), batched, rank)
+    ends = _checked_extent(extent, input, batched, axes)
     output = library.coord_conv(
         views.as_volume(batched), views.as_volume(weight), bias, ends, coords, settings
     )
@@ -161,11 +166,11 @@ def _checked(
     bias: Tensor | None,
     rank: int,
     radius: bool,
-    layout: str | None,
-    spatial: str | None,
+    layout: Names | None,
+    spatial: Names | None,
     *window: Any,
-) -> ConvSettings:
-    coords, axes = Coords(rank, radius, 0.0), NamedAxes(layout, spatial)
+) -> tuple[NamedAxes, ConvSettings]:
+    coords, axes = Coords(rank, radius, 0.0), named_axes(layout, spatial, rank)
     batched = views.batched(input, rank, axes)
     tensors.check_is_dense("weight", weight)
     tensors.check_is_real("input", input)
@@ -187,42 +192,56 @@ def _checked(
     stride, padding, dilation, padding_mode = window
     geometry = conv_geometry(batched.shape, own_shape, stride, padding, dilation, 1, padding_mode, axes)
     channels_last = views.wants_channels_last(axes, batched, weight)
-    return settings_of(geometry.as_volume(), channels_last, dispatch.current_choice())
+    return axes, settings_of(geometry.as_volume(), channels_last, dispatch.current_choice())
 
 
 def checked_coords(rank: int, radius: bool, radius_center: float) -> Coords:
-    center = arguments.number("radius_center", radius_center)
-    if not abs(center) < float("inf"):
-        raise ArgumentError(f"radius_center must be finite, but got {center}")
-    return Coords(rank, bool(radius), center)
+    center = arguments.finite_number("radius_center", radius_center)
+    return Coords(rank, arguments.flag("radius", radius, False), center)
 
 
-def _checked_extent(extent: Extent | None, input: Tensor, rank: int) -> Tensor | None:
-    """(1 or N, rank, 2), in the working dtype, on the input's device."""
+def extent_tensor(extent: Extent, axes: NamedAxes, dtype: torch.dtype) -> Tensor:
+    """Numbers become a CPU tensor of `dtype`. A tensor's values are not read: that would synchronise."""
+    ordered = axes.in_order("extent", extent)
+    library.refuse_gradient(torch.is_grad_enabled() and _requires_grad(ordered))
+    if isinstance(ordered, Tensor):
+        tensors.check_is_dense("extent", ordered)
+        return ordered
+    try:
+        ends = torch.tensor(ordered, dtype=dtype, device="cpu")
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise ArgumentError(
+            f"extent must be numbers, in the shape (rank, 2) or (N, rank, 2), but got {extent!r}"
+        ) from error
+    if not torch.compiler.is_compiling() and not _is_finite(ordered):
+        raise ArgumentError(f"extent must be finite, but got {extent!r}")
+    return ends
+
+
+def _checked_extent(extent: Extent | None, given: Tensor, input: Tensor, axes: NamedAxes) -> Tensor | None:
+    """(1 or N, rank, 2), in the working dtype, on the device of `input`, which is `given` batched."""
     if extent is None:
         return None
-    dtype = accumulator_dtype(input.dtype)
-    library.refuse_gradient(torch.is_grad_enabled() and _requires_grad(extent))
-    if not isinstance(extent, Tensor):
-        try:
-            extent = torch.tensor(extent, dtype=dtype, device="cpu")
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ArgumentError(
-                f"extent must be numbers, in the shape ({rank}, 2) or (N, {rank}, 2), but got {extent!r}"
-            ) from error
-    tensors.check_is_dense("extent", extent)
+    dtype, rank, samples = accumulator_dtype(input.dtype), input.dim() - 2, input.shape[0]
+    extent = extent_tensor(extent, axes, dtype)
     if _torch.has_tangent(extent):
         raise NotImplementedError("extent has no derivative, but carries a tangent: pass extent.detach()")
+    merged = axes.layout is not None and given.dim() > input.dim()
+    if merged:
+        # The samples are those along N, or else along the first batch axis.
+        batch, first = views.batch_shape(given, axes), axes.batch.index("N") if "N" in axes.batch else 0
+        samples = batch[first]
     ends = extent.unsqueeze(0) if extent.dim() == 2 else extent
-    if (
-        ends.shape[1:] != (rank, 2)
-        or (ends.shape[0] != 1 and ends.shape[0] != input.shape[0])
-        or ends.is_complex()
-    ):
+    if ends.shape[1:] != (rank, 2) or (ends.shape[0] != 1 and ends.shape[0] != samples) or ends.is_complex():
         raise ArgumentError(
-            f"extent must be real, with shape ({rank}, 2) or ({input.shape[0]}, {rank}, 2), "
+            f"extent must be real, with shape ({rank}, 2) or ({samples}, {rank}, 2), "
             f"but is {extent.dtype} with shape {tuple(extent.shape)}"
         )
+    if ends.is_meta and not input.is_meta:
+        raise ArgumentError("extent must hold values, but is on the meta device")
+    if merged and ends.shape[0] != 1:
+        ends = ends.reshape(samples, *[1] * (len(batch) - 1 - first), rank, 2)
+        ends = ends.expand(*batch, rank, 2).flatten(0, -3)
     if ends.is_cpu and input.is_cuda:
         # The copy must not wait for the GPU, nor read a pinned buffer that the caller goes on to refill.
         return ends.to(dtype, copy=True).to(input.device, non_blocking=True)
@@ -233,3 +252,9 @@ def _requires_grad(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any([_requires_grad(entry) for entry in value])  # noqa: C419 - the compiler needs a list
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0:
+        return all(map(_is_finite, value))
+    return not isinstance(value, (float, int, numbers.Real)) or math.isfinite(value)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, named_axes
+from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.pool import pool_geometry
 from voxkern.ops import tensors, views
 from voxkern.ops.checked import checked_once
@@ -27,11 +28,11 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Any:
     """`torch.nn.functional.max_pool1d`, with the padding forms of `max_pool3d`."""
-    axes = named_axes(layout, spatial, 1)
+    axes = NamedAxes(layout, spatial)
     return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, axes)
 
 
@@ -44,11 +45,11 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Any:
     """`torch.nn.functional.max_pool2d`, with the padding forms of `max_pool3d`."""
-    axes = named_axes(layout, spatial, 2)
+    axes = NamedAxes(layout, spatial)
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, axes)
 
 
@@ -61,8 +62,8 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Any:
     """`torch.nn.functional.max_pool3d`, through Triton kernels on a GPU.
 
@@ -70,8 +71,7 @@ def max_pool3d(
         input: (N, C, D, H, W) or (C, D, H, W), with any strides.
         kernel_size: an int, or one for each axis.
         stride: the same; `kernel_size` by default.
-        padding: an int; an int or a (before, after) pair for each axis; "valid"; "full"; or "same",
-            which gives ceil(size / stride) outputs. Padding never wins a window.
+        padding: in any of `conv3d`'s forms. Padding never wins a window.
         dilation: an int, or one for each axis.
         ceil_mode: keep a last window that overhangs the padding, if it starts before the input ends.
         return_indices: also return each maximum's int64 index in its flattened volume.
@@ -80,7 +80,7 @@ def max_pool3d(
     Returns:
         (N, C, D', H', W') in the input's memory format, or that and the indices.
     """
-    axes = named_axes(layout, spatial, 3)
+    axes = NamedAxes(layout, spatial)
     return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, axes)
 
 
@@ -92,11 +92,11 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool1d`, with the padding forms of `avg_pool3d`."""
-    axes = named_axes(layout, spatial, 1)
+    axes = NamedAxes(layout, spatial)
     return avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, axes)
 
 
@@ -109,11 +109,11 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool2d`, with the padding forms of `avg_pool3d`."""
-    axes = named_axes(layout, spatial, 2)
+    axes = NamedAxes(layout, spatial)
     return avg_pool(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, axes
     )
@@ -128,8 +128,8 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
     *,
-    layout: str | None = None,
-    spatial: str | None = None,
+    layout: Names | None = None,
+    spatial: Names | None = None,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool3d`, through Triton kernels on a GPU.
 
@@ -142,7 +142,7 @@ def avg_pool3d(
     Returns:
         (N, C, D', H', W'), in the input's memory format.
     """
-    axes = named_axes(layout, spatial, 3)
+    axes = NamedAxes(layout, spatial)
     return avg_pool(
         3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, axes
     )
@@ -160,7 +160,8 @@ def max_pool(
     axes: NamedAxes = STANDARD_AXES,
 ) -> Any:
     window = kernel_size, stride, padding, dilation, ceil_mode, True, None
-    settings = checked_once(_checked, (input,), (rank, *axes, *window))
+    axes, settings = checked_once(_checked, (input,), (rank, *axes, *window))
+    return_indices = arguments.flag("return_indices", return_indices, False)
     batched = views.batched(input, rank, axes)
     volume = views.as_volume(batched if return_indices else _autocast(batched, rank))
     winners_dtype = None
@@ -187,7 +188,7 @@ def avg_pool(
     axes: NamedAxes = STANDARD_AXES,
 ) -> Tensor:
     window = kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override
-    settings = checked_once(_checked, (input,), (rank, *axes, *window))
+    axes, settings = checked_once(_checked, (input,), (rank, *axes, *window))
     volume = views.as_volume(_autocast(views.batched(input, rank, axes), rank))
     return _like_input(library.avg_pool(volume, settings), input, rank, axes)
 
@@ -202,13 +203,15 @@ def _like_input(volume: Tensor, input: Tensor, rank: int, axes: NamedAxes) -> Te
     return views.like_input(views.with_rank(volume, rank), input, axes)
 
 
-def _checked(input: Tensor, rank: int, layout: str | None, spatial: str | None, *window: Any) -> PoolSettings:
-    names = NamedAxes(layout, spatial)
+def _checked(
+    input: Tensor, rank: int, layout: Names | None, spatial: Names | None, *window: Any
+) -> tuple[NamedAxes, PoolSettings]:
+    names = named_axes(layout, spatial, rank)
     batched = views.batched(input, rank, names)
     tensors.check_is_real("input", batched)
     geometry = pool_geometry(batched.shape, *window, names=names)
     axes = geometry.as_volume().axes
-    return PoolSettings(
+    return names, PoolSettings(
         [axis.taps for axis in axes],
         [axis.stride for axis in axes],
         [side for axis in axes for side in (axis.before, axis.after)],

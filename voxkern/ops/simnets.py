@@ -1,6 +1,7 @@
 """The public SimNets functions."""
 
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.simnets.statistics import kept_planes
 from voxkern.runtime import dispatch
 
+_Value = TypeVar("_Value")
+
 # Beyond these, epsilon times a distance leaves float32's range, and the limit is as good as exact.
 _TINY_EPSILON = 1e-30
 _HUGE_EPSILON = 1e30
@@ -25,28 +28,28 @@ def mex(
     input: Tensor,
     offsets: Tensor,
     num_instances: int | None = None,
-    softmax_mode: bool = False,
-    padding: Sequence[int] = (0, 0, 0),
-    strides: Sequence[int] = (1, 1, 1),
+    softmax_mode: bool | None = False,
+    padding: Sequence[int] | None = (0, 0, 0),
+    strides: Sequence[int] | None = (1, 1, 1),
     blocks: Sequence[int] | None = None,
-    epsilon: float | Tensor = 1.0,
-    blocks_out_of_bounds_value: float = 0.0,
-    blocks_round_down: bool = True,
-    use_unshared_regions: bool = True,
-    shared_offset_region: int | Sequence[int] = (-1,),
-    unshared_offset_region: int | Sequence[int] = (-1,),
+    epsilon: float | Tensor | None = 1.0,
+    blocks_out_of_bounds_value: float | None = 0.0,
+    blocks_round_down: bool | None = True,
+    use_unshared_regions: bool | None = True,
+    shared_offset_region: int | Sequence[int] | None = (-1,),
+    unshared_offset_region: int | Sequence[int] | None = (-1,),
 ) -> Tensor:
     """The MEX of each block: log(mean(exp(epsilon * (x + offsets)))) / epsilon.
 
-    Blocks slide over the channels as well as the height and the width.
+    Blocks slide over the channels as well as the height and the width. None means an option's default.
 
     Args:
         input: (N, C, H, W), with any strides.
         offsets: (regions, instances, *blocks). `mex_offsets_shape` gives the shape.
         num_instances: checked against `offsets`, if given.
         softmax_mode: take the sum in place of the mean.
-        padding: (c, h, w), on both sides; (h, w) means (0, h, w).
-        strides: (c, h, w); (h, w) means (-1, h, w), and -1 the input's size.
+        padding: (c, h, w), on both sides; (h, w) means (0, h, w), and (n,) means (n, n, n).
+        strides: (c, h, w); (h, w) means (-1, h, w), (n,) means (n, n, n), and -1 the input's size.
         blocks: in the same forms. Checked against `offsets`, if given.
         epsilon: any number: inf gives the maximum, -inf the minimum and 0 the mean. Or a tensor of one
             element, which gets a gradient and must be finite.
@@ -71,9 +74,10 @@ def mex(
         strides,
         blocks_round_down,
         use_unshared_regions,
-        unshared_offset_region if use_unshared_regions else shared_offset_region,
+        shared_offset_region,
+        unshared_offset_region,
     )
-    geometry = checked_once(mex_geometry, (), layer)
+    geometry = checked_once(_mex_geometry, (), layer)
     if offsets.shape != geometry.anchors_shape:
         raise ArgumentError(
             f"offsets must have shape {geometry.anchors_shape}, as (regions, instances, *blocks), but has "
@@ -86,26 +90,28 @@ def mex(
 def mex_offsets_shape(
     input_shape: Sequence[int],
     num_instances: int,
-    blocks: Sequence[int],
-    padding: Sequence[int] = (0, 0, 0),
-    strides: Sequence[int] = (1, 1, 1),
-    blocks_round_down: bool = True,
-    use_unshared_regions: bool = True,
-    shared_offset_region: int | Sequence[int] = (-1,),
-    unshared_offset_region: int | Sequence[int] = (-1,),
+    blocks: Sequence[int] | None,
+    padding: Sequence[int] | None = (0, 0, 0),
+    strides: Sequence[int] | None = (1, 1, 1),
+    blocks_round_down: bool | None = True,
+    use_unshared_regions: bool | None = True,
+    shared_offset_region: int | Sequence[int] | None = (-1,),
+    unshared_offset_region: int | Sequence[int] | None = (-1,),
 ) -> tuple[int, ...]:
     """The shape of `mex`'s offsets for an input of (N, C, H, W), where N is ignored, or of (C, H, W)."""
-    if not arguments.is_sequence(input_shape) or len(input_shape) not in (3, 4):
+    sizes = arguments.listed(input_shape)
+    if len(sizes) not in (3, 4):
         raise ArgumentError(f"input_shape must be (N, C, H, W) or (C, H, W), but got {input_shape!r}")
-    return mex_geometry(
-        (1, *arguments.integers("input_shape", tuple(input_shape)[-3:], minimum=1)),
+    return _mex_geometry(
+        (1, *arguments.integers("input_shape", sizes[-3:], minimum=1)),
         num_instances,
         blocks,
         padding,
         strides,
         blocks_round_down,
         use_unshared_regions,
-        unshared_offset_region if use_unshared_regions else shared_offset_region,
+        shared_offset_region,
+        unshared_offset_region,
     ).anchors_shape
 
 
@@ -113,16 +119,16 @@ def similarity(
     input: Tensor,
     templates: Tensor,
     weights: Tensor,
-    similarity_function: str = "L2",
+    similarity_function: str | None = "L2",
     blocks: int | Sequence[int] | None = None,
-    strides: int | Sequence[int] = (2, 2),
-    padding: int | Sequence[int] = (0, 0),
-    normalization_term: bool = False,
-    normalization_term_fudge: float = 0.001,
-    ignore_nan_input: bool = False,
-    out_of_bounds_value: float = 0.0,
+    strides: int | Sequence[int] | None = (2, 2),
+    padding: int | Sequence[int] | None = (0, 0),
+    normalization_term: bool | None = False,
+    normalization_term_fudge: float | None = 0.001,
+    ignore_nan_input: bool | None = False,
+    out_of_bounds_value: float | None = 0.0,
 ) -> Tensor:
-    """Minus the weighted distance between each patch and each template.
+    """Minus the weighted distance between each patch and each template. None means an option's default.
 
     Args:
         input: (N, C, H, W), with any strides.
@@ -159,10 +165,43 @@ def similarity(
         ignore_nan_input,
         out_of_bounds_value,
     )
-    layer = tuple(input.shape), tuple(templates.shape), strides, padding
+    window = (2, 2) if strides is None else strides, (0, 0) if padding is None else padding
+    layer = tuple(input.shape), tuple(templates.shape), *window
     geometry = checked_once(similarity_geometry, (), layer)
     channels_last = tensors.is_channels_last(input) or tensors.is_channels_last(templates)
     return _apply(input, templates.unsqueeze(0), weights.unsqueeze(0), geometry, formula, channels_last)
+
+
+def _mex_geometry(
+    input_shape: Sequence[int],
+    num_instances: int,
+    blocks: Sequence[int] | None,
+    padding: Sequence[int] | None,
+    strides: Sequence[int] | None,
+    round_down: bool | None,
+    unshared: bool | None,
+    shared_region: int | Sequence[int] | None,
+    unshared_region: int | Sequence[int] | None,
+) -> PatchGeometry:
+    unshared = arguments.flag("use_unshared_regions", unshared, True)
+    unused = (
+        ("shared_offset_region", shared_region) if unshared else ("unshared_offset_region", unshared_region)
+    )
+    arguments.integers(unused[0], or_default(unused[1], -1))
+    return mex_geometry(
+        input_shape,
+        num_instances,
+        or_default(blocks, (1,)),
+        or_default(padding, (0,)),
+        or_default(strides, (1,)),
+        arguments.flag("blocks_round_down", round_down, True),
+        unshared,
+        or_default(unshared_region if unshared else shared_region, -1),
+    )
+
+
+def or_default(value: _Value | None, default: _Value) -> _Value:
+    return default if value is None else value
 
 
 def _apply(
@@ -189,9 +228,16 @@ def _apply(
 
 
 def similarity_formula(
-    function: str, normalised: bool, fudge: float, skips_nan: bool, outside: float
+    function: str | None,
+    normalised: bool | None,
+    fudge: float | None,
+    skips_nan: bool | None,
+    outside: float | None,
 ) -> Formula:
-    if function not in ("L1", "L2"):
+    function = "L2" if function is None else function
+    normalised = arguments.flag("normalization_term", normalised, False)
+    skips_nan = arguments.flag("ignore_nan_input", skips_nan, False)
+    if not isinstance(function, str) or function not in ("L1", "L2"):
         raise ArgumentError(f"similarity_function must be 'L1' or 'L2', but got {function!r}")
     if normalised and function == "L1":
         raise ArgumentError("normalization_term=True needs similarity_function='L2', but got 'L1'")
@@ -199,19 +245,18 @@ def similarity_formula(
         raise ArgumentError(
             "ignore_nan_input=True needs normalization_term=True: only a density has marginals"
         )
-    outside, fudge = (
-        arguments.number("out_of_bounds_value", outside),
-        arguments.number("normalization_term_fudge", fudge),
-    )
-    return Formula(function, bool(normalised), outside, bool(skips_nan), fudge)
+    outside = 0.0 if outside is None else arguments.number("out_of_bounds_value", outside)
+    fudge = 0.001 if fudge is None else arguments.finite_number("normalization_term_fudge", fudge)
+    return Formula(function, normalised, outside, skips_nan, fudge)
 
 
-def mex_formula(epsilon: float, softmax_mode: bool, outside: float) -> tuple[Formula, float]:
+def mex_formula(
+    epsilon: float | None, softmax_mode: bool | None, outside: float | None
+) -> tuple[Formula, float]:
     """For an epsilon that is a number, with the gain that stands for it."""
-    epsilon, outside = (
-        arguments.number("epsilon", epsilon),
-        arguments.number("blocks_out_of_bounds_value", outside),
-    )
+    epsilon = 1.0 if epsilon is None else arguments.number("epsilon", epsilon)
+    outside = 0.0 if outside is None else arguments.number("blocks_out_of_bounds_value", outside)
+    softmax_mode = arguments.flag("softmax_mode", softmax_mode, False)
     if epsilon != epsilon:
         raise ArgumentError("epsilon must be a number or infinite, but got nan")
     if abs(epsilon) > _HUGE_EPSILON:
@@ -227,12 +272,13 @@ def mex_formula(epsilon: float, softmax_mode: bool, outside: float) -> tuple[For
 
 
 def _mex_formula(
-    epsilon: float | Tensor, softmax_mode: bool, outside: float, input: Tensor
+    epsilon: float | Tensor | None, softmax_mode: bool | None, outside: float | None, input: Tensor
 ) -> tuple[Formula, Tensor]:
     dtype = accumulator_dtype(input.dtype)
     if not isinstance(epsilon, Tensor):
         formula, gain = mex_formula(epsilon, softmax_mode, outside)
         return formula, torch.full((), gain, dtype=dtype, device=input.device)
+    tensors.check_is_dense("epsilon", epsilon)
     tensors.check_is_real("epsilon", epsilon)
     if epsilon.numel() != 1 or epsilon.device != input.device:
         raise ArgumentError(
@@ -240,16 +286,17 @@ def _mex_formula(
             f"{tuple(epsilon.shape)} and is on {epsilon.device}"
         )
     epsilon = epsilon.reshape(()).to(dtype)
-    if not softmax_mode:  # a learnt epsilon may pass through 0
+    formula, _ = mex_formula(1.0, softmax_mode, outside)
+    if formula.normalised:  # a learnt epsilon may pass through 0
         epsilon = torch.where(epsilon.abs() < _TINY_EPSILON, epsilon + 2 * _TINY_EPSILON, epsilon)
-    return mex_formula(1.0, softmax_mode, outside)[0], epsilon
+    return formula, epsilon
 
 
-def checked_input(input: Tensor) -> Tensor:
-    tensors.check_is_dense("input", input)
+def checked_input(input: Any, name: str = "input") -> Tensor:
+    tensors.check_is_dense(name, input)
     if input.dim() != 4:
-        raise ArgumentError(f"input must be (N, C, H, W), but has shape {tuple(input.shape)}")
-    tensors.check_is_real("input", input)
+        raise ArgumentError(f"{name} must be (N, C, H, W), but has shape {tuple(input.shape)}")
+    tensors.check_is_real(name, input)
     return tensors.autocast(input)
 
 

@@ -1,4 +1,4 @@
-"""From a user's tensor to the volume that an op takes, and back. Every step is a view."""
+"""From a user's tensor to the volume that an op takes, and back. Only merging batch axes may copy."""
 
 from collections.abc import Sequence
 
@@ -13,27 +13,41 @@ from voxkern.ops import tensors
 AXIS_NAMES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
 
-def standardised(input: Tensor, axes: NamedAxes) -> Tensor:
+def standardised(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
+    """As (*batch, C, *spatial), with any number of batch axes."""
     tensors.check_is_dense("input", input)
-    return input if axes.layout is None else input.permute(axes.to_standard(input.shape))
-
-
-def batched(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
-    """As (N, C, *spatial)."""
-    input = standardised(input, axes)
+    if axes.layout is not None:
+        return input.permute(axes.to_standard(input.shape))
     if input.dim() not in (rank + 1, rank + 2):
         names = AXIS_NAMES[rank]
         raise ArgumentError(
             f"input must be (N, C, {names}) or (C, {names}), but has shape {tuple(input.shape)}"
         )
-    return input if input.dim() == rank + 2 else input.unsqueeze(0)
+    return input
+
+
+def batched(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
+    """As (N, C, *spatial)."""
+    input = standardised(input, rank, axes)
+    more = input.dim() - rank - 2
+    return input if more == 0 else input.unsqueeze(0) if more < 0 else input.flatten(0, more)
 
 
 def like_input(output: Tensor, input: Tensor, axes: NamedAxes) -> Tensor:
     """Undo `batched`."""
     if output.dim() > input.dim():
         output = _squeezed(output, [0])
-    return output if axes.layout is None else output.permute(axes.to_layout())
+    if axes.layout is None:
+        return output
+    if output.dim() < input.dim():
+        output = output.unflatten(0, batch_shape(input, axes))
+    return output.permute(axes.to_layout())
+
+
+def batch_shape(input: Tensor, axes: NamedAxes) -> list[int]:
+    """Of the axes that `batched` merges."""
+    assert axes.layout is not None
+    return [input.shape[axes.layout.index(name)] for name in axes.batch]
 
 
 def as_volume(tensor: Tensor, unit_axes: Sequence[int] | None = None) -> Tensor:

@@ -1,0 +1,48 @@
+"""Checks of the arguments that a module's parameters are made from. torch's own errors do not name them."""
+
+from typing import Any
+
+import torch
+
+from voxkern._errors import ArgumentError
+from voxkern.geometry import arguments
+
+
+def placement(device: Any, dtype: Any, takes_complex: bool = False) -> dict[str, Any]:
+    """As keywords for `torch.empty`."""
+    try:
+        torch.device("cpu" if device is None else device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"device must be one that torch knows, but got {device!r}") from error
+    try:
+        like = torch.empty(0, dtype=dtype, device="meta")
+    except TypeError as error:
+        raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}") from error
+    if not (like.is_floating_point() or (takes_complex and like.is_complex())):
+        raise ArgumentError(f"dtype must be floating-point{' or complex' * takes_complex}, but got {dtype}")
+    return {"device": device, "dtype": dtype}
+
+
+def filter_bank(
+    in_channels: int,
+    out_channels: int,
+    kernel_size: tuple[int, ...],
+    groups: int,
+    bias: bool,
+    padding_mode: str,
+) -> dict[str, Any]:
+    """As keywords for torch's convolution modules, which take no channels, and None for no bias."""
+    in_channels = arguments.integer("in_channels", in_channels, 0, arguments.WINDOW_BITS)
+    out_channels = arguments.integer("out_channels", out_channels, 0, arguments.WINDOW_BITS)
+    groups = arguments.positive_integer("groups", groups)
+    shape = out_channels, in_channels // groups, *kernel_size
+    arguments.check_elements("out_channels, in_channels and kernel_size", "the weight", shape)
+    arguments.check_choice("padding_mode", padding_mode, arguments.PADDING_MODES)
+    return {
+        "in_channels": in_channels,
+        "out_channels": out_channels,
+        "kernel_size": kernel_size,
+        "groups": groups,
+        "bias": arguments.flag("bias", bias, False),
+        "padding_mode": padding_mode,
+    }
