@@ -5,6 +5,7 @@ The public API is the `__all__` of this module, `voxkern.nn`, `voxkern.compat.th
 
 from voxkern import compat, nn, testing
 from voxkern.geometry.shapes import conv_output_shape
+from voxkern.nn._crop import crop_extent
 from voxkern.nn._patch import patch, unpatch
 from voxkern.ops.causal import causal_conv3d
 from voxkern.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
@@ -34,6 +35,7 @@ __all__ = [
     "coord_conv1d",
     "coord_conv2d",
     "coord_conv3d",
+    "crop_extent",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

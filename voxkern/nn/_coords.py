@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -11,14 +11,15 @@ from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
-from voxkern.nn._axes import WithNamedAxes
+from voxkern.nn._crop import WithExtent
 from voxkern.nn._parameters import filter_bank, placement
+from voxkern.nn._plain_conv import plain_settings
 from voxkern.ops.coords import Extent, add_coords, checked_coords, coord_conv
 
 _PORTS_RADIUS_CENTER = 0.5
 
 
-class AddCoords(WithNamedAxes):
+class AddCoords(WithExtent):
     """`voxkern.add_coords`, at the rank of each input."""
 
     __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
@@ -40,7 +41,7 @@ class AddCoords(WithNamedAxes):
             input,
             radius=self.radius,
             radius_center=self.radius_center,
-            extent=extent,
+            extent=self._extent(extent),
             layout=self.layout,
             spatial=self.spatial,
         )
@@ -55,7 +56,7 @@ class AddCoords(WithNamedAxes):
         )
 
 
-class _CoordConv(WithNamedAxes):
+class _CoordConv(WithExtent):
     """No subclass of torch's, since tools take those for a plain convolution of `in_channels`."""
 
     _rank: ClassVar[int]
@@ -105,6 +106,16 @@ class _CoordConv(WithNamedAxes):
         self.register_parameter("bias", torch.nn.Parameter(torch.empty(shape[0], **place)) if bias else None)
         self.reset_parameters()
 
+    @classmethod
+    def from_conv(cls, conv: torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d) -> Self:
+        """A layer with `conv`'s outputs: a copy of its parameters, and zero weights for the coordinates."""
+        layer = cls(**plain_settings(conv, cls._rank), device="meta")  # where nothing random is drawn
+        widened = torch.nn.functional.pad(conv.weight.detach(), [0, 0] * cls._rank + [0, cls._rank])
+        layer.weight = torch.nn.Parameter(widened, conv.weight.requires_grad)
+        if conv.bias is not None:
+            layer.bias = torch.nn.Parameter(conv.bias.detach().clone(), conv.bias.requires_grad)
+        return layer.train(conv.training)
+
     def reset_parameters(self) -> None:
         """As torch does for a convolution with this weight."""
         torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
@@ -115,7 +126,7 @@ class _CoordConv(WithNamedAxes):
     def forward(self, input: Tensor, extent: Extent | None = None) -> Tensor:
         coords = checked_coords(self._rank, self.radius, self.radius_center)
         window = self.stride, self.padding, self.dilation
-        axes = NamedAxes(self.layout, self.spatial)
+        extent, axes = self._extent(extent), NamedAxes(self.layout, self.spatial)
         return coord_conv(input, self.weight, self.bias, *window, self.padding_mode, coords, extent, axes)
 
     def extra_repr(self) -> str:
