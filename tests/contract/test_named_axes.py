@@ -29,6 +29,7 @@ OPS = {
     "max_pool3d": ([], {"kernel_size": KERNEL, "stride": STRIDE, "padding": PADDING}),
     "avg_pool3d": ([], {"kernel_size": KERNEL, "stride": STRIDE, "padding": PADDING}),
     "add_coords": ([], {"extent": {"H": (0, 1), "W": (2, 4), "T": (-1, 3)}}),
+    "causal_conv3d": ([(4, 2, 2, 2, 3), (4,)], {"stride": STRIDE}),
     "coord_conv3d": ([(4, 5, 1, 2, 3), (4,)], {"stride": STRIDE, "padding": PADDING}),
 }
 
@@ -74,6 +75,69 @@ def test_some_orders_through_the_kernels(name):
 )
 def test_all_120_orders_through_the_kernels(name):
     assert_orders_agree(name, ORDERS, kernels)
+
+
+@both_back_ends
+@pytest.mark.parametrize("name", OPS)
+def test_other_axes_are_batch_axes_and_names_may_be_words(name, back_end):
+    (shapes, by_letter), op = OPS[name], getattr(voxkern, name)
+    input, parameters = randn(2, 3, 2, 3, 2, 3), [randn(*shape) for shape in shapes]
+    words = {"N": "N", "B": "beam", "C": "C", "T": "time", "H": "H", "W": "width"}
+
+    def each_beam(input, *parameters):
+        return torch.stack([op(one, *parameters, **by_letter, spatial="THW") for one in input.unbind(1)], 1)
+
+    def named(input, *parameters):
+        by_word = {key: {words[at]: one for at, one in value.items()} for key, value in by_letter.items()}
+        names = {"layout": tuple(words[at] for at in "TBCHNW"), "spatial": ("time", "H", "width")}
+        output = op(arranged(input, "NBCTHW", "TBCHNW"), *parameters, **by_word, **names)
+        return arranged(output, "TBCHNW", "NBCTHW")
+
+    with torch_path():
+        operands = [input, *parameters, torch.randn_like(each_beam(input, *parameters))]
+        expected = all_passes(each_beam, operands)
+    with back_end():
+        assert_exact(all_passes(named, operands), expected)
+
+
+@pytest.mark.parametrize("batch", [2, 0])
+def test_pooling_over_time_alone(batch):
+    input = randn(batch, 6, 5, 3)
+    output, indices = voxkern.max_pool1d(input, 2, return_indices=True, layout="NTFC", spatial="T")
+    assert_exact(output, input.unflatten(1, (3, 2)).amax(2))
+    assert_exact(input.gather(1, indices), output)
+
+
+@pytest.mark.parametrize("layout", ["NFCT", "FNCT", "FCTN"])
+def test_an_extent_for_each_sample_follows_n(layout):
+    input, extent = randn(2, 3, 1, 4), [[[0, 1]], [[2, 5]]]
+    expected = torch.stack([voxkern.add_coords(one, extent=extent) for one in input.unbind(1)], 1)
+    output = voxkern.add_coords(arranged(input, "NFCT", layout), extent=extent, layout=layout, spatial="T")
+    assert_exact(arranged(output, layout, "NFCT"), expected)
+
+
+@pytest.mark.parametrize("name", ["Conv3d", "ConvTranspose3d", "CoordConv3d", "MaxPool3d", "AvgPool3d"])
+def test_each_axis_may_name_its_padding(name):
+    def output(padding):
+        torch.manual_seed(0)
+        layer = getattr(voxkern.nn, name)(*(2, 3) * ("Conv" in name), 3, 2, padding, spatial="THW")
+        return layer(torch.randn(2, 2, 6, 5, 4))
+
+    assert_close(output(("same", "valid", 1)), output(((0, 1), 0, 1)))
+    assert_close(output({"W": "full", "T": "full", "H": "full"}), output("full"))
+
+
+def test_a_causal_layer_streams_along_its_first_name():
+    names = {"layout": ("H", "N", "beam", "time", "W", "C"), "spatial": ("time", "W", "H")}
+    conv = voxkern.nn.CausalConv3d(2, 3, 3, {"time": 2, "H": 1, "W": 1}, {"H": "same", "W": 0}, **names)
+    clip, cache, outputs = torch.randn(4, 2, 3, 7, 5, 2), None, []
+    for chunk in clip.split([1, 1, 3, 2], 3):
+        output, cache = conv(chunk, cache, return_cache=True)
+        outputs.append(output)
+    assert cache.frames.shape == (4, 2, 3, 2, 5, 2)
+    standard = clip.permute(1, 2, 5, 3, 4, 0).flatten(0, 1)
+    expected = voxkern.causal_conv3d(standard, conv.weight, conv.bias, (2, 1, 1), (0, 1))
+    assert_close(torch.cat(outputs, 3), expected.unflatten(0, (2, 3)).permute(5, 0, 1, 3, 4, 2))
 
 
 @both_back_ends
@@ -184,6 +248,29 @@ def test_the_stored_form():
     assert_close(state["spatial"], torch.tensor([87, 72], dtype=torch.uint8))
 
 
+@pytest.mark.parametrize("store", [through_torch, through_safetensors])
+def test_a_checkpoint_remembers_words(store):
+    source, target = (
+        voxkern.nn.CoordConv2d(1, 2, {"t": 1, "mél": 2}, layout=("t", "C", "mél"), spatial=spatial)
+        for spatial in (("t", "mél"), ("mél", "t"))
+    )
+    assert bytes(source.state_dict()["spatial"].tolist()) == "t\0mél\0".encode()
+    target.load_state_dict(store(source.state_dict()))
+    assert_close(target(input := torch.randn(3, 1, 4)), source(input))
+    assert voxkern.nn.MaxPool2d(2, spatial=("W", "H")).state_dict()["spatial"].tolist() == [87, 72]
+
+
+def test_a_causal_checkpoint_may_reorder_all_but_time():
+    source, target, other = (
+        voxkern.nn.CausalConv3d(2, 3, KERNEL, layout="NTCHW", spatial=order)
+        for order in ("THW", "TWH", "HTW")
+    )
+    target.load_state_dict(source.state_dict())
+    assert_close(target(input := torch.randn(2, 3, 2, 4, 5)), source(input))
+    with pytest.raises(ValueError, match="another axis would be causal"):
+        other.load_state_dict(source.state_dict())
+
+
 def test_a_module_built_on_meta_takes_a_checkpoint_in_another_order():
     source, target = build("Conv3d", "THW"), build("Conv3d", "WTH", device="meta")
     target.load_state_dict(source.state_dict(), assign=True)
@@ -264,3 +351,18 @@ def test_named_modules_compile_and_export(name):
         torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)(input), module(input)
     )
     assert_close(torch.export.export(module, (input,)).module()(input), module(input))
+
+
+@pytest.mark.versions
+def test_words_and_batch_axes_compile_and_export():
+    torch.compiler.reset()
+    layout = ("time", "N", "beam", "H", "W", "C")
+    model = torch.nn.Sequential(
+        voxkern.nn.CausalConv3d(2, 3, 2, padding=("same", 0), layout=layout, spatial=("time", "H", "W")),
+        voxkern.nn.AddCoords(layout=layout, spatial=("time",)),
+        voxkern.nn.MaxPool1d(2, padding=("same",), layout=layout, spatial=("time",)),
+    )
+    input, larger = torch.randn(6, 2, 3, 4, 5, 2), torch.randn(6, 7, 3, 4, 5, 2)
+    assert_close(torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)(input), model(input))
+    program = torch.export.export(model, (input,), dynamic_shapes=[{1: torch.export.Dim("batch")}])
+    assert_close(program.module()(larger), model(larger))

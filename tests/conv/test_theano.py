@@ -94,6 +94,15 @@ def test_conv2d_plus_the_diagonal_sum_equals_the_fused_kernel():
     assert_exact(all_passes(decomposed, operands), fused)
 
 
+def test_conv2d_has_theanos_signature():
+    input, filters = randn(2, 4, 7, 6), randn(6, 2, 2, 3)
+    expected = torch.conv2d(input, filters, None, (2, 1), 1, (1, 2), 2)
+    hints = (None, 4, 7, 6), filters.shape
+    assert_exact(theano.conv2d(input, filters, *hints, 1, (2, 1), False, None, (1, 2), 2, False), expected)
+    flipped = theano.conv2d(input, filters, image_shape=hints[0], filter_shape=hints[1], num_groups=2)
+    assert_exact(flipped, torch.conv2d(input, filters.flip(2, 3), groups=2))
+
+
 def test_conv2d_takes_any_axes():
     input, filters, standard = randn(2, 3, 5, 6), randn(4, 3, 2, 3), ["b", "c", 0, 1]
     window = {"border_mode": ((1, 0), "half"), "subsample": (1, 2), "filter_dilation": (2, 1)}
@@ -156,6 +165,11 @@ IMAGES, FILTERS = torch.zeros(1, 2, 4, 4), torch.zeros(3, 2, 2, 2)
         (lambda: theano.conv2d(IMAGES, FILTERS, border_mode=-1), "border_mode must be at least 0"),
         (lambda: theano.conv2d(IMAGES, FILTERS, subsample=(0, 1)), "subsample must be at least 1"),
         (lambda: theano.conv2d(IMAGES, FILTERS, input_axes="bc01"), "input_axes must be 'b', 'c', 0 and 1"),
+        (lambda: theano.conv2d(IMAGES, FILTERS, (1, 2, 4, 5)), r"input_shape is \(1, 2, 4, 5\)"),
+        (lambda: theano.conv2d(IMAGES, FILTERS, None, (3, 2, 2)), r"filter_shape is \(3, 2, 2\)"),
+        (lambda: theano.conv2d(IMAGES, FILTERS, image_shape=(2, None, 4, 4)), "image_shape is"),
+        (lambda: theano.conv2d(IMAGES, FILTERS, num_groups=2), "with num_groups=2 dividing"),
+        (lambda: theano.conv2d(IMAGES, FILTERS, unshared=True), "unshared=True"),
         (lambda: theano.conv3d(IMAGES, FILTERS), r"signals must be \(N, T, C, H, W\)"),
         (lambda: theano.diagonal_subtensor(IMAGES, 1, 2), "nor longer than axis i0=1"),
         (lambda: theano.diagonal_subtensor(IMAGES, 3, -1), "two different axes"),

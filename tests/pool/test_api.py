@@ -1,6 +1,8 @@
 """The pooling functions and modules, as a torch user meets them."""
 
+import contextlib
 import inspect
+import itertools
 import math
 import pickle
 
@@ -12,6 +14,7 @@ from torch.testing import assert_close
 import voxkern
 from tests.harness import DEVICE, kernels
 from tests.pool.harness import both_back_ends
+from voxkern.geometry.pool import pool_geometry
 from voxkern.portable import pool as torch_pool
 from voxkern.workloads.conv import all_passes
 
@@ -131,6 +134,21 @@ def test_bad_arguments_are_refused_before_any_launch(options, error, message):
     with voxkern.testing.compile_for("sm_90") as compiled, pytest.raises(error, match=message):
         function(**{"input": torch.ones(1, 4, 4), "kernel_size": 2, **options})
     assert compiled == []
+
+
+def test_a_dilation_is_refused_exactly_if_some_window_misses_the_input():
+    for size, taps, stride, dilation in itertools.product(range(1, 5), (2, 3), range(1, 8), range(2, 8)):
+        reach = (taps - 1) * dilation
+        windows = [range(start, start + reach + 1, dilation) for start in range(-reach, size, stride)]
+        misses = any(not set(window) & set(range(size)) for window in windows)
+        with pytest.raises(ValueError, match="steps over") if misses else contextlib.nullcontext():
+            pool_geometry((1, 1, size), taps, stride, "full", dilation, False, True, None)
+
+
+def test_the_check_of_windows_does_not_visit_each():
+    """There are 2**48 of them."""
+    with pytest.raises(ValueError, match="steps over all 4"):
+        voxkern.max_pool1d(torch.ones(1, 4), 2**24, 1, "full", 2**24)
 
 
 @pytest.mark.parametrize("scatters", [False, True])

@@ -1,5 +1,6 @@
 """The arguments of `mex` and `similarity`, and each place where they differ from the original."""
 
+import inspect
 import math
 from dataclasses import replace
 
@@ -85,6 +86,53 @@ def test_short_lists_and_minus_one_are_expanded():
         {"padding": (1, 0), "strides": (2, 6)},
     ):
         assert torch.equal(voxkern.mex(input, offsets, **options, **SHARED), expected)
+
+
+def test_a_list_of_one_is_that_value_on_every_axis():
+    input, offsets = torch.randn(2, 3, 5, 6), torch.randn(1, 2, 2, 2, 2)
+    expected = voxkern.mex(input, offsets, padding=(1, 1, 1), strides=(2, 2, 2), **SHARED)
+    assert torch.equal(voxkern.mex(input, offsets, padding=[1], strides=[2], blocks=[2], **SHARED), expected)
+    assert voxkern.mex_offsets_shape(input.shape, 2, [3, 2, 2], [0], [1]) == (4 * 5, 2, 3, 2, 2)
+    templates = torch.randn(4, 3, 2, 2)
+    assert voxkern.similarity(input, templates, templates, strides=[1], padding=[1]).shape == (2, 4, 6, 7)
+
+
+IMAGES, ONES = torch.linspace(-1, 1, 98).view(1, 2, 7, 7), torch.ones(3, 2, 2, 2)
+OVERHANGING = {"blocks": (1, 2, 2), "strides": (1, 2, 2), "padding": (0, 1, 1)}
+OPTIONS = {*inspect.signature(voxkern.mex).parameters, *inspect.signature(voxkern.similarity).parameters}
+
+
+@pytest.mark.parametrize(
+    ("function", "given"),
+    [
+        (voxkern.mex, {"input": IMAGES, "offsets": torch.ones(1, 3, 1, 2, 2), **OVERHANGING, **SHARED}),
+        (voxkern.mex_offsets_shape, {"input_shape": IMAGES.shape, "num_instances": 3, **OVERHANGING}),
+        (voxkern.similarity, {"input": IMAGES, "templates": ONES, "weights": ONES, "padding": 1}),
+        (voxkern.similarity, {"input": IMAGES, "templates": ONES, "weights": ONES, "normalization_term": 1}),
+        (voxkern.nn.Mex, {"num_instances": 3, **OVERHANGING}),
+        (voxkern.nn.Similarity, {"num_instances": 3, "normalization_term": True}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_none_is_each_options_default(function, given):
+    def outcome(**options):
+        torch.manual_seed(0)
+        try:
+            found = function(**given | options)
+        except ValueError as error:  # the offsets may not suit the default
+            return str(error)
+        return found if isinstance(found, tuple) else (found(IMAGES) if callable(found) else found).tolist()
+
+    assert not isinstance(outcome(), str)
+    for name, option in inspect.signature(function).parameters.items():
+        if name in OPTIONS and option.default is not option.empty:
+            assert outcome(**{name: None}) == outcome(**{name: option.default}), name
+
+
+def test_none_in_a_released_pickle_still_means_false():
+    layer = voxkern.nn.Mex(3, **OVERHANGING)
+    vars(layer).update(blocks_round_down=None, use_unshared_regions=None)
+    assert (layer(IMAGES).shape, len(layer.offsets)) == ((1, 6, 5, 5), 1)
 
 
 def test_similarity_takes_its_blocks_from_the_templates():

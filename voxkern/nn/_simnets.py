@@ -163,8 +163,9 @@ class Mex(_LazyModule):
         return {
             "padding": _sides(self.padding, blocks),
             "strides": self.strides,
-            "blocks_round_down": self.blocks_round_down,
-            "use_unshared_regions": self.use_unshared_regions,
+            # A module that 0.1.0 pickled may hold None, which meant False there.
+            "blocks_round_down": bool(self.blocks_round_down),
+            "use_unshared_regions": bool(self.use_unshared_regions),
             "shared_offset_region": self.shared_offset_region,
             "unshared_offset_region": self.unshared_offset_region,
         }
