@@ -116,6 +116,22 @@ def test_sizes_that_no_memory_holds_are_refused(function, name, value, others):
     assert_refused(function, name, value, **others)
 
 
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("blocks_out_of_bounds_value", lambda value: nn.Mex(2, "same", blocks_out_of_bounds_value=value)),
+        ("out_of_bounds_value", lambda value: nn.Similarity(2, out_of_bounds_value=value)),
+        ("initializer", lambda value: nn.Similarity(2, templates_initializer=value)),
+        ("dirichlet_alpha", lambda value: nn.Mex(2, dirichlet_alpha=value)),
+        ("dirichlet_alpha", lambda value: nn.Mex(2, dirichlet_alpha=1 / value)),
+    ],
+)
+def test_a_number_must_fit_the_dtype_that_it_is_used_in(name, make):
+    assert make(1e39).double()(IMAGE.double()).isfinite().all()
+    with pytest.raises(ValueError, match=f"{name} .*too large for torch.float32"):
+        make(1e39)(IMAGE)
+
+
 def test_an_input_past_the_limit_is_its_callers_own_affair():
     input, weight = torch.empty(1, 1, 2**19, 2**19, device="meta"), torch.empty(1, 1, 3, 3, device="meta")
     assert voxkern.conv2d(input, weight, padding=1).shape == input.shape

@@ -40,6 +40,7 @@ def _fresh_compiler():
         ({"padding": 4, "padding_mode": "reflect"}, ValueError, "padding must be at most 3"),
         ({"extent": (-1, 1)}, ValueError, r"extent must be real, with shape \(2, 2\) or \(2, 2, 2\)"),
         ({"extent": torch.ones(3, 2, 2)}, ValueError, r"with shape \(3, 2, 2\)"),
+        ({"extent": [[0, 1], [0, 1e39]]}, ValueError, "extent must be finite in torch.float32"),
         ({"extent": [[0, 1], [2]]}, ValueError, "extent must be numbers"),
         ({"extent": torch.ones(2, 2, requires_grad=True)}, ValueError, "extent has no gradient"),
         ({"extent": [[0, 1], [0, torch.ones((), requires_grad=True)]]}, ValueError, "extent has no gradient"),

@@ -15,6 +15,7 @@ from voxkern.compat._diagonal import diagonal_subtensor, inc_diagonal_subtensor
 from voxkern.geometry import arguments
 from voxkern.geometry.shapes import Sizes, conv_output_shape, known_axes, parse_shape, parse_steps
 from voxkern.ops import tensors
+from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import conv
 
 __all__ = ["conv2d", "conv3d", "diagonal_subtensor", "get_conv_output_shape", "inc_diagonal_subtensor"]
@@ -44,7 +45,8 @@ def conv3d(
             f"{tuple(signals.shape)} and {tuple(filters.shape)}"
         )
     weight = filters.transpose(1, 2).flip(2, 3, 4)
-    padding = _padding(border_mode, signals.transpose(1, 2).shape, weight.shape, 1, 1)
+    shapes = tuple(signals.transpose(1, 2).shape), tuple(weight.shape)
+    padding = checked_once(_padding, (), (border_mode, *shapes, 1, 1))
     return conv(3, signals, weight, None, 1, padding, 1, 1, "zeros", "NTCHW", "THW")
 
 
@@ -83,7 +85,7 @@ def conv2d(
             f"filters must be (F, C / num_groups, kH, kW), with num_groups={groups} dividing F and the "
             f"input's {shape[1]} channels, but has shape {tuple(filters.shape)}"
         )
-    padding = _padding(border_mode, shape, filters.shape, stride, dilation)
+    padding = checked_once(_padding, (), (border_mode, shape, tuple(filters.shape), stride, dilation))
     weight = filters.flip(2, 3) if arguments.flag("filter_flip", filter_flip, False) else filters
     output = conv(2, input, weight, None, stride, padding, dilation, groups, "zeros", layout, "HW")
     return output.permute([layout.index(letter) for letter in result])

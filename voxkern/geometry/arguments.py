@@ -52,6 +52,11 @@ def finite_number(name: str, value: Any) -> float:
     return found
 
 
+def check_fits(name: str, value: float, dtype: torch.dtype) -> None:
+    if torch.finfo(dtype).max < abs(value) < math.inf:
+        raise ArgumentError(f"{name} is too large for {dtype}, at {value}")
+
+
 def flag(name: str, value: Any, if_none: bool | None = None) -> bool:
     """A bool, 0 or 1, or a scalar array of one of those. None is refused unless it is given a meaning."""
     if isinstance(value, bool):

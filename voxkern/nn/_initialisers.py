@@ -46,7 +46,9 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
     elif initializer == "random_normal":
         values.normal_(std=_NORMAL_DEVIATION)
     else:
-        values.fill_(float(initializer == "ones") if isinstance(initializer, str) else initializer)
+        value = float(initializer == "ones" if isinstance(initializer, str) else initializer)
+        arguments.check_fits("the initializer", value, values.dtype)
+        values.fill_(value)
     if isinstance(parameter, UninitializedParameter):
         parameter.materialize(values.shape)
     parameter.copy_(values)
@@ -54,8 +56,10 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
 
 def _log_dirichlet(like: Tensor, alpha: float) -> Tensor:
     """Over the last three axes."""
+    dtype = accumulator_dtype(like.dtype)
+    arguments.check_fits("dirichlet_alpha or its inverse", max(alpha, 1 / alpha), dtype)
     # Gamma(a) is Gamma(a + 1) * U^(1 / a). In logarithms that cannot underflow, however small a is.
-    shapes = torch.full(like.shape, alpha + 1.0, dtype=accumulator_dtype(like.dtype), device=like.device)
+    shapes = torch.full(like.shape, alpha + 1.0, dtype=dtype, device=like.device)
     logs = torch.distributions.Gamma(shapes, 1.0, validate_args=False).sample().log()
     logs -= torch.empty_like(logs).exponential_() / alpha
     return logs.flatten(-3).log_softmax(-1).view(like.shape)

@@ -1,6 +1,5 @@
 """The public coordinate functions."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -51,21 +50,8 @@ def add_coords(
     Returns:
         (N, C + rank + radius, *size), in the input's dtype. It is channels-last if the input is.
     """
-    axes = named_axes(layout, spatial, None)
-    tensors.check_is_dense("input", input)
-    if layout is not None and not axes.batch:
-        raise ArgumentError(
-            f"layout must name the batch axis N, which add_coords requires, but got {layout!r}"
-        )
-    if layout is None and input.dim() not in (3, 4, 5):
-        raise ArgumentError(
-            f"input must be (N, C, *size) with 1 to 3 sizes, but has shape {tuple(input.shape)}"
-        )
-    rank = input.dim() - 2 if layout is None else len(axes.spatial or ())
-    if spatial is not None and len(spatial) != rank:
-        named_axes(layout, spatial, rank)  # raises
+    axes, rank = checked_once(_checked_axes, (input,), (layout, spatial))
     x = views.batched(input, rank, axes)
-    tensors.check_is_real("input", x)
     coords = checked_coords(rank, radius, radius_center)
     ends = _checked_extent(extent, input, x, axes)
     channels_last = views.wants_channels_last(axes, x)
@@ -160,6 +146,24 @@ def coord_conv(
     return views.like_input(views.with_rank(output, rank), input, axes)
 
 
+def _checked_axes(input: Tensor, layout: Names | None, spatial: Names | None) -> tuple[NamedAxes, int]:
+    """Of `add_coords`, with its rank."""
+    axes = named_axes(layout, spatial, None)
+    tensors.check_is_dense("input", input)
+    tensors.check_is_real("input", input)
+    if layout is not None:
+        if not axes.batch:
+            raise ArgumentError(
+                f"layout must name the batch axis N, which add_coords requires, but got {layout!r}"
+            )
+        return axes, len(axes.spatial or ())
+    if input.dim() not in (3, 4, 5):
+        raise ArgumentError(
+            f"input must be (N, C, *size) with 1 to 3 sizes, but has shape {tuple(input.shape)}"
+        )
+    return named_axes(None, spatial, input.dim() - 2), input.dim() - 2
+
+
 def _checked(
     input: Tensor,
     weight: Tensor,
@@ -213,8 +217,8 @@ def extent_tensor(extent: Extent, axes: NamedAxes, dtype: torch.dtype) -> Tensor
         raise ArgumentError(
             f"extent must be numbers, in the shape (rank, 2) or (N, rank, 2), but got {extent!r}"
         ) from error
-    if not torch.compiler.is_compiling() and not _is_finite(ordered):
-        raise ArgumentError(f"extent must be finite, but got {extent!r}")
+    if not torch.compiler.is_compiling() and not _is_within(ordered, torch.finfo(dtype).max):
+        raise ArgumentError(f"extent must be finite in {dtype}, but got {extent!r}")
     return ends
 
 
@@ -254,7 +258,9 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0:
-        return all(map(_is_finite, value))
-    return not isinstance(value, (float, int, numbers.Real)) or math.isfinite(value)
+def _is_within(value: Any, limit: float) -> bool:
+    """Asking the tensor would be slower, and would fail on a fake one."""
+    if isinstance(value, (float, int, numbers.Real)):
+        return abs(float(value)) <= limit
+    is_nested = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+    return not is_nested or all(_is_within(entry, limit) for entry in value)

@@ -66,6 +66,7 @@ def mex(
     input = checked_input(input)
     offsets = _checked_table("offsets", offsets, ("regions", "instances", "c", "h", "w"), input)
     formula, gain = _mex_formula(epsilon, softmax_mode, blocks_out_of_bounds_value, input)
+    arguments.check_fits("blocks_out_of_bounds_value", formula.outside, gain.dtype)
     layer = (
         tuple(input.shape),
         offsets.shape[1] if num_instances is None else num_instances,
@@ -165,6 +166,7 @@ def similarity(
         ignore_nan_input,
         out_of_bounds_value,
     )
+    arguments.check_fits("out_of_bounds_value", formula.outside, accumulator_dtype(input.dtype))
     window = (2, 2) if strides is None else strides, (0, 0) if padding is None else padding
     layer = tuple(input.shape), tuple(templates.shape), *window
     geometry = checked_once(similarity_geometry, (), layer)
