@@ -15,6 +15,7 @@ from voxkern.geometry.conv import transposed_geometry
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.nn._parameters import filter_bank, placement
 from voxkern.ops import views
+from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import conv, conv_transpose
 
 
@@ -139,9 +140,8 @@ def run_transposed(
             )
         # The least size may be empty, so the range is found from the greatest.
         most = [stride - 1 for stride in arguments.per_axis("stride", layer.stride, rank)]
-        greatest = transposed_geometry(
-            shape, weight.shape, layer.stride, layer.padding, most, layer.dilation, layer.groups, axes
-        ).output_shape[2:]
+        layer_sizes = shape, tuple(weight.shape), layer.stride, layer.padding, most, layer.dilation
+        greatest = checked_once(_output_size, (), (*axes, *layer_sizes, layer.groups))
         least = [size - more for size, more in zip(greatest, most, strict=True)]
         extra = [size - low for size, low in zip(sizes[-rank:], least, strict=True)]
         if any(not 0 <= more <= limit for more, limit in zip(extra, most, strict=True)):
@@ -151,6 +151,10 @@ def run_transposed(
             )
     window = layer.stride, layer.padding, extra, layer.groups, layer.dilation
     return conv_transpose(rank, input, weight, layer.bias, *window, *axes)
+
+
+def _output_size(layout: Names | None, spatial: Names | None, *layer: Any) -> tuple[int, ...]:
+    return transposed_geometry(*layer, names=NamedAxes(layout, spatial)).output_shape[2:]  # type: ignore[misc]
 
 
 class Conv1d(_Conv, torch.nn.Conv1d):
