@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -10,14 +10,16 @@ from torch import Tensor
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
-from voxkern.geometry.axes import NamedAxes, named_axes
-from voxkern.nn._axes import WithNamedAxes
+from voxkern.geometry.axes import NamedAxes, Names, named_axes
+from voxkern.nn._crop import WithExtent
+from voxkern.nn._parameters import filter_bank, placement
+from voxkern.nn._plain_conv import plain_settings
 from voxkern.ops.coords import Extent, add_coords, checked_coords, coord_conv
 
 _PORTS_RADIUS_CENTER = 0.5
 
 
-class AddCoords(WithNamedAxes):
+class AddCoords(WithExtent):
     """`voxkern.add_coords`, at the rank of each input."""
 
     __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
@@ -27,19 +29,19 @@ class AddCoords(WithNamedAxes):
         *,
         radius: bool = False,
         radius_center: float = 0.0,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         super().__init__()
         self._name_axes(named_axes(layout, spatial, None))
-        self.radius, self.radius_center = radius, arguments.number("radius_center", radius_center)
+        _, self.radius, self.radius_center = checked_coords(0, radius, radius_center)
 
     def forward(self, input: Tensor, extent: Extent | None = None) -> Tensor:
         return add_coords(
             input,
             radius=self.radius,
             radius_center=self.radius_center,
-            extent=extent,
+            extent=self._extent(extent),
             layout=self.layout,
             spatial=self.spatial,
         )
@@ -47,14 +49,14 @@ class AddCoords(WithNamedAxes):
     def extra_repr(self) -> str:
         return self._with_names(f"radius=True, radius_center={self.radius_center}" if self.radius else "")
 
-    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: str) -> None:
+    def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: Names) -> None:
         raise ArgumentError(
             f"{prefix}spatial is {stored!r} in the checkpoint and {self.spatial!r} here, so the next layer "
             f"would get its coordinates in another order: build this AddCoords with spatial={stored!r}"
         )
 
 
-class _CoordConv(WithNamedAxes):
+class _CoordConv(WithExtent):
     """No subclass of torch's, since tools take those for a plain convolution of `in_channels`."""
 
     _rank: ClassVar[int]
@@ -76,17 +78,16 @@ class _CoordConv(WithNamedAxes):
         *,
         radius: bool = False,
         radius_center: float = 0.0,
-        layout: str | None = None,
-        spatial: str | None = None,
+        layout: Names | None = None,
+        spatial: Names | None = None,
     ) -> None:
         super().__init__()
         axes = named_axes(layout, spatial, self._rank)
         self._name_axes(axes)
-        if groups != 1:
+        if arguments.integer("groups", groups) != 1:
             raise ArgumentError(
                 f"groups must be 1, since every filter sees the coordinates, but got {groups!r}"
             )
-        arguments.check_padding_mode(padding_mode)
         coords = checked_coords(self._rank, radius, radius_center)
         self.in_channels = arguments.positive_integer("in_channels", in_channels)
         self.out_channels = arguments.positive_integer("out_channels", out_channels)
@@ -98,13 +99,22 @@ class _CoordConv(WithNamedAxes):
         self.dilation = arguments.per_axis("dilation", axes.in_order("dilation", dilation), self._rank)
         self.padding_mode, self.radius, self.radius_center = padding_mode, coords.radius, coords.radius_center
 
-        placement: dict[str, Any] = {"device": device, "dtype": dtype}
+        place = placement(device, dtype)
         shape = (self.out_channels, self.in_channels + coords.channels, *self.kernel_size)
-        self.weight = torch.nn.Parameter(torch.empty(shape, **placement))
-        self.register_parameter(
-            "bias", torch.nn.Parameter(torch.empty(shape[0], **placement)) if bias else None
-        )
+        bias = filter_bank(shape[1], shape[0], self.kernel_size, 1, bias, padding_mode)["bias"]
+        self.weight = torch.nn.Parameter(torch.empty(shape, **place))
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(shape[0], **place)) if bias else None)
         self.reset_parameters()
+
+    @classmethod
+    def from_conv(cls, conv: torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d) -> Self:
+        """A layer with `conv`'s outputs: a copy of its parameters, and zero weights for the coordinates."""
+        layer = cls(**plain_settings(conv, cls._rank), device="meta")  # where nothing random is drawn
+        widened = torch.nn.functional.pad(conv.weight.detach(), [0, 0] * cls._rank + [0, cls._rank])
+        layer.weight = torch.nn.Parameter(widened, conv.weight.requires_grad)
+        if conv.bias is not None:
+            layer.bias = torch.nn.Parameter(conv.bias.detach().clone(), conv.bias.requires_grad)
+        return layer.train(conv.training)
 
     def reset_parameters(self) -> None:
         """As torch does for a convolution with this weight."""
@@ -116,7 +126,7 @@ class _CoordConv(WithNamedAxes):
     def forward(self, input: Tensor, extent: Extent | None = None) -> Tensor:
         coords = checked_coords(self._rank, self.radius, self.radius_center)
         window = self.stride, self.padding, self.dilation
-        axes = NamedAxes(self.layout, self.spatial)
+        extent, axes = self._extent(extent), NamedAxes(self.layout, self.spatial)
         return coord_conv(input, self.weight, self.bias, *window, self.padding_mode, coords, extent, axes)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,6 @@
 """The initialisers that the SimNets modules take."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from voxkern._errors import ArgumentError
+from voxkern.geometry import arguments
 from voxkern.portable.formats import accumulator_dtype
 
 Initializer: TypeAlias = str | float | Callable[[Tensor], object]
@@ -17,7 +19,10 @@ _NORMAL_DEVIATION = 0.05  # Keras's
 
 
 def check_initializer(name: str, initializer: Initializer) -> Initializer:
-    if not (callable(initializer) or isinstance(initializer, int | float) or initializer in _NAMES):
+    if isinstance(initializer, int | float):
+        if math.isnan(arguments.number(name, initializer)):
+            raise ArgumentError(f"{name} must not be nan")
+    elif not (callable(initializer) or (isinstance(initializer, str) and initializer in _NAMES)):
         raise ArgumentError(
             f"{name} must be one of {_NAMES}, a number, or a function that fills a tensor, "
             f"but got {initializer!r}"
@@ -41,7 +46,9 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
     elif initializer == "random_normal":
         values.normal_(std=_NORMAL_DEVIATION)
     else:
-        values.fill_(float(initializer == "ones") if isinstance(initializer, str) else initializer)
+        value = float(initializer == "ones" if isinstance(initializer, str) else initializer)
+        arguments.check_fits("the initializer", value, values.dtype)
+        values.fill_(value)
     if isinstance(parameter, UninitializedParameter):
         parameter.materialize(values.shape)
     parameter.copy_(values)
@@ -49,8 +56,10 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
 
 def _log_dirichlet(like: Tensor, alpha: float) -> Tensor:
     """Over the last three axes."""
+    dtype = accumulator_dtype(like.dtype)
+    arguments.check_fits("dirichlet_alpha or its inverse", max(alpha, 1 / alpha), dtype)
     # Gamma(a) is Gamma(a + 1) * U^(1 / a). In logarithms that cannot underflow, however small a is.
-    shapes = torch.full(like.shape, alpha + 1.0, dtype=accumulator_dtype(like.dtype), device=like.device)
+    shapes = torch.full(like.shape, alpha + 1.0, dtype=dtype, device=like.device)
     logs = torch.distributions.Gamma(shapes, 1.0, validate_args=False).sample().log()
     logs -= torch.empty_like(logs).exponential_() / alpha
     return logs.flatten(-3).log_softmax(-1).view(like.shape)
