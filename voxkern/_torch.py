@@ -125,6 +125,20 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def as_numbers() -> Iterator[None]:
+    """Read sizes as they are: `jit.trace` would make tensors of them, and a subclass may refuse to tell."""
+    state = torch._C._get_tracing_state() if torch.jit.is_tracing() else None  # type: ignore[attr-defined]
+    if state:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            yield
+    finally:
+        if state:
+            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 def conv_backend_name(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> str:
     """Which kernel torch would choose. The rule is long and differs between versions, so it is not copied."""
     return str(torch._C._select_conv_backend(input, weight, None, *window).name)

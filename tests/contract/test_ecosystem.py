@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -230,3 +231,23 @@ def test_flops_are_counted_by_a_counter_of_any_age_and_in_an_exported_program():
             with torch.inference_mode(), counter:
                 run(input)
             assert counter.get_total_flops() == 10
+
+
+@every_op
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_a_trace_can_be_saved_and_trained(name):
+    layer, input = layer_and_input(name)
+    torch.jit.save(torch.jit.trace(layer, input), file := io.BytesIO())
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    assert "voxkern::" not in str(loaded.inlined_graph)
+    assert_close(results_of(loaded, loaded, input), results_of(layer, layer, input))
+
+
+@every_op
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_export_on_torchs_back_end_shows_torchs_own_ops(name, strict):
+    layer, input = layer_and_input(name)
+    with torch_path():
+        program = torch.export.export(layer, (input,), strict=strict).module()
+    assert not any("voxkern" in str(node.target) for node in program.graph.nodes)
+    assert_close(results_of(program, program, input), results_of(layer, layer, input))

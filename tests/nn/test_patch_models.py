@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 import voxkern
 from tests.harness import DEVICE, called_ops, kernels
+from tests.nn.test_drop_in import strides_of
 
 pytestmark = pytest.mark.xdist_group("models")  # their libraries are slow to import
 
@@ -279,3 +281,43 @@ def test_a_patched_causal_layer_compiles_and_follows_autocast(name):
         called = called_ops(lambda: compiled(*inputs))
     assert ("voxkern::conv3d" if name == "HunyuanVideo" else "voxkern::continued_conv3d") in called
     assert not any("pad" in op for op in called)
+
+
+def test_a_causal_layer_that_is_not_recognised_is_reported():
+    pytest.importorskip("diffusers")
+    from diffusers.models.autoencoders.autoencoder_kl_ltx import LTXVideoCausalConv3d
+
+    report = voxkern.patch(LTXVideoCausalConv3d(4, 4, 3))
+    assert (list(report.patched), list(report.left)) == (["conv"], [""])
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *((name, "_conv_forward") for name in CAUSAL),
+        ("Wan", "forward"),
+        ("CogVideoX", "fake_context_parallel_forward"),
+    ],
+)
+def test_a_later_change_to_a_method_that_a_causal_layer_skips_is_obeyed(name, method, monkeypatch):
+    layer = video_class(name)(2, 2, 3, **{"padding": 1} if name == "Wan" else {})
+    voxkern.patch(layer)
+    owner = type(layer) if method.startswith("fake") else torch.nn.Conv3d
+    monkeypatch.setattr(owner, method, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        layer(torch.randn(1, 2, 3, 4, 4))
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_causal_layer_has_torchs_strides(name, dtype):
+    formats = torch.contiguous_format, torch.channels_last_3d
+    for weights, inputs, trains in itertools.product(formats, formats, [False, True]):
+        layer = video_class(name)(4, 6, 3, **{"padding": 1} if name == "Wan" else {})
+        voxkern.patch(ours := copy.deepcopy(layer.to(dtype, memory_format=weights)))
+        input = torch.randn(2, 4, 3, 4, 5).to(dtype, memory_format=inputs)
+        found, expected = (
+            strides_of(lambda x, one=one: one(x)[0] if name == "CogVideoX" else one(x), one, input, trains)
+            for one in (ours, layer)
+        )
+        assert found == expected, (weights, inputs, trains)

@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from voxkern import _torch
 from voxkern.runtime import dispatch
 
 _Found = TypeVar("_Found")
@@ -21,6 +23,9 @@ def checked_once(
     """`check(*operands, *arguments)`, which may depend on the back end but not on the operands' values."""
     if torch.compiler.is_compiling():
         return check(*operands, *arguments)
+    if is_tracing():
+        with _torch.as_numbers():
+            return check(*operands, *arguments)
     key: Any
     try:
         # marshal takes lists and dicts, and tells 1 from 1.0 and True.

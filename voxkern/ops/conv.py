@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
+from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
-from voxkern.ops import tensors, views
+from voxkern.ops import composed, tensors, views
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import conv as library
@@ -183,6 +185,8 @@ def conv_transpose(
 
 
 def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
+    if tensors.need_torchs_ops(input, weight, bias) or _intercepts(weight) or _intercepts(bias):
+        return _composed(input, weight, bias, arguments)
     input, weight, bias = autocast_all(input, weight, bias)
     axes, settings = checked_once(_checked, (input, weight, bias), arguments)
     rank, convolve = arguments[1], _convolve_complex if input.is_complex() else library.conv3d
@@ -190,6 +194,29 @@ def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[An
         return convolve(input, weight, bias, settings)
     x, weight = (views.as_volume(one, UNIT_AXES[rank]) for one in (views.batched(input, rank, axes), weight))
     output = views.with_rank(convolve(x, weight, bias, settings), rank, UNIT_AXES[rank])
+    return views.like_input(output, input, axes)
+
+
+def _intercepts(parameter: Any) -> bool:
+    """Such as the weights that collect per-sample gradients, which only torch's convolution may touch."""
+    return (
+        type(parameter) not in _torch.PLAIN_TENSORS
+        and isinstance(parameter, Tensor)
+        and has_torch_function_unary(parameter)
+    )
+
+
+def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
+    """In the call's own rank, and with the weight as it is, which is what quantisers look for."""
+    composed.check_is_allowed()
+    with _torch.as_numbers():
+        axes, settings = _checked(*autocast_all(input, weight, bias), *arguments)
+    x, units = views.batched(input, arguments[1], axes), UNIT_AXES[arguments[1]]
+    shapes = [list(tensors.shape_of(one)) for one in (x, weight)]
+    for shape in shapes:
+        for place in units:
+            shape.insert(2 + place, 1)
+    output = composed.conv(x, weight, bias, settings.geometry(shapes[0], shapes[1]), units)
     return views.like_input(output, input, axes)
 
 

@@ -10,6 +10,7 @@ field that is itself a NamedTuple stands for its own fields. Its methods are:
     jvp(saved, tangents)         the results' tangents, from the operands'
     vmap(mapped)                 optional: one call for all that is mapped, or None to loop
     flops(results)               optional
+    composed()                   the results from torch's own functions; a backward op needs none
 """
 
 from collections.abc import Callable
@@ -19,7 +20,9 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern.ops.composed import check_is_allowed
 from voxkern.ops.op import OPS, Op, flattened
+from voxkern.ops.tensors import need_torchs_ops
 
 _Fields = ParamSpec("_Fields")
 _Results = TypeVar("_Results", covariant=True)
@@ -41,9 +44,13 @@ def define(
     """
     op = OPS[name] = Op(name, declaration, results, extras)
     overload, are_groups, tensors = op.overload, op.are_groups, len(op.operands)
+    composed = getattr(declaration, "composed", None)
 
     def call(*fields: Any) -> Any:
         arguments = flattened(fields, are_groups)
+        if composed and need_torchs_ops(*arguments[:tensors]):
+            check_is_allowed()
+            return composed(declaration(*fields))  # type: ignore[call-arg]
         if _torch.is_transformed():
             from voxkern.ops.transformable import call_transformed
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
@@ -65,9 +66,22 @@ def are_plain(*operands: Any) -> bool:
     return kernels_could_take(*operands)
 
 
+def need_torchs_ops(*operands: Any) -> bool:
+    """Whether the call must be made of torch's own functions, since what takes it would not know our op."""
+    for one in operands:
+        if type(one) not in _torch.PLAIN_TENSORS and isinstance(one, Tensor) and _torch.is_wrapper(one):
+            return True
+    return is_tracing() or (torch.compiler.is_exporting() and wants_torchs_ops())
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    with _torch.as_numbers():
+        return tuple(tensor.shape)
+
+
 def wants_torchs_ops() -> bool:
     """TorchScript cannot save ours, and tools that read a graph look for torch's."""
-    return dispatch.current_choice().startswith("torch") or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return dispatch.current_choice().startswith("torch") or is_tracing()
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -20,12 +20,15 @@ _LEAST_SHARING_BATCH = 8
 
 
 def add_coords(input: Tensor, extent: Tensor | None, output: Tensor, coords: Coords) -> None:
-    grids = _grids(input, input.shape[2:], extent, coords)
     output[:, : input.shape[1]] = input
-    for channel, grid in enumerate(
-        [*grids, _radius(grids, coords)] if coords.radius else grids, input.shape[1]
-    ):
+    for channel, grid in enumerate(coordinate_channels(input, extent, coords), input.shape[1]):
         output[:, channel] = grid
+
+
+def coordinate_channels(input: Tensor, extent: Tensor | None, coords: Coords) -> list[Tensor]:
+    """Each broadcasts to (N, t, h, w)."""
+    grids = _grids(input, input.shape[2:], extent, coords)
+    return [*grids, _radius(grids, coords)] if coords.radius else grids
 
 
 def forward(

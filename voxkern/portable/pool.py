@@ -15,7 +15,7 @@ _aten = torch.ops.aten
 
 
 def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple[Tensor, Tensor | None]:
-    if not _torch_pads(geometry):
+    if not torch_pads(geometry):
         padded, unpadded = _padded(input, geometry, -math.inf)
         output, indices = max_forward(padded, unpadded, with_indices)
         return output, None if indices is None else _without_padding(indices, geometry, unpadded)
@@ -32,7 +32,7 @@ def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tu
 
 def max_backward(grad_output: Tensor, winners: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
     indices = as_indices(winners, geometry)
-    if _torch_pads(geometry) and _may_use_torch_backward(grad_output):
+    if torch_pads(geometry) and _may_use_torch_backward(grad_output):
         like_input = new_like(grad_output, geometry.input_shape, channels_last)
         return _in_torch("max_pool{}d_with_indices_backward", [grad_output, like_input], geometry, indices)[0]
     # Unlike its pooling, torch's scatter has a deterministic form, which the setting selects.
@@ -68,14 +68,14 @@ def _may_use_torch_backward(grad_output: Tensor) -> bool:
     return grad_output.is_cpu or not torch.are_deterministic_algorithms_enabled()
 
 
-def _torch_pads(geometry: PoolGeometry) -> bool:
+def torch_pads(geometry: PoolGeometry) -> bool:
     return all(axis.before == axis.after <= axis.taps // 2 for axis in geometry.axes)
 
 
 def _torch_averages(geometry: PoolGeometry) -> bool:
     """avg_pool3d alone refuses an input that is smaller than the window, even if padding makes up for it."""
     fits = _rank(geometry) < 3 or all(axis.size >= axis.taps for axis in geometry.axes)
-    return fits and _torch_pads(geometry)
+    return fits and torch_pads(geometry)
 
 
 def _rank(geometry: PoolGeometry) -> int:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
+from voxkern.ops import composed
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.op import Size
-from voxkern.ops.tensors import is_channels_last
+from voxkern.ops.tensors import is_channels_last, shape_of
 from voxkern.passes.call import Call
 from voxkern.passes.conv import GRADIENTS, ConvPass, takes_tf32
 from voxkern.portable.formats import new_like
@@ -105,6 +106,10 @@ class _Conv(NamedTuple):
 
     def run(self) -> Tensor:
         return _run_forward(self.input, self.weight, self.bias, None, self.settings)
+
+    def composed(self) -> Tensor:
+        geometry = self.settings.geometry(shape_of(self.input), shape_of(self.weight))
+        return composed.conv(self.input, self.weight, self.bias, geometry)
 
     def save(self, output: Tensor) -> Saved:
         return {"input": self.input, "weight": self.weight, "settings": self.settings}
@@ -217,6 +222,11 @@ class _Continued(NamedTuple):
 
     def run(self) -> Tensor:
         return _run_forward(*self)
+
+    def composed(self) -> Tensor:
+        return _Conv(
+            torch.cat([self.history, self.input], 2), self.weight, self.bias, self.settings
+        ).composed()
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"bias": None}

@@ -9,10 +9,11 @@ from torch import Tensor
 from voxkern._errors import ArgumentError
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
+from voxkern.ops import composed
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.library.conv import ConvSettings, conv3d, gradients
-from voxkern.ops.tensors import is_channels_last
+from voxkern.ops.tensors import is_channels_last, shape_of
 from voxkern.passes.call import Call
 from voxkern.passes.coords import AddCoords, CoordForward, CoordGradient
 from voxkern.portable.formats import new_like
@@ -57,6 +58,9 @@ class _Add(NamedTuple):
         call = Call("add_coords", (input, _contiguous(extent)), backend, *coords, channels_last)
         return (call.replay() or call.run([AddCoords(self.shape, coords, input.dtype, channels_last)]))[0][0]
 
+    def composed(self) -> Tensor:
+        return composed.add_coords(self.input, self.extent, self.coords)
+
     def save(self, output: Tensor) -> Saved:
         return {"added": self.coords.channels}
 
@@ -99,6 +103,12 @@ class _Conv(NamedTuple):
             (plain,) = settings.passes(call, ["forward"], input, self.geometry)
             found = call.run([CoordForward(plain, coords)])
         return found[0][0]
+
+    def composed(self) -> Tensor:
+        input = composed.add_coords(self.input, self.extent, self.coords)
+        return composed.conv(
+            input, self.weight, self.bias, self.settings.geometry(shape_of(input), shape_of(self.weight))
+        )
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"bias": None}

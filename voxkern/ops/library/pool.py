@@ -13,9 +13,11 @@ from torch import Tensor
 
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.geometry.window import Axis
+from voxkern.ops import composed
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.op import Size
+from voxkern.ops.tensors import shape_of
 from voxkern.passes.call import Call
 from voxkern.passes.pool import PoolPass
 from voxkern.portable.formats import new_like
@@ -75,6 +77,10 @@ class _Max(NamedTuple):
             "forward", True, self.input.shape, self.winners_dtype, self.input
         )
         return output, winners[0] if winners else output.new_empty(0, dtype=torch.uint8)
+
+    def composed(self) -> tuple[Tensor, Tensor | None]:
+        geometry = self.settings.geometry(shape_of(self.input))
+        return composed.max_pool(self.input, geometry, self.winners_dtype == torch.int64)
 
     def save(self, results: tuple[Tensor, Tensor]) -> Saved:
         # A program that was exported for inference asks for no winners, and may be trained all the same.
@@ -136,6 +142,9 @@ class _Avg(NamedTuple):
 
     def run(self) -> Tensor:
         return self.settings.run("forward", False, self.input.shape, None, self.input)[0]
+
+    def composed(self) -> Tensor:
+        return composed.avg_pool(self.input, self.settings.geometry(shape_of(self.input)))
 
     def save(self, output: Tensor) -> Saved:
         return {"input_shape": list(self.input.shape), "settings": self.settings}

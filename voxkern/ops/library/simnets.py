@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
+from voxkern import _torch
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry, Regions
 from voxkern.geometry.window import Axis
+from voxkern.ops import composed
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.tensors import is_channels_last
@@ -87,6 +89,11 @@ class _Forward(NamedTuple):
 
     def run(self) -> tuple[Tensor, ...]:
         return tuple(self.settings.run("", ["forward"], self.input, self.anchors, self.gains)[0])
+
+    def composed(self) -> tuple[Tensor]:
+        with _torch.as_numbers():
+            geometry = self.settings.geometry(self.input, self.anchors)
+        return (composed.simnet(self.input, self.anchors, self.gains, geometry, self.settings.formula),)
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         return self._asdict() | Statistics(*results[1:])._asdict()

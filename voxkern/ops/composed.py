@@ -1,0 +1,100 @@
+"""Each op as torch's own differentiable functions, for tools and tensors that know only those.
+
+Unlike the torch path, these run outside any op of ours, and spare neither time nor memory.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern.geometry.conv import ConvGeometry
+from voxkern.geometry.coords import Coords
+from voxkern.geometry.formula import Formula
+from voxkern.geometry.pool import PoolGeometry
+from voxkern.geometry.simnets import PatchGeometry
+from voxkern.geometry.window import Axis
+from voxkern.portable import pool
+from voxkern.portable.coords import coordinate_channels
+from voxkern.portable.formats import accumulator_dtype
+from voxkern.reference import simnets
+from voxkern.runtime import dispatch
+
+
+def check_is_allowed() -> None:
+    dispatch.torch_choice(dispatch.current_choice(), "a tracer or a tensor subclass needs torch's own ops")
+
+
+def conv(
+    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, unit_axes: Sequence[int] = ()
+) -> Tensor:
+    """The operands lack the geometry's `unit_axes`."""
+    kept = [at for at in range(3) if at not in unit_axes]
+    axes, modes = [geometry.axes[at] for at in kept], [geometry.padding_modes[at] for at in kept]
+    _, _, stride, dilation, before, _ = zip(*axes, strict=True)
+    if geometry.transposed:
+        extra = [axis.before - axis.after for axis in axes]
+        function = getattr(F, f"conv_transpose{len(axes)}d")
+        if all(0 <= more < axis.stride for more, axis in zip(extra, axes, strict=True)):
+            return function(input, weight, bias, stride, before, extra, geometry.groups, dilation)  # type: ignore[no-any-return]
+        whole = function(input, weight, None, stride, 0, 0, geometry.groups, dilation)
+        output = F.pad(whole, [-side for side in _sides(axes)])
+        return output if bias is None else output + bias.view(-1, *[1] * len(axes))
+    is_torchs = [
+        mode == "zeros" and axis.before == axis.after for axis, mode in zip(axes, modes, strict=True)
+    ]
+    for mode in dict.fromkeys(modes):
+        chosen = [own == mode and not skip for own, skip in zip(modes, is_torchs, strict=True)]
+        if any(chosen):
+            sides = [side * chosen[-1 - at // 2] for at, side in enumerate(_sides(axes))]
+            input = F.pad(input, sides, mode.replace("zeros", "constant"))
+    padding = [side * own for side, own in zip(before, is_torchs, strict=True)]
+    function = getattr(F, f"conv{len(axes)}d")
+    return function(input, weight, bias, stride, padding, dilation, geometry.groups)  # type: ignore[no-any-return]
+
+
+def max_pool(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple[Tensor, Tensor | None]:
+    _, kernel, stride, dilation, padding, _ = zip(*geometry.axes, strict=True)
+    if pool.torch_pads(geometry):
+        window = kernel, stride, padding, dilation, geometry.ceil_mode
+        return F.max_pool3d(input, *window, True) if with_indices else (F.max_pool3d(input, *window), None)
+    padded = F.pad(input, _sides(geometry.covered_axes), value=-math.inf)
+    indices = pool.max_forward(input.detach(), geometry, True)[1] if with_indices else None
+    return F.max_pool3d(padded, kernel, stride, 0, dilation), indices
+
+
+def avg_pool(input: Tensor, geometry: PoolGeometry) -> Tensor:
+    return pool.avg_forward(input, geometry).to(input.dtype)
+
+
+def add_coords(input: Tensor, extent: Tensor | None, coords: Coords) -> Tensor:
+    added = [one.to(input.dtype).expand_as(input[:, 0]) for one in coordinate_channels(input, extent, coords)]
+    return torch.cat([input, torch.stack(added, 1)], 1)
+
+
+def simnet(
+    input: Tensor, anchors: Tensor, gains: Tensor, geometry: PatchGeometry, formula: Formula
+) -> Tensor:
+    dtype = accumulator_dtype(input.dtype)
+    _, taps, stride, *_ = zip(*geometry.axes, strict=True)
+    padded = F.pad(input.to(dtype), _sides(geometry.axes), value=formula.outside)
+    windows, anchors = simnets.patches(padded, taps, stride, (0, 0, 0), 0.0), anchors.to(dtype)
+    if not formula.is_mex:
+        options = formula.name, formula.normalised, formula.fudge, formula.skips_nan
+        return simnets.similarity(windows, anchors[0], gains[0].to(dtype), *options).to(input.dtype)
+    index = torch.zeros((), dtype=torch.long, device=input.device)
+    for regions, length in zip(geometry.regions, geometry.positions, strict=True):
+        position = torch.arange(length, device=input.device)
+        group = position % regions.size if regions.periodic else position // regions.size
+        index = index[..., None] * regions.groups(length) + group
+    terms = windows + anchors.flatten(2)[index].movedim(3, 0)
+    if formula.name == "max":
+        return ((terms * gains).amax(-1) / gains).flatten(1, 2).to(input.dtype)
+    epsilon = 0.0 if formula.name == "mean" else gains
+    return simnets.plain_mex(terms, epsilon, not formula.normalised).to(input.dtype)
+
+
+def _sides(axes: Sequence[Axis]) -> list[int]:
+    return [side for axis in reversed(axes) for side in (axis.before, axis.after)]
