@@ -44,6 +44,11 @@ def without_subclass(value: Any) -> Any:
         return Tensor.as_subclass(value, Tensor)
 
 
+def is_in_backward() -> bool:
+    """As checkpointing's second forward pass is, of which a layer is told nothing."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def has_tangent(tensor: Tensor | None) -> bool:
     """Asking for the level first keeps `unpack_dual` out of ordinary calls, and of their compiled graphs."""
     return (

@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 import voxkern
 from tests.harness import DEVICE
@@ -181,10 +181,11 @@ def test_checkpointing_repeats_the_extent_inside_the_block(model, input, use_ree
     assert_close(model[1].weight.grad, expected)
 
 
-def test_checkpointing_notices_that_a_convolutions_block_has_ended(model, input):
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_after_the_block_has_ended_is_refused(model, input, use_reentrant):
     with voxkern.crop_extent(model, EXTENT):
-        output = checkpoint(model, input, use_reentrant=False)
-    with pytest.raises(CheckpointError):
+        output = checkpoint(model, input.requires_grad_(), use_reentrant=use_reentrant)
+    with pytest.raises(RuntimeError, match="call backward inside the crop_extent block"):
         output.sum().backward()
 
 

@@ -217,3 +217,14 @@ def test_a_compiled_model_has_torchs_strides_and_no_convolution_of_torchs(dtype)
     )
     assert ours(input).stride() == theirs(input).stride()
     assert "aten::convolution" not in called_ops(lambda: ours(input))
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_a_patched_and_an_unpatched_model_never_share_compiled_code(order):
+    torch.compiler.reset()
+    patched(model := network())
+    for is_patched in order * 2:
+        compiled = torch.compile(patched(model) if is_patched else model, backend="eager")
+        compiled(volume())
+        assert len(ours_in(compiled, volume())) == 4 * is_patched

@@ -1,16 +1,20 @@
 """An `extent` for every coordinate layer of a model, since an argument cannot pass through a `Sequential`."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry.axes import NamedAxes
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.ops.coords import Extent, extent_tensor
+
+_last_cropped: weakref.WeakSet[Any] = weakref.WeakSet()  # layers whose last call was inside a block
 
 
 class _Crop:
@@ -32,7 +36,17 @@ class WithExtent(WithNamedAxes):
         self._crop = None  # as a block leaves it, or a compiled function that holds one would compile twice
 
     def _extent(self, given: Extent | None) -> Extent | None:
+        if given is None and not torch.compiler.is_compiling():
+            self._refuse_late_recomputation()
         return self._crop.ends if given is None and self._crop is not None else given
+
+    def _refuse_late_recomputation(self) -> None:
+        if not _torch.is_in_backward():
+            (_last_cropped.discard if self._crop is None else _last_cropped.add)(self)
+        elif self._crop is None and self in _last_cropped:
+            raise RuntimeError(
+                "checkpointing repeats the forward pass: call backward inside the crop_extent block"
+            )
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def _run(function: Any, original: Any, layer: Any, *arguments: Any, **keywords: 
 
 def _may_be_bypassed(conv: Any) -> bool:
     """Hooks, adapters and offloading all expect the inner layer to be called."""
-    return _switch.MARK in conv.__dict__ and "forward" not in conv.__dict__ and not _torch.has_hooks(conv)
+    return conv._voxkern_mark is not None and "forward" not in conv.__dict__ and not _torch.has_hooks(conv)
 
 
 @functools.cache
