@@ -1,5 +1,6 @@
 """The passes of a convolution: plain, transposed or causal."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,7 +19,7 @@ from voxkern.runtime.device import Gpu
 from voxkern.runtime.launch import Launch
 from voxkern.tuning.exactness import fill_exact, for_exact_answer, rounding_allowance, widened
 from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 
@@ -213,6 +214,17 @@ class ConvPass(Pass):
         with for_exact_answer(self.dtype):
             ((expected,),) = self.in_torch([self], widened(operands))
         return expected.round_(), rounding_allowance(expected, self.dtype)
+
+    def useful_work(self) -> Work:
+        geometry, size = self.geometry, self.dtype.itemsize
+        inputs, outputs = math.prod(geometry.input_shape), math.prod(geometry.output_shape)
+        if self.name == "bias_gradient":
+            return Work(size * outputs)
+        flops = 2 * (inputs if geometry.transposed else outputs) * geometry.in_channels * geometry.taps
+        work = Work(size * (inputs + outputs + math.prod(geometry.weight_shape)), flops)
+        if self._is_depthwise or (size > 2 and not self.tf32):
+            return work
+        return work._replace(unit="tf32" if self.tf32 else "half")
 
     def useful_share(self, launch: Launch) -> float:
         geometry, constants = self._product(), launch.constants

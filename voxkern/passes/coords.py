@@ -20,7 +20,7 @@ from voxkern.runtime.launch import Launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import FLAG
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, dtype_name, register
 
 _KEYS = PLAIN_KEYS.with_fields(groups=(1,), rank=(1, 2, 3), radius=FLAG)
@@ -90,6 +90,9 @@ class _CoordPass(Pass):
         with tf32_allowed(conv=False, matmul=False):
             ((expected,),) = self.in_torch([self], widened(operands))
         return expected, inexact_allowance(expected, self.plain.dtype, tf32=False)
+
+    def useful_work(self) -> Work:
+        return self.plain.useful_work()
 
     def useful_share(self, launch: Launch) -> float:
         return self.plain.useful_share(launch) if "WINDOW" in launch.constants else 1.0

@@ -22,7 +22,7 @@ from voxkern.runtime.launch import Launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import distinct, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, SIZES
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.lookup import config_for
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
@@ -200,6 +200,11 @@ class PatchPass(Pass):
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:
         """The check's operands serve."""
+
+    def useful_work(self) -> Work:
+        terms = math.prod(self.geometry.output_shape) * self.geometry.taps if self.is_tunable else 0
+        unit = self.precision if self.precision in ("tf32", "tf32x3") else "fma"
+        return Work(super().useful_work().bytes, 2 * terms, unit)
 
     def useful_share(self, launch: Launch) -> float:
         layer, taps = launch.constants["LAYER"], heuristic.tile_taps(self.name, self.geometry)

@@ -24,12 +24,12 @@ def resources(kernel: "CompiledKernel") -> Resources:
     return Resources(registers, spilled_bytes, kernel.metadata.shared)
 
 
-def run_on_binary(kernel: "CompiledKernel", tool: str, flag: str) -> str:
+def run_on_binary(kernel: "CompiledKernel", tool: str, *flags: str) -> str:
     """The output of one of the CUDA tools that Triton ships."""
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [getattr(triton.knobs.nvidia, tool).path, flag, file.name]
+        command = [getattr(triton.knobs.nvidia, tool).path, *flags, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

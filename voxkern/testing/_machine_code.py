@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import triton
 from triton.compiler import CompiledKernel, make_backend
@@ -15,6 +17,15 @@ from voxkern.runtime.resources import run_on_binary
 
 _MATRIX_OPCODES = ("HGMMA", "HMMA", "DMMA", "UTCHMMA")
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(.*?)\s*;")
+_JUMP = re.compile(r"BRA.*`\((\.L_x_\d+)\)")
+
+Place: TypeAlias = tuple[str, int]  # a source file's name, and a line
+
+
+class Listing(NamedTuple):
+    code: list[str]  # the SASS, without predicates
+    places: list[Place]  # that each instruction came from
+    jumps: dict[int, int]  # from one index into the code to another
 
 
 @dataclass(frozen=True)
@@ -46,27 +57,30 @@ def _kept(kernel: CompiledKernel, name: str, read: Callable[[CompiledKernel], st
     return Path(cache.get_file(name) or cache.put(read(kernel), name, binary=False)).read_text()
 
 
-def _disassemble(kernel: CompiledKernel) -> list[str]:
-    return _kept(kernel, "sass.txt", lambda one: run_on_binary(one, "nvdisasm", "-c")).splitlines()
+def listing(kernel: CompiledKernel) -> Listing:
+    text = _kept(kernel, "sass-and-lines.txt", lambda one: run_on_binary(one, "nvdisasm", "-c", "-g"))
+    code: list[str] = []
+    places, labels, place = [], {}, ("", 0)
+    for line in text.splitlines():
+        if match := _INSTRUCTION.match(line):
+            code.append(match[1])
+            places.append(place)
+        elif label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(code)
+        elif source := re.search(r'//## File "(.*?)", line (\d+)', line):
+            place = os.path.basename(source[1]), int(source[2])
+    jumps = {at: labels[jump[1]] for at, line in enumerate(code) if (jump := _JUMP.match(line))}
+    return Listing(code, places, jumps)
 
 
 def instructions(kernel: CompiledKernel) -> list[str]:
-    """The SASS, without predicates."""
-    return [match[1] for line in _disassemble(kernel) if (match := _INSTRUCTION.match(line))]
+    return listing(kernel).code
 
 
 def main_loop(kernel: CompiledKernel) -> list[str]:
     """The SASS of the innermost loop that uses tensor cores, or nothing if there is none."""
-    code: list[str] = []
-    labels: dict[str, int] = {}
-    loops = []
-    for line in _disassemble(kernel):
-        if label := re.match(r"(\.L_x_\d+):", line):
-            labels[label[1]] = len(code)
-        elif match := _INSTRUCTION.match(line):
-            code.append(match[1])
-            if (jump := re.match(r"BRA.*`\((\.L_x_\d+)\)", match[1])) and jump[1] in labels:
-                loops.append(code[labels[jump[1]] :])
+    code, _, jumps = listing(kernel)
+    loops = [code[target : at + 1] for at, target in jumps.items() if target <= at]
     matrix_loops = [loop for loop in loops if any(line.startswith(_MATRIX_OPCODES) for line in loop)]
     return min(matrix_loops, key=len, default=[])
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from voxkern.tuning.exactness import distinct
 from voxkern.tuning.records import Key
 
 Operands: TypeAlias = Sequence[Any]  # tensors, with None for an optional one that is absent
+
+
+class Work(NamedTuple):
+    """What a pass has to do, whatever its kernels are."""
+
+    bytes: int  # of each tensor that it needs, once
+    flops: int = 0
+    unit: str = "fma"  # or the tensor cores' "half", "tf32" or "tf32x3"
 
 
 class Pass(ABC):
@@ -88,6 +96,10 @@ class Pass(ABC):
         for operand in operands:
             if operand is not None and operand.is_floating_point():
                 distinct(operand).normal_(generator=generator)
+
+    def useful_work(self) -> Work:
+        tensors = [*self.new_operands("meta"), *self.new_results("meta")]
+        return Work(sum(tensor.nbytes for tensor in tensors if tensor is not None))
 
     def useful_share(self, launch: Launch) -> float:
         """How much of a launch's tensor-core work is not tile padding."""
