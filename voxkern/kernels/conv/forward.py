@@ -6,7 +6,6 @@
     c  input channel      k  tap (t, h, w)
 
 A program computes a tile of BLOCK.m positions by BLOCK.n filters, and LOOP sums over K, BLOCK.k at a time.
-A depthwise layer has no GEMM: there N is the groups, and a program makes one output channel of each.
 """
 
 import itertools
@@ -20,7 +19,7 @@ import triton.language as tl
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
-from voxkern.kernels.conv import forms, pointwise
+from voxkern.kernels.conv import depthwise, forms, pointwise
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import new_partial_outputs, sum_outputs
 from voxkern.kernels.conv.fusion import (
@@ -32,7 +31,7 @@ from voxkern.kernels.conv.fusion import (
     chain_of,
     tensors_in,
 )
-from voxkern.kernels.conv.loops import FilterLayout, Filters, Tile, depthwise_loop, matrix_loop
+from voxkern.kernels.conv.loops import FilterLayout, Filters, Tile, matrix_loop
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
@@ -201,7 +200,7 @@ def forward(
         pointwise.scatter(x, pack(weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues)
         return
     if form == "depthwise":
-        filters = pack(weight.transpose(0, 1), groups, tf32, across_groups=True).data.movedim(4, 0)
+        filters = depthwise.pack_filters(weight, groups)
         sources = [operand.packed(groups, across_groups=True) for operand in operands]
     elif form == "thin" and prologue is None:  # unfolding mixes padding with the channels
         line = geometry.axes[2]
@@ -236,6 +235,9 @@ def convolve(
     (filter, channel, t, h, w, group). For an input gradient they are applied in reverse, and fill the slices
     `phase` of `y`.
     """
+    if isinstance(config, DepthwiseConfig):
+        depthwise.convolve(sources, filters, y, axes, padding_modes, config, epilogues, prologue, phase)
+        return
     x, y = sources[0], y[:, :, *phase]
     source = source_of(x, axes)
     if prologue is not None:
@@ -245,10 +247,7 @@ def convolve(
     window = window_over(x, axes, padding_modes, config.diagonal)
     batch, channels, frames, height, width = y.shape
     layout = _filter_layout(filters, channels // len(filters), reverse=bool(phase))
-    if isinstance(config, DepthwiseConfig):
-        loop, block_k, stages, splits = depthwise_loop, window.w.taps if config.unroll else 1, 1, 1
-    else:
-        loop, block_k, stages, splits = matrix_loop, config.block_k, config.num_stages, config.splits
+    loop, block_k, stages, splits = matrix_loop, config.block_k, config.num_stages, config.splits
     # Were `steps` a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
     steps = ceil_div(window.length, block_k)
     counts = [batch * math.prod(axis.size for axis in axes) * x.pitch, *(axis.padded_size for axis in axes)]

@@ -14,7 +14,7 @@ import torch
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, gradient_phases
-from voxkern.kernels.conv import forms, pointwise
+from voxkern.kernels.conv import depthwise, forms, pointwise
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import Reach, fill_unreached, new_partial_outputs, sum_outputs
 from voxkern.kernels.conv.forward import convolve
@@ -43,7 +43,10 @@ def input_gradient(
         input_gradient(dy, weight, sums[0], geometry, config)
         sum_outputs(sums, dx, chain_of(epilogues))
         return
-    packed = pack(weight.transpose(0, 1), groups, dy.tf32, across_groups=form == "depthwise").data
+    if form == "depthwise":
+        packed = depthwise.pack_filters(weight, groups).movedim(0, 4)
+    else:
+        packed = pack(weight.transpose(0, 1), groups, dy.tf32).data
     if form == "pointwise" and isinstance(config, ConvConfig):
         if any(axis.output_size * axis.taps < axis.size for axis in axes):
             reach = Reach(

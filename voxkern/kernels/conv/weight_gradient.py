@@ -22,6 +22,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
+from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
@@ -158,71 +159,6 @@ def _load_frame(
 
 
 @triton.jit
-def depthwise_gradient_kernel(
-    x: Source,
-    dy: tl.tensor,
-    result: tl.tensor,
-    work: tl.tuple,
-    WINDOW: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    TAPS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    first_program: tl.tensor | None,
-) -> None:
-    """Entry by entry: a program takes TAPS taps of one (f, c) pair, on tiles of M positions by N groups.
-
-    It keeps the last frames of dy in registers. Its sums stay spread over the tile's rows until the end, so
-    the main loop is loads and multiply-adds alone.
-    """
-    AGES: tl.constexpr = WINDOW.accumulators
-    TAP_TILES: tl.constexpr = (WINDOW.taps + TAPS - 1) // TAPS
-    walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
-    # Programs that read the same positions are neighbours, so that those are still in L2.
-    program = program_number(first_program, BLOCK.index)
-    first_tap = program % TAP_TILES * TAPS
-    groups, rest = take_block(program // TAP_TILES, LAYOUT.groups, BLOCK.n)
-    channel, f = rest % LAYOUT.channels, rest // LAYOUT.channels % LAYOUT.filters
-    group, split = groups[None, :], rest // (LAYOUT.channels * LAYOUT.filters)
-
-    zeros = new_accumulator(dy, BLOCK.m, BLOCK.n)
-    totals = [zeros] * (TAPS * AGES)
-    for walk in range(split, _count(walks, BLOCK.m), walks.splits):
-        is_row, windows, position, start, length = _open_walk(x, walks, walk, WINDOW, BLOCK.m)
-        exists = is_row & (group < LAYOUT.dy_channels)
-        dy_offset = position * LAYOUT.dy_pitch + (f * LAYOUT.dy_channels + group)
-        earlier = [
-            _load_frame(dy, dy_offset, exists, start - i, walks, LAYOUT) for i in tl.tuple(range(1, AGES))
-        ]
-
-        for step in range(length):
-            frame = start + step
-            gradients = [_load_frame(dy, dy_offset, exists, frame, walks, LAYOUT)] + earlier
-            t = frame * WINDOW.t.stride - before.t
-            updated: tl.tuple = []
-            for along in tl.static_range(TAPS):
-                # A tap past the last repeats it, and is not stored.
-                taps = split_taps(tl.minimum(first_tap + along, WINDOW.taps - 1), WINDOW)
-                frame_offset, is_data = locate_frame(t, taps.t, windows.size, WINDOW)
-                offset, is_inside = locate_in_frame(windows, taps.h, taps.w, WINDOW)
-                offset += channel * WINDOW.channels + group
-                is_inside &= exists
-                if AGES == 1:
-                    is_inside &= is_data
-                entries = tl.load(x.data + (offset + frame_offset), is_inside, 0.0).to(zeros.dtype)  # [M, N]
-                for age in tl.static_range(AGES):
-                    updated += [totals[along * AGES + age] + entries * gradients[age].to(zeros.dtype)]
-            totals, earlier = updated, gradients[:-1]
-
-    result += split * LAYOUT.split_step + channel * LAYOUT.channel_step
-    result += (groups * LAYOUT.filters + f) * LAYOUT.filter_step
-    for along in tl.static_range(TAPS):
-        is_stored = (groups < LAYOUT.groups) & (first_tap + along < WINDOW.taps)
-        for age in tl.static_range(AGES):
-            total = tl.sum(totals[along * AGES + age], 0).to(result.dtype.element_ty)
-            tl.store(result + (age * WINDOW.taps + first_tap + along) * LAYOUT.tap_step, total, is_stored)
-
-
-@triton.jit
 def pointwise_gradient_kernel(
     x: Strided,
     dy: Strided,
@@ -258,7 +194,9 @@ def weight_gradient(
     """Fill `dw`, which is contiguous or channels-last."""
     form = forms.forward_form(geometry, dw.dtype)
     result = dw.view(*dw.shape[:2], -1).transpose(1, 2)  # (filter, tap, channel)
-    if form == "pointwise" and dy.is_planar and x.is_planar and isinstance(config, WeightGradientConfig):
+    if isinstance(config, DepthwiseGradientConfig):
+        depthwise_gradient(dy, x, result, geometry, config)
+    elif form == "pointwise" and dy.is_planar and x.is_planar:
         _sum_in_place(dy.tensor, x.tensor, result, config)
     elif form == "thin":
         unfolded = forms.unfolded(geometry)
@@ -268,25 +206,21 @@ def weight_gradient(
         if lines is not result:
             result.copy_(lines)
     else:
-        dy_packed, x_packed = (
-            one.packed(geometry.groups, across_groups=form == "depthwise") for one in (dy, x)
-        )
-        _sum_walks(dy_packed, x_packed, result, geometry, config)
+        _sum_walks(dy.packed(geometry.groups), x.packed(geometry.groups), result, geometry, config)
 
 
-def _sum_walks(dy: Packed, x: Packed, result: torch.Tensor, geometry: ConvGeometry, config: _Config) -> None:
+def _sum_walks(
+    dy: Packed, x: Packed, result: torch.Tensor, geometry: ConvGeometry, config: WeightGradientConfig
+) -> None:
     axes, (batch, frames, height, width) = geometry.axes, dy.data.shape[:4]
     groups, filters, channels = geometry.groups, geometry.out_channels, geometry.in_channels
     window = window_over(x, axes, geometry.padding_modes, config.diagonal)
-    own: dict[str, Any]
-    if isinstance(config, DepthwiseGradientConfig):
-        kernel, block_rows, taps = depthwise_gradient_kernel, config.block_m, min(config.taps, window.taps)
-        tiles = ceil_div(window.taps, taps) * ceil_div(groups, config.block_n) * channels * filters
-        own = {"TAPS": taps, "num_stages": 1}
-    else:
-        kernel, block_rows = weight_gradient_kernel, config.block_k
-        tiles = ceil_div(window.length, config.block_m) * ceil_div(filters, config.block_n) * groups
-        own = {"ONE_FRAME": window.accumulators == 1 and frames == 1, "num_stages": config.num_stages}
+    kernel, block_rows = weight_gradient_kernel, config.block_k
+    tiles = ceil_div(window.length, config.block_m) * ceil_div(filters, config.block_n) * groups
+    own: dict[str, Any] = {
+        "ONE_FRAME": window.accumulators == 1 and frames == 1,
+        "num_stages": config.num_stages,
+    }
 
     # The diagonal form walks the frames of the padded input, less those that are zeros.
     time, first, end = axes[0], 0, frames
