@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 
 # The only common base of the convolution modules.
 ConvModule = torch.nn.modules.conv._ConvNd
@@ -44,9 +45,58 @@ def without_subclass(value: Any) -> Any:
         return Tensor.as_subclass(value, Tensor)
 
 
-def is_in_backward() -> bool:
-    """As checkpointing's second forward pass is, of which a layer is told nothing."""
-    return torch._C._current_graph_task_id() != -1
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, which is the only record of when each was made."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """None outside a backward pass. Checkpointing repeats a forward pass inside one, and tells no layer."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def is_replica(layer: torch.nn.Module) -> bool:
+    """Of `DataParallel`, which marks them only privately."""
+    return getattr(layer, "_is_replica", False)
+
+
+def has_function_modes() -> bool:
+    """Other than the default device's, which changes no op of ours. The stack cannot be read in public."""
+    if torch.compiler.is_compiling() or not torch._C._is_torch_function_mode_enabled():
+        return False
+    return any(
+        not isinstance(one, DeviceContext) for one in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+def has_dispatch_modes() -> bool:
+    """Such as a tracer's or a counter's. Likewise."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+@contextlib.contextmanager
+def below_other_modes(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """A mode that is entered comes first, and would hide the call from the others."""
+    if not has_function_modes():
+        with mode:
+            yield
+        return
+    with torch.overrides._pop_mode_temporarily() as top, below_other_modes(mode):
+        torch.overrides._push_mode(top)
+        try:
+            yield
+        finally:
+            torch.overrides._pop_mode()
+
+
+def is_beyond_functions() -> bool:
+    """Under `functionalize`, or nested forward mode, neither of which an `autograd.Function` supports."""
+    if not is_transformed() or torch.compiler.is_compiling():
+        return False
+    functorch = torch._C._functorch
+    kinds = [level.key() for level in functorch.get_interpreter_stack() or []]
+    return functorch.TransformType.Functionalize in kinds or forward_mode_depth() > 1
 
 
 def has_tangent(tensor: Tensor | None) -> bool:

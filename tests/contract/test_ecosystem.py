@@ -240,6 +240,7 @@ def test_a_trace_can_be_saved_and_trained(name):
     torch.jit.save(torch.jit.trace(layer, input), file := io.BytesIO())
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     assert "voxkern::" not in str(loaded.inlined_graph)
+    input = input if name == "coord_conv2d" else input[:2]  # that one builds an extent for its batch
     assert_close(results_of(loaded, loaded, input), results_of(layer, layer, input))
 
 

@@ -1,5 +1,7 @@
 """What release 0.1.0 wrote opens whole. Its files, in `vectors/release-0.1.0`, must never be regenerated."""
 
+import pickle
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -86,3 +88,10 @@ def test_a_tuning_file_serves_every_pass_that_it_did():
     ]
     assert not reasons
     assert {record.key for record in found} == {one.key for one in passes}
+
+
+def test_a_cloudpickled_model_runs_on_our_ops():
+    """cloudpickle stores a bound method by its function's name, where pickle looks it up on the object."""
+    model, input, expected = pickle.loads((FOLDER / "cloudpickled.pkl").read_bytes())
+    assert_close(model(input), expected)
+    assert sum(name.startswith("voxkern::") for name in called_ops(lambda: model(input))) == 4

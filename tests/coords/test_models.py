@@ -218,3 +218,23 @@ def test_monais_sliding_windows_get_the_volumes_coordinates(windows_at_once):
 
     assert_close(infer(volume, (4, 6, 4), windows_at_once, predict, with_coord=True), model(volume))
     assert not torch.allclose(infer(volume, (4, 6, 4), windows_at_once, model), model(volume), atol=0.01)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_tells_blocks_apart(model, input, use_reentrant):
+    def run(function=model):
+        return checkpoint(function, input.requires_grad_(), use_reentrant=use_reentrant).sum()
+
+    def cropped(input):
+        with voxkern.crop_extent(model, EXTENT):
+            return model(input)
+
+    whole = run()
+    with torch.no_grad():
+        cropped(input)
+    (whole + run(cropped)).backward()
+    expected = model(input).sum() + cropped(input).sum()
+    assert_close(model[1].weight.grad, torch.autograd.grad(expected, model[1].weight)[0])
+    whole = run()
+    with voxkern.crop_extent(model, EXTENT), pytest.raises(RuntimeError, match="repeats the forward pass"):
+        (whole + run()).backward()

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.testing import assert_close
@@ -228,3 +229,56 @@ def test_a_patched_and_an_unpatched_model_never_share_compiled_code(order):
         compiled = torch.compile(patched(model) if is_patched else model, backend="eager")
         compiled(volume())
         assert len(ours_in(compiled, volume())) == 4 * is_patched
+
+
+def test_a_mode_sees_torchs_functions_above_ours():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            result = function(*arguments, **keywords or {})
+            return 2 * result if function in (F.conv3d, F.max_pool3d) else result
+
+    ours, input = patched(model := network()), volume()
+    with torch.device(DEVICE), Doubling(), Doubling():
+        assert_close(ours(input), model(input))
+        assert len(ours_in(ours, input)) == 4
+
+
+def test_a_borrowed_method_still_works():
+    patched(pool := nn.MaxPool1d(2))
+    other, input = nn.MaxPool1d(3), torch.randn(1, 1, 6)
+    other.forward = pool.forward
+    assert list(voxkern.patch(other).left) == [""]
+    assert_close(other(input), pool(input))
+    vars(plain := nn.Module()).update(vars(pool))
+    assert_close(nn.MaxPool1d.forward(plain, input), pool(input))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda layer, input: torch.func.functionalize(layer)(input),
+        lambda layer, input: torch.func.jacfwd(torch.func.jacfwd(lambda x: layer(x).sin().sum()))(input),
+        lambda layer, input: torch.tensor(layer(input.to("meta")).shape),
+        lambda layer, input: layer(input[:0, :, :0]),
+    ],
+    ids=["functionalize", "nested forward mode", "meta", "empty"],
+)
+def test_calls_that_only_torch_takes(run):
+    layer, input = nn.Conv2d(1, 2, 2, padding=1), torch.randn(1, 1, 2, 2)
+    assert_close(run(patched(layer), input), run(layer, input))
+
+
+def test_a_checkpoint_may_be_recomputed_outside_the_back_ends_block():
+    ours, input = patched(model := network().cpu()), volume().cpu()
+    with voxkern.backend("torch"):
+        output = torch.utils.checkpoint.checkpoint(ours, input, use_reentrant=False)
+    assert_close(
+        torch.autograd.grad(output.square().sum(), list(ours.parameters())), results_of(model, input)[1:]
+    )
+
+
+def test_onnx_export_needs_no_block(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    graph = torch.export.export(patched(network()), (volume(),)).graph
+    assert not any("voxkern" in str(node.target) for node in graph.nodes)

@@ -14,7 +14,8 @@ from voxkern.geometry.axes import NamedAxes
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.ops.coords import Extent, extent_tensor
 
-_last_cropped: weakref.WeakSet[Any] = weakref.WeakSet()  # layers whose last call was inside a block
+# Of each layer, autograd's nodes from its last block that made any.
+_ended: weakref.WeakKeyDictionary[Any, range] = weakref.WeakKeyDictionary()
 
 
 class _Crop:
@@ -22,6 +23,9 @@ class _Crop:
 
     def __init__(self, ends: Tensor | None) -> None:
         self.ends = ends
+        # A block that checkpointing opens again is the right one.
+        is_first_pass = not torch.compiler.is_compiling() and _torch.running_node_number() is None
+        self.first_node = _torch.next_node_number() if is_first_pass else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -41,11 +45,13 @@ class WithExtent(WithNamedAxes):
         return self._crop.ends if given is None and self._crop is not None else given
 
     def _refuse_late_recomputation(self) -> None:
-        if not _torch.is_in_backward():
-            (_last_cropped.discard if self._crop is None else _last_cropped.add)(self)
-        elif self._crop is None and self in _last_cropped:
+        node, crop = _torch.running_node_number(), self._crop
+        if node is None or _torch.is_replica(self) or (crop is not None and crop.first_node is None):
+            return
+        if node in _ended.get(self, ()) or (crop is not None and node < (crop.first_node or 0)):
             raise RuntimeError(
-                "checkpointing repeats the forward pass: call backward inside the crop_extent block"
+                "checkpointing repeats the forward pass: call backward inside the crop_extent block that it "
+                "ran in, or open the block inside the checkpointed function"
             )
 
 
@@ -77,3 +83,5 @@ def crop_extent(model: torch.nn.Module, extent: Extent | None) -> Iterator[None]
     finally:
         for layer, crop, previous in zip(layers, crops, outer, strict=True):
             layer._crop, crop.ends = previous, None
+            if crop.first_node is not None and (nodes := range(crop.first_node, _torch.next_node_number())):
+                _ended[layer] = nodes

@@ -12,11 +12,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern._errors import ArgumentError
 from voxkern.geometry.arguments import per_axis
 from voxkern.ops import conv as conv_ops
 from voxkern.ops import pool as pool_ops
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.tensors import is_channels_last, kernels_could_take
+
+
+def attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """What our checks refuse is left to torch, which takes a few such calls and has its own errors."""
+    try:
+        return function(*arguments, **keywords)
+    except ArgumentError:
+        return None
 
 
 def has_channels_last(rank: int, *operands: Tensor) -> bool:
@@ -155,7 +164,7 @@ _TWINS = {
 
 
 class BelowSubclasses(torch.overrides.TorchFunctionMode):
-    """A tensor subclass sees torch's function, as it would unpatched, and its own call of it runs voxkern."""
+    """A subclass or a mode sees torch's function as before, and its own call of it runs voxkern."""
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
@@ -165,5 +174,5 @@ class BelowSubclasses(torch.overrides.TorchFunctionMode):
             if any(kind is not Tensor for kind in types):
                 return NotImplemented
             if kernels_could_take(*(one for one in arguments[:3] if isinstance(one, Tensor))):
-                result = _TWINS[function](*map(_torch.without_subclass, arguments), **keywords)
+                result = attempt(_TWINS[function], *map(_torch.without_subclass, arguments), **keywords)
         return function(*arguments, **keywords) if result is None else result

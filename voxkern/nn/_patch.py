@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from types import MethodType
 
 import torch
 from torch import nn
@@ -70,7 +71,8 @@ def _check_is_module(model: object) -> None:
 
 def _is_shadowed(layer: nn.Module, method: str) -> bool:
     """Whether the layer has a method of its own. One of its class's is dropped: it may lack the switch."""
-    function = getattr(vars(layer).get(method), "__func__", None)
+    own = vars(layer).get(method)
+    function = own.__func__ if isinstance(own, MethodType) and own.__self__ is layer else None
     if _switch.unswitched(function) is _switch.unswitched(getattr(type(layer), method)):
         delattr(layer, method)  # removing an offloading hook leaves one
     return method in vars(layer)

@@ -6,6 +6,8 @@ from torch import nn
 
 from voxkern.nn import _switch, _torch_layers, _video_layers
 
+_RELEASED_METHODS = {"conv": "_conv_forward", "replicate": "_replicate_for_data_parallel"}
+
 
 class Mark:
     """Making one installs the switches that its layer needs, so a loaded pickle is patched too."""
@@ -28,16 +30,21 @@ class Route:
     """Loads a layer of release 0.1.0, which shadowed its methods with `getattr(Route(layer, kind), kind)`."""
 
     def __init__(self, layer: nn.Module, kind: str) -> None:
-        Mark(type(layer))
-        methods = {"conv": "_conv_forward", "replicate": "_replicate_for_data_parallel"}
-        setattr(self, kind, getattr(layer, methods.get(kind, "forward")))
+        self._layer, self._method = layer, _RELEASED_METHODS.get(kind, "forward")
 
         def set_state(state: dict[str, Any]) -> None:
             del vars(layer)["__setstate__"]
-            names = "forward", *methods.values()
-            shadows = [name for name in names if state.get(name) == getattr(layer, name, False)]
-            layer.__setstate__({name: value for name, value in state.items() if name not in shadows})
+            for name in "forward", *_RELEASED_METHODS.values():
+                if isinstance(getattr(state.get(name), "__self__", None), Route):
+                    del state[name]
+            layer.__setstate__(state)
             mark(layer)
 
         if kind == "replicate":  # every patched layer has one, which is loaded before its state is set
             vars(layer)["__setstate__"] = set_state
+
+    def conv(self, *arguments: Any, **keywords: Any) -> Any:
+        """Something that wrapped the method, such as an offloading hook, may still call it."""
+        return getattr(type(self._layer), self._method)(self._layer, *arguments, **keywords)
+
+    conv_transpose = max_pool = avg_pool = wan = hunyuan_video = cogvideox = replicate = conv

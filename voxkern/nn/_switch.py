@@ -20,12 +20,12 @@ def unswitched(method: Any) -> Any:
 
 def install(owner: type, name: str, run: Callable[..., Any]) -> None:
     """A marked layer's method becomes `run(original, layer, *arguments)`."""
-    original = vars(owner)[name]
+    original, mark = vars(owner)[name], MARK
     if original in _switches:
         return
 
     def switch(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self._voxkern_mark is not None:
+        if getattr(self, mark, None) is not None:
             return run(original, self, *arguments, **keywords)
         return original(self, *arguments, **keywords)
 
@@ -35,5 +35,5 @@ def install(owner: type, name: str, run: Callable[..., Any]) -> None:
     method: Any = FunctionType(code, original.__globals__, closure=switch.__closure__)
     functools.update_wrapper(method, original).__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     _switches.append(method)
-    setattr(owner, MARK, None)  # torch.compile guards an attribute, but not a look in `__dict__`
+    setattr(owner, MARK, None)  # torch.compile guards an attribute that exists
     setattr(owner, name, method)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,8 @@ def _conv(rank: int, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | N
     if mode != "zeros":
         sides = _torch.copied_padding(layer)
         padding = [(sides[at], sides[at + 1]) for at in range(len(sides) - 2, -1, -2)]
-        if min(sides) < 0 or not _functional.may_fuse_padding(rank, [weight], [input]):
+        is_usual = min(sides) >= 0 and (input.dim() == rank + 2 or input.is_contiguous())
+        if not is_usual or not _functional.may_fuse_padding(rank, [weight], [input]):
             input, padding, mode = F.pad(input, sides, mode), 0, "zeros"
     return _functional.conv(
         rank, input, weight, bias, layer.stride, padding, layer.dilation, layer.groups, mode
@@ -89,8 +89,10 @@ def kind_of(layer_class: type) -> Kind | None:
 def _run(function: Any, rank: int, original: Any, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     if wants_torchs_ops():
         return original(layer, *arguments, **keywords)
-    result = function(rank, layer, *arguments, **keywords)
+    result = _functional.attempt(function, rank, layer, *arguments, **keywords)
     if result is not None:
         return result
-    with nullcontext() if torch.compiler.is_dynamo_compiling() else _functional.BelowSubclasses():
+    if torch.compiler.is_dynamo_compiling():
+        return original(layer, *arguments, **keywords)
+    with _torch.below_other_modes(_functional.BelowSubclasses()):
         return original(layer, *arguments, **keywords)

@@ -88,7 +88,7 @@ def _inherited_forward(layer_class: Any) -> Any:
 def _run(function: Any, original: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
     result = None
     if not wants_torchs_ops() and _skips_only_known_methods(layer):
-        result = function(layer, *arguments, **keywords)
+        result = _functional.attempt(function, layer, *arguments, **keywords)
     return original(layer, *arguments, **keywords) if result is None else result
 
 

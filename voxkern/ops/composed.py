@@ -41,7 +41,7 @@ def conv(
             return function(input, weight, bias, stride, before, extra, geometry.groups, dilation)  # type: ignore[no-any-return]
         whole = function(input, weight, None, stride, 0, 0, geometry.groups, dilation)
         output = F.pad(whole, [-side for side in _sides(axes)])
-        return output if bias is None else output + bias.view(-1, *[1] * len(axes))
+        return output if bias is None else output + bias.to(output.dtype).view(-1, *[1] * len(axes))
     is_torchs = [
         mode == "zeros" and axis.before == axis.after for axis, mode in zip(axes, modes, strict=True)
     ]

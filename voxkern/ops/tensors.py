@@ -54,7 +54,7 @@ def kernels_could_take(*operands: Tensor | None) -> bool:
 
 
 def are_plain(*operands: Any) -> bool:
-    """Whether the kernels could take them, and no subclass is to be asked first.
+    """Whether the kernels could take them, and no subclass or mode is to be asked first.
 
     `torch.compile` cannot follow a subclass's own call of torch's function, so there it is handed our ops.
     """
@@ -63,7 +63,7 @@ def are_plain(*operands: Any) -> bool:
             continue
         if not (torch.compiler.is_dynamo_compiling() and isinstance(one, Tensor)):
             return False
-    return kernels_could_take(*operands)
+    return kernels_could_take(*operands) and not _torch.has_function_modes()
 
 
 def need_torchs_ops(*operands: Any) -> bool:
@@ -71,7 +71,9 @@ def need_torchs_ops(*operands: Any) -> bool:
     for one in operands:
         if type(one) not in _torch.PLAIN_TENSORS and isinstance(one, Tensor) and _torch.is_wrapper(one):
             return True
-    return is_tracing() or (torch.compiler.is_exporting() and wants_torchs_ops())
+    if torch.compiler.is_exporting():
+        return torch.onnx.is_in_onnx_export() or dispatch.current_choice().startswith("torch")
+    return bool(is_tracing())
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -80,8 +82,10 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def wants_torchs_ops() -> bool:
-    """TorchScript cannot save ours, and tools that read a graph look for torch's."""
-    return dispatch.current_choice().startswith("torch") or is_tracing()
+    """Whether a patched layer should run its own method, since a tool would not know our ops."""
+    is_watched = torch.compiler.is_compiling() or _torch.has_dispatch_modes()
+    is_asked = is_watched and dispatch.current_choice().startswith("torch")
+    return is_asked or need_torchs_ops() or _torch.is_beyond_functions()
 
 
 def is_channels_last(tensor: Tensor) -> bool:

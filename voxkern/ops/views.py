@@ -65,7 +65,8 @@ def with_rank(volume: Tensor, rank: int, unit_axes: Sequence[int] | None = None)
 
 def _squeezed(result: Tensor, dims: list[int]) -> Tensor:
     """Autograd must not see a view, or an in-place op that follows would cost copies, or be refused."""
-    if result.dtype == torch.int64:  # indices are saved for the backward pass, so their changes must show
+    # Indices are saved for the backward pass, so their changes must show. A trace would keep the shape.
+    if result.dtype == torch.int64 or tensors.need_torchs_ops(result):
         return result.squeeze(dims)
     shape = [size for dim, size in enumerate(result.shape) if dim not in dims]
     squeezed: Tensor = _torch.untracked_view(result, shape)
