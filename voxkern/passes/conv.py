@@ -11,7 +11,7 @@ from torch import Tensor
 from voxkern.geometry.arguments import PADDING_MODES
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import ceil_div
-from voxkern.kernels.conv import candidates, config, depthwise_configs, forms, heuristic
+from voxkern.kernels.conv import candidates, cell_configs, config, depthwise_configs, forms, heuristic
 from voxkern.portable import conv as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
@@ -133,6 +133,14 @@ class ConvPass(Pass):
         if self._is_depthwise:
             in_phases = self._launcher == "input_gradient" and self.geometry.axes[2].stride > 1
             return depthwise_configs.forward_config(self._product(), self.dtype, gpu, in_phases)
+        plain = self._plain_config(gpu)
+        if self._launcher == "weight_gradient":
+            return cell_configs.with_shifts(plain, self._product(), self.dtype, gpu)
+        if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self.geometry):
+            return cell_configs.with_phases(plain, self.geometry, self.dtype, gpu)
+        return cell_configs.with_lines(plain, self._product(), self.dtype, gpu)
+
+    def _plain_config(self, gpu: Gpu) -> Any:
         choose = {
             "forward": heuristic.forward_config,
             "input_gradient": heuristic.input_gradient_config,
@@ -146,7 +154,9 @@ class ConvPass(Pass):
             return candidates.bias_gradient_candidates(default)
         if self._is_depthwise:
             return depthwise_configs.candidates(default, self._product())
-        return candidates.matrix_candidates(default, self._product(), self.dtype, self.tf32, gpu)
+        return candidates.matrix_candidates(
+            default, self._plain_config(gpu), self._product(), self.dtype, self.tf32, gpu
+        )
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         geometry = self.geometry

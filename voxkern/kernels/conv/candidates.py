@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -13,20 +13,20 @@ from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, WeightGr
 from voxkern.kernels.conv.forms import can_sum_diagonally
 from voxkern.runtime.device import Gpu
 
-_Config = TypeVar("_Config", bound=ConvConfig)
+_Config = TypeVar("_Config", bound=ConvConfig | WeightGradientConfig)
 
 _MOST_TIME_TAPS = 5
 _MOST_ACCUMULATORS_PER_THREAD = 192  # of 255 registers
 
 
 def matrix_candidates(
-    default: _Config, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
+    default: _Config, plain: _Config, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
 ) -> list[_Config]:
-    """`geometry` is the product that the kernel sees, from `forms`."""
+    """`geometry` is the product that the kernel sees, from `forms`. `plain` is the default without cells."""
     time = geometry.axes[0]
-    tried = [default, *_tiles(default, geometry, dtype, tf32), *_schedules(default, geometry)]
+    tried = [plain, *_tiles(plain, geometry, dtype, tf32), *_schedules(plain, geometry)]
     if can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS:
-        other = replace(default, diagonal=not default.diagonal, block_n=min(default.block_n, 64))
+        other = replace(plain, diagonal=not plain.diagonal, block_n=min(plain.block_n, 64))
         if not isinstance(other, WeightGradientConfig):
             other = replace(other, frames=ceil_div(time.output_size, 2) if other.diagonal else 1, splits=1)
         tried += _tiles(other, geometry, dtype, tf32)
@@ -37,7 +37,17 @@ def matrix_candidates(
         pipeline = heuristic.pipeline_bytes(config, accumulators, dtype)
         return per_thread <= _MOST_ACCUMULATORS_PER_THREAD and pipeline <= gpu.shared_memory
 
-    return [config for config in dict.fromkeys(tried) if config == default or fits(config)]
+    fitting = [config for config in tried if config == plain or fits(config)]
+    return list(dict.fromkeys([default, *fitting[:1], *_cells(default, plain), *fitting]))
+
+
+def _cells(default: _Config, plain: _Config) -> Iterator[_Config]:
+    """Smaller programs, of which an SM may hold two. They hide latency, which the time bound does not see."""
+    if default != plain:
+        yield replace(default, num_stages=2)
+        yield replace(default, block_m=64, num_warps=4, num_stages=2)
+        if isinstance(default, ConvConfig) and default.lines > 2:
+            yield cast(_Config, replace(default, lines=2))
 
 
 def _tiles(base: _Config, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool) -> Iterator[_Config]:

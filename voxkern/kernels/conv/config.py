@@ -8,9 +8,7 @@ REVISION = 1  # raise it when a change to these kernels makes stored timings mis
 
 
 @dataclass(frozen=True)
-class ConvConfig(Config):
-    """The forward pass and the input gradient: M is positions, N output channels, K (tap, channel) pairs."""
-
+class MatrixConfig(Config):
     block_m: int
     block_n: int
     block_k: int
@@ -18,14 +16,27 @@ class ConvConfig(Config):
     num_stages: int
     diagonal: bool  # keep an accumulator per time tap, where the time axis allows it
     frames: int  # the most frames that one walk along time covers
-    splits: int = 1  # the most programs that share one tile's sum, outside the diagonal form
 
 
 @dataclass(frozen=True)
-class WeightGradientConfig(ConvConfig):
+class ConvConfig(MatrixConfig):
+    """The forward pass and the input gradient: M is cells, N output channels, K (tap, channel) pairs."""
+
+    splits: int = 1  # the most programs that share one tile's sum, outside the diagonal form
+    lines: int = field(default=1, kw_only=True)  # of a cell
+    slices: int = field(
+        default=1, kw_only=True
+    )  # tiles of N that a program takes, if they divide the filters
+    phases: bool = field(default=False, kw_only=True)  # a cell holds all of a strided input gradient's
+
+
+@dataclass(frozen=True)
+class WeightGradientConfig(MatrixConfig):
     """M is (tap, channel) pairs, N output channels, K positions."""
 
-    splits: int = field()  # in both forms
+    splits: int  # the most programs that share one tile's sum
+    shifts_lines: bool = field(default=False, kw_only=True)  # an accumulator per tap along h too
+    step_frames: int = field(default=1, kw_only=True)  # that a step of the main loop takes
 
 
 @dataclass(frozen=True)

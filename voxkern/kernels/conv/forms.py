@@ -6,6 +6,8 @@ thin        too few channels for a vector, so the taps along w are unfolded into
 general     an implicit GEMM, or a diagonal walk
 """
 
+import math
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import torch
@@ -18,6 +20,7 @@ Form: TypeAlias = Literal["depthwise", "pointwise", "thin", "general"]
 
 _MOST_DEPTHWISE_PAIRS = 16  # of an input and an output channel, in a group
 _FEWEST_FINE_GROUPS = 4
+_MOST_CELL_TAPS = 27
 
 
 def forward_form(geometry: ConvGeometry, dtype: torch.dtype) -> Form:
@@ -43,6 +46,18 @@ def is_depthwise(geometry: ConvGeometry) -> bool:
 def can_sum_diagonally(time: Axis) -> bool:
     """Whether neighbouring output frames read the same input frames, one tap apart."""
     return time.taps > 1 and time.stride == 1 and time.dilation == 1
+
+
+def axis_of_lines(axes: Sequence[Axis]) -> int:
+    """Along which a cell's lines lie: h if they share their inputs there, and otherwise time."""
+    return 1 if can_sum_diagonally(axes[1]) else 0
+
+
+def phases_fit_a_cell(geometry: ConvGeometry) -> bool:
+    """Whether one program can hold all the phases of a strided input gradient, and the filters of a step."""
+    strided = [axis for axis in geometry.axes if axis.stride > 1]
+    is_halved = all(axis.stride == 2 for axis in strided) and gradient_form(geometry) == "general"
+    return bool(strided) and is_halved and math.prod(axis.taps for axis in strided) <= _MOST_CELL_TAPS
 
 
 def _has_disjoint_windows(geometry: ConvGeometry) -> bool:

@@ -5,7 +5,7 @@
     n  sample             f  filter, within its group      o  output position (t, h, w)
     c  input channel      k  tap (t, h, w)
 
-A program computes a tile of BLOCK.m positions by BLOCK.n filters, and LOOP sums over K, BLOCK.k at a time.
+A program computes a tile of BLOCK.m cells by BLOCK.n filters, and sums over K, BLOCK.k at a time.
 """
 
 import itertools
@@ -20,41 +20,36 @@ import triton.language as tl
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv import depthwise, forms, pointwise
+from voxkern.kernels.conv.cells import Run, cell_of, lines_of
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import new_partial_outputs, sum_outputs
 from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
     Prologue,
-    apply_epilogues,
     call_of,
     chain_of,
     tensors_in,
 )
-from voxkern.kernels.conv.loops import FilterLayout, Filters, Tile, matrix_loop
+from voxkern.kernels.conv.loops import FilterLayout, Filters, matrix_loop
 from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.tiles import Target, Tile, as_lines, finish_output, open_tile, target_of
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
     Source,
-    bits_outside,
     locate_frame,
-    locate_windows,
     source_of,
     window_over,
 )
-from voxkern.kernels.indexing import Position, Rows, Spatial, decode, encode, index_dtype, position_of
+from voxkern.kernels.indexing import Rows, Spatial, decode, encode, index_dtype
 from voxkern.kernels.pack import Packed, pack
 from voxkern.kernels.split_sum import splits_under_cap
 from voxkern.kernels.strided import (
-    Strided,
-    access_of,
     aligned,
-    locate_tile,
     significant_strides,
     store_tile,
-    strided,
 )
-from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
+from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
 from voxkern.runtime.launch import launch
 
 
@@ -62,12 +57,12 @@ from voxkern.runtime.launch import launch
 def implicit_gemm_kernel(
     x: Source,
     filters: Filters,
-    y: Strided,
+    y: Target,
     epilogues: Chain,
     work: tl.tuple,
     SPLIT: tl.constexpr,
     WINDOW: tl.constexpr,
-    LOOP: tl.constexpr,
+    CELL: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
@@ -77,31 +72,37 @@ def implicit_gemm_kernel(
 
     With SPLIT, several programs each take `share` of a tile's `steps` along K, and `y` holds their sums.
     """
-    _batch, frames, height, width = decode(y.size, BLOCK.index)
+    LAYOUT: tl.constexpr = filters.layout
+    OUTPUTS: tl.constexpr = CELL.outputs
+    batch, frames, height, width = decode(y.corners.size, BLOCK.index)
     rows, steps, share = decode(work, BLOCK.index)
-    tile, part = _open_tile(
-        first_program, x, filters, y, Rows(rows, frames, height, width), SPLIT, WINDOW, BLOCK
-    )
-    first, end, result = 0, steps, y.data
+    cells = Rows(rows, frames, height, width)
+    tile, part = open_tile(first_program, x, y.corners, cells, SPLIT, LAYOUT, WINDOW, CELL, BLOCK)
+    first, end, result = 0, steps, y.corners.data
     if SPLIT:
         first, end = part * share, tl.minimum((part + 1) * share, steps)
-        result += part * rows * (filters.layout.groups * filters.layout.count)
-    zeros = new_accumulator(x.data, BLOCK.m, BLOCK.n)
-    (total,) = LOOP([zeros], x, filters, tile, tile.windows.t, first, end, WINDOW, BLOCK)
-    total = apply_epilogues(epilogues, total, tile.at, tile.channel, tile.exists)
-    store_tile(result, tile.offset, total, tile.exists, y.access)
+        frames, height = decode(y.size, BLOCK.index)
+        result += part * (batch * frames * height * width) * (LAYOUT.groups * LAYOUT.count)
+    if OUTPUTS > 1:
+        tl.assume(first < end)  # a path around the loop makes ptxas serialise the wgmma (C7515)
+    totals = [new_accumulator(x.data, BLOCK.m, BLOCK.n)] * OUTPUTS
+    totals = matrix_loop(totals, x, filters, tile, tile.windows.t, first, end, WINDOW, CELL, BLOCK)
+    for i in tl.static_range(OUTPUTS // CELL.size[2]):
+        total = as_lines(totals, i, CELL)
+        total, offset, exists = finish_output(epilogues, total, y, tile, tile.at.t, tile.exists, i, CELL)
+        store_tile(result, offset, total, exists, y.corners.access)
 
 
 @triton.jit
 def diagonal_kernel(
     x: Source,
     filters: Filters,
-    y: Strided,
+    y: Target,
     epilogues: Chain,
     work: tl.tuple,
     addends: Chain,
     WINDOW: tl.constexpr,
-    LOOP: tl.constexpr,
+    CELL: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
@@ -111,75 +112,58 @@ def diagonal_kernel(
 
     An input frame feeds one output frame through each time tap, so it is loaded once for all of them:
 
-        totals[0]     output frame `frame - LAG`, which this input frame finishes
-        totals[LAG]   output frame `frame`, which it starts
+        the oldest totals     output frame `frame - LAG`, which this input frame finishes
+        the newest totals     output frame `frame`, which it starts
 
-    After each frame the oldest total is stored and the others move up. A walk makes `share` output frames.
+    After each frame the oldest are stored and the others move up. A walk makes `share` output frames.
     """
     LAG: tl.constexpr = WINDOW.accumulators - 1
-    _batch, frames, height, width = decode(y.size, BLOCK.index)
+    OUTPUTS: tl.constexpr = CELL.outputs
+    ACCESS: tl.constexpr = y.corners.access
+    _batch, frames, height, width = decode(y.corners.size, BLOCK.index)
     rows, steps, share = decode(work, BLOCK.index)
-    tile, part = _open_tile(first_program, x, filters, y, Rows(rows, 1, height, width), True, WINDOW, BLOCK)
-    _sample, _channel, frame_step, _h, _w = decode(y.strides, BLOCK.index)
-    frame_step, before = aligned(frame_step, y.access), Spatial(*decode(x.before, BLOCK.index))
+    cells = Rows(rows, 1, height, width)
+    tile, part = open_tile(first_program, x, y.corners, cells, True, filters.layout, WINDOW, CELL, BLOCK)
+    frame_step = aligned(decode(y.strides, BLOCK.index)[0], ACCESS)
+    before = Spatial(*decode(x.before, BLOCK.index))
     first_frame = part * share
     end_frame = tl.minimum(first_frame + share, frames)
 
     zeros = new_accumulator(x.data, BLOCK.m, BLOCK.n)
-    totals = [zeros] * LAG + [_in_frame(addends, zeros, tile, first_frame, tile.exists)]
+    totals = [zeros] * (LAG * OUTPUTS) + _new_totals(addends, zeros, y, tile, first_frame, tile.exists, CELL)
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
-    one = 1.0 if WINDOW.depthwise else (steps > 0).to(zeros.dtype)
+    one = (steps > 0).to(zeros.dtype)
     for walked in range(tl.minimum(share, frames - first_frame) + LAG):
         frame = first_frame + walked
         t = frame - before.t
         _offset, is_data = locate_frame(t, 0, tile.windows.size, WINDOW)  # zero padding adds nothing
-        totals = LOOP(totals, x, filters, tile, t, 0, tl.where(is_data, steps, 0), WINDOW, BLOCK)
+        totals = matrix_loop(totals, x, filters, tile, t, 0, tl.where(is_data, steps, 0), WINDOW, CELL, BLOCK)
 
         # A mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
-        is_due = tile.exists & (walked >= LAG)
-        oldest = _in_frame(epilogues, totals[0], tile, tl.maximum(frame - LAG, 0), is_due)
-        store_tile(y.data, tile.offset + (frame - LAG) * frame_step, oldest, is_due, y.access)
-        moved = [younger * one for younger in totals[1:]]
+        is_due, done = tile.exists & (walked >= LAG), tl.maximum(frame - LAG, 0)
+        for i in tl.static_range(OUTPUTS):
+            oldest, offset, exists = finish_output(epilogues, totals[i], y, tile, done, is_due, i, CELL)
+            store_tile(y.corners.data, offset + (frame - LAG) * frame_step, oldest, exists, ACCESS)
+        moved = [younger * one for younger in totals[OUTPUTS:]]
         is_due = tile.exists & (frame + 1 < end_frame)
-        totals = moved + [_in_frame(addends, zeros, tile, tl.minimum(frame + 1, frames - 1), is_due)]
+        totals = moved + _new_totals(addends, zeros, y, tile, tl.minimum(frame + 1, frames - 1), is_due, CELL)
 
 
 @triton.jit
-def _in_frame(chain: Chain, total: tl.tensor, tile: Tile, frame: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """Apply epilogues to one output frame of a walk."""
-    at = Position(tile.at.sample, frame, tile.at.h, tile.at.w)
-    return apply_epilogues(chain, total, at, tile.channel, exists)
-
-
-@triton.jit
-def _open_tile(
-    first_program: tl.tensor | None,
-    x: Source,
-    filters: Filters,
-    y: Strided,
-    rows: Rows,
-    IN_PARTS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    BLOCK: tl.constexpr,
+def _new_totals(
+    addends: Chain,
+    zeros: tl.tensor,
+    y: Target,
+    tile: Tile,
+    frame: tl.tensor,
+    exists: tl.tensor,
+    CELL: tl.constexpr,
 ) -> tl.tuple:
-    """This program's tile, and which part of that tile's work it does."""
-    LAYOUT: tl.constexpr = filters.layout
-    # Programs that read the same input are neighbours, so that it is still in L2.
-    f, rest = take_block(program_number(first_program, BLOCK.index), LAYOUT.count, BLOCK.n)
-    group, row_tile, part = rest % LAYOUT.groups, rest // LAYOUT.groups, 0
-    if IN_PARTS:
-        row_tiles = tl.cdiv(rows.total, BLOCK.m)
-        row_tile, part = row_tile % row_tiles, row_tile // row_tiles
-    row = row_tile * BLOCK.m + tl.arange(0, BLOCK.m)
-    at = position_of(row, rows)
-    windows = locate_windows(x, at, WINDOW)
-    outside = bits_outside(windows, WINDOW)
-    channel = f * LAYOUT.groups + group if WINDOW.depthwise else group * LAYOUT.count + f
-    offset, is_row = locate_tile(y, row, channel, rows)
-    if LAYOUT.count % BLOCK.n != 0:
-        channel = tl.minimum(channel, LAYOUT.groups * LAYOUT.count - 1)
-    exists = is_row & (f < LAYOUT.count)[None, :]
-    return Tile(at, windows, outside, group, f, channel[None, :], offset, exists), part
+    OUTPUTS: tl.constexpr = CELL.outputs
+    totals: tl.tuple = []
+    for i in tl.static_range(OUTPUTS):
+        totals += [finish_output(addends, zeros, y, tile, frame, exists, i, CELL)[0]]
+    return totals
 
 
 def forward(
@@ -228,61 +212,72 @@ def convolve(
     *,
     prologue: Prologue | None = None,
     phase: Sequence[slice] = (),
+    runs: Sequence[Run | None] = (None,) * 3,
 ) -> None:
     """Launch one of the two kernels. `sources` are the input and its history, if any, with one pitch.
 
     `filters` is a (group, filter, t, h, w, channel) view of a packed weight, or in a depthwise layer
     (filter, channel, t, h, w, group). For an input gradient they are applied in reverse, and fill the slices
-    `phase` of `y`.
+    `phase` of `y`. `runs` replace the axes that are spelt out.
     """
     if isinstance(config, DepthwiseConfig):
         depthwise.convolve(sources, filters, y, axes, padding_modes, config, epilogues, prologue, phase)
         return
     x, y = sources[0], y[:, :, *phase]
+    runs, along = list(runs), forms.axis_of_lines(axes)
+    if config.lines > 1 and runs[along] is None:
+        runs[along] = lines_of(axes[along], config.lines)
+    axes = [run.axis if run else axis for run, axis in zip(runs, axes, strict=True)]
     source = source_of(x, axes)
     if prologue is not None:
         source = source._replace(prologue=call_of(prologue))
     if len(sources) > 1:
         source = source._replace(history=sources[1].data, history_frames=encode([sources[1].data.shape[1]]))
-    window = window_over(x, axes, padding_modes, config.diagonal)
+    diagonal = config.diagonal and runs[0] is None and runs[2] is None
+    window = window_over(x, axes, padding_modes, diagonal, [run is not None for run in runs])
     batch, channels, frames, height, width = y.shape
     layout = _filter_layout(filters, channels // len(filters), reverse=bool(phase))
-    loop, block_k, stages, splits = matrix_loop, config.block_k, config.num_stages, config.splits
+    slices = config.slices if layout.count % (config.slices * config.block_n) == 0 else 1
+    tap_steps = layout.t_step, layout.h_step, layout.w_step
+    cell = cell_of(runs, tap_steps, window.accumulators, slices, config.block_n * layout.filter_step)
+    rows = batch * ceil_div(height, cell.size[1]) * ceil_div(width, cell.size[2])
     # Were `steps` a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
-    steps = ceil_div(window.length, block_k)
+    steps = ceil_div(window.length, config.block_k)
     counts = [batch * math.prod(axis.size for axis in axes) * x.pitch, *(axis.padded_size for axis in axes)]
     index = index_dtype(filters, y, *tensors_in((prologue, epilogues)), counts=counts)
-    block = Blocks(index, config.block_m, config.block_n, block_k, x.precision)
+    block = Blocks(index, config.block_m, config.block_n, config.block_k, x.precision)
 
     result, partials = y, None
     own: dict[str, Any]
     if window.accumulators > 1:
         addends = list(itertools.takewhile(lambda epilogue: epilogue.is_addend, epilogues))
         kernel, fused, own = diagonal_kernel, epilogues[len(addends) :], {"addends": chain_of(addends, phase)}
-        rows, parts = batch * height * width, ceil_div(frames, config.frames)
+        parts = ceil_div(frames, config.frames)
         share = ceil_div(frames, parts)
     else:
-        share = ceil_div(steps, splits_under_cap(y, splits))
-        rows, parts = batch * frames * height * width, ceil_div(steps, share)
+        share = ceil_div(steps, splits_under_cap(y, config.splits))
+        rows, parts = rows * ceil_div(frames, cell.size[0]), ceil_div(steps, share)
         kernel, fused, own = implicit_gemm_kernel, epilogues, {"SPLIT": parts > 1}
         if parts > 1:
             partials = new_partial_outputs(y, parts)
             result, fused = partials[0], ()
-    output = strided(result, access_of(result, layout.groups, window.depthwise and layout.groups > 1))
+    output = target_of(result, layout.groups, cell)
+    if partials is not None:
+        output = output._replace(corners=output.corners._replace(data=partials))
     launch(
         kernel,
-        parts * layout.groups * count_tiles(rows, layout.count, block),
+        parts * layout.groups * count_tiles(rows, layout.count // slices, block),
         source,
         Filters(filters, tl.constexpr(layout)),
-        output if partials is None else output._replace(data=partials),
+        output,
         chain_of(fused, phase),
         encode((rows, steps, share)),
         **own,
         WINDOW=window,
-        LOOP=loop,
+        CELL=cell,
         BLOCK=block,
         num_warps=config.num_warps,
-        num_stages=stages,
+        num_stages=config.num_stages,
     )
     if partials is not None:
         sum_outputs(partials, y, chain_of(epilogues, phase))

@@ -9,12 +9,12 @@ import torch
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div, next_power_of_two
 from voxkern.kernels.conv import forms
-from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, WeightGradientConfig
+from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, MatrixConfig, WeightGradientConfig
 from voxkern.kernels.conv.forms import can_sum_diagonally
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.device import Gpu
 
-_Config = TypeVar("_Config", bound=ConvConfig)
+_Config = TypeVar("_Config", bound=MatrixConfig)
 
 _SMALLEST_BLOCK = 16  # of a tensor-core instruction
 _MOST_ACCUMULATORS = 3
@@ -146,7 +146,7 @@ def warps_for(accumulator_elements: int, dtype: torch.dtype, tf32: bool) -> int:
     return 4 if accumulator_elements <= per_thread * 4 * 32 else 8
 
 
-def pipeline_bytes(config: ConvConfig, accumulators: int, dtype: torch.dtype) -> int:
+def pipeline_bytes(config: MatrixConfig, accumulators: int, dtype: torch.dtype) -> int:
     """The shared memory that holds operands."""
     return (
         config.num_stages * config.block_k * (config.block_m + accumulators * config.block_n) * dtype.itemsize

@@ -2,12 +2,14 @@
 
     dx[n, c, o * stride + k * dilation - before] += dy[n, f, o] * w[f, c, k]
 
-Each stride phase of dx is one stride-1 convolution, written to a strided view, so no zeros are inserted.
-Where windows do not overlap, all the phases are one GEMM. This pass is also a transposed convolution.
+Each stride phase of dx is one stride-1 convolution, so no zeros are inserted. The phases are the outputs of a
+cell, in one launch, or else take a launch each. Where windows do not overlap, they are the columns of one
+GEMM. This pass is also a transposed convolution.
 """
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import torch
@@ -15,6 +17,7 @@ import torch
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, gradient_phases
 from voxkern.kernels.conv import depthwise, forms, pointwise
+from voxkern.kernels.conv.cells import phases_of
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import Reach, fill_unreached, new_partial_outputs, sum_outputs
 from voxkern.kernels.conv.forward import convolve
@@ -57,8 +60,26 @@ def input_gradient(
         return
     filters = packed.movedim(4, 1 if form == "depthwise" else 0)
     source = dy.packed(groups, across_groups=form == "depthwise")
-    _write_phases(source, filters, dx, axes, config, epilogues)
+    if isinstance(config, ConvConfig) and config.phases and forms.phases_fit_a_cell(geometry):
+        _write_cells(source, filters, dx, axes, config, epilogues)
+    else:
+        _write_phases(source, filters, dx, axes, config, epilogues)
     _add_borders(source, filters, dx, geometry, config)
+
+
+def _write_cells(
+    dy: Packed,
+    filters: torch.Tensor,
+    dx: torch.Tensor,
+    axes: Sequence[Axis],
+    config: ConvConfig,
+    epilogues: Sequence[Epilogue],
+) -> None:
+    runs = [phases_of(axis) if axis.stride > 1 else None for axis in axes]
+    plain = [axis if axis.stride > 1 else gradient_phases(axis)[0].axis for axis in axes]
+    convolve(
+        [dy], filters, dx, plain, ["zeros"] * 3, config, epilogues, phase=[slice(0, None, 1)] * 3, runs=runs
+    )
 
 
 def _write_phases(
@@ -83,6 +104,8 @@ def _add_borders(
 ) -> None:
     """Add the gradient of padding that copies the input, from six thin slabs and no padded volume."""
     axes, modes = geometry.axes, geometry.padding_modes
+    if isinstance(config, ConvConfig):
+        config = replace(config, lines=1)  # a slab is too thin for them
     for index, axis in enumerate(axes):
         if modes[index] == "zeros":
             continue

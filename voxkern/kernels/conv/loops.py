@@ -1,27 +1,21 @@
-"""The main loops of the forward kernels: one on tensor cores, and one for depthwise layers.
-
-Each adds to `totals` the products of the windows that start at frame `t`, over the steps from `first` to
-`end`. There is one total, or one per time tap: then the oldest comes first, and takes the last time tap.
-"""
+"""The main loop of the forward kernels, which adds a cell's products to its accumulators."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
+from triton.language.target_info import cuda_capability_geq, is_hip
 
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.fusion import Call
-from voxkern.kernels.conv.window import Source, Windows, bits_of, locate_frame, locate_in_frame, split_taps
-from voxkern.kernels.indexing import Position, Spatial, decode
+from voxkern.kernels.conv.tiles import Tile
+from voxkern.kernels.conv.window import Source, bits_of, locate_frame, locate_in_frame, split_taps
+from voxkern.kernels.indexing import Spatial, decode
 from voxkern.kernels.pack import round_to_tf32
 
 
 class FilterLayout(Constant):
-    """How to address the packed filters. The tap steps are negative where they are applied in reverse.
-
-    In a depthwise layer a "group" is one output channel of every group, and `filter_step` is between inputs.
-    """
+    """How to address the packed filters. The tap steps are negative where they are applied in reverse."""
 
     groups: int
     count: int  # per group
@@ -38,19 +32,6 @@ class Filters(NamedTuple):
     layout: tl.constexpr
 
 
-class Tile(NamedTuple):
-    """The outputs that a program computes: M positions by N filters of one group."""
-
-    at: Position  # [M, 1]
-    windows: Windows
-    outside: tl.tensor  # from `bits_outside`
-    group: tl.tensor
-    f: tl.tensor  # [N], within the group
-    channel: tl.tensor  # [1, N], of the output
-    offset: tl.tensor  # [M, N], into the output
-    exists: tl.tensor
-
-
 @triton.jit
 def _origins(x: Source, tile: Tile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
     """Pointers into the input and into its history, to which `_load` adds a tap's offset.
@@ -58,7 +39,7 @@ def _origins(x: Source, tile: Tile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tu
     Where every tap is a fixed distance from its window's start, they point at that start.
     """
     size = tile.windows.size
-    group = 0 if WINDOW.depthwise else tile.group * WINDOW.channels
+    group = tile.group * WINDOW.channels
     if WINDOW.is_rigid:
         start = locate_frame(t, 0, size, WINDOW)[0] + locate_in_frame(tile.windows, 0, 0, WINDOW)[0]
     else:
@@ -120,14 +101,10 @@ def _load(
 def _apply_prologue(
     prologue: Call, entries: tl.tensor, tile: Tile, column: tl.tensor, mask: tl.tensor, WINDOW: tl.constexpr
 ) -> tl.tensor:
-    inner = tl.minimum(column % WINDOW.channels, WINDOW.unpadded - 1)
-    if WINDOW.depthwise:
-        channel = inner * WINDOW.groups + tl.minimum(column // WINDOW.channels, WINDOW.groups - 1)
-    else:
-        channel = tile.group * WINDOW.unpadded + inner
+    channel = tile.group * WINDOW.unpadded + tl.minimum(column, WINDOW.unpadded - 1)
     wide = entries.to(tl.float64 if entries.dtype == tl.float64 else tl.float32)
     wide = prologue.function(wide, tile.windows.sample, channel, *prologue.arguments)
-    return tl.where(mask & (column % WINDOW.channels < WINDOW.unpadded), wide, 0.0).to(entries.dtype)
+    return tl.where(mask & (column < WINDOW.unpadded), wide, 0.0).to(entries.dtype)
 
 
 @triton.jit
@@ -145,9 +122,10 @@ def matrix_loop(
     first: tl.tensor,
     end: tl.tensor,
     WINDOW: tl.constexpr,
+    CELL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """On tensor cores. A step takes BLOCK.k (tap, channel) pairs."""
+    """For the windows that start at frame `t`. Each step, from `first` to `end`, takes BLOCK.k of K."""
     LAYOUT: tl.constexpr = filters.layout
     # The end of a ragged tile repeats the last filter, so the loop needs no mask for it.
     its_filters = filters.data + (LAYOUT.first + tile.group * LAYOUT.group_step)
@@ -167,18 +145,37 @@ def matrix_loop(
             tap, channel, is_tap = k // WINDOW.channels, k % WINDOW.channels, k < WINDOW.length
 
         taps = split_taps(tap, WINDOW)
-        patches = _load(x, origins, tile, t, taps, channel, is_tap, WINDOW)  # [M, K]
-        if x.prologue.function is not None and BLOCK.precision == "tf32":
-            patches = round_to_tf32(patches)
+        patches: tl.tuple = []  # each [M, K]
+        for i in tl.static_range(len(CELL.inputs)):
+            under = Spatial(
+                taps.t + CELL.inputs[i][0], taps.h + CELL.inputs[i][1], taps.w + CELL.inputs[i][2]
+            )
+            patch = _load(x, origins, tile, t, under, channel, is_tap, WINDOW)
+            if x.prologue.function is not None and BLOCK.precision == "tf32":
+                patch = round_to_tf32(patch)
+            patches += [held_in_registers(patch) if CELL.shares_inputs and BLOCK.n < 128 else patch]
 
-        tap_offset = _tap_offset(taps, LAYOUT) + channel
-        updated: tl.tuple = []
-        for age in tl.static_range(len(totals)):
-            time_slice = its_filters + (WINDOW.accumulators - 1 - age) * LAYOUT.t_step
-            weights = tl.trans(tl.load(time_slice + tap_offset, is_tap, 0.0))  # [K, N]
-            total = totals[age]
-            updated += [
-                tl.dot(patches, weights, total, input_precision=BLOCK.precision, out_dtype=total.dtype)
-            ]
-        totals = updated
+        under_tap = its_filters + (_tap_offset(taps, LAYOUT) + channel)
+        for i in tl.static_range(len(CELL.filters)):
+            weights = tl.trans(tl.load(under_tap + CELL.filters[i], is_tap, 0.0))  # [K, N]
+            for j in tl.static_range(len(CELL.products[i])):
+                totals = add_product(
+                    totals, CELL.products[i][j][1], patches[CELL.products[i][j][0]], weights, BLOCK
+                )
     return totals
+
+
+@triton.jit
+def add_product(
+    totals: tl.tuple, AT: tl.constexpr, left: tl.tensor, right: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
+    total = tl.dot(left, right, totals[AT], input_precision=BLOCK.precision, out_dtype=totals[AT].dtype)
+    return totals[:AT] + [total] + totals[AT + 1 :]
+
+
+@triton.jit
+def held_in_registers(left: tl.tensor) -> tl.tensor:
+    """Hopper reads a left operand from shared memory again for each dot, unless it comes from arithmetic."""
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        left += 0.0
+    return left

@@ -7,22 +7,27 @@
 
 The result is tiny and the sum is huge, so several programs share each tile and `split_sum` adds them up.
 A program's share is a number of walks. A walk takes a tile of positions (n, h, w), works out its offsets and
-masks once, and steps along time. In the diagonal form there is an accumulator per time tap: each input tile
-is loaded once, and meets the output gradient of every frame that it fed.
+masks once, and steps along time.
+
+A tap is a shift between x and dy, and either may take it. Taps that shift x are rows of M. Taps that shift dy
+have an accumulator each, so one tile of x meets several of dy: those of time in the diagonal form, and those
+along h if the config shifts lines. Along such an axis the walks count positions of the input.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+import math
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
 from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
+from voxkern.kernels.conv.loops import add_product, held_in_registers
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
@@ -34,7 +39,7 @@ from voxkern.kernels.conv.window import (
     split_taps,
     window_over,
 )
-from voxkern.kernels.indexing import Spatial, decode, encode, in_range, index_dtype, split_rows
+from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range, index_dtype, split_rows
 from voxkern.kernels.pack import Packed
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Strided, locate_tile, rows_of, significant_strides, strided
@@ -58,10 +63,20 @@ class _Layout(Constant):
     channel_step: int
 
 
+class _Shifts(Constant):
+    """What one step takes of dy."""
+
+    lines: int  # taps along h
+    dilation: int  # along h
+    frames: int  # of x, each of which meets a frame of dy for each time tap
+
+
 class _Walks(NamedTuple):
     """Each tile of one frame's positions is walked from `first` to `end`, `share` frames at a time."""
 
     rows: tl.tensor  # positions (n, h, w)
+    lines: tl.tensor  # of those, in a frame
+    first_line: tl.tensor
     frames: tl.tensor  # of dy
     height: tl.tensor
     width: tl.tensor
@@ -72,43 +87,27 @@ class _Walks(NamedTuple):
 
 
 @triton.jit
-def _count(walks: _Walks, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(walks.rows, ROWS) * tl.cdiv(walks.end - walks.first, walks.share)
-
-
-@triton.jit
-def _open_walk(
-    x: Source, walks: _Walks, walk: tl.tensor, WINDOW: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tuple:
-    """Which rows exist, their windows and their positions in frame 0 of dy; the first frame, and how many."""
-    row_tiles = tl.cdiv(walks.rows, ROWS)
-    row = (walk % row_tiles * ROWS + tl.arange(0, ROWS))[:, None]
-    at = split_rows(row, 1, walks.height, walks.width)
-    position = (at.sample * walks.frames * walks.height + at.h) * walks.width + at.w
-    start = walks.first + walk // row_tiles * walks.share
-    length = tl.minimum(walks.share, walks.end - start)
-    return row < walks.rows, locate_windows(x, at, WINDOW), position, start, length
-
-
-@triton.jit
 def weight_gradient_kernel(
     x: Source,
     dy: tl.tensor,
     result: tl.tensor,
     work: tl.tuple,
     WINDOW: tl.constexpr,
+    SHIFTS: tl.constexpr,
     LAYOUT: tl.constexpr,
     ONE_FRAME: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A matrix product on tensor cores. In the diagonal form, M holds only the taps along h and w.
+    """A matrix product on tensor cores, with an accumulator for each (time tap, tap along h) that shifts dy.
 
-        M = (k, c)      N = f      K = (n, t, h, w)
+        M = (k that shifts x, c)      N = f      K = (n, t, h, w)
 
     An output of ONE_FRAME leaves nothing to walk, so there the loop over walks is the pipelined one.
     """
     AGES: tl.constexpr = WINDOW.accumulators
+    LINES: tl.constexpr = SHIFTS.lines
+    FRAMES: tl.constexpr = SHIFTS.frames
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     pair, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.length, BLOCK.m)
@@ -116,46 +115,52 @@ def weight_gradient_kernel(
     pair, f, group, split = pair[None, :], f[None, :], rest % WINDOW.groups, rest // WINDOW.groups
     taps, channel = split_taps(pair // WINDOW.channels, WINDOW), pair % WINDOW.channels
 
-    totals = [new_accumulator(dy, BLOCK.m, BLOCK.n)] * AGES
-    for walk in range(split, _count(walks, BLOCK.k), walks.splits):
-        is_row, windows, position, start, length = _open_walk(x, walks, walk, WINDOW, BLOCK.k)
+    totals = [new_accumulator(dy, BLOCK.m, BLOCK.n)] * (AGES * LINES)
+    row_tiles = tl.cdiv(walks.rows, BLOCK.k)
+    for walk in range(split, row_tiles * tl.cdiv(walks.end - walks.first, walks.share), walks.splits):
+        row = (walk % row_tiles * BLOCK.k + tl.arange(0, BLOCK.k))[:, None]
+        sample, t, h, w = split_rows(row, 1, walks.lines, walks.width)
+        at, is_row = Position(sample, t, h + walks.first_line, w), row < walks.rows
+        start = walks.first + walk // row_tiles * walks.share
+        end = tl.minimum(start + walks.share, walks.end)
+        windows = locate_windows(x, at, WINDOW)
         x_offset, x_mask = locate_in_frame(windows, taps.h, taps.w, WINDOW)
         x_offset += group * WINDOW.channels + channel
         x_mask &= is_row & (pair < WINDOW.length)
+        position = (sample * walks.frames * walks.height + at.h) * walks.width + w
         dy_offset = position * LAYOUT.dy_pitch + (group * LAYOUT.dy_channels + f)
         dy_mask = is_row & (f < LAYOUT.dy_channels)
 
-        for step in range(1 if ONE_FRAME else length):  # the compiler removes a loop of one step
-            frame = start + step
-            frame_offset, is_data = locate_frame(
-                frame * WINDOW.t.stride - before.t, taps.t, windows.size, WINDOW
-            )
-            mask = x_mask if AGES > 1 else x_mask & is_data
-            # Transposing the loaded tile instead would keep the load out of the pipeline before sm_90.
-            patches = tl.load(x.data + tl.trans(x_offset + frame_offset), tl.trans(mask), 0.0)  # [M, K]
-            updated: tl.tuple = []
-            for age in tl.static_range(AGES):
-                gradient = _load_frame(dy, dy_offset, dy_mask, frame - age, walks, LAYOUT)  # [K, N]
-                total = totals[age]
-                updated += [
-                    tl.dot(patches, gradient, total, input_precision=BLOCK.precision, out_dtype=total.dtype)
-                ]
-            totals = updated
+        for step in range(1 if ONE_FRAME else tl.cdiv(end - start, FRAMES)):  # a loop of one step is removed
+            frame = start + step * FRAMES
+            patches: tl.tuple = []  # each [M, K]
+            for i in tl.static_range(FRAMES):
+                first_tap = (frame + i) * WINDOW.t.stride - before.t
+                frame_offset, is_data = locate_frame(first_tap, taps.t, windows.size, WINDOW)
+                mask = x_mask if AGES > 1 else x_mask & is_data
+                if i > 0:
+                    mask &= frame + i < end
+                # Transposing the loaded tile instead would keep the load out of the pipeline before sm_90.
+                patch = tl.load(x.data + tl.trans(x_offset + frame_offset), tl.trans(mask), 0.0)
+                patches += [held_in_registers(patch) if LINES * FRAMES > 1 and BLOCK.n < 128 else patch]
+            for j in tl.static_range((FRAMES + AGES - 1) * LINES):
+                fed, line = frame + (FRAMES - 1 - j // LINES), j % LINES * SHIFTS.dilation
+                is_fed = dy_mask & in_range(fed, walks.frames)
+                if LINES > 1:
+                    is_fed &= in_range(at.h - line, walks.height)
+                shift = (fed * walks.height - line) * (walks.width * LAYOUT.dy_pitch)
+                gradient = tl.load(dy + (dy_offset + shift), is_fed, 0.0)  # [K, N]
+                for age in tl.static_range(AGES):
+                    if j // LINES >= age and j // LINES - age < FRAMES:
+                        patch = patches[FRAMES - 1 - j // LINES + age]
+                        totals = add_product(totals, age * LINES + j % LINES, patch, gradient, BLOCK)
 
     result += split * LAYOUT.split_step + (group * LAYOUT.filters + f) * LAYOUT.filter_step
     exists = tl.trans((pair < WINDOW.length) & (channel < LAYOUT.channels)) & (f < LAYOUT.filters)
-    for age in tl.static_range(AGES):
-        tap = age * WINDOW.taps + pair // WINDOW.channels
+    for i in tl.static_range(AGES * LINES):
+        tap = ((taps.t + i // LINES) * (WINDOW.h.taps * LINES) + taps.h + i % LINES) * WINDOW.w.taps + taps.w
         place = tl.trans(tap * LAYOUT.tap_step + channel * LAYOUT.channel_step)
-        tl.store(result + place, totals[age].to(result.dtype.element_ty), exists)
-
-
-@triton.jit
-def _load_frame(
-    dy: tl.tensor, offset: tl.tensor, mask: tl.tensor, frame: tl.tensor, walks: _Walks, LAYOUT: tl.constexpr
-) -> tl.tensor:
-    offset += frame * (walks.height * walks.width * LAYOUT.dy_pitch)
-    return tl.load(dy + offset, mask & in_range(frame, walks.frames), 0.0)
+        tl.store(result + place, totals[i].to(result.dtype.element_ty), exists)
 
 
 @triton.jit
@@ -214,37 +219,49 @@ def _sum_walks(
 ) -> None:
     axes, (batch, frames, height, width) = geometry.axes, dy.data.shape[:4]
     groups, filters, channels = geometry.groups, geometry.out_channels, geometry.in_channels
-    window = window_over(x, axes, geometry.padding_modes, config.diagonal)
-    kernel, block_rows = weight_gradient_kernel, config.block_k
-    tiles = ceil_div(window.length, config.block_m) * ceil_div(filters, config.block_n) * groups
-    own: dict[str, Any] = {
-        "ONE_FRAME": window.accumulators == 1 and frames == 1,
-        "num_stages": config.num_stages,
-    }
-
-    # The diagonal form walks the frames of the padded input, less those that are zeros.
-    time, first, end = axes[0], 0, frames
-    if window.accumulators > 1 and window.t.padding_mode == "zeros":
-        first, end = time.before, time.before + time.size
-    elif window.accumulators > 1:
-        end = time.padded_size
-    rows, parts = batch * height * width, ceil_div(end - first, config.frames)
-    partials = new_partials(result, min(config.splits, parts * ceil_div(rows, block_rows)))
-    index = index_dtype(x.data, dy.data, partials, counts=[axis.padded_size for axis in axes])
+    (time, down, across), modes = axes, geometry.padding_modes
+    shifts, lines = _Shifts(1, 1, config.step_frames), range(height)
+    if config.shifts_lines and down.stride == 1 and down.taps > 1:
+        shifts, lines = _Shifts(down.taps, down.dilation, config.step_frames), _walked(down, modes[1])
+        axes = time, down._replace(taps=1), across
+    window = window_over(x, axes, modes, config.diagonal)
+    walked = _walked(time, modes[0]) if window.accumulators > 1 else range(frames)
+    rows, parts = batch * len(lines) * width, ceil_div(len(walked), config.frames)
+    share = ceil_div(len(walked), parts * shifts.frames) * shifts.frames
+    walks = ceil_div(len(walked), share) * ceil_div(rows, config.block_k)
+    partials = new_partials(result, min(config.splits, walks))
+    counts = [batch * math.prod(axis.padded_size for axis in axes)]
+    block = Blocks(
+        index_dtype(x.data, dy.data, partials, counts=counts),
+        config.block_m,
+        config.block_n,
+        config.block_k,
+        x.precision,
+    )
+    work = _Walks(
+        rows, len(lines), lines.start, frames, height, width, walked.start, walked.stop, share, len(partials)
+    )
     launch(
-        kernel,
-        tiles * len(partials),
+        weight_gradient_kernel,
+        count_tiles(window.length, filters, block) * groups * len(partials),
         source_of(x, axes),
         dy.data,
         partials,
-        encode(_Walks(rows, frames, height, width, first, end, ceil_div(end - first, parts), len(partials))),
+        encode(work),
         WINDOW=window,
+        SHIFTS=shifts,
         LAYOUT=_Layout(dy.channels, dy.pitch, groups, filters, channels, *significant_strides(partials)),
-        BLOCK=Blocks(index, config.block_m, config.block_n, block_rows, x.precision),
+        ONE_FRAME=window.accumulators == 1 and frames == 1,
+        BLOCK=block,
         num_warps=config.num_warps,
-        **own,
+        num_stages=config.num_stages,
     )
     sum_partials(partials, result)
+
+
+def _walked(axis: Axis, padding_mode: str) -> range:
+    """The padded input's entries, less those that are zeros."""
+    return range(axis.before, axis.before + axis.size) if padding_mode == "zeros" else range(axis.padded_size)
 
 
 def _sum_in_place(

@@ -21,6 +21,11 @@ class Sliding(Constant):
     stride: int
     dilation: int
     padding_mode: str  # "none" where no window can leave the input
+    spelt_out: bool = False  # it is a cell's window, whose taps the main loop does not step through
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.spelt_out else self.taps
 
     @property
     def copies(self) -> bool:
@@ -77,15 +82,21 @@ def source_of(x: Packed, axes: Sequence[Axis]) -> Source:
     return Source(x.data, encode(axis.size for axis in axes), encode(axis.before for axis in axes))
 
 
-def sliding_of(axis: Axis, padding_mode: str) -> Sliding:
+def sliding_of(axis: Axis, padding_mode: str, spelt_out: bool = False) -> Sliding:
     mode = padding_mode if axis.before > 0 or axis.after > 0 else "none"
-    return Sliding(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode)
+    return Sliding(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode, spelt_out)
 
 
-def window_over(x: Packed, axes: Sequence[Axis], padding_modes: Sequence[str], diagonal: bool) -> Window:
-    t, h, w = map(sliding_of, axes, padding_modes)
+def window_over(
+    x: Packed,
+    axes: Sequence[Axis],
+    padding_modes: Sequence[str],
+    diagonal: bool,
+    spelt_out: Sequence[bool] = (False,) * 3,
+) -> Window:
+    t, h, w = map(sliding_of, axes, padding_modes, spelt_out)
     accumulators = t.taps if diagonal and can_sum_diagonally(axes[0]) else 1
-    taps, groups = t.taps * h.taps * w.taps // accumulators, x.data.shape[4]
+    taps, groups = t.steps * h.steps * w.steps // accumulators, x.data.shape[4]
     length = taps * (groups if x.across_groups else x.channels)
     return Window(
         t, h, w, x.across_groups, groups, x.channels, x.unpadded, x.pitch, accumulators, taps, length
@@ -104,12 +115,14 @@ def locate_windows(x: Source, at: Position, WINDOW: tl.constexpr) -> Windows:
 @triton.jit
 def split_taps(tap: tl.tensor, WINDOW: tl.constexpr) -> Spatial:
     """The time, h and w parts of one of the taps that feed an accumulator."""
-    line = tap // WINDOW.w.taps
-    if WINDOW.accumulators == WINDOW.t.taps:
+    line = tap // WINDOW.w.steps
+    if WINDOW.accumulators == WINDOW.t.steps:
         t_tap, h_tap = 0, line
     else:
-        t_tap, h_tap = line // WINDOW.h.taps, line % WINDOW.h.taps
-    return Spatial(t_tap, h_tap, tap % WINDOW.w.taps)
+        t_tap, h_tap = line // WINDOW.h.steps, line % WINDOW.h.steps
+    return Spatial(
+        t_tap, 0 if WINDOW.h.spelt_out else h_tap, 0 if WINDOW.w.spelt_out else tap % WINDOW.w.taps
+    )
 
 
 @triton.jit
@@ -121,6 +134,8 @@ def source_index(index: tl.tensor, size: tl.tensor, AXIS: tl.constexpr) -> tl.te
         index = tl.minimum(tl.maximum(index, 0), size - 1)
     elif AXIS.padding_mode == "circular":
         index = tl.where(index < 0, index + size, tl.where(index >= size, index - size, index))
+    if AXIS.spelt_out and AXIS.copies:  # the last cell may overhang the padding
+        index = tl.minimum(tl.maximum(index, 0), size - 1)
     return index
 
 

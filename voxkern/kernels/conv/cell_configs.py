@@ -1,0 +1,121 @@
+"""Default configs whose steps share their loads among many products. They follow the time bound, untimed.
+
+Each takes a plain config, and returns it unless the layer and the GPU suit something better. They fill an
+SM with one program of 8 warps, so they need Hopper's shared memory and enough work for every SM.
+"""
+
+import math
+
+import torch
+
+from voxkern.geometry.conv import ConvGeometry
+from voxkern.geometry.window import Axis, ceil_div
+from voxkern.kernels.conv import forms
+from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
+from voxkern.kernels.vectors import padded_channels
+from voxkern.runtime.device import Gpu
+
+_ROWS, _WARPS, _STEP = 128, 8, 32
+_MOST_COLUMNS = 288  # of all of a cell's accumulators, which then take 144 registers
+_MOST_LINES = 4
+_MOST_LINE_TAPS = 3
+_LEAST_BUSY = 0.7  # the share of the SMs, or of the lines, that must have work
+_FEWEST_STEPS = 32  # of a weight gradient's program, to pay for storing its accumulators
+
+
+def with_lines(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
+    """`geometry` is the product that the kernel sees."""
+    at = forms.axis_of_lines(geometry.axes)
+    time, along = geometry.axes[0], geometry.axes[at]
+    channels, filters = padded_channels(geometry.in_channels, dtype), geometry.out_channels
+    block_n, slices = (32, 3) if filters == 96 else (plain.block_n, 1)
+    ages = time.taps if plain.diagonal and block_n <= 32 else 1
+    if not _suits(dtype, gpu) or not _can_share(along) or channels % 16 != 0 or plain.splits > 1:
+        return plain
+    lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
+    cells = ceil_div(along.output_size, lines)
+    if (ages > 1 and at == 0) or along.output_size < _LEAST_BUSY * cells * lines:
+        return plain
+    rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[ages > 1 :])
+    tiles = (
+        ceil_div(rows // along.output_size * cells, _ROWS)
+        * ceil_div(filters, slices * block_n)
+        * geometry.groups
+    )
+    frames = _walk_frames(tiles, time, gpu) if ages > 1 else time.output_size
+    if not _keeps_busy(tiles * ceil_div(time.output_size, frames), gpu):
+        return plain
+    block_k = _STEP if channels % _STEP == 0 else 16
+    return ConvConfig(
+        _ROWS, block_n, block_k, _WARPS, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
+    )
+
+
+def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
+    """For the input gradient of the layer `geometry`."""
+    if not _suits(dtype, gpu):
+        return plain
+    lines = 2 if _can_share(geometry.axes[forms.axis_of_lines(geometry.axes)]) else 1
+    outputs = lines * math.prod(axis.stride for axis in geometry.axes)
+    block_n, block_k = min(plain.block_n, 256 // outputs), 16 if outputs * lines >= 8 else _STEP
+    rows = ceil_div(math.prod(geometry.input_shape[2:]) * geometry.batch, outputs)
+    tiles = ceil_div(rows, _ROWS) * ceil_div(geometry.in_channels, block_n) * geometry.groups
+    splits = max(min(gpu.sm_count // tiles, geometry.out_channels // (4 * block_k)), 1)
+    return ConvConfig(_ROWS, block_n, block_k, _WARPS, 4 - lines, False, 1, splits, lines=lines, phases=True)
+
+
+def with_shifts(
+    plain: WeightGradientConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu
+) -> WeightGradientConfig:
+    time, down, across = geometry.axes
+    # A walk meets every input frame with every time tap, which wastes much of a short one.
+    diagonal = _can_share(time) and time.output_size >= 4 * (time.taps - 1)
+    # Only the narrowest tiles have registers for both. Middling ones gain more from steps of two frames.
+    shifts_lines = _can_share(down) and not (diagonal and plain.block_n == 64)
+    diagonal = diagonal and (plain.block_n <= 64 or not shifts_lines)
+    if not _suits(dtype, gpu) or not (diagonal or shifts_lines):
+        return plain
+    taps = (1 if diagonal else time.taps) * (1 if shifts_lines else down.taps) * across.taps
+    length = taps * padded_channels(geometry.in_channels, dtype)
+    tiles = ceil_div(length, _ROWS) * ceil_div(geometry.out_channels, plain.block_n) * geometry.groups
+    enough = (waves * gpu.sm_count // tiles for waves in (1, 2, 3))
+    splits = next((count for count in enough if count and _keeps_busy(count * tiles, gpu, 0.9)), 0)
+    row_tiles = ceil_div(geometry.batch * down.output_size * across.output_size, _STEP)
+    if not splits or length < _LEAST_BUSY * _ROWS or row_tiles * time.output_size < _FEWEST_STEPS * splits:
+        return plain
+    frames = max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), 16)
+    step_frames = 2 if plain.block_n < 128 else 1
+    return WeightGradientConfig(
+        _ROWS,
+        plain.block_n,
+        _STEP,
+        _WARPS,
+        3,
+        diagonal,
+        frames,
+        splits,
+        shifts_lines=shifts_lines,
+        step_frames=step_frames,
+    )
+
+
+def _suits(dtype: torch.dtype, gpu: Gpu) -> bool:
+    return dtype.itemsize == 2 and gpu.arch.startswith("sm_9")
+
+
+def _can_share(axis: Axis) -> bool:
+    """Whether neighbouring outputs read the same inputs, under few enough taps."""
+    return forms.can_sum_diagonally(axis) and axis.taps <= _MOST_LINE_TAPS
+
+
+def _keeps_busy(programs: int, gpu: Gpu, least: float = _LEAST_BUSY) -> bool:
+    return programs >= least * ceil_div(programs, gpu.sm_count) * gpu.sm_count
+
+
+def _walk_frames(tiles: int, time: Axis, gpu: Gpu) -> int:
+    """The length of a walk with which the busiest SM takes the fewest steps."""
+
+    def steps(frames: int) -> int:
+        return ceil_div(tiles * ceil_div(time.output_size, frames), gpu.sm_count) * (frames + time.taps - 1)
+
+    return min((ceil_div(time.output_size, walks) for walks in range(1, 33)), key=steps)

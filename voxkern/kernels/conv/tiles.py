@@ -1,0 +1,162 @@
+"""Which cells a program of the forward kernels computes, and where their outputs go."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from voxkern.kernels.conv.cells import Cell
+from voxkern.kernels.conv.fusion import Chain, apply_epilogues
+from voxkern.kernels.conv.window import Source, Windows, bits_outside, locate_windows
+from voxkern.kernels.indexing import Position, Rows, decode, encode, position_of, split_rows
+from voxkern.kernels.strided import (
+    Access,
+    Strided,
+    access_of,
+    aligned,
+    locate_tile,
+    significant_strides,
+    strided,
+)
+from voxkern.kernels.tiling import program_number
+
+
+class Target(NamedTuple):
+    """The output, as a kernel takes it."""
+
+    corners: Strided  # the first frame and the first line of each cell
+    size: tl.tuple  # (t, h) of the whole output; encoded, as are their strides
+    strides: tl.tuple
+
+
+class Tile(NamedTuple):
+    """M cells by N filters of one group. A cell's outputs along w are stored as rows, so as whole lines."""
+
+    windows: Windows  # [M, 1]
+    outside: tl.tensor  # from `bits_outside`
+    group: tl.tensor
+    f: tl.tensor  # [N], within the group
+    at: Position  # of the stored rows, in `corners`
+    channel: tl.tensor  # [1, N], of the output
+    offset: tl.tensor  # [rows, N], into the output
+    exists: tl.tensor
+
+
+def target_of(y: torch.Tensor, groups: int, cell: Cell) -> Target:
+    access = access_of(y, groups)
+    if not access.channels_inner and access.run > 1 and max(cell.size[1:]) > 1:
+        access = Access(False, access.run, by_line=True) if y.shape[4] % access.run == 0 else Access(False, 1)
+    corners = y[:, :, :: cell.size[0], :: cell.size[1]]
+    return Target(
+        strided(corners, access)._replace(data=y), encode(y.shape[2:4]), encode(significant_strides(y)[2:4])
+    )
+
+
+@triton.jit
+def open_tile(
+    first_program: tl.tensor | None,
+    x: Source,
+    y: Strided,
+    cells: Rows,
+    IN_PARTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CELL: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """This program's tile, and which part of that tile's work it does. `cells.w` counts outputs."""
+    ALONG: tl.constexpr = CELL.size[2]
+    COLUMN_TILES: tl.constexpr = (LAYOUT.count - 1) // (CELL.slices * BLOCK.n) + 1
+    # Programs that read the same input are neighbours, so that it is still in L2.
+    program = program_number(first_program, BLOCK.index)
+    f, rest = (
+        program % COLUMN_TILES * (CELL.slices * BLOCK.n) + tl.arange(0, BLOCK.n),
+        program // COLUMN_TILES,
+    )
+    group, row_tile, part = rest % LAYOUT.groups, rest // LAYOUT.groups, 0
+    if IN_PARTS:
+        row_tiles = tl.cdiv(cells.total, BLOCK.m)
+        row_tile, part = row_tile % row_tiles, row_tile // row_tiles
+    at = position_of(
+        row_tile * BLOCK.m + tl.arange(0, BLOCK.m),
+        Rows(cells.total, cells.t, cells.h, tl.cdiv(cells.w, ALONG)),
+    )
+    windows = locate_windows(x, at, WINDOW)
+    outside = bits_outside(windows, WINDOW)
+
+    row = row_tile * (BLOCK.m * ALONG) + tl.arange(0, BLOCK.m * ALONG)
+    rows = Rows(cells.total * ALONG, cells.t, cells.h, tl.cdiv(cells.w, ALONG) * ALONG)
+    channel = group * LAYOUT.count + f
+    offset, is_row = locate_tile(y, row, channel, rows)
+    if y.access.by_line:  # unclamped, so that the compiler sees that a vector's masks are alike
+        _sample, t, h, w = split_rows(row[:, None], rows.t, rows.h, aligned(rows.w, y.access))
+        at = Position(position_of(row, rows).sample, t, h, w)
+    elif ALONG > 1:
+        at = position_of(row, rows)
+        is_row &= at.w < cells.w
+        at = Position(at.sample, at.t, at.h, tl.minimum(at.w, cells.w - 1))
+    if LAYOUT.count % BLOCK.n != 0:
+        channel = tl.minimum(channel, LAYOUT.groups * LAYOUT.count - 1)
+    exists = is_row & (f < LAYOUT.count)[None, :]
+    return Tile(windows, outside, group, f, at, channel[None, :], offset, exists), part
+
+
+@triton.jit
+def finish_output(
+    epilogues: Chain,
+    total: tl.tensor,
+    y: Target,
+    tile: Tile,
+    frame: tl.tensor,
+    exists: tl.tensor,
+    OUTPUT: tl.constexpr,
+    CELL: tl.constexpr,
+) -> tl.tuple:
+    """The finished entries of one (slice, t, h) of the cells, their offsets, and which of them exist."""
+    SHIFT: tl.constexpr = OUTPUT // (CELL.size[0] * CELL.size[1]) * total.shape[1]
+    ACCESS: tl.constexpr = y.corners.access
+    size, strides = decode(y.size, tile.offset.dtype), decode(y.strides, tile.offset.dtype)
+    offset = tile.offset
+    if SHIFT > 0:
+        channel_step = decode(y.corners.strides, offset.dtype)[1]
+        offset += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
+    t, exists, t_shift = _step(
+        frame, exists, size[0], strides[0], OUTPUT // CELL.size[1], CELL.size[0], ACCESS
+    )
+    h, exists, h_shift = _step(tile.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
+    at = Position(tile.at.sample, t, h, tile.at.w)
+    return (
+        apply_epilogues(epilogues, total, at, tile.channel + SHIFT, exists),
+        offset + (t_shift + h_shift),
+        exists,
+    )
+
+
+@triton.jit
+def _step(
+    cell: tl.tensor,
+    exists: tl.tensor,
+    size: tl.tensor,
+    stride: tl.tensor,
+    OUTPUT: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACCESS: tl.constexpr,
+) -> tl.tuple:
+    """From a cell to one of its outputs along an axis: its index, kept in range, its mask and its shift."""
+    AT: tl.constexpr = OUTPUT % OUTPUTS
+    index = cell * OUTPUTS + AT
+    if AT > 0:
+        exists &= index < size
+        index = tl.minimum(index, size - 1)
+    return index, exists, AT * aligned(stride, ACCESS)
+
+
+@triton.jit
+def as_lines(totals: tl.tuple, OUTPUT: tl.constexpr, CELL: tl.constexpr) -> tl.tensor:
+    """The one or two accumulators of an output along w, as the rows of one tile."""
+    total = totals[OUTPUT * CELL.size[2]]
+    if CELL.size[2] == 2:
+        pairs = tl.permute(tl.join(total, totals[2 * OUTPUT + 1]), (0, 2, 1))
+        total = tl.reshape(pairs, (2 * total.shape[0], total.shape[1]))
+    return total
