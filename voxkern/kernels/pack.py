@@ -15,7 +15,7 @@ import triton.language as tl
 from voxkern.kernels.indexing import index_dtype
 from voxkern.kernels.strided import (
     Strided,
-    access_of,
+    whole_access_of,
     load_tile,
     locate_tile,
     rows_of,
@@ -104,7 +104,7 @@ def pack(source: torch.Tensor, groups: int, tf32: bool, *, across_groups: bool =
     launch(
         pack_kernel,
         count_tiles(packed.numel() // pitch, pitch, block),
-        strided(source, access_of(source, groups, interleaved)),
+        strided(source, whole_access_of(source, groups, interleaved)),
         packed,
         GROUPS=groups,
         CHANNELS=channels,

@@ -21,6 +21,7 @@ class Access(Constant):
     channels_inner: bool  # neighbours in memory are channels, not positions
     run: int  # that many neighbours always form one aligned vector
     by_line: bool = False  # a run of positions lies within a line, and the lines need not be adjacent
+    pitch: int = 0  # from each position to the next, if that is the same throughout; it saves the divisions
 
 
 class Strided(NamedTuple):
@@ -65,6 +66,13 @@ def access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) 
     return Access(channels_inner, common if channels_inner or common == run else 1)
 
 
+def whole_access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) -> Access:
+    """For tiles whose rows count through all of its positions."""
+    access = access_of(tensor, groups, interleaved)
+    is_even = access.channels_inner and tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    return Access(True, access.run, pitch=tensor.shape[1]) if is_even else access
+
+
 @triton.jit
 def aligned(value: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
     # Proves the alignment to the compiler. Unlike a false tl.multiple_of, a mistake shows in the interpreter.
@@ -77,7 +85,10 @@ def locate_tile(tensor: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows)
     ACCESS: tl.constexpr = tensor.access
     total, frames, height, width = rows
     sample_step, channel_step, frame_step, h_step, w_step = decode(tensor.strides, row.dtype)
-    if ACCESS.by_line:
+    if ACCESS.pitch > 0:
+        sample, frame, in_plane = 0, 0, row * ACCESS.pitch
+        channel_offset, exists = channel, row < total
+    elif ACCESS.by_line:
         sample, frame, h, w = split_rows(row, frames, height, aligned(width, ACCESS))
         in_plane = h * aligned(h_step, ACCESS) + w
         channel_offset = channel * aligned(channel_step, ACCESS)

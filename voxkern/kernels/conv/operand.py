@@ -30,6 +30,6 @@ class Operand:
         """For such a loop: the volume itself if it is planar, or else its packed copy."""
         if self.is_planar:
             return strided(self.tensor)
-        data = self.packed(1).data
+        data, pitch, *_ = self.packed(1)
         run = min(VECTOR_BYTES // data.element_size(), data.shape[5])
-        return strided(data.squeeze(4).movedim(4, 1), Access(True, run))
+        return strided(data.squeeze(4).movedim(4, 1), Access(True, run, pitch=pitch))

@@ -30,6 +30,7 @@ from voxkern.kernels.strided import (
     significant_strides,
     store_tile,
     strided,
+    whole_access_of,
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number
 from voxkern.kernels.vectors import VECTOR_BYTES
@@ -160,7 +161,7 @@ def _plan_store(y: torch.Tensor, axes: Sequence[Axis], block_n: int) -> tuple[to
     t, h, w = (slice(0, (axis.output_size - 1) * axis.stride + 1, axis.stride) for axis in axes)
     corners, line, whole = y[:, :, t, h, w], axes[2], access_of(y)
     if all(axis.taps == 1 for axis in axes):
-        return corners, access_of(corners), 1
+        return corners, whole_access_of(corners), 1
     if whole.channels_inner:
         return corners, whole, 1
     if line.taps == line.stride and block_n % line.taps == 0:
