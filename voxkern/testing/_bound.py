@@ -32,6 +32,7 @@ L2_BYTES_PER_US, SLOW_L2_BYTES_PER_US = 9.9e6, 5.5e6
 _STAYS_IN_L2 = 25e6  # bytes: half of it, since each partition caches for its own SMs
 _DRAIN_CLOCKS = 64  # assumed to be lost in waiting for every wgmma in flight
 _SCHEDULERS = 4  # of an SM
+_SAMPLES = 3  # programs of a launch that are traced
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,15 @@ class Estimate:
         return "\n    ".join([summary, *map(str, self.launches)])
 
 
-def estimate_pass(one: Pass, config: Config | None = None) -> Estimate:
-    """Repacking included. With no config, it is the heuristic's."""
+def estimate_pass(
+    one: Pass, config: Config | None = None, samples: int = _SAMPLES, shared: dict[str, Any] | None = None
+) -> Estimate:
+    """Repacking included, unless an earlier pass left it in `shared`. With no config, the default."""
     chosen = config or one.default_config(H100)
-    return estimate(lambda: one.run(chosen, one.new_operands("meta")), one.useful_work())
+    return estimate(lambda: one.run(chosen, one.new_operands("meta"), shared), one.useful_work(), samples)
 
 
-def estimate(run: Callable[[], object], work: Work) -> Estimate:
+def estimate(run: Callable[[], object], work: Work, samples: int = _SAMPLES) -> Estimate:
     """Of the kernels that `run` launches. None is executed, so its tensors may be on the meta device."""
     launches = []
 
@@ -117,17 +120,17 @@ def estimate(run: Callable[[], object], work: Work) -> Estimate:
         run()
     flops_per_us = H100.sm_count * CLOCKS_PER_US * FLOPS_PER_CLOCK[work.unit]
     ideal_us = max(work.flops / flops_per_us, work.bytes / DRAM_BYTES_PER_US)
-    return Estimate(ideal_us, tuple(_bound(*launch) for launch in launches))
+    return Estimate(ideal_us, tuple(_bound(*launch, samples) for launch in launches))
 
 
 def _bound(
-    kernel: JITFunction, args: Sequence[Any], kwargs: dict[str, Any], grid: Sequence[int]
+    kernel: JITFunction, args: Sequence[Any], kwargs: dict[str, Any], grid: Sequence[int], samples: int
 ) -> LaunchBound:
     with _compiler.compiling(H100):
         compiled = kernel.warmup(*args, grid=grid, **kwargs)
     programs, warps = math.prod(grid), compiled.metadata.num_warps
-    program = trace(kernel, args, kwargs, grid)
-    warp = executed(listing(compiled), program.trips)
+    program = trace(kernel, args, kwargs, grid, samples)
+    warp = executed(listing(compiled), program.loops)
 
     turns = math.ceil(programs / H100.sm_count)  # programs of the busiest SM
     us_per_clock = turns / CLOCKS_PER_US

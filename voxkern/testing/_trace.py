@@ -4,6 +4,7 @@ No memory is touched, so tensors may be of any size, and on any device. Floats l
 integers as zeros, which keeps a kernel that branches on its data on its usual route.
 """
 
+import linecache
 import math
 import os
 import sys
@@ -27,11 +28,16 @@ from voxkern.testing._machine_code import Place
 from voxkern.testing._memory import RANGE_BITS, Array, CheckedMemory
 
 _SECTOR = 32  # bytes, the least that L2 moves
-_PROGRAMS = 3
 _LONG_LOOP = 400  # accesses
 _END_TRIPS, _MIDDLE_TRIPS = 3, 4  # that a long loop runs, at each end and between them
 _GOLDEN = 0.618  # steps of it fall in with no period of a grid or a loop
 _BFLOAT16_ONE = 0x3F80
+
+
+@dataclass
+class Loop:
+    trips: float = 0
+    step: int = 1
 
 
 @dataclass
@@ -43,14 +49,16 @@ class Trace:
     stored: float = 0
     through_l1: float = 0
     dot_flops: float = 0
-    trips: defaultdict[Place, float] = field(default_factory=lambda: defaultdict(float))
+    loops: defaultdict[Place, Loop] = field(default_factory=lambda: defaultdict(Loop))
     touched: Counter[torch.UntypedStorage] = field(default_factory=Counter)
 
 
-def trace(kernel: JITFunction, args: Sequence[Any], kwargs: dict[str, Any], grid: Sequence[int]) -> Trace:
+def trace(
+    kernel: JITFunction, args: Sequence[Any], kwargs: dict[str, Any], grid: Sequence[int], samples: int
+) -> Trace:
     programs = math.prod(grid)
-    sample = {int(programs * ((0.31 + _GOLDEN * index) % 1)) for index in range(_PROGRAMS)}
-    chosen = range(programs) if programs <= _PROGRAMS else sorted(sample)
+    sample = {int(programs * ((0.31 + _GOLDEN * index) % 1)) for index in range(samples)}
+    chosen = range(programs) if programs <= samples else sorted(sample)
     addresses = _Addresses()
     arguments = _interpreter.converted(kernel, _interpreter.named_arguments(kernel, args, kwargs), addresses)
     counter = _Counter(addresses, 1 / len(chosen))
@@ -59,6 +67,7 @@ def trace(kernel: JITFunction, args: Sequence[Any], kwargs: dict[str, Any], grid
         exclusive,
         _interpreter.patched_language(counter, counter.call),
         mock.patch.object(tl, "range", counter.loop),
+        mock.patch.object(tl.tensor, "__bool__", lambda scalar: counter.condition(scalar)),
     ):
         for program in chosen:
             counter.set_grid_idx(*map(int, np.unravel_index(program, grid, order="F")))
@@ -102,11 +111,20 @@ class _Counter(Builder):
         return self._functions[function.fn](*args, **kwargs)
 
     def loop(self, *bounds: Any, step: Any = None, **hints: Any) -> Iterator[int]:
-        caller = sys._getframe(1)
         trips = range(*(bounds if step is None else [*[0, *bounds][-2:], step]))
-        place = os.path.basename(caller.f_code.co_filename), caller.f_lineno
-        self.trace.trips[place] += self._weight * len(trips)
+        loop = self._loop_at(sys._getframe(1))
+        loop.trips, loop.step = loop.trips + self._weight * len(trips), abs(trips.step)
         return self._sampled(trips)
+
+    def condition(self, value: tl.tensor) -> bool:
+        """It counts the trips of a `while`. Triton's own code takes any tile as true."""
+        holds, caller = value.handle.data.size > 1 or bool(value.handle.data), sys._getframe(2)
+        if linecache.getline(caller.f_code.co_filename, caller.f_lineno).lstrip().startswith("while "):
+            self._loop_at(caller).trips += self._weight * holds
+        return bool(holds)
+
+    def _loop_at(self, frame: types.FrameType) -> Loop:
+        return self.trace.loops[os.path.basename(frame.f_code.co_filename), frame.f_lineno]
 
     def _sampled(self, trips: Sequence[int]) -> Iterator[int]:
         """A long loop runs its ends, where padding is, and an even sample of its middle."""
