@@ -197,6 +197,8 @@ def test_a_rehearsal_of_the_gpu_command(tmp_path, shapes, monkeypatch):
     assert "crashed its process" in (tmp_path / "first/report.md").read_text()
     assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * 10
     assert first["check trials"]["found"] == "torch won 0 of 6"
+    timed = [step["found"] for name, step in first.items() if name.startswith(("tune", "bench"))]
+    assert all("us (estimated for an H100: bound" in one for one in timed if " us" in one)
 
     for file in (tmp_path / "first").iterdir():
         file.chmod(0o444)

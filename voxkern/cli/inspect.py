@@ -1,7 +1,7 @@
 """`voxkern inspect`."""
 
 import dataclasses
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,17 +15,13 @@ from voxkern.runtime.launch import Launch, compile_only
 from voxkern.runtime.resources import resources
 from voxkern.tuning.interface import Pass
 from voxkern.tuning.lookup import config_for
+from voxkern.workloads import bounds
 
-_HEADINGS = [
-    "Kernel",
-    "Programs",
-    "Registers",
-    "Spilled B",
-    "Shared KiB",
-    "Serialised",
-    "Loads, B",
-    "Loop cost",
-]
+if TYPE_CHECKING:
+    from voxkern.testing._bound import Estimate
+
+_HEADINGS = ["Kernel", "Programs", "Registers", "Spilled B", "Shared KiB", "Serialised", "Loads, B"]
+_ESTIMATES = ("ideal_us", "bound_us", "cautious_us", "bound_by")
 
 
 def inspect(
@@ -37,8 +33,9 @@ def inspect(
 ) -> None:
     """Compile a workload for an architecture, and show what its kernels need. It takes no GPU.
 
-    Loads are those of the tensor-core loop, where there is one. Loop cost is that loop's instructions per
-    clock of useful tensor-core work, on sm_90: above 1, issuing them takes longer than the arithmetic.
+    For sm_90 it also estimates each pass's time on an H100: the ideal for any kernel, a lower bound for
+    these kernels, the resource that sets that bound, and a more cautious figure. A timing overrules them.
+    Loads are those of the tensor-core loop, where there is one.
 
     Example: `voxkern inspect nnunet-32 --arch sm_90`
     """
@@ -64,6 +61,11 @@ def inspect(
         return
     for row in rows:
         typer.echo(f"\n{row['name']}: {output.settings_text(row['config'])}")
+        if row["bound_us"] is not None:
+            typer.echo(
+                f"Estimates for an H100: ideal {row['ideal_us']:,.1f} us, bound {row['bound_us']:,.1f} us "
+                f"(by {row['bound_by']}), cautious {row['cautious_us']:,.1f} us"
+            )
         output.print_table(_HEADINGS, map(_cells, row["kernels"]))
 
 
@@ -72,13 +74,24 @@ def _read_pass(pass_: Pass, target: Target) -> dict[str, Any]:
     with compile_only() as launches:
         pass_.run(config, pass_.new_operands("meta"))  # a volume may be larger than this machine's memory
     distinct = {launch.kernel.hash: launch for launch in launches}
+    found = bounds.estimate_for(target.gpu, pass_, config)
+    figures = found and (found.ideal_us, found.bound_us, found.cautious_us, found.binding)
+    useful_share = _useful_share(pass_, found) if found else None
     return {
         "config": dataclasses.asdict(config),
-        "kernels": [_read_kernel(pass_, launch) for launch in distinct.values()],
+        **dict(zip(_ESTIMATES, figures or [None] * len(_ESTIMATES), strict=True)),
+        "kernels": [_read_kernel(launch, useful_share) for launch in distinct.values()],
     }
 
 
-def _read_kernel(pass_: Pass, launch: Launch) -> dict[str, Any]:
+def _useful_share(pass_: Pass, found: "Estimate") -> float | None:
+    """How much of the tensor cores' work is not tile padding."""
+    done = sum(launch.dot_flops for launch in found.launches)
+    work = pass_.useful_work()
+    return min(1, work.flops * (3 if work.unit == "tf32x3" else 1) / done) if done else None
+
+
+def _read_kernel(launch: Launch, useful_share: float | None) -> dict[str, Any]:
     from voxkern.testing import _machine_code as machine_code  # imports Triton
 
     kernel = launch.kernel
@@ -87,7 +100,7 @@ def _read_kernel(pass_: Pass, launch: Launch) -> dict[str, Any]:
     if "cubin" in kernel.asm:
         loop = machine_code.main_loop(kernel)
         loads = machine_code.global_loads(loop or machine_code.instructions(kernel))
-        cost = machine_code.loop_cost(loop, pass_.useful_share(launch)) if loop else None
+        cost = machine_code.loop_cost(loop, useful_share) if useful_share else None
         reading |= {
             "serialised_wgmma": machine_code.ptxas_report(kernel).serialises_wgmma,
             "loads": [
@@ -108,5 +121,4 @@ def _cells(reading: dict[str, Any]) -> list[object]:
         f"{reading['shared_memory'] / 1024:.0f}",
         {None: None, True: "YES", False: "no"}[reading["serialised_wgmma"]],
         loads or None,
-        reading["loop_cost"],
     ]

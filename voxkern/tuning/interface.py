@@ -10,7 +10,6 @@ from torch import Tensor
 from voxkern.portable.formats import conform
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.launch import Launch
 from voxkern.tuning.exactness import distinct
 from voxkern.tuning.records import Key
 
@@ -100,7 +99,3 @@ class Pass(ABC):
     def useful_work(self) -> Work:
         tensors = [*self.new_operands("meta"), *self.new_results("meta")]
         return Work(sum(tensor.nbytes for tensor in tensors if tensor is not None))
-
-    def useful_share(self, launch: Launch) -> float:
-        """How much of a launch's tensor-core work is not tile padding."""
-        return 1.0

@@ -17,7 +17,7 @@ from voxkern.runtime.settings import must_be_deterministic
 from voxkern.tuning import store, tables
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Key, Record
-from voxkern.tuning.search import TuningError, search, trial
+from voxkern.tuning.search import Bound, TuningError, search, trial
 
 logger = logging.getLogger("voxkern")
 
@@ -116,11 +116,11 @@ def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
     return record if record and matches and record.is_from_this_triton else None
 
 
-def tune(one: Pass, target: Target) -> Record:
+def tune(one: Pass, target: Target, bound_us: Bound | None = None) -> Record:
     """Search, and store the result. After a StoreError it is still used, by this process."""
     with _lock:
         table = tables.user_table(target.gpu)
-        record = search(one, target)
+        record = search(one, target, bound_us)
         tables.verdicts_for(target.gpu).unusable.discard(one.key)
         table.remember(record)
     logger.info("tuned %s: %s", one.key, record)
@@ -150,7 +150,7 @@ def _tune_if_new(one: Pass, target: Target) -> None:
         if tuned_record(key, gpu, any_batch=True) or (gpu, key) in _given_up:
             return
         try:
-            tune(one, target)
+            tune(one, target)  # with no bound: estimating patches Triton under a user's other threads
         except store.StoreError as error:
             tables.user_table(gpu).warn(f"{error}, so new measurements last only as long as this process")
         except BuildError:  # the launch that follows reports it

@@ -4,17 +4,19 @@ import contextlib
 import functools
 import gc
 import logging
+import math
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from voxkern.portable.formats import last_offset
 from voxkern.runtime.config import Config
-from voxkern.runtime.device import Target
+from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.replay import ALIGNMENT
@@ -27,17 +29,34 @@ from voxkern.tuning.records import Record, triton_version
 logger = logging.getLogger("voxkern.tuning")
 
 _MOST_SPILLED_BYTES = 256  # a few registers spilled outside the main loop can still win
+_ESTIMATING_SECONDS = 3  # for a pass
+
+Bound: TypeAlias = Callable[[Gpu, Pass, Config], float | None]  # in microseconds, or None if it cannot tell
 
 
 class TuningError(RuntimeError):
     """No config gave the right result."""
 
 
-def search(one: Pass, target: Target) -> Record:
+def search(one: Pass, target: Target, bound_us: Bound | None = None) -> Record:
     """Measure every candidate, on operands of its own. Raises BuildError if none can be built."""
     with target.launching():
         operands = one.new_operands(target.device)
-        return _measure(one, _compile_and_screen(one, operands, target), operands, target)
+        configs = _compile_and_screen(one, operands, target)
+        return _measure(one, _ordered(one, configs, target, bound_us), operands, target)
+
+
+def _ordered(one: Pass, configs: list[Config], target: Target, bound_us: Bound | None) -> list[Config]:
+    """The lowest bound first, and last those that have none. An estimate costs more than a timing does."""
+    if bound_us is None or len(configs) < 2:
+        return configs
+    bounds, deadline = {}, time.monotonic() + _ESTIMATING_SECONDS
+    for config in configs:
+        if time.monotonic() >= deadline or (us := bound_us(target.gpu, one, config)) is None:
+            break
+        bounds[config] = us
+        logger.debug("%s: %s has an estimated bound of %.1f us", one.key.pass_name, config, us)
+    return sorted(configs, key=lambda config: bounds.get(config, math.inf))
 
 
 def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
