@@ -3,10 +3,12 @@
 A launcher is a function of its operands' shapes, strides and alignment. What it does is recorded as steps:
 allocations, launches, and whatever it has torch compute. Each tensor that a step takes is noted as a view of
 a root, which is an operand or an earlier step's result. If that is ambiguous, the launcher runs every time.
+Neither recording nor replay keeps a temporary for longer than the launcher needs it.
 """
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,9 +21,17 @@ from voxkern.runtime import launch as launches
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 
-_MOST_RECORDINGS = 4096
+_MOST_STEPS = 2**15  # of all recordings, at a few KB each
+_LEAST_CHARGE = 8  # steps, for a key
+_MOST_STEPS_AT_FIRST = 256  # a longer call is recorded only if it comes again, since many sizes never do
 ALIGNMENT = 16  # the most that a launcher or Triton tells apart
-_recordings: dict[Hashable, "_Recording | None"] = {}
+
+
+class _Root(NamedTuple):
+    number: int
+    dtype: torch.dtype
+    layout: tuple[int, tuple[int, ...], tuple[int, ...]]
+    extent: tuple[int, int]
 
 
 class _View(NamedTuple):
@@ -56,6 +66,7 @@ class _Step(NamedTuple):
     arguments: _Group
     keywords: dict[str, Any]  # with None for whatever holds a tensor
     named_holes: dict[str, _View | _Group]
+    last_use_of: list[int]  # roots
 
 
 class _Recording(NamedTuple):
@@ -64,23 +75,51 @@ class _Recording(NamedTuple):
 
     def replay(self, operands: Tensors) -> list[list[Tensor]]:
         roots: list[Any] = [*operands]
-        for run, arguments, keywords, named_holes in self.steps:
+        for run, arguments, keywords, named_holes, last_use_of in self.steps:
             if named_holes:
                 keywords = keywords | {name: hole.of(roots) for name, hole in named_holes.items()}
             roots.append(run(arguments.of(roots) if arguments.holes else arguments.members, keywords))
+            for root in last_use_of:
+                roots[root] = None
         return [[roots[root] for root in group] for group in self.results]
 
 
+class _Recordings(dict[Hashable, _Recording | None]):
+    """None is for a call that cannot be replayed."""
+
+    def __init__(self) -> None:
+        self.long_calls: set[Hashable] = set()
+        self._steps = 0
+
+    def make_room(self, steps: int) -> None:
+        self._steps += (charge := max(steps, _LEAST_CHARGE))
+        if self._steps > _MOST_STEPS:
+            self.clear()
+            self.long_calls.clear()
+            self._steps = charge
+
+
+_recordings = _Recordings()
+
+
 class _Recorder(TorchFunctionMode):
-    def __init__(self, operands: Tensors) -> None:
-        self._roots = list(operands)
+    def __init__(self, operands: Tensors, most_steps: int) -> None:
+        self._roots: weakref.WeakKeyDictionary[torch.UntypedStorage, list[_Root]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._operands, self._most_steps = len(operands), most_steps
         self._steps: list[_Step] = []
-        self._is_complete = True
+        self._last_steps: dict[int, int] = {}  # that take each root
+        self._is_complete, self.is_too_long = True, False
+        for number, operand in enumerate(operands):
+            self._add_root(number, operand)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result = func(*args, **kwargs)
-        if name == "__setitem__" or (isinstance(result, Tensor) and _is_in_place(name, kwargs)):
+        if self.is_too_long:
+            pass
+        elif name == "__setitem__" or (isinstance(result, Tensor) and _is_in_place(name, kwargs)):
             self._add(functools.partial(_call, func), args, kwargs, None)
         elif not isinstance(result, Tensor) or result.is_meta:
             pass
@@ -99,6 +138,9 @@ class _Recorder(TorchFunctionMode):
         views = [[self._view(result, False) for result in group] for group in results]
         if not self._is_complete or any(view.shape is not None for group in views for view in group):
             return None
+        for root, step in self._last_steps.items():
+            if step < len(self._steps):  # or it is a result
+                self._steps[step].last_use_of.append(root)
         return _Recording(self._steps, [[view.root for view in group] for group in views])
 
     def _add(
@@ -109,10 +151,19 @@ class _Recorder(TorchFunctionMode):
         result: Tensor | None,
         by_address: bool = False,
     ) -> None:
+        self.is_too_long = len(self._steps) >= self._most_steps
+        if self.is_too_long:
+            self._is_complete = False
+            return
         named = {name: self._hole(one, by_address) for name, one in keywords.items() if _holds_tensor(one)}
         group = self._group(arguments, by_address)
-        self._steps.append(_Step(run, group, keywords | dict.fromkeys(named), named))
-        self._roots.append(result)
+        self._add_root(self._operands + len(self._steps), result)
+        self._steps.append(_Step(run, group, keywords | dict.fromkeys(named), named, []))
+
+    def _add_root(self, number: int, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            root = _Root(number, tensor.dtype, _layout(tensor), _extent(tensor))
+            self._roots.setdefault(tensor.untyped_storage(), []).append(root)
 
     def _hole(self, value: Any, by_address: bool) -> _View | _Group:
         return self._view(value, by_address) if isinstance(value, Tensor) else self._group(value, by_address)
@@ -122,26 +173,24 @@ class _Recorder(TorchFunctionMode):
         members = [None if at in holes else one for at, one in enumerate(values)]
         return _Group(type(values) if hasattr(values, "_fields") else tuple, members, [*holes.items()])
 
-    def _holders(self, tensor: Tensor) -> list[int]:
+    def _holders(self, tensor: Tensor) -> list[_Root]:
+        roots = self._roots.get(tensor.untyped_storage(), [])
         if tensor.numel() == 0:  # it has no address
-            return [at for at, root in enumerate(self._roots) if root is tensor]
+            return [root for root in roots if root.layout == _layout(tensor)]
         start, end = _extent(tensor)
-        spans = [
-            (at, _extent(root)) for at, root in enumerate(self._roots) if root is not None and root.numel()
-        ]
-        return [at for at, (first, last) in spans if first <= start and end <= last]
+        return [root for root in roots if root.extent[0] <= start and end <= root.extent[1]]
 
     def _view(self, tensor: Tensor, by_address: bool) -> _View:
         """A kernel reads only a tensor's address, so the root serves it for any view of the same extent."""
         holders = self._holders(tensor)
-        root = self._roots[holders[0]] if len(holders) == 1 else None  # two may overlap in this call alone
-        if root is None or root.dtype != tensor.dtype:
+        if len(holders) != 1 or holders[0].dtype != tensor.dtype:  # two may overlap in this call alone
             self._is_complete = False
             return _View(0)
-        if tensor is root or (by_address and _extent(tensor) == _extent(root)):
-            return _View(holders[0])
-        offset = (tensor.data_ptr() - root.data_ptr()) // tensor.element_size()
-        return _View(holders[0], tuple(tensor.shape), tensor.stride(), offset)
+        (root,), (offset, shape, strides) = holders, _layout(tensor)
+        self._last_steps[root.number] = len(self._steps)
+        if (offset, shape, strides) == root.layout or (by_address and _extent(tensor) == root.extent):
+            return _View(root.number)
+        return _View(root.number, shape, strides, offset - root.layout[0])
 
 
 def _call(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -161,6 +210,10 @@ def _holds_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, (tuple, list)) and any(map(_holds_tensor, value)))
 
 
+def _layout(tensor: Tensor) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+
+
 def _extent(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + last_offset(tensor) * tensor.element_size()
 
@@ -168,7 +221,7 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 def forget_recordings() -> None:
     """Those being made too: they go to the old dict, since a config may have failed or changed meanwhile."""
     global _recordings
-    _recordings = {}
+    _recordings = _Recordings()
 
 
 def key_of(choices: Hashable, operands: Tensors) -> Hashable:
@@ -191,9 +244,13 @@ def recording(key: Hashable, operands: Tensors) -> Iterator[list[list[Tensor]]]:
     if key is None or key in recordings:  # the second: it was ambiguous before
         yield results
         return
-    recorder = _Recorder(operands)
+    is_known_long = key in recordings.long_calls
+    recorder = _Recorder(operands, _MOST_STEPS if is_known_long else _MOST_STEPS_AT_FIRST)
     with recorder, launches.observed(recorder.note):
         yield results
-    if len(recordings) >= _MOST_RECORDINGS:
-        recordings.clear()
-    recordings[key] = recorder.finish(results)
+    found = recorder.finish(results)
+    recordings.make_room(len(found.steps) if found else 0)
+    if recorder.is_too_long and not is_known_long:
+        recordings.long_calls.add(key)
+    else:
+        recordings[key] = found
