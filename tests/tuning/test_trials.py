@@ -16,11 +16,11 @@ from tests.tuning.harness import LAYER, forward_pass, record
 from voxkern.passes.conv import ConvPass
 from voxkern.passes.simnets import PatchPass
 from voxkern.runtime import device, launch
+from voxkern.runtime.compiling import _without_collection
 from voxkern.runtime.failures import BuildError
 from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.tuning import lookup, tables
 from voxkern.tuning.exactness import fill_exact, largest_error
-from voxkern.tuning.search import _without_collection
 
 pytestmark = pytest.mark.usefixtures("shipped_folder")
 

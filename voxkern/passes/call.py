@@ -59,6 +59,7 @@ class Call:
         with target.launching():
             if recording := replay.find(self._key):
                 return recording.replay(operands)
+            lookup.compile_if_new(passes, operands, target, allows_torch)
             for one in passes:  # all of them first, since one's verdict can bind the others
                 lookup.measure_if_asked(one, operands, target, allows_torch)
             while True:  # each failure rules out one config

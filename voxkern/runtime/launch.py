@@ -31,22 +31,27 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     most = _MOST_WARPS // constants.get("num_warps", 4)
     for first in range(0, programs, most):
         part = kernel, min(programs - first, most), arguments, constants | {"first_program": first or None}
-        if _state.observer is None:
+        if _state.compiled is not None:
+            _state.compiled.append(_compile(*part))
+        elif _state.observer is None:
             start(*part)
-            continue
-        with _torch.without_torch_function():  # the observer watches the launcher, and not Triton
-            _state.observer(*part)
-            start(*part)
+        else:
+            with _torch.without_torch_function():  # the observer watches the launcher, and not Triton
+                _state.observer(*part)
+                start(*part)
+
+
+def _compile(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> Launch:
+    try:
+        return Launch(kernel.warmup(*arguments, grid=(programs,), **constants), programs, constants)
+    except Exception as error:
+        raise BuildError(error) from error
 
 
 def start(kernel: Any, programs: int, arguments: Sequence[Any], constants: dict[str, Any]) -> None:
     """Raises BuildError if the kernel cannot be built or loaded. Any other error is Triton's own."""
     try:
-        if _state.compiled is None:
-            kernel[(programs,)](*arguments, **constants)
-        else:
-            compiled = kernel.warmup(*arguments, grid=(programs,), **constants)
-            _state.compiled.append(Launch(compiled, programs, constants))
+        kernel[(programs,)](*arguments, **constants)
     except Exception as error:
         from triton import OutOfResources
 

@@ -14,6 +14,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
+from triton.runtime._async_compile import active_mode
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
@@ -61,7 +62,8 @@ class _Driver:
 def _compile(gpu: Gpu, kernel: JITFunction, *args: Any, **kwargs: Any) -> CompiledKernel:
     with mock.patch.object(triton.runtime.driver, "_active", _Driver(gpu)):
         compiled = real_run(kernel, *args, **kwargs)
-    getattr(_state, "kernels", []).append(compiled)
+    if active_mode.get() is None:  # or it is compiled ahead, and its launch follows
+        getattr(_state, "kernels", []).append(compiled)
     return compiled
 
 

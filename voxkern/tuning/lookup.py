@@ -1,14 +1,17 @@
 """Which config runs a pass, or whether torch does; and `autotune`, which measures that on the way."""
 
 import contextlib
+import functools
 import logging
 import threading
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from voxkern.runtime import device
+from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
@@ -62,27 +65,42 @@ def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch
         _try_if_new(one, operands, target)
 
 
+def compile_if_new(passes: Sequence[Pass], operands: Operands, target: Target, allows_torch: bool) -> None:
+    """Compile a call's kernels side by side, before a trial or a launch needs them one at a time."""
+    compiled, runs = tables.verdicts_for(target.gpu).compiled, []
+    shared: dict[str, Any] = {}
+    for one in passes:
+        # The run is for nothing but its launches, and a graph would capture the torch ops between them.
+        if (key := one.key) not in compiled and not device.is_capturing(target.device):
+            compiled.add(key)
+            if config := _choice(one, target.gpu, allows_torch)[0]:
+                runs.append(functools.partial(one.run, config, operands, shared))
+    if runs:
+        with contextlib.suppress(Exception):  # the launch that follows meets it again, and reports it
+            compile_together(runs)
+
+
 def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Config | None:
     """The config to launch, or None for torch."""
+    config, reason = _choice(one, gpu, allows_torch)
+    if logger.isEnabledFor(logging.DEBUG):
+        choice = "torch" if config is None else f"triton on {gpu.arch}, {config}"
+        logger.debug("%s: %s, %s", one.key.pass_name, choice, reason)
+    return config
+
+
+def _choice(one: Pass, gpu: Gpu, allows_torch: bool) -> tuple[Config | None, str]:
     key, verdicts = one.key, tables.verdicts_for(gpu)
     table, is_this_gpu, record = _best_stored(key, gpu)
-    config = record.config if record else one.default_config(gpu)
     source = table.path if table else "the heuristic"
     if allows_torch:
         if one.failure_key in verdicts.unusable:
-            logger.debug("%s: torch, since its kernels cannot be used", key.pass_name)
-            return None
+            return None, "since its kernels cannot be used"
         torch_won = record.torch_is_faster if record and is_this_gpu else verdicts.torch_won.get(key)
         # torch's time is that of its fastest algorithm, which need not be deterministic.
         if torch_won and one.torch_may_win and not must_be_deterministic():
-            logger.debug(
-                "%s: torch, which is faster according to %s",
-                key.pass_name,
-                source if is_this_gpu else "a trial",
-            )
-            return None
-    logger.debug("%s: triton on %s, %s, from %s", key.pass_name, gpu.arch, config, source)
-    return config
+            return None, f"which is faster according to {source if is_this_gpu else 'a trial'}"
+    return record.config if record else one.default_config(gpu), f"from {source}"
 
 
 def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:

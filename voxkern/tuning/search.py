@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -15,10 +14,10 @@ import torch
 from torch import Tensor
 
 from voxkern.portable.formats import last_offset
+from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
-from voxkern.runtime.launch import compile_only
 from voxkern.runtime.replay import ALIGNMENT
 from voxkern.runtime.resources import resources
 from voxkern.runtime.settings import fastest_cudnn, without_autocast
@@ -93,12 +92,10 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
     """The default always stays: it is the time to beat, and its failure tells why nothing compiled."""
     import triton
 
-    launches = {}
+    configs = one.candidates(target.gpu)
     with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        with _without_collection(), triton.AsyncCompileMode(pool, ignore_errors=True):
-            for config in one.candidates(target.gpu):
-                with compile_only() as launches[config]:
-                    one.run(config, operands)
+        runs = [functools.partial(one.run, config, operands) for config in configs]
+        launches = dict(zip(configs, compile_together(runs), strict=True))
         measure = functools.cache(resources)  # the candidates share their repacking kernels
         default, *others = launches
         kept = [default]
@@ -117,18 +114,6 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
             else:
                 kept.append(config)
     return kept
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Python 3.11's `ast.parse` fails if a finaliser, run by the collector, lets another thread into it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _check(
