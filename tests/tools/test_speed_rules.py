@@ -3,28 +3,77 @@
 These are proxies for speed. A config that is measured faster on a GPU overrules them, so none is read.
 """
 
+from pathlib import Path
+
 import pytest
+import triton
 
 import voxkern
 from voxkern.runtime import dispatch
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
-from voxkern.testing._machine_code import global_loads, instructions, loop_cost, main_loop, ptxas_report
+from voxkern.testing._bound import H100, estimate_pass
+from voxkern.testing._machine_code import global_loads, instructions, main_loop, ptxas_report
 from voxkern.workloads import catalogue
-from voxkern.workloads.conv import LAYOUTS
+from voxkern.workloads.conv import LAYOUTS, ConvLayer
 
 pytestmark = [pytest.mark.sweep, pytest.mark.speed_rules]
 WORKLOADS = {workload.name: workload for workload in catalogue.built_in()}
 HELPERS = {"pack_kernel", "unfold_kernel", "split_sum_kernel", "finish_kernel", "zone_table_kernel"}
 MATRIX_PASSES = ("forward", "input_gradient", "weight_gradient")
+# The most bound / ideal for each of MATRIX_PASSES that the row runs, channels-last, on the pinned Triton.
+LIMITS = {
+    "nnunet-32": (2.27, 2.27, 2.63),
+    "nnunet-64-32": (2.25, 1.56, 2.32),
+    "r3d-64": (1.64, 1.65, 1.65),
+    "nnunet-down": (1.44, 2.66, 1.26),
+    "nnunet-128": (1.56, 1.58, 1.58),
+    "nnunet-320": (3.15, 3.90, 2.17),
+    "nnunet-up": (1.01, 1.01, 1.01),
+    "r2plus1d-45": (2.98, 1.02, 2.98),
+    "nnunet-flat": (2.08, 2.08, 2.25),
+    "nnunet-flat-down": (1.62, 2.63, 2.18),
+    "odd-size": (3.51, 3.52, 2.33),
+    "float32-64": (2.14, 2.14, 2.29),
+    "nnunet-head": (2.33, 1.43, 1.43),
+    "nnunet-stem": (1.29, 5.76, 1.67),
+    "r3d-stem": (3.94, 20.83, 4.19),
+    "unetr-patch": (3.76, 2.62, 2.96),
+    "qwen-vl-patch": (1.83,),
+    "mednext-k3": (1.50, 1.50, 1.69),
+    "mednext-k5": (2.22, 2.25, 2.44),
+    "mednext-k7": (2.40, 2.41, 2.39),
+    "mednext-up": (2.20, 3.64, 3.17),
+    "x3d-54": (3.19, 3.17, 4.20),
+    "wan-96": (1.87,),
+    "wan-384": (1.58,),
+    "wan-out": (5.18,),
+    "hunyuan-128": (1.60,),
+    "coord-stem": (1.69, 5.76, 1.67),
+    "coord-32": (2.61, 2.27, 2.63),
+    "nnunet-32-80x192x160": (2.40, 2.40, 2.67),
+    "nnunet-32-56x72x72": (3.00, 3.01, 2.70),
+    "nnunet-32-90x110x118": (2.42, 2.42, 2.70),
+    "nnunet-128-80x192x160": (1.60, 1.60, 1.56),
+    "nnunet-128-56x72x72": (1.59, 1.59, 1.57),
+    "nnunet-128-90x110x118": (1.60, 1.60, 1.56),
+    "nnunet-down-80x192x160": (1.44, 2.67, 1.28),
+    "nnunet-down-56x72x72": (1.41, 2.82, 1.31),
+    "nnunet-down-90x110x118": (1.44, 2.66, 1.26),
+    "mednext-k3-80x192x160": (1.60, 1.59, 1.64),
+    "mednext-k3-56x72x72": (2.06, 2.05, 1.89),
+    "mednext-k3-90x110x118": (1.61, 1.61, 1.67),
+}
+# Other Tritons emit other code, and an estimate takes seconds, so they get a row of each kind and some slack.
+IS_PINNED = f"triton=={triton.__version__}" in (Path(__file__).parents[2] / "constraints.txt").read_text()
+ON_EVERY_TRITON, SLACK = ("nnunet-32", "nnunet-128", "nnunet-down", "mednext-k3"), 1.15
 
 
-def most_loop_cost(workload, pass_name):
-    is_half_conv = workload.dtype.itemsize == 2 and workload.group in ("narrow", "dense", "causal", "stem")
-    is_wide = is_half_conv and min(workload.layer.input[1], workload.layer.filters) >= 128
-    if not (is_wide or workload.group == "narrow"):
-        return None
-    return {"forward": 0.7 if is_wide else 1.2, "weight_gradient": 1.5}.get(pass_name)
+def group_of(workload):
+    """A row at a real size is held to the rules of the row that it is named after."""
+    return (
+        WORKLOADS[workload.name.rpartition("-")[0]].group if workload.group == "real-size" else workload.group
+    )
 
 
 def broken_rules(workload, pass_, launch):
@@ -37,21 +86,17 @@ def broken_rules(workload, pass_, launch):
             yield "serialises wgmma"
     if launch.kernel.name in HELPERS or pass_.name not in MATRIX_PASSES:
         return
-    loop = main_loop(launch.kernel)
-    loads, is_half = global_loads(loop), workload.dtype.itemsize == 2
-    if workload.group == "depthwise":
+    loads, group = global_loads(main_loop(launch.kernel)), group_of(workload)
+    if group == "depthwise":
         loads = global_loads(instructions(launch.kernel)) - {(2, False)}  # less the bias
         are_wide = loads == {(16, False)}
-    elif workload.group == "stem":
+    elif group == "stem":
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
-        are_wide = loads == {(16, True)} or not (is_half and workload.group in ("narrow", "dense", "causal"))
+        is_half = workload.dtype.itemsize == 2
+        are_wide = loads == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal"))
     if not are_wide:
         yield f"loads {loads}"
-    if (most := most_loop_cost(workload, pass_.name)) and (
-        cost := loop_cost(loop, pass_.useful_share(launch))
-    ) > most:
-        yield f"has a loop cost of {cost:.2f}"
 
 
 @pytest.mark.usefixtures("tf32")  # torch's default
@@ -73,4 +118,22 @@ def test_every_pass_in_both_layouts(name):
                         title = f"{layout} {pass_.name} {launch.kernel.name}"
                         broken += [f"{title} {rule}" for rule in broken_rules(workload, pass_, launch)]
     assert seen
+    assert not broken, "\n".join(broken)
+
+
+def test_every_convolution_has_limits():
+    assert set(LIMITS) == {name for name, one in WORKLOADS.items() if isinstance(one.layer, ConvLayer)}
+
+
+@pytest.mark.usefixtures("tf32")
+@pytest.mark.parametrize("name", LIMITS if IS_PINNED else ON_EVERY_TRITON)
+def test_each_pass_is_within_its_limit_of_the_ideal_time(name):
+    passes = [one for one in WORKLOADS[name].passes("channels_last", H100) if one.name in MATRIX_PASSES]
+    broken = []
+    for one, limit in zip(passes, LIMITS[name], strict=True):
+        found = estimate_pass(one)
+        if found.ratio > limit * (1 if IS_PINNED else SLACK) or any(
+            launch.is_miscounted for launch in found.launches
+        ):
+            broken.append(f"{one.name}, with a limit of {limit}: {found}")
     assert not broken, "\n".join(broken)

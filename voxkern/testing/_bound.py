@@ -43,7 +43,7 @@ class LaunchBound:
     resource_us: dict[str, float]
     cautious_us: float  # with the slow L2, and the waits that no other program hides
     dot_flops: float  # that the source asks for, with tile padding
-    executed_flops: float  # by the SASS's tensor-core instructions. If they differ, a loop was miscounted
+    executed_flops: float  # by the SASS's tensor-core instructions
 
     @property
     def bound_us(self) -> float:
@@ -53,6 +53,11 @@ class LaunchBound:
     def binding(self) -> str:
         return max(self.resource_us, key=self.resource_us.__getitem__)
 
+    @property
+    def is_miscounted(self) -> bool:
+        """Whether the trips of a loop were not matched to its machine code."""
+        return self.executed_flops > 0 and not math.isclose(self.executed_flops, self.dot_flops, rel_tol=0.03)
+
     def __str__(self) -> str:
         times = ", ".join(f"{name} {us:.0f}" for name, us in self.resource_us.items())
         report, shared = ptxas_report(self.kernel), self.kernel.metadata.shared
@@ -60,7 +65,7 @@ class LaunchBound:
             f"{self.kernel.name} x{self.programs}: {times} us; {report.registers} registers, "
             f"{report.spilled_bytes} B spilled, {shared // 1024} KiB, {self.resident} an SM"
         )
-        if self.executed_flops and not math.isclose(self.executed_flops, self.dot_flops, rel_tol=0.03):
+        if self.is_miscounted:
             text += f", MISCOUNTED: {self.executed_flops:.3g} FLOPs for {self.dot_flops:.3g}"
         return text + ", SERIALISED" * report.serialises_wgmma
 
