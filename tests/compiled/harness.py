@@ -64,7 +64,7 @@ def stubbed_launches():
     def note(kernel, programs, arguments, constants):
         names.append(kernel.fn.__name__)
 
-    with mock.patch.object(launch, "start", note):
+    with mock.patch.object(launch, "start", note), mock.patch("voxkern.tuning.lookup.compile_if_new"):
         yield names
 
 

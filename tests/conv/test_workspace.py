@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ LAYERS = workloads("narrow", "dense")
 
 
 def torch_calls(case, dtype, memory_format):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+    with (
+        mock.patch("voxkern.tuning.lookup.compile_if_new"),  # it allocates and frees the same, once
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded,
+    ):
         compile_passes(case, dtype, "sm_90", memory_format)
     return recorded.events()
 
