@@ -94,7 +94,9 @@ def broken_rules(workload, pass_, launch):
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
         is_half = workload.dtype.itemsize == 2
-        are_wide = loads == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal"))
+        # A narrow tile of filters is less than a vector for each of 8 warps' threads.
+        shorter = {(4, True), (8, True)} if launch.kernel.metadata.num_warps == 8 else set()
+        are_wide = loads - shorter == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal"))
     if not are_wide:
         yield f"loads {loads}"
 
@@ -110,7 +112,7 @@ def test_every_pass_in_both_layouts(name):
                 with compile_only() as launches:
                     pass_.run(pass_.default_config(gpu), pass_.new_operands("cpu"))
                 programs = max(launch.programs for launch in launches if launch.kernel.name not in HELPERS)
-                if programs < gpu.sm_count:
+                if programs < 0.9 * gpu.sm_count:  # a split seldom divides them evenly
                     broken.append(f"{layout} {pass_.name} has {programs} programs")
                 for launch in launches:
                     if launch.kernel.hash not in seen:

@@ -15,12 +15,12 @@ import triton.language as tl
 from voxkern.kernels.indexing import index_dtype
 from voxkern.kernels.strided import (
     Strided,
-    whole_access_of,
     load_tile,
     locate_tile,
     rows_of,
     significant_strides,
     strided,
+    whole_access_of,
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, program_tile
 from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels

@@ -138,7 +138,7 @@ class ConvPass(Pass):
             return cell_configs.with_shifts(plain, self._product(), self.dtype, gpu)
         if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self.geometry):
             return cell_configs.with_phases(plain, self.geometry, self.dtype, gpu)
-        return cell_configs.with_lines(plain, self._product(), self.dtype, gpu)
+        return cell_configs.with_lines(plain, self._product(), self.dtype, gpu, self.channels_last)
 
     def _plain_config(self, gpu: Gpu) -> Any:
         choose = {

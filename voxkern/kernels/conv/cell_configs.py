@@ -23,8 +23,10 @@ _LEAST_BUSY = 0.7  # the share of the SMs, or of the lines, that must have work
 _FEWEST_STEPS = 32  # of a weight gradient's program, to pay for storing its accumulators
 
 
-def with_lines(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
-    """`geometry` is the product that the kernel sees."""
+def with_lines(
+    plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu, channels_last: bool
+) -> ConvConfig:
+    """`geometry` is the product that the kernel sees, and the format is its output's."""
     at = forms.axis_of_lines(geometry.axes)
     time, along = geometry.axes[0], geometry.axes[at]
     channels, filters = padded_channels(geometry.in_channels, dtype), geometry.out_channels
@@ -33,8 +35,11 @@ def with_lines(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gp
     if not _suits(dtype, gpu) or not _can_share(along) or channels % 16 != 0 or plain.splits > 1:
         return plain
     lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
+    inner = filters if channels_last else geometry.axes[2].output_size
+    if inner % 8 != 0 and block_n > 16:  # stores that are not vectors take a register for each entry
+        lines = 2 if slices * block_n <= 64 else 1
     cells = ceil_div(along.output_size, lines)
-    if (ages > 1 and at == 0) or along.output_size < _LEAST_BUSY * cells * lines:
+    if lines == 1 or (ages > 1 and at == 0) or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
     rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[ages > 1 :])
     tiles = (
@@ -49,6 +54,14 @@ def with_lines(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gp
     return ConvConfig(
         _ROWS, block_n, block_k, _WARPS, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
     )
+
+
+def with_long_epilogue(config: ConvConfig) -> ConvConfig:
+    """Leave registers for one that loads several tiles, such as the coordinates' share."""
+    if config.lines == 1:
+        return config
+    lines = 2 if config.slices * config.block_n <= 64 else 1
+    return replace(config, lines=lines, block_k=16 if config.diagonal else config.block_k)
 
 
 def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:

@@ -33,7 +33,15 @@ from voxkern.kernels.conv.fusion import (
 )
 from voxkern.kernels.conv.loops import FilterLayout, Filters, matrix_loop
 from voxkern.kernels.conv.operand import Operand
-from voxkern.kernels.conv.tiles import Target, Tile, as_lines, finish_output, open_tile, target_of
+from voxkern.kernels.conv.tiles import (
+    Corners,
+    Target,
+    as_lines,
+    finish_output,
+    locate_corners,
+    open_tile,
+    target_of,
+)
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
     Source,
@@ -77,7 +85,7 @@ def implicit_gemm_kernel(
     batch, frames, height, width = decode(y.corners.size, BLOCK.index)
     rows, steps, share = decode(work, BLOCK.index)
     cells = Rows(rows, frames, height, width)
-    tile, part = open_tile(first_program, x, y.corners, cells, SPLIT, LAYOUT, WINDOW, CELL, BLOCK)
+    tile, part = open_tile(first_program, x, cells, SPLIT, LAYOUT, WINDOW, CELL, BLOCK)
     first, end, result = 0, steps, y.corners.data
     if SPLIT:
         first, end = part * share, tl.minimum((part + 1) * share, steps)
@@ -87,10 +95,15 @@ def implicit_gemm_kernel(
         tl.assume(first < end)  # a path around the loop makes ptxas serialise the wgmma (C7515)
     totals = [new_accumulator(x.data, BLOCK.m, BLOCK.n)] * OUTPUTS
     totals = matrix_loop(totals, x, filters, tile, tile.windows.t, first, end, WINDOW, CELL, BLOCK)
+    corners = locate_corners(
+        y.corners, tile, cells, LAYOUT, CELL, BLOCK
+    )  # only now, to spare the loop's registers
     for i in tl.static_range(OUTPUTS // CELL.size[2]):
         total = as_lines(totals, i, CELL)
-        total, offset, exists = finish_output(epilogues, total, y, tile, tile.at.t, tile.exists, i, CELL)
-        store_tile(result, offset, total, exists, y.corners.access)
+        total, shift, exists = finish_output(
+            epilogues, total, y, corners, corners.at.t, corners.exists, i, CELL
+        )
+        store_tile(result + shift, corners.offset, total, exists, y.corners.access)
 
 
 @triton.jit
@@ -123,14 +136,17 @@ def diagonal_kernel(
     _batch, frames, height, width = decode(y.corners.size, BLOCK.index)
     rows, steps, share = decode(work, BLOCK.index)
     cells = Rows(rows, 1, height, width)
-    tile, part = open_tile(first_program, x, y.corners, cells, True, filters.layout, WINDOW, CELL, BLOCK)
+    tile, part = open_tile(first_program, x, cells, True, filters.layout, WINDOW, CELL, BLOCK)
+    corners = locate_corners(y.corners, tile, cells, filters.layout, CELL, BLOCK)
     frame_step = aligned(decode(y.strides, BLOCK.index)[0], ACCESS)
     before = Spatial(*decode(x.before, BLOCK.index))
     first_frame = part * share
     end_frame = tl.minimum(first_frame + share, frames)
 
     zeros = new_accumulator(x.data, BLOCK.m, BLOCK.n)
-    totals = [zeros] * (LAG * OUTPUTS) + _new_totals(addends, zeros, y, tile, first_frame, tile.exists, CELL)
+    totals = [zeros] * (LAG * OUTPUTS) + _new_totals(
+        addends, zeros, y, corners, first_frame, corners.exists, CELL
+    )
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
     one = (steps > 0).to(zeros.dtype)
     for walked in range(tl.minimum(share, frames - first_frame) + LAG):
@@ -140,13 +156,15 @@ def diagonal_kernel(
         totals = matrix_loop(totals, x, filters, tile, t, 0, tl.where(is_data, steps, 0), WINDOW, CELL, BLOCK)
 
         # A mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
-        is_due, done = tile.exists & (walked >= LAG), tl.maximum(frame - LAG, 0)
+        is_due, done = corners.exists & (walked >= LAG), tl.maximum(frame - LAG, 0)
         for i in tl.static_range(OUTPUTS):
-            oldest, offset, exists = finish_output(epilogues, totals[i], y, tile, done, is_due, i, CELL)
-            store_tile(y.corners.data, offset + (frame - LAG) * frame_step, oldest, exists, ACCESS)
+            oldest, shift, exists = finish_output(epilogues, totals[i], y, corners, done, is_due, i, CELL)
+            store_tile(y.corners.data + (shift + done * frame_step), corners.offset, oldest, exists, ACCESS)
         moved = [younger * one for younger in totals[OUTPUTS:]]
-        is_due = tile.exists & (frame + 1 < end_frame)
-        totals = moved + _new_totals(addends, zeros, y, tile, tl.minimum(frame + 1, frames - 1), is_due, CELL)
+        is_due = corners.exists & (frame + 1 < end_frame)
+        totals = moved + _new_totals(
+            addends, zeros, y, corners, tl.minimum(frame + 1, frames - 1), is_due, CELL
+        )
 
 
 @triton.jit
@@ -154,7 +172,7 @@ def _new_totals(
     addends: Chain,
     zeros: tl.tensor,
     y: Target,
-    tile: Tile,
+    corners: Corners,
     frame: tl.tensor,
     exists: tl.tensor,
     CELL: tl.constexpr,
@@ -162,7 +180,7 @@ def _new_totals(
     OUTPUTS: tl.constexpr = CELL.outputs
     totals: tl.tuple = []
     for i in tl.static_range(OUTPUTS):
-        totals += [finish_output(addends, zeros, y, tile, frame, exists, i, CELL)[0]]
+        totals += [finish_output(addends, zeros, y, corners, frame, exists, i, CELL)[0]]
     return totals
 
 

@@ -31,15 +31,21 @@ class Target(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """M cells by N filters of one group. A cell's outputs along w are stored as rows, so as whole lines."""
+    """M cells by N filters of one group."""
 
+    row_tile: tl.tensor
     windows: Windows  # [M, 1]
     outside: tl.tensor  # from `bits_outside`
     group: tl.tensor
     f: tl.tensor  # [N], within the group
-    at: Position  # of the stored rows, in `corners`
-    channel: tl.tensor  # [1, N], of the output
-    offset: tl.tensor  # [rows, N], into the output
+
+
+class Corners(NamedTuple):
+    """Where a tile's cells start in the output. Their outputs along w are rows, which makes whole lines."""
+
+    at: Position  # [rows, 1], which counts cells along t and h
+    channel: tl.tensor  # [1, N]
+    offset: tl.tensor  # [rows, N]
     exists: tl.tensor
 
 
@@ -57,7 +63,6 @@ def target_of(y: torch.Tensor, groups: int, cell: Cell) -> Target:
 def open_tile(
     first_program: tl.tensor | None,
     x: Source,
-    y: Strided,
     cells: Rows,
     IN_PARTS: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -66,7 +71,6 @@ def open_tile(
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """This program's tile, and which part of that tile's work it does. `cells.w` counts outputs."""
-    ALONG: tl.constexpr = CELL.size[2]
     COLUMN_TILES: tl.constexpr = (LAYOUT.count - 1) // (CELL.slices * BLOCK.n) + 1
     # Programs that read the same input are neighbours, so that it is still in L2.
     program = program_number(first_program, BLOCK.index)
@@ -78,28 +82,29 @@ def open_tile(
     if IN_PARTS:
         row_tiles = tl.cdiv(cells.total, BLOCK.m)
         row_tile, part = row_tile % row_tiles, row_tile // row_tiles
-    at = position_of(
-        row_tile * BLOCK.m + tl.arange(0, BLOCK.m),
-        Rows(cells.total, cells.t, cells.h, tl.cdiv(cells.w, ALONG)),
-    )
-    windows = locate_windows(x, at, WINDOW)
-    outside = bits_outside(windows, WINDOW)
+    rows = Rows(cells.total, cells.t, cells.h, tl.cdiv(cells.w, CELL.size[2]))
+    windows = locate_windows(x, position_of(row_tile * BLOCK.m + tl.arange(0, BLOCK.m), rows), WINDOW)
+    return Tile(row_tile, windows, bits_outside(windows, WINDOW), group, f), part
 
-    row = row_tile * (BLOCK.m * ALONG) + tl.arange(0, BLOCK.m * ALONG)
+
+@triton.jit
+def locate_corners(
+    y: Strided, tile: Tile, cells: Rows, LAYOUT: tl.constexpr, CELL: tl.constexpr, BLOCK: tl.constexpr
+) -> Corners:
+    ALONG: tl.constexpr = CELL.size[2]
+    row = tile.row_tile * (BLOCK.m * ALONG) + tl.arange(0, BLOCK.m * ALONG)
     rows = Rows(cells.total * ALONG, cells.t, cells.h, tl.cdiv(cells.w, ALONG) * ALONG)
-    channel = group * LAYOUT.count + f
+    at, channel = position_of(row, rows), tile.group * LAYOUT.count + tile.f
     offset, is_row = locate_tile(y, row, channel, rows)
     if y.access.by_line:  # unclamped, so that the compiler sees that a vector's masks are alike
         _sample, t, h, w = split_rows(row[:, None], rows.t, rows.h, aligned(rows.w, y.access))
-        at = Position(position_of(row, rows).sample, t, h, w)
+        at = Position(at.sample, t, h, w)
     elif ALONG > 1:
-        at = position_of(row, rows)
         is_row &= at.w < cells.w
         at = Position(at.sample, at.t, at.h, tl.minimum(at.w, cells.w - 1))
     if LAYOUT.count % BLOCK.n != 0:
         channel = tl.minimum(channel, LAYOUT.groups * LAYOUT.count - 1)
-    exists = is_row & (f < LAYOUT.count)[None, :]
-    return Tile(windows, outside, group, f, at, channel[None, :], offset, exists), part
+    return Corners(at, channel[None, :], offset, is_row & (tile.f < LAYOUT.count)[None, :])
 
 
 @triton.jit
@@ -107,28 +112,28 @@ def finish_output(
     epilogues: Chain,
     total: tl.tensor,
     y: Target,
-    tile: Tile,
+    corners: Corners,
     frame: tl.tensor,
     exists: tl.tensor,
     OUTPUT: tl.constexpr,
     CELL: tl.constexpr,
 ) -> tl.tuple:
-    """The finished entries of one (slice, t, h) of the cells, their offsets, and which of them exist."""
+    """The finished entries of one (slice, t, h) of the cells, their shift from the corner, and their mask."""
     SHIFT: tl.constexpr = OUTPUT // (CELL.size[0] * CELL.size[1]) * total.shape[1]
     ACCESS: tl.constexpr = y.corners.access
-    size, strides = decode(y.size, tile.offset.dtype), decode(y.strides, tile.offset.dtype)
-    offset = tile.offset
+    size, strides = decode(y.size, corners.offset.dtype), decode(y.strides, corners.offset.dtype)
+    shift = 0
     if SHIFT > 0:
-        channel_step = decode(y.corners.strides, offset.dtype)[1]
-        offset += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
+        channel_step = decode(y.corners.strides, corners.offset.dtype)[1]
+        shift = SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
     t, exists, t_shift = _step(
         frame, exists, size[0], strides[0], OUTPUT // CELL.size[1], CELL.size[0], ACCESS
     )
-    h, exists, h_shift = _step(tile.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
-    at = Position(tile.at.sample, t, h, tile.at.w)
+    h, exists, h_shift = _step(corners.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
+    at = Position(corners.at.sample, t, h, corners.at.w)
     return (
-        apply_epilogues(epilogues, total, at, tile.channel + SHIFT, exists),
-        offset + (t_shift + h_shift),
+        apply_epilogues(epilogues, total, at, corners.channel + SHIFT, exists),
+        shift + t_shift + h_shift,
         exists,
     )
 
