@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import UNIT_AXIS, Axis
+from voxkern.geometry.window import UNIT_AXIS, Axis, ceil_div
 from voxkern.portable import cpu, depthwise
-from voxkern.portable.padding import fold_padding
+from voxkern.portable.formats import in_format
+from voxkern.portable.padding import fold_padding, padded
 
 
 class _Plan(NamedTuple):
@@ -26,10 +27,10 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGe
     input, weight = _prepared(plan, input, weight)
     bias = None if bias is None else bias.to(input.dtype).contiguous()
     if not geometry.transposed:
-        output = _convolve(_pad(input, plan), weight, bias, plan)
+        output = _convolve(padded(input, plan.copied), weight, bias, plan)
     elif plan.copied:
-        output = _pad(_convolve(input, weight, None, plan), plan, sign=-1)
-        output = output if bias is None else output + bias.view(-1, *[1] * len(plan.copied))
+        output = _with_zeros(_convolve(input, weight, None, plan), plan, sign=-1)
+        output = output if bias is None else output.add_(bias.view(-1, *[1] * len(plan.copied)))
     else:
         output = _convolve(input, weight, bias, plan)
     return _with_unit_axes(output, plan)
@@ -41,12 +42,12 @@ def backward(
     """The gradients of the input, the weight and the bias, each if it is wanted."""
     plan = _plan(geometry)
     input, weight, grad_output = _prepared(plan, input, weight, grad_output)
-    if geometry.transposed:
-        d_input, d_weight, d_bias = _gradients(_pad(grad_output, plan), input, weight, wanted, plan)
-        if wanted[2] and plan.copied:
-            d_bias = grad_output.sum([0, *range(2, grad_output.dim())])
+    if geometry.transposed and plan.copied:
+        uncut = _with_zeros(in_format(grad_output, grad_output.stride(1) == 1), plan)
+        d_input, d_weight, _ = _gradients(uncut, input, weight, [*wanted[:2], False], plan)
+        d_bias = grad_output.sum([0, *range(2, grad_output.dim())]) if wanted[2] else None
     else:
-        d_input, d_weight, d_bias = _gradients(grad_output, _pad(input, plan), weight, wanted, plan)
+        d_input, d_weight, d_bias = _gradients(grad_output, padded(input, plan.copied), weight, wanted, plan)
         for dim, (axis, mode) in enumerate(plan.copied if wanted[0] else (), start=2):
             d_input = fold_padding(d_input, dim, axis, mode)
     # Some of torch's back ends return gradients that were not asked for.
@@ -63,22 +64,22 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -
     if cpu.should_force_onednn(input, weight, plan.inner, plan.window):
         stride, padding, dilation, *_, groups = plan.window
         return torch.mkldnn_convolution(input, weight, bias, padding, stride, dilation, groups)
-    return torch.convolution(input, weight, bias, *plan.window)
+    # At rank 1 torch returns views, which would be copied. Detached, they are not views.
+    return torch.convolution(input, weight, bias, *plan.window).detach()
 
 
 def _gradients(grad_output: Tensor, input: Tensor, weight: Tensor, wanted: list[bool], plan: _Plan) -> Any:
     geometry = plan.inner
     if cpu.should_sum_taps(input, geometry):
         return depthwise.backward(grad_output, input, weight, geometry, wanted)
-    # oneDNN's gradients pad a lone channel to a whole vector.
-    if geometry.in_channels > 1 and cpu.should_force_onednn(input, weight, geometry, plan.window):
+    if cpu.should_force_onednn_gradients(input, weight, geometry, plan.window):
         grad_output, input, weight = grad_output.to_mkldnn(), input.to_mkldnn(), weight.contiguous()
+    elif wanted[1] and input.is_cpu and cpu.overruns_in_channels_last(geometry):
+        input, weight = in_format(input, False), in_format(weight, False)
     found = torch.ops.aten.convolution_backward.default(
         grad_output, input, weight, [geometry.filters], *plan.window, wanted
     )
-    return [
-        gradient.to_dense() if gradient is not None and gradient.is_mkldnn else gradient for gradient in found
-    ]
+    return [None if gradient is None else gradient.to_dense().detach() for gradient in found]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,9 +113,12 @@ def _implicit_padding(axis: Axis, mode: str, transposed: bool) -> tuple[int, int
 
 
 def _reads_only_padding(axis: Axis) -> bool:
-    starts = range(-axis.before, axis.output_size * axis.stride - axis.before, axis.stride)
-    taps = range(0, axis.span, axis.dilation)
-    return not any(0 <= start + tap < axis.size for start in starts for tap in taps)
+    """Judged by the first window to pass the leading padding. If its taps straddle the input, a later one
+    may still read it: the mistake costs only a copy.
+    """
+    window = max(ceil_div(axis.before - axis.span + 1, axis.stride), 0)
+    start = window * axis.stride - axis.before
+    return window >= axis.output_size or max(start, start % axis.dilation) >= axis.size
 
 
 def _prepared(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:
@@ -132,13 +136,7 @@ def _with_unit_axes(result: Tensor, plan: _Plan) -> Tensor:
     return result
 
 
-def _pad(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
-    for mode in dict.fromkeys(mode for _, mode in plan.copied):
-        sides = [
-            sign * side * (own == mode)
-            for axis, own in reversed(plan.copied)
-            for side in (axis.before, axis.after)
-        ]
-        if any(sides):
-            tensor = torch.nn.functional.pad(tensor, sides, "constant" if mode == "zeros" else mode)
-    return tensor
+def _with_zeros(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
+    """A transposed layer's padding may be negative, on either side."""
+    sides = [sign * side for axis, _ in reversed(plan.copied) for side in (axis.before, axis.after)]
+    return torch.nn.functional.pad(tensor, sides)

@@ -8,21 +8,46 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.portable.formats import format_of
+from voxkern.portable.formats import in_format
 
 _FEWEST_PRODUCTS = 2**20  # below that, setting oneDNN up takes longer than it saves
+_FEWEST_SUMS = 2**14  # below that, a call for each tap takes longer than its arithmetic
 _LONGEST_HALF_DEPTHWISE = 7  # with avx512_bf16, oneDNN never returns from some windows of 33
 
 
 def should_force_onednn(
     input: Tensor, weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
 ) -> bool:
+    """torch's unfolding kernel is contiguous only, so channels-last would cost a copy each way as well."""
+    pays = input.stride(1) == 1 or _is_mostly_unfolding(geometry)
+    return pays and _may_replace_unfolding(input, weight, geometry, window)
+
+
+def should_force_onednn_gradients(
+    input: Tensor, weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
+) -> bool:
+    """They pad a lone channel to a whole vector."""
+    pays = geometry.in_channels > 1 and _is_mostly_unfolding(geometry)
+    return pays and _may_replace_unfolding(input, weight, geometry, window)
+
+
+def _is_mostly_unfolding(geometry: ConvGeometry) -> bool:
+    """oneDNN saves the unfolded input, but reorders the weight and the output, which may be far larger."""
+    if geometry.taps <= math.prod(axis.stride for axis in geometry.axes):
+        return False
+    windows = math.prod(axis.output_size for axis in geometry.axes)
+    return geometry.out_channels <= 2 * min(geometry.in_channels * geometry.taps, windows)
+
+
+def _may_replace_unfolding(
+    input: Tensor, weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
+) -> bool:
     """For one sample with few channels or frames, torch unfolds every window and calls a GEMM."""
     return (
         input.is_cpu
         and input.dtype == torch.float32
+        and input.dim() == 5  # at rank 1 torch would copy the input just to answer
         and not geometry.transposed
-        and geometry.taps > math.prod(axis.stride for axis in geometry.axes)  # or unfolding is cheap
         and math.prod(geometry.output_shape) * geometry.in_channels * geometry.taps >= _FEWEST_PRODUCTS
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
@@ -41,17 +66,37 @@ def should_widen(weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
     flags = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
     if not any(torch.cpu.get_capabilities().get(flag) for flag in flags):
         return True
-    like_input = weight.new_empty(()).expand(geometry.input_shape)
-    return not _torch.conv_backend_name(like_input, weight, window).startswith("Mkldnn")
+    # oneDNN's transposed back end has no name to look for.
+    return _torch.conv_backend_name(weight.new_empty(geometry.input_shape), weight, window).startswith("Slow")
 
 
 def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
-    """In float64 torch convolves a depthwise layer one group at a time."""
-    return input.is_cpu and input.dtype == torch.float64 and _is_depthwise(geometry)
+    """In float64 torch unfolds a depthwise volume, and then multiplies each copied entry just once.
+
+    That is slow for a window of many taps. A call for each tap beats it only on long runs of adjacent entries.
+    """
+    return (
+        input.is_cpu
+        and input.dtype == torch.float64
+        and _is_depthwise(geometry)
+        and geometry.out_channels == 1
+        and not geometry.transposed
+        and len(geometry.axes) == 3
+        and geometry.taps >= 8
+        and all(axis.stride == axis.dilation == 1 for axis in geometry.axes)
+        and geometry.axes[-1].output_size >= 8
+        and math.prod(geometry.output_shape) >= _FEWEST_SUMS
+    )
 
 
 def _is_depthwise(geometry: ConvGeometry) -> bool:
     return geometry.in_channels == 1 and geometry.groups > 1
+
+
+def overruns_in_channels_last(geometry: ConvGeometry) -> bool:
+    """oneDNN's weight gradient of a strided pointwise layer corrupts the heap, given less than a vector."""
+    is_pointwise = all(axis.taps == 1 and axis.before == 0 for axis in geometry.axes)
+    return is_pointwise and any(axis.stride > 1 for axis in geometry.axes) and geometry.in_channels < 16
 
 
 def unambiguous(weight: Tensor) -> Tensor:
@@ -59,6 +104,4 @@ def unambiguous(weight: Tensor) -> Tensor:
     if not weight.is_cpu or 1 not in weight.shape:
         return weight
     # Its slow_conv2d fails on some that are plainly channels-last too.
-    usual = format_of(weight.dim(), weight.dim() == 5 and not weight.is_contiguous())
-    strides = torch.empty(weight.shape, device="meta", memory_format=usual).stride()
-    return weight.contiguous(memory_format=usual).as_strided(weight.shape, strides)
+    return in_format(weight, weight.dim() == 5 and not weight.is_contiguous())

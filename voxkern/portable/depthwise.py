@@ -1,10 +1,7 @@
-"""A depthwise convolution as a sum over its taps. A group has one input channel.
-
-`entries` are the input of the plain convolution and `windows` its output. A transposed one exchanges them.
-"""
+"""A depthwise convolution as a sum over its taps: one filter a channel, with no stride or dilation."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,71 +10,38 @@ from torch import Tensor
 from voxkern.geometry.conv import ConvGeometry
 
 
-def _under_taps(padded: Tensor, geometry: ConvGeometry) -> Iterator[Tensor]:
-    """Views of (N, group, 1, *windows), in the order of the weight's taps."""
-    slices = [
-        [
-            slice(
-                tap * axis.dilation,
-                tap * axis.dilation + (axis.output_size - 1) * axis.stride + 1,
-                axis.stride,
-            )
-            for tap in range(axis.taps)
-        ]
-        for axis in geometry.axes
-    ]
-    return (padded[:, :, None, *under] for under in itertools.product(*slices))
-
-
-def _by_tap(weight: Tensor, geometry: ConvGeometry) -> Sequence[Tensor]:
-    return weight.reshape(geometry.groups, -1, *[1] * len(geometry.axes), geometry.taps).unbind(-1)
-
-
-def _sides(geometry: ConvGeometry) -> list[int]:
-    return [side for axis in reversed(geometry.axes) for side in (axis.before, axis.after)]
-
-
-def _gather(entries: Tensor, weight: Tensor, geometry: ConvGeometry) -> Tensor:
-    padded = torch.nn.functional.pad(entries, _sides(geometry))
-    size = [axis.output_size for axis in geometry.axes]
-    windows = entries.new_zeros(len(entries), len(weight), *size)
-    grouped = windows.unflatten(1, (geometry.groups, -1))
-    for under, taps in zip(
-        _under_taps(padded.contiguous(), geometry), _by_tap(weight, geometry), strict=True
-    ):
-        grouped.addcmul_(under, taps)
-    return windows
-
-
-def _scatter(windows: Tensor, weight: Tensor, geometry: ConvGeometry) -> Tensor:
-    padded = windows.new_zeros(len(windows), geometry.groups, *(axis.padded_size for axis in geometry.axes))
-    filters = windows.contiguous().unflatten(1, (geometry.groups, -1)).split(1, 2)
-    for under, taps in zip(_under_taps(padded, geometry), _by_tap(weight, geometry), strict=True):
-        for one, tap in zip(filters, taps.split(1, 1), strict=True):
-            under.addcmul_(one, tap)
-    return torch.nn.functional.pad(padded, [-side for side in _sides(geometry)])
-
-
-def _correlate(entries: Tensor, windows: Tensor, geometry: ConvGeometry) -> Tensor:
-    padded = torch.nn.functional.pad(entries, _sides(geometry)).contiguous()
-    grouped = windows.contiguous().unflatten(1, (geometry.groups, -1))
-    products, dims = torch.empty_like(grouped), [0, *range(3, grouped.dim())]
-    sums = [torch.mul(under, grouped, out=products).sum(dims) for under in _under_taps(padded, geometry)]
-    return torch.stack(sums, -1).view(geometry.weight_shape)
-
-
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry) -> Tensor:
     """The padding must be zeros."""
-    output = (_scatter if geometry.transposed else _gather)(input, weight, geometry)
+    output = input.new_zeros(geometry.output_shape)
+    for under, tap in _by_tap(_padded(input, geometry), weight, geometry):
+        output.addcmul_(under, tap)
     return output if bias is None else output.add_(bias.view(-1, *[1] * len(geometry.axes)))
 
 
 def backward(
     grad_output: Tensor, input: Tensor, weight: Tensor, geometry: ConvGeometry, wanted: list[bool]
 ) -> tuple[Any, Any, Any]:
-    pair = (grad_output, input) if geometry.transposed else (input, grad_output)
-    return (
-        (_gather if geometry.transposed else _scatter)(grad_output, weight, geometry) if wanted[0] else None,
-        _correlate(*pair, geometry) if wanted[1] else None,
-        grad_output.sum([0, *range(2, grad_output.dim())]) if wanted[2] else None,
-    )
+    grad_output, dims = grad_output.contiguous(), [0, *range(2, grad_output.dim())]
+    d_input = d_weight = None
+    if wanted[0]:
+        padded = input.new_zeros(*input.shape[:2], *(axis.padded_size for axis in geometry.axes))
+        for under, tap in _by_tap(padded, weight, geometry):
+            under.addcmul_(grad_output, tap)
+        d_input = padded[..., *(slice(axis.before, axis.before + axis.size) for axis in geometry.axes)]
+    if wanted[1]:
+        products, taps = torch.empty_like(grad_output), _by_tap(_padded(input, geometry), weight, geometry)
+        sums = [torch.mul(under, grad_output, out=products).sum(dims) for under, _ in taps]
+        d_weight = torch.stack(sums, -1).view(weight.shape)
+    return d_input, d_weight, grad_output.sum(dims) if wanted[2] else None
+
+
+def _padded(input: Tensor, geometry: ConvGeometry) -> Tensor:
+    sides = [side for axis in reversed(geometry.axes) for side in (axis.before, axis.after)]
+    return torch.nn.functional.pad(input, sides).contiguous()
+
+
+def _by_tap(padded: Tensor, weight: Tensor, geometry: ConvGeometry) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each tap, a view of the entries under it, and its weights shaped to multiply them."""
+    slices = ([slice(tap, tap + axis.output_size) for tap in range(axis.taps)] for axis in geometry.axes)
+    weights = weight.reshape(-1, *[1] * len(geometry.axes), geometry.taps).unbind(-1)
+    return zip((padded[..., *under] for under in itertools.product(*slices)), weights, strict=True)

@@ -34,6 +34,13 @@ def new_like(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     return new_tensor(shape, like.dtype, like.device, channels_last)
 
 
+def in_format(tensor: Tensor, channels_last: bool) -> Tensor:
+    """With that format's strides on its unit axes too, since torch reads a format from all of them."""
+    usual = new_tensor(tensor.shape, tensor.dtype, "meta", channels_last).stride()
+    dense = tensor.contiguous(memory_format=format_of(tensor.dim(), channels_last))
+    return dense.as_strided(tensor.shape, usual)
+
+
 def conform(result: Tensor, like: Tensor) -> Tensor:
     """Give a fresh result exactly the dtype and the strides of `like`, which a fake op promised."""
     sizes, strides = like.shape, like.stride()

@@ -1,8 +1,43 @@
-"""The transpose of padding: each padded entry's gradient goes to the entry that it copied."""
+"""Padding, and its transpose, in which each padded entry's gradient goes to the entry that it copied."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from voxkern.geometry.window import Axis
+from voxkern.portable.formats import new_like
+
+
+def padded(tensor: Tensor, axes: Sequence[tuple[Axis, str]]) -> Tensor:
+    """Each axis has its own mode.
+
+    A backward pass pads again, so this writes each entry once. torch's `pad` takes a copy for each mode,
+    writes zeros everywhere first, and makes a circular copy contiguous.
+    """
+    if not axes:
+        return tensor
+    shape = (*tensor.shape[:2], *(axis.padded_size for axis, _ in axes))
+    result = interior = new_like(tensor, shape, tensor.stride(1) == 1)
+    borders = []
+    for dim, (axis, mode) in enumerate(axes, start=2):
+        before, interior, after = interior.split_with_sizes([axis.before, axis.size, axis.after], dim)
+        borders += [(interior, before, dim, mode, True), (interior, after, dim, mode, False)]
+    interior.copy_(tensor)
+    for border in reversed(borders):  # an axis's borders include the corners of the later axes
+        _fill_border(*border)
+    return result
+
+
+def _fill_border(interior: Tensor, border: Tensor, dim: int, mode: str, leading: bool) -> None:
+    size, width = interior.shape[dim], border.shape[dim]
+    if mode == "zeros" or width == 0:
+        border.zero_()
+    elif mode == "reflect":
+        border.copy_(interior.narrow(dim, 1 if leading else size - 1 - width, width).flip(dim))
+    elif mode == "replicate":
+        border.copy_(interior.narrow(dim, 0 if leading else size - 1, 1))
+    else:
+        border.copy_(interior.narrow(dim, size - width if leading else 0, width))
 
 
 def add_border(interior: Tensor, border: Tensor, dim: int, mode: str, *, leading: bool) -> None:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.pool import PoolGeometry
-from voxkern.geometry.window import UNIT_AXIS
-from voxkern.portable.formats import accumulator_dtype, new_like
+from voxkern.geometry.window import UNIT_AXIS, Axis, ceil_div
+from voxkern.portable.formats import accumulator_dtype, in_format, new_like
 from voxkern.portable.winners import as_indices, split_indices, window_starts
 
 _aten = torch.ops.aten
+_VECTOR = 16  # torch's channels-last kernels take fewer channels one at a time
 
 
 def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple[Tensor, Tensor | None]:
@@ -19,7 +20,7 @@ def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tu
         padded, unpadded = _padded(input, geometry, -math.inf)
         output, indices = max_forward(padded, unpadded, with_indices)
         return output, None if indices is None else _without_padding(indices, geometry, unpadded)
-    if not with_indices and _rank(geometry) == 1 and input.is_contiguous():
+    if not with_indices and _rank(geometry) == 1 and (input.is_contiguous() or geometry.channels < _VECTOR):
         # On a CPU this one has a faster kernel, which finds no indices.
         output = _aten.max_pool1d.default(input[:, :, 0, 0], *_window(geometry, 1), geometry.ceil_mode)
         return output.unsqueeze_(2).unsqueeze_(2), None
@@ -33,8 +34,8 @@ def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tu
 def max_backward(grad_output: Tensor, winners: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
     indices = as_indices(winners, geometry)
     if _torch_pads(geometry) and _may_use_torch_backward(grad_output):
-        like_input = new_like(grad_output, geometry.input_shape, channels_last)
-        return _in_torch("max_pool{}d_with_indices_backward", [grad_output, like_input], geometry, indices)[0]
+        operands = _backward_operands(grad_output, geometry, channels_last)
+        return _in_torch("max_pool{}d_with_indices_backward", operands, geometry, indices)[0]
     # Unlike its pooling, torch's scatter has a deterministic form, which the setting selects.
     terms = _widened(grad_output).flatten(2)
     gradient = terms.new_zeros(*terms.shape[:2], math.prod(geometry.input_shape[2:]))
@@ -49,18 +50,35 @@ def avg_forward(input: Tensor, geometry: PoolGeometry) -> Tensor:
 
 
 def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
-    if _torch_averages(geometry) and _may_use_torch_backward(grad_output):
-        grad_output = _for_average(grad_output, geometry)
-        like_input = new_like(grad_output, geometry.input_shape, channels_last)
-        return _in_torch("avg_pool{}d_backward", [grad_output, like_input], geometry)[0]
-    # A box is separable, so each axis in turn spreads the gradient over its taps.
+    # On a CPU torch's 3D kernel is contiguous only, and reordering its result takes longer than the kernel.
+    reorders = channels_last and grad_output.is_cpu and _rank(geometry) == 3 and geometry.channels > 1
+    if _torch_averages(geometry) and _may_use_torch_backward(grad_output) and not reorders:
+        operands = _backward_operands(_for_average(grad_output, geometry), geometry, channels_last)
+        return _in_torch("avg_pool{}d_backward", operands, geometry)[0]
+    # A box is separable, so each axis in turn spreads the gradient over its taps. W has the shortest runs of
+    # adjacent entries, so it goes first, while the gradient is smallest.
     gradient = _widened(grad_output) / _divisors(geometry, grad_output.device)
-    for dim, axis in enumerate(geometry.covered_axes, start=2):
-        spread = gradient.new_zeros(*gradient.shape[:dim], axis.padded_size, *gradient.shape[dim + 1 :])
-        for under_tap in spread.unfold(dim, axis.taps, axis.stride).unbind(-1):
-            under_tap.add_(gradient)
-        gradient = spread.narrow(dim, axis.before, axis.size)
+    for dim, axis in reversed(list(enumerate(geometry.covered_axes, start=2))):
+        gradient = _spread(gradient, dim, axis, channels_last)
     return gradient
+
+
+def _spread(windows: Tensor, dim: int, axis: Axis, channels_last: bool) -> Tensor:
+    """Each entry of the input gets the sum of the windows that cover it along one axis."""
+    shape = *windows.shape[:dim], axis.size, *windows.shape[dim + 1 :]
+    entries = new_like(windows, shape, channels_last).zero_()
+    for start in range(-axis.before, axis.taps - axis.before):  # each tap's place in the first window
+        first = max(ceil_div(-start, axis.stride), 0)
+        end = min(ceil_div(axis.size - start, axis.stride), axis.output_size)
+        if first < end:
+            under_tap = entries.movedim(dim, 0)[start + first * axis.stride :: axis.stride]
+            under_tap[: end - first].add_(windows.movedim(dim, 0)[first:end])
+    return entries
+
+
+def _backward_operands(grad_output: Tensor, geometry: PoolGeometry, channels_last: bool) -> list[Tensor]:
+    """torch works in the output gradient's format, and copies the larger input gradient if that differs."""
+    return [in_format(grad_output, channels_last), new_like(grad_output, geometry.input_shape, channels_last)]
 
 
 def _may_use_torch_backward(grad_output: Tensor) -> bool:
