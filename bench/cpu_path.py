@@ -1,15 +1,20 @@
-"""The CPU path beside torch: `python -m bench.cpu_path rows`, `slow-cases` or `scaling`."""
+"""The CPU path beside torch: `python -m bench.cpu_path rows`, `slow-cases`, `scaling` or `sweep`."""
 
 import argparse
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable
+from random import Random
+from statistics import median
 from typing import Any
 
 import torch
 
 from bench.alternating import best_seconds
 from bench.machine import Cpu
+from bench.random_layers import Row, draw
 from bench.test_conv import reduced
 from voxkern.workloads import catalogue
 from voxkern.workloads.catalogue import Workload
@@ -23,6 +28,11 @@ _SLOW_CASES = [
     Workload("bfloat16, 32 channels", "", ConvLayer((1, 32, *_CUBE), 32), torch.bfloat16),
     Workload("depthwise float64, 32 channels", "", ConvLayer((1, 32, *_CUBE), 32, groups=32), torch.float64),
 ]
+_FEW_TO_MANY = Row(
+    ConvLayer((1, 2, 33, 33, 33), 729, (2, 2, 2), padding=((0, 0),) * 3), torch.float32, False, (1, 2)
+)
+_FLOOR = 0.8  # of torch's speed
+_FULL_SIZE = 0.02  # seconds of torch's, beside which the host's fixed cost is small
 
 
 def _steps(workload: Workload[Any], layout: str) -> list[Callable[[], object]]:
@@ -94,8 +104,43 @@ def scaling() -> None:
         )
 
 
+def _growing_times(row: Row) -> tuple[Row, list[list[float]]]:
+    """The row at full size, and torch's and our seconds at each size up to that."""
+    times = []
+    while True:
+        theirs, ours = best_seconds(*row.steps(), rounds=2)
+        if theirs >= _FULL_SIZE and theirs < 0.9 * ours:  # with new operands, since addresses matter too
+            theirs, ours = best_seconds(*row.steps(), rounds=15)
+        times.append([theirs, ours])
+        if theirs >= _FULL_SIZE:
+            return row, times
+        row = row.grown()
+
+
+def sweep(count: int = 300) -> None:
+    """Fails if a layer is below the floor at full size. Smaller sizes are only reported."""
+    times, slow = [], 0
+    for row in _FEW_TO_MANY, *(draw(Random(seed)) for seed in range(count - 1)):
+        full, found = _growing_times(row)
+        times += found
+        theirs, ours = found[-1]
+        slow += theirs < _FLOOR * ours
+        if theirs < _FLOOR * ours or row is _FEW_TO_MANY:
+            print(f"{theirs / ours:.2f}x of torch's {1e3 * theirs:.0f} ms: {full}", flush=True)
+    print(f"| torch's time, ms | Timings | Median speed | Lowest | Below {_FLOOR}x | Median added time, ms |")
+    for low, high in itertools.pairwise([0, 0.001, 0.005, _FULL_SIZE, math.inf]):
+        if band := [(theirs / ours, ours - theirs) for theirs, ours in times if low <= theirs < high]:
+            speeds, added = zip(*band, strict=True)
+            print(
+                f"| {1e3 * low:g} to {1e3 * high:g} | {len(band)} | {median(speeds):.2f}x | {min(speeds):.2f}x"
+                f" | {sum(speed < _FLOOR for speed in speeds)} | {1e3 * median(added):.2f} |"
+            )
+    if slow:
+        raise SystemExit(f"{slow} of {count} layers are below {_FLOOR}x at full size")
+
+
 if __name__ == "__main__":
-    parts = {"rows": rows, "slow-cases": slow_cases, "scaling": scaling}
+    parts: dict[str, Any] = {"rows": rows, "slow-cases": slow_cases, "scaling": scaling, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=list(parts))
     parts[parser.parse_args().part]()

@@ -1,16 +1,19 @@
 """The benchmark suite, its report, and a rehearsal of the one command for a GPU."""
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
 import time
+from random import Random
 from unittest import mock
 
 import pytest
 
-from bench import on_gpu, report, results
+from bench import cpu_path, on_gpu, report, results
 from bench.journal import Journal
+from bench.random_layers import draw
 from tests.harness import DEVICE, python
 
 ROW = {"name": "tiny", "input": [1, 8, 2, 4, 4], "out_channels": 8, "kernel": 1}
@@ -96,6 +99,25 @@ def test_the_report_refuses_other_files(text, tmp_path):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(ValueError, match=r"run\.json is not a saved run"):
         results.load(tmp_path / "run.json")
+
+
+def test_the_random_layers_are_seeded_and_cover_every_rank_pass_and_format():
+    rows = [draw(Random(seed)) for seed in range(299)]
+    assert rows == [draw(Random(seed)) for seed in range(299)]
+    kinds = {(type(row.layer), len(row.layer.input), row.channels_last, bool(row.gradients)) for row in rows}
+    assert len(kinds) == (3 * 3 + 1) * 2 * 2  # causal layers have one rank
+
+
+@pytest.mark.parametrize("full_size", [0.024, 0.026])
+def test_the_sweep_fails_a_slow_layer_at_full_size_and_only_reports_smaller_ones(
+    full_size, monkeypatch, capsys
+):
+    times = [[0.03, 0.03], [0.0005, 0.001], [0.02, 0.09], [0.02, full_size]]  # the third is a busy spell
+    monkeypatch.setattr(cpu_path, "best_seconds", mock.Mock(side_effect=times))
+    monkeypatch.setattr(cpu_path.Row, "steps", lambda _: [])
+    with pytest.raises(SystemExit, match="1 of 2 layers") if full_size > 0.025 else contextlib.nullcontext():
+        cpu_path.sweep(2)
+    assert "| 0 to 1 | 1 | 0.50x | 0.50x | 1 | 0.50 |" in capsys.readouterr().out
 
 
 def test_resuming_overwrites_nothing_and_keeps_to_one_gpu(tmp_path):
