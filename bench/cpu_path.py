@@ -131,9 +131,10 @@ def sweep(count: int = 300) -> None:
     for low, high in itertools.pairwise([0, 0.001, 0.005, _FULL_SIZE, math.inf]):
         if band := [(theirs / ours, ours - theirs) for theirs, ours in times if low <= theirs < high]:
             speeds, added = zip(*band, strict=True)
+            below = sum(speed < _FLOOR for speed in speeds)
             print(
-                f"| {1e3 * low:g} to {1e3 * high:g} | {len(band)} | {median(speeds):.2f}x | {min(speeds):.2f}x"
-                f" | {sum(speed < _FLOOR for speed in speeds)} | {1e3 * median(added):.2f} |"
+                f"| {1e3 * low:g} to {1e3 * high:g} | {len(band)} | {median(speeds):.2f}x"
+                f" | {min(speeds):.2f}x | {below} | {1e3 * median(added):.2f} |"
             )
     if slow:
         raise SystemExit(f"{slow} of {count} layers are below {_FLOOR}x at full size")

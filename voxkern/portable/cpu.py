@@ -73,7 +73,7 @@ def should_widen(weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
 def should_sum_taps(input: Tensor, geometry: ConvGeometry) -> bool:
     """In float64 torch unfolds a depthwise volume, and then multiplies each copied entry just once.
 
-    That is slow for a window of many taps. A call for each tap beats it only on long runs of adjacent entries.
+    That is slow for many taps. A call for each tap beats it only on long runs of adjacent entries.
     """
     return (
         input.is_cpu

@@ -27,7 +27,7 @@ def backward(
         padded = input.new_zeros(*input.shape[:2], *(axis.padded_size for axis in geometry.axes))
         for under, tap in _by_tap(padded, weight, geometry):
             under.addcmul_(grad_output, tap)
-        d_input = padded[..., *(slice(axis.before, axis.before + axis.size) for axis in geometry.axes)]
+        d_input = padded[:, :, *(slice(axis.before, axis.before + axis.size) for axis in geometry.axes)]
     if wanted[1]:
         products, taps = torch.empty_like(grad_output), _by_tap(_padded(input, geometry), weight, geometry)
         sums = [torch.mul(under, grad_output, out=products).sum(dims) for under, _ in taps]
@@ -44,4 +44,4 @@ def _by_tap(padded: Tensor, weight: Tensor, geometry: ConvGeometry) -> Iterator[
     """For each tap, a view of the entries under it, and its weights shaped to multiply them."""
     slices = ([slice(tap, tap + axis.output_size) for tap in range(axis.taps)] for axis in geometry.axes)
     weights = weight.reshape(-1, *[1] * len(geometry.axes), geometry.taps).unbind(-1)
-    return zip((padded[..., *under] for under in itertools.product(*slices)), weights, strict=True)
+    return zip((padded[:, :, *under] for under in itertools.product(*slices)), weights, strict=True)
