@@ -25,7 +25,7 @@ def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tu
         output = _aten.max_pool1d.default(input[:, :, 0, 0], *_window(geometry, 1), geometry.ceil_mode)
         return output.unsqueeze_(2).unsqueeze_(2), None
     output, indices = _in_torch("max_pool{}d_with_indices", [input], geometry)
-    if with_indices and (input.stride(1) == 1 or not input.is_contiguous()):
+    if with_indices and (input.stride(1) == 1 or not input.is_contiguous()) and _may_hold_minus_inf(output):
         # For a window that is all -inf, torch's channels-last kernels can give an index before it.
         indices.clamp_(min=_first_indices(geometry, input.device))
     return output, indices if with_indices else None
@@ -79,6 +79,11 @@ def _spread(windows: Tensor, dim: int, axis: Axis, channels_last: bool) -> Tenso
 def _backward_operands(grad_output: Tensor, geometry: PoolGeometry, channels_last: bool) -> list[Tensor]:
     """torch works in the output gradient's format, and copies the larger input gradient if that differs."""
     return [in_format(grad_output, channels_last), new_like(grad_output, geometry.input_shape, channels_last)]
+
+
+def _may_hold_minus_inf(output: Tensor) -> bool:
+    """Looking is cheaper than mending the indices, but would wait for a GPU."""
+    return not (output.is_cpu and output.numel() and output.amin() > -math.inf)
 
 
 def _may_use_torch_backward(grad_output: Tensor) -> bool:
