@@ -18,6 +18,7 @@ from voxkern.geometry.window import Axis
 from voxkern.portable import conv as torch_path
 from voxkern.portable import cpu
 from voxkern.portable.conv import _reads_only_padding
+from voxkern.portable.formats import in_format
 from voxkern.workloads.conv import all_passes
 
 ONE_SAMPLE = Case((1, 8, 8, 10, 12), 8)
@@ -103,7 +104,9 @@ def test_the_strided_pointwise_weight_gradient_that_corrupts_onednns_heap(monkey
 
     monkeypatch.setattr(torch_path, "backward", inside(OnlyContiguous, torch_path.backward))
     operands = case.operands(torch.float32, FORMATS[1], "cpu")
-    assert_accurate(case, operands, all_passes(case.in_voxkern, operands))
+    results = all_passes(case.in_voxkern, operands)
+    # The bound comes from torch's own error, so torch must not get channels-last operands either.
+    assert_accurate(case, [in_format(operand, False) for operand in operands], results)
 
 
 def test_every_axis_that_reads_only_padding_is_found():
