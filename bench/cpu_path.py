@@ -132,9 +132,10 @@ def sweep(count: int = 300) -> None:
         if band := [(theirs / ours, ours - theirs) for theirs, ours in times if low <= theirs < high]:
             speeds, added = zip(*band, strict=True)
             below = sum(speed < _FLOOR for speed in speeds)
+            span = f"{1e3 * low:g} " + ("or more" if high == math.inf else f"to {1e3 * high:g}")
             print(
-                f"| {1e3 * low:g} to {1e3 * high:g} | {len(band)} | {median(speeds):.2f}x"
-                f" | {min(speeds):.2f}x | {below} | {1e3 * median(added):.2f} |"
+                f"| {span} | {len(band)} | {median(speeds):.2f}x | {min(speeds):.2f}x | {below}"
+                f" | {1e3 * median(added):.2f} |"
             )
     if slow:
         raise SystemExit(f"{slow} of {count} layers are below {_FLOOR}x at full size")

@@ -93,6 +93,15 @@ def test_a_channels_last_line_takes_the_vector_kernel_only_with_a_vector_of_chan
     assert torch.equal(output, torch.nn.functional.max_pool1d(input, 3, 2, 1))
 
 
+@pytest.mark.parametrize("fill", [0.0, -math.inf])
+def test_max_poolings_indices_are_mended_only_if_a_window_is_all_minus_inf(fill):
+    input = torch.full((1, 4, 4, 4, 4), fill)
+    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+        _, indices = voxkern.max_pool3d(input.to(memory_format=FORMATS[1]), 2, return_indices=True)
+    assert ("aten::clamp_" in {call.name for call in recorded.events()}) == (fill < 0)
+    assert torch.equal(indices, torch.nn.functional.max_pool3d(input, 2, return_indices=True)[1])
+
+
 def test_the_strided_pointwise_weight_gradient_that_corrupts_onednns_heap(monkeypatch):
     """The damage may not show until later, so this looks at what torch is given."""
     case = Case((2, 3, 128, 128), 64, (1, 1), (2, 2), UNPADDED[1:], (1, 1))
