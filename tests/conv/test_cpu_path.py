@@ -84,6 +84,12 @@ def test_channels_last_data_is_copied_no_more_often_than_in_torch(layer):
     assert ours <= theirs
 
 
+def test_uneven_zeros_take_no_copy_if_the_stride_skips_the_difference():
+    case = Case((2, 4, 7, 8, 8), 4, (2, 2, 2), (2, 2, 2), ((1, 0), (0, 1), (0, 1)))
+    assert not torch_path._plan(case.geometry).copied
+    assert "convolution" in torchs_kernels(case, torch.float32)
+
+
 @pytest.mark.parametrize(("channels", "kernel"), [(2, "max_pool1d"), (16, "max_pool2d_with_indices")])
 def test_a_channels_last_line_takes_the_vector_kernel_only_with_a_vector_of_channels(channels, kernel):
     input = torch.randn(2, 40, channels).transpose(1, 2)

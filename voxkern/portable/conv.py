@@ -87,6 +87,9 @@ def _plan(geometry: ConvGeometry) -> _Plan:
     unit_dims = tuple(dim for dim, axis in enumerate(geometry.axes[:-1], start=2) if axis == UNIT_AXIS)
     copied, inner = [], []
     for dim, (axis, mode) in enumerate(zip(geometry.axes, geometry.padding_modes, strict=True), start=2):
+        even = axis.with_padding(axis.before, axis.before)
+        if mode == "zeros" and not geometry.transposed and even.output_size == axis.output_size:
+            axis = even  # the stride skips the difference, so it needs no copy
         if dim not in unit_dims:
             before, after = _implicit_padding(axis, mode, geometry.transposed)
             copied.append((axis.with_padding(axis.before - before, axis.after - after), mode))
