@@ -90,6 +90,13 @@ def test_uneven_zeros_take_no_copy_if_the_stride_skips_the_difference():
     assert "convolution" in torchs_kernels(case, torch.float32)
 
 
+def test_a_transposed_layer_that_is_cut_and_extended_rounds_once():
+    case = Transposed((2, 3, 33, 4), 4, (1, 4), (2, 2), ((0, 1), (1, 0)), (1, 2), output_padding=(0, 1))
+    operands = case.operands(torch.bfloat16, device="cpu")[:3]
+    exact = case.in_reference(*[operand.double() for operand in operands])
+    assert_close(case.in_voxkern(*operands), exact.bfloat16())
+
+
 @pytest.mark.parametrize(("channels", "kernel"), [(2, "max_pool1d"), (16, "max_pool2d_with_indices")])
 def test_a_channels_last_line_takes_the_vector_kernel_only_with_a_vector_of_channels(channels, kernel):
     input = torch.randn(2, 40, channels).transpose(1, 2)

@@ -29,8 +29,9 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGe
     if not geometry.transposed:
         output = _convolve(padded(input, plan.copied), weight, bias, plan)
     elif plan.copied:
-        output = _with_zeros(_convolve(input, weight, None, plan), plan, sign=-1)
-        output = output if bias is None else output.add_(bias.view(-1, *[1] * len(plan.copied)))
+        output = _with_zeros(_convolve(input, weight, bias, plan), plan, sign=-1)
+        if bias is not None:
+            _fill_added_entries(output, bias, plan)
     else:
         output = _convolve(input, weight, bias, plan)
     return _with_unit_axes(output, plan)
@@ -143,3 +144,11 @@ def _with_zeros(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
     """A transposed layer's padding may be negative, on either side."""
     sides = [sign * side for axis, _ in reversed(plan.copied) for side in (axis.before, axis.after)]
     return torch.nn.functional.pad(tensor, sides)
+
+
+def _fill_added_entries(output: Tensor, bias: Tensor, plan: _Plan) -> None:
+    """Negative padding adds entries that no window reaches. Adding the bias to all would round twice."""
+    for dim, (axis, _) in enumerate(plan.copied, start=2):
+        for start, side in (0, axis.before), (axis.after, axis.after):
+            if side < 0:
+                output.narrow(dim, start, -side).copy_(bias.view(-1, *[1] * len(plan.copied)))
