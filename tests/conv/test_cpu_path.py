@@ -233,6 +233,15 @@ def test_a_weight_with_unusual_strides_on_its_unit_axes(case, input_strides, wei
     assert_accurate(case, operands, all_passes(case.in_voxkern, [input, weight, *operands[2:]]))
 
 
+@pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
+def test_dilated_channels_last_bfloat16_is_widened_without_amx(memory_format, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(_torch, "conv_backend_name", lambda *_: "Mkldnn")
+    case = Case((2, 17, 11, 31), 8, (2, 2), (1, 1), ((1, 1), (1, 1)), (3, 1))
+    input, weight, *_ = case.operands(torch.bfloat16, memory_format, "cpu")
+    assert cpu.should_widen(input, weight, case.geometry, ()) == (memory_format == FORMATS[1])
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_long_depthwise_windows_never_reach_torch_in_bfloat16(rank, monkeypatch):
     """With avx512_bf16 it would never return, so this fails first, on any CPU."""

@@ -129,7 +129,7 @@ def _prepared(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:
     """The input and the weight come first."""
     if plan.unit_dims:
         operands = tuple(operand.squeeze(plan.unit_dims) for operand in operands)
-    if cpu.should_widen(operands[1], plan.inner, plan.window):
+    if cpu.should_widen(operands[0], operands[1], plan.inner, plan.window):
         operands = tuple(operand.float() for operand in operands)
     return operands[0], cpu.unambiguous(operands[1]), *operands[2:]
 

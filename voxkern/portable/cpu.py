@@ -55,7 +55,7 @@ def _may_replace_unfolding(
     )
 
 
-def should_widen(weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]) -> bool:
+def should_widen(input: Tensor, weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]) -> bool:
     """Without instructions for it, half precision is slow, and torch's own loops keep their sums in it."""
     if not weight.is_cpu or weight.element_size() > 2:
         return False
@@ -64,6 +64,9 @@ def should_widen(weight: Tensor, geometry: ConvGeometry, window: tuple[Any, ...]
     if _is_depthwise(geometry) and any(axis.span > _LONGEST_HALF_DEPTHWISE for axis in geometry.axes):
         return True
     flags = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
+    is_dilated = any(axis.dilation > 1 for axis in geometry.axes[:-1])
+    if is_dilated and any(one.stride(1) <= one.stride(-1) for one in (input, weight)):
+        flags = flags[:1]  # without AMX, oneDNN's channels-last weight gradient is wrong on some long lines
     if not any(torch.cpu.get_capabilities().get(flag) for flag in flags):
         return True
     # oneDNN's transposed back end has no name to look for.
