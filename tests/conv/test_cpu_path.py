@@ -242,6 +242,19 @@ def test_dilated_channels_last_bfloat16_is_widened_without_amx(memory_format, mo
     assert cpu.should_widen(input, weight, case.geometry, ()) == (memory_format == FORMATS[1])
 
 
+@pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 17, 8, 4, 28), 1, (3, 2, 1), (2, 2, 1), UNPADDED),
+        Transposed((2, 16, 4, 69), 16, (4, 1), (1, 1), UNPADDED[1:], (2, 3), 16),
+    ],
+    ids=["unread-frame", "dilated-depthwise"],
+)
+def test_bfloat16_gradients_that_onednn_gets_wrong_with_amx(case, memory_format):
+    assert "convolution_backward" in torchs_kernels(case, torch.bfloat16, memory_format)
+
+
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_long_depthwise_windows_never_reach_torch_in_bfloat16(rank, monkeypatch):
     """With avx512_bf16 it would never return, so this fails first, on any CPU."""

@@ -63,10 +63,18 @@ def should_widen(input: Tensor, weight: Tensor, geometry: ConvGeometry, window: 
         return True  # oneDNN's bfloat16 is wrong on some axes this short
     if _is_depthwise(geometry) and any(axis.span > _LONGEST_HALF_DEPTHWISE for axis in geometry.axes):
         return True
-    flags = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
+    time = geometry.axes[0]
+    if (
+        len(geometry.axes) == 3
+        and time.taps > 1
+        and (time.padded_size - time.span) % time.stride > time.after
+    ):
+        return True  # where no window reaches the last frame, oneDNN's input gradient can be garbage
+    flags: tuple[str, ...] = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
     is_dilated = any(axis.dilation > 1 for axis in geometry.axes[:-1])
     if is_dilated and any(one.stride(1) <= one.stride(-1) for one in (input, weight)):
-        flags = flags[:1]  # without AMX, oneDNN's channels-last weight gradient is wrong on some long lines
+        # oneDNN's channels-last weight gradient is wrong on some long lines, except in its AMX kernel.
+        flags = () if _is_depthwise(geometry) else flags[:1]
     if not any(torch.cpu.get_capabilities().get(flag) for flag in flags):
         return True
     # oneDNN's transposed back end has no name to look for.
