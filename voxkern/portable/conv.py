@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import UNIT_AXIS, Axis
+from voxkern.geometry.window import UNIT_AXIS, Axis, ceil_div
 from voxkern.portable import cpu, depthwise
-from voxkern.portable.padding import fold_padding
+from voxkern.portable.formats import in_format
+from voxkern.portable.padding import fold_padding, padded
 
 
 class _Plan(NamedTuple):
@@ -26,10 +27,11 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGe
     input, weight = _prepared(plan, input, weight)
     bias = None if bias is None else bias.to(input.dtype).contiguous()
     if not geometry.transposed:
-        output = _convolve(_pad(input, plan), weight, bias, plan)
+        output = _convolve(padded(input, plan.copied), weight, bias, plan)
     elif plan.copied:
-        output = _pad(_convolve(input, weight, None, plan), plan, sign=-1)
-        output = output if bias is None else output + bias.view(-1, *[1] * len(plan.copied))
+        output = _with_zeros(_convolve(input, weight, bias, plan), plan, sign=-1)
+        if bias is not None:
+            _fill_added_entries(output, bias, plan)
     else:
         output = _convolve(input, weight, bias, plan)
     return _with_unit_axes(output, plan)
@@ -41,12 +43,12 @@ def backward(
     """The gradients of the input, the weight and the bias, each if it is wanted."""
     plan = _plan(geometry)
     input, weight, grad_output = _prepared(plan, input, weight, grad_output)
-    if geometry.transposed:
-        d_input, d_weight, d_bias = _gradients(_pad(grad_output, plan), input, weight, wanted, plan)
-        if wanted[2] and plan.copied:
-            d_bias = grad_output.sum([0, *range(2, grad_output.dim())])
+    if geometry.transposed and plan.copied:
+        uncut = _with_zeros(in_format(grad_output, grad_output.stride(1) == 1), plan)
+        d_input, d_weight, _ = _gradients(uncut, input, weight, [*wanted[:2], False], plan)
+        d_bias = grad_output.sum([0, *range(2, grad_output.dim())]) if wanted[2] else None
     else:
-        d_input, d_weight, d_bias = _gradients(grad_output, _pad(input, plan), weight, wanted, plan)
+        d_input, d_weight, d_bias = _gradients(grad_output, padded(input, plan.copied), weight, wanted, plan)
         for dim, (axis, mode) in enumerate(plan.copied if wanted[0] else (), start=2):
             d_input = fold_padding(d_input, dim, axis, mode)
     # Some of torch's back ends return gradients that were not asked for.
@@ -63,22 +65,22 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -
     if cpu.should_force_onednn(input, weight, plan.inner, plan.window):
         stride, padding, dilation, *_, groups = plan.window
         return torch.mkldnn_convolution(input, weight, bias, padding, stride, dilation, groups)
-    return torch.convolution(input, weight, bias, *plan.window)
+    # At rank 1 torch returns views, which would be copied. Detached, they are not views.
+    return torch.convolution(input, weight, bias, *plan.window).detach()
 
 
 def _gradients(grad_output: Tensor, input: Tensor, weight: Tensor, wanted: list[bool], plan: _Plan) -> Any:
     geometry = plan.inner
     if cpu.should_sum_taps(input, geometry):
         return depthwise.backward(grad_output, input, weight, geometry, wanted)
-    # oneDNN's gradients pad a lone channel to a whole vector.
-    if geometry.in_channels > 1 and cpu.should_force_onednn(input, weight, geometry, plan.window):
+    if cpu.should_force_onednn_gradients(input, weight, geometry, plan.window):
         grad_output, input, weight = grad_output.to_mkldnn(), input.to_mkldnn(), weight.contiguous()
+    elif wanted[1] and input.is_cpu and cpu.overruns_in_channels_last(geometry):
+        input, weight = in_format(input, False), in_format(weight, False)
     found = torch.ops.aten.convolution_backward.default(
         grad_output, input, weight, [geometry.filters], *plan.window, wanted
     )
-    return [
-        gradient.to_dense() if gradient is not None and gradient.is_mkldnn else gradient for gradient in found
-    ]
+    return [None if gradient is None else gradient.to_dense().detach() for gradient in found]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,6 +88,9 @@ def _plan(geometry: ConvGeometry) -> _Plan:
     unit_dims = tuple(dim for dim, axis in enumerate(geometry.axes[:-1], start=2) if axis == UNIT_AXIS)
     copied, inner = [], []
     for dim, (axis, mode) in enumerate(zip(geometry.axes, geometry.padding_modes, strict=True), start=2):
+        even = axis.with_padding(axis.before, axis.before)
+        if mode == "zeros" and not geometry.transposed and even.output_size == axis.output_size:
+            axis = even  # the stride skips the difference, so it needs no copy
         if dim not in unit_dims:
             before, after = _implicit_padding(axis, mode, geometry.transposed)
             copied.append((axis.with_padding(axis.before - before, axis.after - after), mode))
@@ -112,16 +117,19 @@ def _implicit_padding(axis: Axis, mode: str, transposed: bool) -> tuple[int, int
 
 
 def _reads_only_padding(axis: Axis) -> bool:
-    starts = range(-axis.before, axis.output_size * axis.stride - axis.before, axis.stride)
-    taps = range(0, axis.span, axis.dilation)
-    return not any(0 <= start + tap < axis.size for start in starts for tap in taps)
+    """Judged by the first window to pass the leading padding. If its taps straddle the input, a later one
+    may still read it: the mistake costs only a copy.
+    """
+    window = max(ceil_div(axis.before - axis.span + 1, axis.stride), 0)
+    start = window * axis.stride - axis.before
+    return window >= axis.output_size or max(start, start % axis.dilation) >= axis.size
 
 
 def _prepared(plan: _Plan, *operands: Tensor) -> tuple[Tensor, ...]:
     """The input and the weight come first."""
     if plan.unit_dims:
         operands = tuple(operand.squeeze(plan.unit_dims) for operand in operands)
-    if cpu.should_widen(operands[1], plan.inner, plan.window):
+    if cpu.should_widen(operands[0], operands[1], plan.inner, plan.window):
         operands = tuple(operand.float() for operand in operands)
     return operands[0], cpu.unambiguous(operands[1]), *operands[2:]
 
@@ -132,13 +140,15 @@ def _with_unit_axes(result: Tensor, plan: _Plan) -> Tensor:
     return result
 
 
-def _pad(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
-    for mode in dict.fromkeys(mode for _, mode in plan.copied):
-        sides = [
-            sign * side * (own == mode)
-            for axis, own in reversed(plan.copied)
-            for side in (axis.before, axis.after)
-        ]
-        if any(sides):
-            tensor = torch.nn.functional.pad(tensor, sides, "constant" if mode == "zeros" else mode)
-    return tensor
+def _with_zeros(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
+    """A transposed layer's padding may be negative, on either side."""
+    sides = [sign * side for axis, _ in reversed(plan.copied) for side in (axis.before, axis.after)]
+    return torch.nn.functional.pad(tensor, sides)
+
+
+def _fill_added_entries(output: Tensor, bias: Tensor, plan: _Plan) -> None:
+    """Negative padding adds entries that no window reaches. Adding the bias to all would round twice."""
+    for dim, (axis, _) in enumerate(plan.copied, start=2):
+        for start, side in (0, axis.before), (axis.after, axis.after):
+            if side < 0:
+                output.narrow(dim, start, -side).copy_(bias.view(-1, *[1] * len(plan.copied)))
