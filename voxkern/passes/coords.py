@@ -9,6 +9,7 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
+from voxkern.kernels.conv.cell_configs import with_long_epilogue
 from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig
 from voxkern.kernels.coords.config import REVISION
 from voxkern.passes.conv import PLAIN_KEYS, ConvPass
@@ -107,6 +108,11 @@ class CoordForward(_CoordPass):
     def torch_may_win(self) -> bool:
         """The torch path would widen half-precision tensors, and let TF32 round the radius."""
         return self.plain.dtype.itemsize >= 4 and not self.coords.radius
+
+    def candidates(self, gpu: Gpu) -> Sequence[Config]:
+        default, *others = self.plain.candidates(gpu)
+        assert isinstance(default, ConvConfig)
+        return list(dict.fromkeys([with_long_epilogue(default), *others]))
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self.plain.new_results(device)

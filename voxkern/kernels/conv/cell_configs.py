@@ -5,6 +5,7 @@ SM with one program of 8 warps, so they need Hopper's shared memory and enough w
 """
 
 import math
+from dataclasses import replace
 
 import torch
 

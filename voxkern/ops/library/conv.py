@@ -18,6 +18,7 @@ from voxkern.ops.tensors import is_channels_last, shape_of
 from voxkern.passes.call import Call
 from voxkern.passes.conv import GRADIENTS, ConvPass, takes_tf32
 from voxkern.portable.formats import new_like
+from voxkern.runtime import dispatch
 
 _OPERANDS = ("input", "weight", "bias")
 
@@ -234,6 +235,14 @@ class _Continued(NamedTuple):
     @staticmethod
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
         settings, weight = saved.settings, saved.weight
+        if dispatch.is_surely_torch(settings.backend, weight):  # torch would pad each of the two with a copy
+            whole, frames = torch.cat([saved.history, saved.input], 2), saved.history.shape[2]
+            found = gradients(
+                needs | {"input"} if "history" in needs else needs, grad_output, whole, weight, settings
+            )
+            if "input" in found:
+                found["history"], found["input"] = found["input"].split([frames, saved.input.shape[2]], 2)
+            return found
         time = settings.geometry(saved.history.shape, weight.shape).axes[0]
         start = time.before + time.size  # of the input
         found = gradients(needs, grad_output, saved.input, weight, settings.with_time_padding(start, 0))
