@@ -67,14 +67,15 @@ def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch
 
 def compile_if_new(passes: Sequence[Pass], operands: Operands, target: Target, allows_torch: bool) -> None:
     """Compile a call's kernels side by side, before a trial or a launch needs them one at a time."""
+    if device.is_capturing(target.device):  # a graph would keep the torch ops between the launches
+        return
     compiled, runs = tables.verdicts_for(target.gpu).compiled, []
     shared: dict[str, Any] = {}
     for one in passes:
-        # The run is for nothing but its launches, and a graph would capture the torch ops between them.
-        if (key := one.key) not in compiled and not device.is_capturing(target.device):
-            compiled.add(key)
-            if config := _choice(one, target.gpu, allows_torch)[0]:
-                runs.append(functools.partial(one.run, config, operands, shared))
+        config = _choice(one, target.gpu, allows_torch)[0]
+        if config is not None and (one.key, config) not in compiled:
+            compiled.add((one.key, config))
+            runs.append(functools.partial(one.run, config, operands, shared))
     if runs:
         with contextlib.suppress(Exception):  # the launch that follows meets it again, and reports it
             compile_together(runs)

@@ -75,7 +75,7 @@ class Verdicts:
     torch_won: dict[Key, bool] = dataclasses.field(default_factory=dict)  # each trial's outcome
     unusable: set[Hashable] = dataclasses.field(default_factory=set)  # by `Pass.failure_key`
     reported: set[str] = dataclasses.field(default_factory=set)  # the causes that were warned of
-    compiled: set[Key] = dataclasses.field(default_factory=set)  # the passes that were compiled ahead
+    compiled: set[Hashable] = dataclasses.field(default_factory=set)  # each (key, config) compiled ahead
 
 
 @functools.cache
