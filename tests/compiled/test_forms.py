@@ -112,6 +112,7 @@ TRITON_VERSIONS = [("diagonal", "sm_90"), ("max-pool", "sm_90")]
 SWEEP = [
     ("diagonal", "sm_80"),
     ("wide", "sm_90"),
+    ("workload/nnunet-down", "sm_90"),
     ("form/matrix: split", "sm_80"),
     ("stem", "sm_90"),
     ("up", "sm_90"),

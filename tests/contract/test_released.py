@@ -1,16 +1,18 @@
 """What release 0.1.0 wrote opens whole. Its files, in `vectors/release-0.1.0`, must never be regenerated."""
 
+import json
 import pickle
 
 import pytest
 import torch
+import triton
 from torch.testing import assert_close
 
 from tests.contract.catalogue import layer_and_input, results_of
 from tests.contract.test_every_op import calls_of
 from tests.harness import ROOT, called_ops, torch_path
 from voxkern.testing._rehearsal import GPU
-from voxkern.tuning import store
+from voxkern.tuning import records, store, tables
 from voxkern.workloads import catalogue
 
 FOLDER = ROOT / "tests/vectors/release-0.1.0"
@@ -95,3 +97,18 @@ def test_a_cloudpickled_model_runs_on_our_ops():
     model, input, expected = pickle.loads((FOLDER / "cloudpickled.pkl").read_bytes())
     assert_close(model(input), expected)
     assert sum(name.startswith("voxkern::") for name in called_ops(lambda: model(input))) == 4
+
+
+def test_a_verdict_for_torch_against_earlier_kernels_is_kept_and_said_to_be_stale(tmp_path):
+    stored = json.loads((FOLDER / "tuning.json").read_text())
+    entry = next(one for one in stored["entries"] if one["pass"] == "conv3d.forward")
+    path = tmp_path / "tuning.json"
+    path.write_text(
+        json.dumps(
+            stored | {"entries": [entry | {"triton_us": 2, "torch_us": 1, "triton": triton.__version__}]}
+        )
+    )
+    with pytest.warns(UserWarning, match="1 stale verdicts for torch"):
+        table = tables.Table(path, shipped=False)
+    record = table.nearest(records.key_of(entry))
+    assert (record.torch_is_faster, record.to_json()["revision"], record.config.lines) == (True, 1, 1)

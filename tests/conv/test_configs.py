@@ -111,5 +111,8 @@ def test_configs_of_real_layers(name, arch, shipped_folder):
 
 
 @pytest.mark.parametrize("name", workloads("narrow"))
-def test_narrow_layers_take_the_diagonal_form(name):
-    assert all(config.diagonal for config in configs_for(name, "sm_90"))
+def test_narrow_layers_share_their_loads(name):
+    assert all(config.diagonal for config in configs_for(name, "sm_80"))
+    *products, gradient = configs_for(name, "sm_90")
+    assert all(config.lines > 1 for config in products)
+    assert gradient.diagonal

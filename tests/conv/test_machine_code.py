@@ -31,7 +31,7 @@ def matrix_kernels(compiled):
     "arch", [pytest.param(arch, marks=[pytest.mark.sweep] * (arch != "sm_90")) for arch in ARCHS]
 )
 def test_every_pass_compiles_onto_tensor_cores(arch):
-    compiled = compile_passes(*NARROW["r3d-64"], arch)
+    compiled = compile_passes(*NARROW["nnunet-32"], arch)
     assert {kernel.name for kernel in compiled} == ALL_KERNELS
     for kernel in matrix_kernels(compiled):
         assert TENSOR_CORE_MARK[arch] in kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
@@ -46,7 +46,7 @@ def test_a_narrow_layer_on_sm_90(memory_format):
     for kernel in matrix_kernels(compiled):
         loop = main_loop(kernel)
         assert any(line.startswith("HGMMA") for line in loop)
-        assert global_loads(loop) == {(16, True)}
+        assert global_loads(loop) == {(16, True), (8, True)}  # a 32x32 tile is 8 bytes for each thread
         report = ptxas_report(kernel)
         assert (report.spilled_bytes, report.serialises_wgmma) == (0, False)
 

@@ -1,6 +1,7 @@
 """A prologue and a chain of epilogues that only this file knows, in every form of the convolution."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -84,6 +85,14 @@ FORMS = {
     "diagonal": Form(DENSE, WALK, {"diagonal"}),
     "split": Form(DENSE, SPLIT, {"finish"}),
     "history": Form(Case((2, 5, 4, 2, 3), 6, (2, 1, 1), padding=NONE), WALK, {"diagonal"}, history=1),
+    "lines": Form(
+        Case((2, 4, 2, 3, 2), 32, (1, 3, 1), padding=SOME[:1] * 3),
+        replace(GEMM, lines=2, slices=2),
+        {"implicit_gemm"},
+    ),
+    "diagonal lines": Form(
+        Case((2, 4, 3, 4, 2), 6, (2, 2, 1), padding=NONE), replace(WALK, lines=2), {"diagonal"}, history=1
+    ),
     "reflected": Form(MIRRORED, GEMM, {"implicit_gemm"}),
     "depthwise": Form(FINE, BY_ENTRY, {"depthwise"}),
     "depthwise diagonal": Form(FINE, WALK_BY_ENTRY, {"depthwise"}),
@@ -96,6 +105,9 @@ FORMS = {
     "phases": Form(up((4, 1, 3), (2, 1, 2), SOME), WALK, {"diagonal"}, True),
     "split phases": Form(up((3, 1, 4), (1, 1, 2), SOME), SPLIT, {"finish"}, True),
     "phases with gaps": Form(up((1, 1, 3), (3, 2, 2)), GEMM, {"implicit_gemm", "finish"}, True),
+    "cell of phases": Form(
+        up((3, 1, 3), (2, 2, 2), SOME), replace(GEMM, phases=True), {"implicit_gemm"}, True
+    ),
     "borders": Form(MIRRORED, GEMM, {"finish"}, True),
 }
 FORWARD = [name for name, form in FORMS.items() if not form.is_gradient]

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from voxkern.geometry.arguments import PADDING_MODES
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv import candidates, cell_configs, config, depthwise_configs, forms, heuristic
 from voxkern.portable import conv as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.launch import Launch
 from voxkern.tuning.exactness import fill_exact, for_exact_answer, rounding_allowance, widened
 from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Operands, Pass, Work
@@ -235,16 +233,6 @@ class ConvPass(Pass):
         if self._is_depthwise or (size > 2 and not self.tf32):
             return work
         return work._replace(unit="tf32" if self.tf32 else "half")
-
-    def useful_share(self, launch: Launch) -> float:
-        geometry, constants = self._product(), launch.constants
-        block = constants["BLOCK"]
-        taps_block = block.m if self.name == "weight_gradient" else block.k
-        window = constants.get("WINDOW")
-        taps, length = (window.taps, window.length) if window else (1, geometry.in_channels)
-        tiles = ceil_div(length, taps_block) * ceil_div(geometry.out_channels, block.n)
-        useful = taps * geometry.in_channels * geometry.out_channels
-        return float(useful / (tiles * taps_block * block.n))
 
     @property
     def _launcher(self) -> str:

@@ -17,7 +17,6 @@ from voxkern.portable import coords as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.launch import Launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import FLAG
@@ -94,9 +93,6 @@ class _CoordPass(Pass):
 
     def useful_work(self) -> Work:
         return self.plain.useful_work()
-
-    def useful_share(self, launch: Launch) -> float:
-        return self.plain.useful_share(launch) if "WINDOW" in launch.constants else 1.0
 
 
 class CoordForward(_CoordPass):

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
-from voxkern.geometry.window import ceil_div
 from voxkern.kernels.simnets import heuristic
 from voxkern.kernels.simnets.config import REVISION, ParameterGradientConfig, PatchConfig
 from voxkern.portable.formats import accumulator_dtype, new_tensor
@@ -18,7 +17,6 @@ from voxkern.portable.simnets import passes as torch_path
 from voxkern.portable.simnets.statistics import Statistics, new_statistics
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.launch import Launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import distinct, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, SIZES
@@ -205,11 +203,3 @@ class PatchPass(Pass):
         terms = math.prod(self.geometry.output_shape) * self.geometry.taps if self.is_tunable else 0
         unit = self.precision if self.precision in ("tf32", "tf32x3") else "fma"
         return Work(super().useful_work().bytes, 2 * terms, unit)
-
-    def useful_share(self, launch: Launch) -> float:
-        layer, taps = launch.constants["LAYER"], heuristic.tile_taps(self.name, self.geometry)
-        blocks = layer.block_instances, layer.block_taps
-        return math.prod(
-            length / (ceil_div(length, block) * block)
-            for length, block in zip((self.geometry.instances, taps), blocks, strict=True)
-        )

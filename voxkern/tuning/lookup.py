@@ -132,7 +132,7 @@ def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
     """The user's measurement in these buckets, if this Triton made it."""
     record = tables.user_table(gpu).nearest(key)
     matches = record and record.key.volume == key.volume and (any_batch or record.key.batch == key.batch)
-    return record if record and matches and record.is_from_this_triton else None
+    return record if record and matches and record.is_from_this_triton and not record.revision else None
 
 
 def tune(one: Pass, target: Target, bound_us: Bound | None = None) -> Record:

@@ -95,6 +95,7 @@ class Record:
     torch_us: float | None  # None if torch could not run it, or has no such op
     triton_version: str
     torch_version: str
+    revision: int | None = None  # of the kernels that were measured, if it is not this release's
 
     @property
     def torch_is_faster(self) -> bool:
@@ -113,7 +114,7 @@ class Record:
             "config": dataclasses.asdict(self.config),
             "triton_us": round(self.triton_us, 2),
             "torch_us": self.torch_us and round(self.torch_us, 2),
-            "revision": PASSES[self.key.pass_name].revision,
+            "revision": self.revision or PASSES[self.key.pass_name].revision,
             "triton": self.triton_version,
             "torch": self.torch_version,
         }
@@ -124,7 +125,7 @@ class Record:
         try:
             key, revision = key_of(entry), member(entry, "revision", float)
             kind = PASSES.get(key.pass_name)
-            if kind is None or revision != kind.revision:
+            if kind is None or revision not in range(1, kind.revision + 1):
                 raise ValueError(
                     f"it is for revision {revision!r:.20} of {key.pass_name!r:.60}, which this release lacks"
                 )
@@ -136,6 +137,7 @@ class Record:
                 None if entry["torch_us"] is None else _microseconds(entry, "torch_us"),
                 str(entry["triton"]),
                 str(entry["torch"]),
+                None if revision == kind.revision else int(revision),
             )
         except KeyError as error:
             raise ValueError(f"it has no {error}") from error

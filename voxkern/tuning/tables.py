@@ -38,6 +38,11 @@ class Table:
             self.warn(
                 f"has stale entries, from Triton {old[0].triton_version}; they are used until you tune again"
             )
+        elif not shipped and (lost := [one for one in records if one.revision and one.torch_is_faster]):
+            self.warn(
+                f"has {len(lost)} stale verdicts for torch, against earlier kernels ({lost[0].key.pass_name}); "
+                "they are used until you tune again"
+            )
 
     def nearest(self, key: Key) -> Record | None:
         records = self._layers.get((key.pass_name, key.layer), {})

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from voxkern.runtime.config import Config
 
-REVISION = 1  # raise it when a change to these kernels makes stored timings misleading
+REVISION = 2  # raise it when a change to these kernels makes stored timings misleading
 
 
 @dataclass(frozen=True)
