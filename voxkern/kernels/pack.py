@@ -3,9 +3,10 @@
     packed[n, t, h, w, g, c] = source[n, g * C + c, t, h, w] if c < C else 0
 
 Matrix loops need this to load 16 bytes at a time, asynchronously. Depthwise loops take their vectors
-across the groups instead, so there g and c change places, and it is the groups that are padded.
+across the groups instead, so there g and c change places, and the groups are padded, to pairs.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -85,20 +86,27 @@ def pack_kernel(
     tl.store(packed + (row[:, None] * PITCH + column[None, :]), tile, is_row & (column < PITCH)[None, :])
 
 
-def pack(source: torch.Tensor, groups: int, tf32: bool, *, across_groups: bool = False) -> Packed:
+def pack(
+    source: torch.Tensor,
+    groups: int,
+    tf32: bool,
+    *,
+    across_groups: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Packed:
     """Repack a (sample, channel, frame, h, w) tensor, or view it if it is already laid out that way."""
     batch, _, *size = source.shape
     channels = source.shape[1] // groups
     if across_groups:
         groups, channels = channels, groups
     interleaved = across_groups and groups > 1
-    padded = padded_channels(channels, source.dtype)
-    if padded == channels and not (tf32 or interleaved):
+    padded = channels + channels % 2 if across_groups else padded_channels(channels, source.dtype)
+    if padded == channels and not (tf32 or interleaved) and dtype in (None, source.dtype):
         view = source.permute(0, 2, 3, 4, 1).unflatten(4, (groups, channels))
         if pitch := _pitch_in_place(view):
             return Packed(view, pitch, "ieee", channels, across_groups)
 
-    packed = source.new_empty(batch, *size, groups, padded)
+    packed = source.new_empty(batch, *size, groups, padded, dtype=dtype)
     pitch = groups * padded
     block = blocks_for(index_dtype(source, packed), _TILE_ELEMENTS, pitch, _MOST_TILE_CHANNELS)
     launch(
@@ -128,6 +136,6 @@ def _pitch_in_place(view: torch.Tensor) -> int | None:
         if step != expected:
             return None
         expected *= size
-    vector = min(VECTOR_BYTES // view.element_size(), channels)
+    vector = math.gcd(VECTOR_BYTES // view.element_size(), channels)
     aligned = pitch % vector == 0 and view.data_ptr() % VECTOR_BYTES == 0
     return pitch if aligned and pitch >= groups * channels else None

@@ -131,8 +131,7 @@ class ConvPass(Pass):
         if self._is_depthwise and self.name == "weight_gradient":
             return depthwise_configs.weight_gradient_config(self.geometry, self.dtype, gpu)
         if self._is_depthwise:
-            in_phases = self._launcher == "input_gradient" and self.geometry.axes[2].stride > 1
-            return depthwise_configs.forward_config(self._product(), self.dtype, gpu, in_phases)
+            return depthwise_configs.forward_config(self._product(), self.dtype, gpu)
         choose = {
             "forward": heuristic.forward_config,
             "input_gradient": heuristic.input_gradient_config,

@@ -30,7 +30,7 @@ class WeightGradientConfig(ConvConfig):
 
 @dataclass(frozen=True)
 class DepthwiseConfig(Config):
-    """The forward pass and the input gradient: M is positions, N groups."""
+    """The forward pass and the input gradient: M is runs of outputs along w, N groups."""
 
     least_block = 1
 
@@ -40,11 +40,12 @@ class DepthwiseConfig(Config):
     diagonal: bool
     frames: int
     unroll: bool  # a step of the main loop takes a whole line of taps
+    block_w: int = 1  # the outputs in a run
 
 
 @dataclass(frozen=True)
 class DepthwiseGradientConfig(Config):
-    """The weight gradient: M is positions, N groups."""
+    """The weight gradient: M is runs of outputs along w, N groups."""
 
     least_block = 1
 
@@ -53,8 +54,9 @@ class DepthwiseGradientConfig(Config):
     num_warps: int
     diagonal: bool
     frames: int
-    taps: int  # that a program takes, of those that feed one accumulator
+    taps: int  # the most that a program takes, of those that feed one accumulator
     splits: int
+    block_w: int = 1  # the outputs in a run
 
 
 @dataclass(frozen=True)

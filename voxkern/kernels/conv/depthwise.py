@@ -1,6 +1,13 @@
-"""The forward pass of a depthwise layer, whose kernel also computes the input gradient."""
+"""The forward pass of a depthwise layer, whose kernel also computes the input gradient.
 
-import math
+    y[n, g, f, o] = sum over c and k of x[n, g, c, o * stride + k * dilation - before] * w[g, f, c, k]
+
+    n  sample      f  filter, within its group           o  output position (t, h, w)
+    g  group       c  input channel, within its group    k  tap (t, h, w)
+
+There is no GEMM, so the aim is that nearly every instruction is a multiply-add.
+"""
+
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +17,15 @@ import triton.language as tl
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import DepthwiseConfig
+from voxkern.kernels.conv.depthwise_runs import (
+    advanced,
+    columns_of,
+    counts_of,
+    first_taps,
+    interleave,
+    load_entries,
+    run_of,
+)
 from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
@@ -19,18 +35,20 @@ from voxkern.kernels.conv.fusion import (
     chain_of,
     tensors_in,
 )
-from voxkern.kernels.conv.window import (
-    Source,
-    locate_frame,
-    locate_in_frame,
-    locate_windows,
-    source_of,
-    split_taps,
-    window_over,
+from voxkern.kernels.conv.window import Source, locate_frame, locate_windows, source_of, window_over
+from voxkern.kernels.indexing import (
+    Position,
+    Rows,
+    Spatial,
+    clamped,
+    decode,
+    encode,
+    index_dtype,
+    position_of,
 )
-from voxkern.kernels.indexing import Position, Rows, Spatial, decode, encode, index_dtype, position_of
 from voxkern.kernels.pack import Packed, pack
 from voxkern.kernels.strided import (
+    Access,
     Strided,
     access_of,
     aligned,
@@ -40,6 +58,7 @@ from voxkern.kernels.strided import (
     strided,
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.launch import launch
 
 
@@ -63,74 +82,113 @@ def depthwise_kernel(
     epilogues: Chain,
     work: tl.tuple,
     WINDOW: tl.constexpr,
+    RUN: tl.constexpr,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A walk along time that multiplies entry by entry, for one filter of each group.
+    """A walk along time that makes `share` output frames, for one filter of each group.
 
-    M = (n, h, w)      N = group
+        M = (n, h, run along w)      N = g      steps = (c, piece)
+
+    A step loads each weight once for a whole run. In the diagonal form it also loads each entry once for all
+    the time taps, and `totals` holds a run of sums for each:
+
+        totals[:LENGTH]      output frame `frame - LAG`, which this input frame finishes
+        totals[-LENGTH:]     output frame `frame`, which it starts
     """
     LAG: tl.constexpr = WINDOW.accumulators - 1
+    LENGTH: tl.constexpr = RUN.length
     batch, frames, height, width = decode(y.size, BLOCK.index)
-    share, steps = decode(work, BLOCK.index)
-    rows = Rows(batch * height * width, 1, height, width)
+    steps, share = decode(work, BLOCK.index)
+    runs = tl.cdiv(width, LENGTH)
+    rows = Rows(batch * height * runs, 1, height, runs)
+    # Programs that read the same input are neighbours, so that it is still in L2.
     groups, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.unpadded, BLOCK.n)
     f, rest, row_tiles = rest % LAYOUT.filters, rest // LAYOUT.filters, tl.cdiv(rows.total, BLOCK.m)
-    row, first_frame = rest % row_tiles * BLOCK.m + tl.arange(0, BLOCK.m), rest // row_tiles * share
-    at, group = position_of(row, rows), groups[None, :]
-    windows, is_group = locate_windows(x, at, WINDOW), group < WINDOW.channels
-    place, is_row = locate_tile(y, row, groups * LAYOUT.filters + f, rows)
-    named = tl.minimum(group, WINDOW.unpadded - 1)
-    frame_step = aligned(decode(y.strides, BLOCK.index)[2], y.access)
-    size, before = windows.size, Spatial(*decode(x.before, BLOCK.index))
+    first_row, first_frame = rest % row_tiles * BLOCK.m, rest // row_tiles * share
 
-    zeros = new_accumulator(x.data, BLOCK.m, BLOCK.n)
-    totals = [zeros] * (LAG + 1)
+    run = position_of(first_row + tl.arange(0, BLOCK.m), rows)
+    windows = locate_windows(x, Position(run.sample, run.t, run.h, run.w * LENGTH), WINDOW)
+    column, is_row = columns_of(groups, WINDOW), tl.full((1, 1), True, tl.int1)
+    its_filters = filters + (LAYOUT.first + f * LAYOUT.filter_step + column)
+    before = Spatial(*decode(x.before, BLOCK.index))
+
+    row = first_row * LENGTH + tl.arange(0, BLOCK.m * LENGTH)
+    positions = Rows(rows.total * LENGTH, 1, height, runs * LENGTH)
+    at, offset, exists = _locate_outputs(y, row, groups * LAYOUT.filters + f, positions)
+    exists &= (groups < WINDOW.unpadded)[None, :]
+    out_channel = clamped(groups, WINDOW.unpadded)[None, :] * LAYOUT.filters + f
+    frame_step = aligned(decode(y.strides, BLOCK.index)[2], y.access)
+
+    fresh = [new_accumulator(x.data, BLOCK.m, BLOCK.n)] * LENGTH
+    totals = fresh * (LAG + 1)
     for walked in range(tl.minimum(share, frames - first_frame) + LAG):
-        t = (first_frame + walked) * WINDOW.t.stride - before.t
-        for step in range(steps):
-            channel = tl.cast(step, BLOCK.index) // WINDOW.taps
-            taps = split_taps(tl.cast(step, BLOCK.index) % WINDOW.taps, WINDOW)
-            frame_offset, is_data = locate_frame(t, taps.t, size, WINDOW)
-            offset, mask = locate_in_frame(windows, taps.h, taps.w, WINDOW)
-            offset += frame_offset + channel * WINDOW.channels + group
-            mask &= is_group & is_data
-            if x.history is None:
-                entries = tl.load(x.data + offset, mask, 0.0)
-            else:
-                (earlier,) = decode(x.history_frames, BLOCK.index)
-                is_history, plane = t + taps.t * WINDOW.t.dilation < earlier, size.h * size.w * WINDOW.pitch
-                old = tl.load(
-                    x.history + (offset - at.sample * (size.t - earlier) * plane), mask & is_history, 0.0
-                )
-                new = tl.load(x.data + (offset - (at.sample + 1) * earlier * plane), mask & ~is_history, 0.0)
-                entries = tl.where(is_history, old, new)
-            entries = entries.to(zeros.dtype)
-            if x.prologue.function is not None:
-                entries = x.prologue.function(
-                    entries, at.sample, named * WINDOW.groups + channel, *x.prologue.arguments
-                )
-                entries = tl.where(mask, entries, 0.0).to(x.data.dtype.element_ty).to(zeros.dtype)
-            under_tap = filters + (
-                LAYOUT.first + f * LAYOUT.filter_step + channel * LAYOUT.channel_step + group
+        frame = first_frame + walked
+        t, end = frame * WINDOW.t.stride - before.t, steps
+        if LAG > 0:
+            end = tl.where(locate_frame(t, 0, windows.size, WINDOW)[1], steps, 0)  # zero padding adds nothing
+        for step in range(end):
+            piece, channel = tl.cast(step, BLOCK.index), 0
+            if WINDOW.groups > 1:
+                piece, channel = piece % RUN.pieces, piece // RUN.pieces
+            taps = first_taps(piece, WINDOW, RUN)
+            entries = load_entries(x, windows, t, taps, channel, column, is_row, WINDOW, RUN)
+            first = taps.t * LAYOUT.t_step + taps.h * LAYOUT.h_step + taps.w * LAYOUT.w_step
+            totals = _add_piece(
+                totals, entries, its_filters + (first + channel * LAYOUT.channel_step), LAG, RUN, LAYOUT
             )
-            under_tap += taps.t * LAYOUT.t_step + taps.h * LAYOUT.h_step + taps.w * LAYOUT.w_step
-            updated: tl.tuple = []
-            for age in tl.static_range(LAG + 1):
-                weights = tl.load(under_tap + (LAG - age) * LAYOUT.t_step, is_group, 0.0)
-                updated += [totals[age] + entries * weights.to(zeros.dtype)]
-            totals = updated
-        frame, is_due = first_frame + walked - LAG, is_row & (group < WINDOW.unpadded) & (walked >= LAG)
-        done = Position(at.sample, tl.maximum(frame, 0), at.h, at.w)
-        oldest = apply_epilogues(epilogues, totals[0], done, named * LAYOUT.filters + f, is_due)
-        store_tile(y.data, place + frame * frame_step, oldest, is_due, y.access)
-        totals = totals[1:] + [zeros]
+
+        # As one tile of positions, the runs can be stored in vectors in any layout.
+        done, is_due = Position(at.sample, tl.maximum(frame - LAG, 0), at.h, at.w), exists & (walked >= LAG)
+        oldest = apply_epilogues(epilogues, interleave(totals[:LENGTH]), done, out_channel, is_due)
+        store_tile(y.data, offset + done.t * frame_step, oldest, is_due, y.access)
+        totals = totals[LENGTH:] + fresh
+
+
+@triton.jit
+def _add_piece(
+    totals: tl.tuple,
+    entries: tl.tuple,
+    filters: tl.tensor,
+    LAG: tl.constexpr,
+    RUN: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tuple:
+    """`filters` points at the piece's first weight. The oldest sums take the last time tap."""
+    LENGTH: tl.constexpr = RUN.length
+    TAPS: tl.constexpr = RUN.taps
+    updated: tl.tuple = []
+    for age in tl.static_range(LAG + 1):
+        weights: tl.tuple = []
+        for tap in tl.static_range(TAPS):
+            weights += [tl.load(advanced(filters, (LAG - age) * LAYOUT.t_step + tap * LAYOUT.w_step))]
+        for output in tl.static_range(LENGTH):
+            total = totals[age * LENGTH + output]
+            for tap in tl.static_range(TAPS):
+                total = tl.fma(entries[RUN.under[output * TAPS + tap]], weights[tap], total)
+            updated += [total]
+    return updated
+
+
+@triton.jit
+def _locate_outputs(y: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) -> tl.tuple:
+    """Positions, offsets in frame 0, and which rows exist. `rows` counts lines that are whole runs wide."""
+    _batch, _frames, _height, width = decode(y.size, row.dtype)
+    if y.access.by_line:
+        width = aligned(width, y.access)
+    offset, is_row = locate_tile(y, row, channel, rows)
+    at = position_of(row, rows)
+    at = Position(at.sample, at.t, at.h, tl.minimum(at.w, width - 1))
+    return at, offset, is_row & (row % rows.w < width)[:, None]
 
 
 def pack_filters(weight: torch.Tensor, groups: int) -> torch.Tensor:
-    """As (filter, channel, t, h, w, group)."""
-    return pack(weight.transpose(0, 1), groups, False, across_groups=True).data.movedim(4, 0)
+    """As (filter, channel, t, h, w, group), and widened here so that the main loop need not."""
+    packed = pack(
+        weight.transpose(0, 1), groups, False, across_groups=True, dtype=accumulator_dtype(weight.dtype)
+    )
+    return packed.data.movedim(4, 0)
 
 
 def convolve(
@@ -155,23 +213,38 @@ def convolve(
     if len(sources) > 1:
         source = source._replace(history=sources[1].data, history_frames=encode([sources[1].data.shape[1]]))
     window = window_over(x, axes, padding_modes, config.diagonal)
+    run = run_of(window, config.block_w, window.w.taps if config.unroll else 1)
     batch, _, frames, height, width = y.shape
-    counts = [batch * math.prod(axis.size for axis in axes) * x.pitch, *(axis.padded_size for axis in axes)]
+    rows, walks = batch * height * ceil_div(width, run.length), ceil_div(frames, config.frames)
+    counts = [rows * run.length, *counts_of(x, axes)]
     index = index_dtype(filters, y, *tensors_in((prologue, epilogues)), counts=counts)
-    block, walks = Blocks(index, config.block_m, config.block_n), ceil_div(frames, config.frames)
+    block = Blocks(index, config.block_m, config.block_n)
     launch(
         depthwise_kernel,
-        walks * len(filters) * count_tiles(batch * height * width, x.unpadded, block),
+        walks * len(filters) * count_tiles(rows, x.unpadded, block),
         source,
         filters,
-        strided(y, access_of(y, len(filters), len(filters) > 1)),
+        strided(y, _access_of(y, len(filters), run.length)),
         chain_of(epilogues, phase),
-        encode((ceil_div(frames, walks), window.length)),
+        # Were the steps a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
+        encode((window.groups * run.pieces, ceil_div(frames, walks))),
         WINDOW=window,
+        RUN=run,
         LAYOUT=_layout_of(filters, reverse=bool(phase)),
         BLOCK=block,
         num_warps=config.num_warps,
         num_stages=1,
+    )
+
+
+def _access_of(y: torch.Tensor, filters: int, length: int) -> Access:
+    """A vector of positions must lie within a run of that length, and within its line."""
+    access = access_of(y, filters, interleaved=filters > 1)
+    if access.channels_inner:
+        return access
+    vector = min(access.run, length)
+    return (
+        Access(False, vector, by_line=True) if vector > 1 and y.shape[4] % vector == 0 else Access(False, 1)
     )
 
 

@@ -1,6 +1,9 @@
-"""The depthwise kernels' default configs, from register counts and not from timings, and their neighbours."""
+"""The depthwise kernels' default configs, from register counts and not from timings, and their neighbours.
 
-import math
+A thread holds one run, of a few neighbouring groups: its vector. So a tile has as many entries as a program
+has threads, times that vector.
+"""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeAlias
@@ -8,95 +11,127 @@ from typing import TypeAlias
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import ceil_div
+from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
 from voxkern.kernels.conv.forms import can_sum_diagonally
-from voxkern.kernels.conv.heuristic import block_for, gradient_walk_frames, walks_for
-from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels
-from voxkern.portable.formats import accumulator_dtype
+from voxkern.kernels.conv.heuristic import block_for
 from voxkern.runtime.device import Gpu
 
 _Config: TypeAlias = DepthwiseConfig | DepthwiseGradientConfig
 
 _WARPS = 4
-_THREADS = 32 * _WARPS
-_SUM_BYTES = 448  # of a thread's registers, which leaves it room for loads and addresses
-_MOST_VECTORS = 4  # that a thread loads for one tap
+_RUNS = (8, 4, 2, 1)
+# Of a thread's 255 registers, those for sums and operands. The rest hold addresses, masks and loads.
+_FORWARD_REGISTERS, _GRADIENT_REGISTERS = 140, 174
+_MOST_RESIDENT = 6  # programs on an SM at once. Two fit with that many registers
 _MOST_TIME_TAPS = 7
-_MOST_UNROLLED_TAPS = 3
-_MOST_GRADIENT_TAPS = 7  # each has an address and a mask in registers
-_PROGRAMS_PER_SM = 4
+_MOST_LINE_TAPS = 33  # that are unrolled
+_MOST_GRADIENT_LINES = 3
+_MOST_WALKS = 256
+_GRADIENT_PROGRAMS_PER_SM = 6  # whole waves, whether two or three are resident
 
 
-def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu, in_phases: bool) -> DepthwiseConfig:
+def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseConfig:
     """For the input gradient, `geometry` is that of its largest phase."""
-    time, *plane = geometry.axes
-    diagonal, block_n = _suits_diagonal(geometry), _columns(geometry, dtype)
-    vector = min(VECTOR_BYTES // dtype.itemsize, block_n)
-    room = _sums_per_thread(dtype) // (vector * (time.taps if diagonal else 1))
-    most = _MOST_VECTORS // 2 if in_phases else _MOST_VECTORS  # a phase's store has an address for each entry
-    block_m = min(_THREADS * vector * min(1 << (room.bit_length() - 1), most) // block_n, 512)
+    time, _, line = geometry.axes
+    accumulators, taps = _accumulators(time), line.taps if line.taps <= _MOST_LINE_TAPS else 1
 
-    rows = geometry.batch * math.prod(axis.output_size for axis in plane)
-    programs = ceil_div(rows, block_m) * ceil_div(geometry.groups, block_n) * geometry.out_channels
-    frames = ceil_div(time.output_size, walks_for(programs, time, gpu)) if diagonal else 1
-    unroll = 1 < plane[1].taps <= _MOST_UNROLLED_TAPS
-    return DepthwiseConfig(block_m, block_n, _WARPS, diagonal, frames, unroll)
+    def registers(run: int) -> int:
+        return 2 * accumulators * run + _entry_registers(geometry, run, taps)
+
+    run = _longest(line, [run for run in _RUNS if registers(run) <= _FORWARD_REGISTERS])
+    block_m, block_n = _tile(geometry, dtype, gpu)
+    programs = _row_tiles(geometry, run, block_m) * ceil_div(geometry.groups, block_n) * geometry.out_channels
+    resident = min(2 * _FORWARD_REGISTERS // registers(run), _MOST_RESIDENT)
+    frames = _walk_frames(programs, resident * gpu.sm_count, time, accumulators - 0.5)
+    return DepthwiseConfig(block_m, block_n, _WARPS, accumulators > 1, frames, taps > 1, run)
 
 
 def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
-    time, *plane = geometry.axes
-    diagonal, block_n = _suits_diagonal(geometry), _columns(geometry, dtype)
-    accumulators = time.taps if diagonal else 1
-    vector = min(VECTOR_BYTES // dtype.itemsize, block_n)
-    block_m = _THREADS * vector // block_n
-    most = min(max(_sums_per_thread(dtype) // (vector * accumulators), 1), _MOST_GRADIENT_TAPS)
-    all_taps = geometry.taps // accumulators
-    tap_tiles = ceil_div(all_taps, most)
+    time, _, line = geometry.axes
+    accumulators = _accumulators(time)
+    pieces_a_line = ceil_div(line.taps, _MOST_TIME_TAPS**2 // accumulators)
+    taps, pieces = (
+        ceil_div(line.taps, pieces_a_line),
+        geometry.taps // accumulators // line.taps * pieces_a_line,
+    )
 
+    def fits(run: int, pieces: int) -> bool:
+        sums = 2 * accumulators * (pieces * taps + run)
+        return sums + pieces * _entry_registers(geometry, run, taps) <= _GRADIENT_REGISTERS
+
+    run = _longest(line, [run for run in _RUNS if fits(run, 1)])
+    tap_tiles = ceil_div(pieces, max(sum(fits(run, more + 1) for more in range(_MOST_GRADIENT_LINES)), 1))
+    block_m, block_n = _tile(geometry, dtype, gpu)
     tiles = tap_tiles * ceil_div(geometry.groups, block_n) * geometry.in_channels * geometry.out_channels
-    splits = max(_PROGRAMS_PER_SM * gpu.sm_count // tiles, 1)
-    row_tiles = ceil_div(geometry.batch * math.prod(axis.output_size for axis in plane), block_m)
-    frames = gradient_walk_frames(row_tiles, splits, time)
-    return DepthwiseGradientConfig(
-        block_m, block_n, _WARPS, diagonal, frames, ceil_div(all_taps, tap_tiles), splits
+    row_tiles = _row_tiles(geometry, run, block_m)
+    splits = max(_GRADIENT_PROGRAMS_PER_SM * gpu.sm_count // tiles, 1)
+    frames = _walk_frames(row_tiles, splits, time, 1)
+    taps *= ceil_div(pieces, tap_tiles)
+    return DepthwiseGradientConfig(block_m, block_n, _WARPS, accumulators > 1, frames, taps, splits, run)
+
+
+def _accumulators(time: Axis) -> int:
+    is_diagonal = can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS and time.output_size > 1
+    return time.taps if is_diagonal else 1
+
+
+def _entry_registers(geometry: ConvGeometry, run: int, taps: int) -> int:
+    """For the entries under a run. Where padding copies the input, each also has an address."""
+    line = geometry.axes[2]
+    entries = min(run * taps, (run - 1) * line.stride + (taps - 1) * line.dilation + 1)
+    return entries * (2 if geometry.padding_mode == "zeros" else 4)
+
+
+def _longest(line: Axis, runs: list[int]) -> int:
+    return max((run for run in runs if run <= line.output_size), default=1)
+
+
+def _tile(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> tuple[int, int]:
+    """A row has 64 bytes of groups, or half of that where it pads much less. Fewer would waste sectors."""
+    threads, vector = _WARPS * (32 if gpu.is_nvidia else 64), 1 if dtype == torch.float64 else 2
+    block_n = block_for(geometry.groups, 64 // dtype.itemsize)
+    return threads * vector // block_n, block_n
+
+
+def _row_tiles(geometry: ConvGeometry, run: int, block_m: int) -> int:
+    _, column, line = geometry.axes
+    return ceil_div(geometry.batch * column.output_size * ceil_div(line.output_size, run), block_m)
+
+
+def _walk_frames(tiles: int, slots: int, time: Axis, overhead: float) -> int:
+    """The walk that finishes soonest, if `slots` run at a time and each costs `overhead` frames more."""
+    frames = time.output_size
+    lengths = [ceil_div(frames, walks) for walks in range(1, min(frames, _MOST_WALKS) + 1)]
+    return min(
+        lengths, key=lambda length: ceil_div(tiles * ceil_div(frames, length), slots) * (length + overhead)
     )
 
 
-def _suits_diagonal(geometry: ConvGeometry) -> bool:
-    time = geometry.axes[0]
-    return can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS and time.output_size > 1
-
-
-def _sums_per_thread(dtype: torch.dtype) -> int:
-    return _SUM_BYTES // accumulator_dtype(dtype).itemsize
-
-
-def _columns(geometry: ConvGeometry, dtype: torch.dtype) -> int:
-    """64 bytes of groups, or half of that where it pads much less. Fewer would waste memory sectors."""
-    return block_for(padded_channels(geometry.groups, dtype), 64 // dtype.itemsize)
-
-
 def candidates(default: _Config, geometry: ConvGeometry) -> list[_Config]:
-    tried = [default, replace(default, block_m=2 * default.block_m, num_warps=2 * default.num_warps)]
-    if default.block_n < geometry.groups:
-        tried.append(replace(default, block_m=default.block_m // 2, block_n=2 * default.block_n))
-    tried += _loops(default, geometry) if isinstance(default, DepthwiseConfig) else _shares(default)
+    block_m, block_n, run = default.block_m, default.block_n, default.block_w
+    tried = [
+        default,
+        replace(default, block_m=2 * block_m, num_warps=2 * default.num_warps),
+        replace(default, block_w=ceil_div(run, 2)),  # more programs are resident
+        replace(default, block_m=2 * block_m, block_w=ceil_div(run, 2)),  # wider loads
+    ]
+    if 2 * run <= geometry.axes[2].output_size:
+        tried.append(replace(default, block_m=block_m // 2, block_w=2 * run))
+    if block_n < geometry.groups:
+        tried.append(replace(default, block_m=block_m // 2, block_n=2 * block_n))
+    tried += _walks(default, geometry) if isinstance(default, DepthwiseConfig) else _shares(default, geometry)
     return [config for config in dict.fromkeys(tried) if 1 <= config.block_m <= 512]
 
 
-def _loops(base: DepthwiseConfig, geometry: ConvGeometry) -> Iterator[_Config]:
-    time, _, line = geometry.axes
-    yield replace(base, block_m=base.block_m // 2)
-    if 1 < line.taps <= _MOST_TIME_TAPS:
-        yield replace(base, unroll=not base.unroll)
-    if base.diagonal:
-        for frames in ceil_div(base.frames, 4), ceil_div(base.frames, 2), 2 * base.frames:
-            yield replace(base, frames=min(frames, time.output_size))
+def _walks(base: DepthwiseConfig, geometry: ConvGeometry) -> Iterator[_Config]:
+    yield replace(base, block_m=2 * base.block_m)
+    for frames in ceil_div(base.frames, 4), ceil_div(base.frames, 2), 2 * base.frames:
+        yield replace(base, frames=min(frames, geometry.axes[0].output_size))
 
 
-def _shares(base: DepthwiseGradientConfig) -> Iterator[_Config]:
-    for taps in ceil_div(base.taps, 2), base.taps + 1:
-        yield replace(base, taps=taps, splits=ceil_div(base.splits * taps, base.taps))
+def _shares(base: DepthwiseGradientConfig, geometry: ConvGeometry) -> Iterator[_Config]:
+    if (line := geometry.axes[2].taps) < base.taps:
+        yield replace(base, taps=line, splits=ceil_div(base.splits * line, base.taps))
     for splits in ceil_div(base.splits, 2), 2 * base.splits:
         yield replace(base, splits=splits)

@@ -1,6 +1,15 @@
-"""The weight gradient of a depthwise layer."""
+"""The weight gradient of a depthwise layer.
 
-from typing import Any, NamedTuple
+    dw[g, f, c, k] = sum over n and o of dy[n, g, f, o] * x[n, g, c, o * stride + k * dilation - before]
+
+    n  sample      f  filter, within its group           o  output position (t, h, w)
+    g  group       c  input channel, within its group    k  tap (t, h, w)
+
+The result is tiny and the sum is huge, so several programs share each tile and `split_sum` adds them up.
+A program's share is a number of walks. A walk takes a tile of runs, and steps along time.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,17 +19,19 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import DepthwiseGradientConfig
-from voxkern.kernels.conv.operand import Operand
-from voxkern.kernels.conv.window import (
-    Source,
-    locate_frame,
-    locate_in_frame,
-    locate_windows,
-    source_of,
-    split_taps,
-    window_over,
+from voxkern.kernels.conv.depthwise_runs import (
+    advanced,
+    columns_of,
+    counts_of,
+    first_taps,
+    interleave,
+    load_entries,
+    run_of,
+    widened,
 )
-from voxkern.kernels.indexing import Spatial, decode, encode, in_range, index_dtype, split_rows
+from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.window import Source, locate_windows, source_of, window_over
+from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range, index_dtype, split_rows
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import Blocks, new_accumulator, program_number, take_block
@@ -30,11 +41,8 @@ from voxkern.runtime.launch import launch
 class _Layout(Constant):
     """Of the packed dy, and of the (split, filter, tap, channel) result."""
 
-    dy_channels: int  # per group, as padded
     dy_pitch: int
-    groups: int
-    filters: int  # per group and unpadded, as are the channels
-    channels: int
+    filters: int  # per group
     split_step: int
     filter_step: int
     tap_step: int
@@ -42,9 +50,9 @@ class _Layout(Constant):
 
 
 class _Walks(NamedTuple):
-    """Each tile of one frame's positions is walked from `first` to `end`, `share` frames at a time."""
+    """Each tile of one frame's runs is walked from `first` to `end`, `share` frames at a time."""
 
-    rows: tl.tensor  # positions (n, h, w)
+    rows: tl.tensor  # runs
     frames: tl.tensor  # of dy
     height: tl.tensor
     width: tl.tensor
@@ -55,112 +63,132 @@ class _Walks(NamedTuple):
 
 
 @triton.jit
-def _count(walks: _Walks, ROWS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(walks.rows, ROWS) * tl.cdiv(walks.end - walks.first, walks.share)
-
-
-@triton.jit
-def _open_walk(
-    x: Source, walks: _Walks, walk: tl.tensor, WINDOW: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tuple:
-    """Which rows exist, their windows and their positions in frame 0 of dy; the first frame, and how many."""
-    row_tiles = tl.cdiv(walks.rows, ROWS)
-    row = (walk % row_tiles * ROWS + tl.arange(0, ROWS))[:, None]
-    at = split_rows(row, 1, walks.height, walks.width)
-    position = (at.sample * walks.frames * walks.height + at.h) * walks.width + at.w
-    start = walks.first + walk // row_tiles * walks.share
-    length = tl.minimum(walks.share, walks.end - start)
-    return row < walks.rows, locate_windows(x, at, WINDOW), position, start, length
-
-
-@triton.jit
-def _load_frame(
-    dy: tl.tensor, offset: tl.tensor, mask: tl.tensor, frame: tl.tensor, walks: _Walks, LAYOUT: tl.constexpr
-) -> tl.tensor:
-    offset += frame * (walks.height * walks.width * LAYOUT.dy_pitch)
-    return tl.load(dy + offset, mask & in_range(frame, walks.frames), 0.0)
-
-
-@triton.jit
 def depthwise_gradient_kernel(
     x: Source,
     dy: tl.tensor,
     result: tl.tensor,
     work: tl.tuple,
     WINDOW: tl.constexpr,
+    RUN: tl.constexpr,
+    PIECES: tl.constexpr,
     LAYOUT: tl.constexpr,
-    TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Entry by entry: a program takes TAPS taps of one (f, c) pair, on tiles of M positions by N groups.
+    """A program takes PIECES pieces of the window, for one (f, c) pair of each group.
 
-    It keeps the last frames of dy in registers. Its sums stay spread over the tile's rows until the end, so
-    the main loop is loads and multiply-adds alone.
+        M = (n, h, run along w)      N = g      totals = (piece, time tap, tap along w)
+
+    In the diagonal form it keeps a run of dy for each time tap, the newest first, so that each input entry
+    meets every frame that it fed. The sums stay spread over the tile's rows until the end.
     """
+    TAPS: tl.constexpr = RUN.taps
     AGES: tl.constexpr = WINDOW.accumulators
-    TAP_TILES: tl.constexpr = (WINDOW.taps + TAPS - 1) // TAPS
+    KEPT: tl.constexpr = (AGES - 1) * RUN.length
+    PADDED: tl.constexpr = triton.next_power_of_2(TAPS)
+    TAP_TILES: tl.constexpr = (RUN.pieces + PIECES - 1) // PIECES
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     program = program_number(first_program, BLOCK.index)
-    first_tap = program % TAP_TILES * TAPS
-    groups, rest = take_block(program // TAP_TILES, LAYOUT.groups, BLOCK.n)
-    channel, f = rest % LAYOUT.channels, rest // LAYOUT.channels % LAYOUT.filters
-    group, split = groups[None, :], rest // (LAYOUT.channels * LAYOUT.filters)
+    first_piece = program % TAP_TILES * PIECES
+    groups, rest = take_block(program // TAP_TILES, WINDOW.unpadded, BLOCK.n)
+    channel, f = rest % WINDOW.groups, rest // WINDOW.groups % LAYOUT.filters
+    column, split = columns_of(groups, WINDOW), rest // (WINDOW.groups * LAYOUT.filters)
 
+    row_tiles = tl.cdiv(walks.rows, BLOCK.m)
     zeros = new_accumulator(dy, BLOCK.m, BLOCK.n)
-    totals = [zeros] * (TAPS * AGES)
-    for walk in range(split, _count(walks, BLOCK.m), walks.splits):
-        is_row, windows, position, start, length = _open_walk(x, walks, walk, WINDOW, BLOCK.m)
-        exists = is_row & (group < LAYOUT.dy_channels)
-        dy_offset = position * LAYOUT.dy_pitch + (f * LAYOUT.dy_channels + group)
-        earlier = [
-            _load_frame(dy, dy_offset, exists, start - i, walks, LAYOUT) for i in tl.tuple(range(1, AGES))
-        ]
+    totals = [zeros] * (PIECES * AGES * TAPS)
+    for walk in range(split, row_tiles * tl.cdiv(walks.end - walks.first, walks.share), walks.splits):
+        row = (walk % row_tiles * BLOCK.m + tl.arange(0, BLOCK.m))[:, None]
+        run, is_row = split_rows(row, 1, walks.height, tl.cdiv(walks.width, RUN.length)), row < walks.rows
+        # A ragged run moves back, and skips the outputs of its neighbour. Windows past the end of the line
+        # would carry a NaN to taps that never meet it.
+        w = tl.minimum(run.w * RUN.length, walks.width - RUN.length)
+        skipped = tl.where(is_row, run.w * RUN.length - w, RUN.length)
+        windows = locate_windows(x, Position(run.sample, run.t, run.h, w), WINDOW)
+        position = (run.sample * walks.frames * walks.height + run.h) * walks.width + w
+        offset = position * LAYOUT.dy_pitch + (f * WINDOW.channels + column)
 
-        for step in range(length):
-            frame = start + step
-            gradients = [_load_frame(dy, dy_offset, exists, frame, walks, LAYOUT)] + earlier
-            t = frame * WINDOW.t.stride - before.t
+        start = walks.first + walk // row_tiles * walks.share
+        earlier = [zeros] * KEPT
+        for age in range(AGES - 1, 0, -1):
+            earlier = (_load_gradients(dy, offset, skipped, start - age, walks, RUN, LAYOUT) + earlier)[:KEPT]
+        for step in range(tl.minimum(walks.share, walks.end - start)):
+            gradients = _load_gradients(dy, offset, skipped, start + step, walks, RUN, LAYOUT) + earlier
+            t = (start + step) * WINDOW.t.stride - before.t
             updated: tl.tuple = []
-            for along in tl.static_range(TAPS):
-                # A tap past the last repeats it, and is not stored.
-                taps = split_taps(tl.minimum(first_tap + along, WINDOW.taps - 1), WINDOW)
-                frame_offset, is_data = locate_frame(t, taps.t, windows.size, WINDOW)
-                offset, is_inside = locate_in_frame(windows, taps.h, taps.w, WINDOW)
-                offset += channel * WINDOW.channels + group
-                is_inside &= exists
-                if AGES == 1:
-                    is_inside &= is_data
-                entries = tl.load(x.data + (offset + frame_offset), is_inside, 0.0).to(zeros.dtype)  # [M, N]
-                for age in tl.static_range(AGES):
-                    updated += [totals[along * AGES + age] + entries * gradients[age].to(zeros.dtype)]
-            totals, earlier = updated, gradients[:-1]
+            for piece in tl.static_range(PIECES):
+                # A piece past the last repeats it, and is not stored.
+                taps = first_taps(tl.minimum(first_piece + piece, RUN.pieces - 1), WINDOW, RUN)
+                entries = load_entries(x, windows, t, taps, channel, column, is_row, WINDOW, RUN)
+                updated += _add_piece(totals[piece * AGES * TAPS :], entries, gradients, AGES, RUN)
+            totals, earlier = updated, gradients[:KEPT]
 
     result += split * LAYOUT.split_step + channel * LAYOUT.channel_step
-    result += (groups * LAYOUT.filters + f) * LAYOUT.filter_step
-    for along in tl.static_range(TAPS):
-        is_stored = (groups < LAYOUT.groups) & (first_tap + along < WINDOW.taps)
+    result += (groups[None, :] * LAYOUT.filters + f) * LAYOUT.filter_step
+    tap = tl.arange(0, PADDED)[:, None]
+    for piece in tl.static_range(PIECES):
+        taps = first_taps(first_piece + piece, WINDOW, RUN)
+        first_tap = (taps.t * WINDOW.h.taps + taps.h) * WINDOW.w.taps + taps.w
+        is_tap = (tap < TAPS) & (taps.w + tap < WINDOW.w.taps) & (first_piece + piece < RUN.pieces)
+        exists = is_tap & (groups < WINDOW.unpadded)[None, :]
         for age in tl.static_range(AGES):
-            total = tl.sum(totals[along * AGES + age], 0).to(result.dtype.element_ty)
-            tl.store(result + (age * WINDOW.taps + first_tap + along) * LAYOUT.tap_step, total, is_stored)
+            line = totals[(piece * AGES + age) * TAPS : (piece * AGES + age + 1) * TAPS]
+            total = tl.sum(interleave(line + [zeros] * (PADDED - TAPS)).reshape(BLOCK.m, PADDED, BLOCK.n), 0)
+            place = (age * WINDOW.taps + first_tap + tap) * LAYOUT.tap_step
+            tl.store(result + place, total.to(result.dtype.element_ty), exists)
+
+
+@triton.jit
+def _load_gradients(
+    dy: tl.tensor,
+    offset: tl.tensor,
+    skipped: tl.tensor,
+    frame: tl.tensor,
+    walks: _Walks,
+    RUN: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> tl.tuple:
+    """The runs at `offset` within a frame, with zeros for the outputs that they skip."""
+    LENGTH: tl.constexpr = RUN.length
+    first = dy + (offset + frame * (walks.height * walks.width * LAYOUT.dy_pitch))
+    skipped = tl.where(in_range(frame, walks.frames), skipped, LENGTH)
+    gradients: tl.tuple = []
+    for output in tl.static_range(LENGTH):
+        gradients += [widened(tl.load(advanced(first, output * LAYOUT.dy_pitch), skipped <= output, 0.0))]
+    return gradients
+
+
+@triton.jit
+def _add_piece(
+    totals: tl.tuple, entries: tl.tuple, gradients: tl.tuple, AGES: tl.constexpr, RUN: tl.constexpr
+) -> tl.tuple:
+    """The piece's sums are the first of `totals`."""
+    LENGTH: tl.constexpr = RUN.length
+    TAPS: tl.constexpr = RUN.taps
+    updated: tl.tuple = []
+    for age in tl.static_range(AGES):
+        for tap in tl.static_range(TAPS):
+            total = totals[age * TAPS + tap]
+            for output in tl.static_range(LENGTH):
+                total = tl.fma(
+                    entries[RUN.under[output * TAPS + tap]], gradients[age * LENGTH + output], total
+                )
+            updated += [total]
+    return updated
 
 
 def depthwise_gradient(
-    gradient: Operand,
-    input: Operand,
-    result: torch.Tensor,
-    geometry: ConvGeometry,
-    config: DepthwiseGradientConfig,
+    dy: Operand, x: Operand, result: torch.Tensor, geometry: ConvGeometry, config: DepthwiseGradientConfig
 ) -> None:
     """Fill `result`, a (filter, tap, channel) view of the gradient."""
-    dy, x = (one.packed(geometry.groups, across_groups=True) for one in (gradient, input))
-    axes, (batch, frames, height, width) = geometry.axes, dy.data.shape[:4]
-    groups, filters, channels = geometry.groups, geometry.out_channels, geometry.in_channels
-    window = window_over(x, axes, geometry.padding_modes, config.diagonal)
-    kernel, block_rows, taps = depthwise_gradient_kernel, config.block_m, min(config.taps, window.taps)
-    tiles = ceil_div(window.taps, taps) * ceil_div(groups, config.block_n) * channels * filters
-    own: dict[str, Any] = {"TAPS": taps, "num_stages": 1}
+    gradient, input = (one.packed(geometry.groups, across_groups=True) for one in (dy, x))
+    axes, (batch, frames, height, width) = geometry.axes, gradient.data.shape[:4]
+    window = window_over(input, axes, geometry.padding_modes, config.diagonal)
+    run = run_of(window, min(config.block_w, width), config.taps)
+    pieces = min(config.taps // run.taps, run.pieces)
+    pairs = geometry.in_channels * geometry.out_channels
+    tiles = ceil_div(run.pieces, pieces) * ceil_div(geometry.groups, config.block_n) * pairs
 
     # The diagonal form walks the frames of the padded input, less those that are zeros.
     time, first, end = axes[0], 0, frames
@@ -168,20 +196,22 @@ def depthwise_gradient(
         first, end = time.before, time.before + time.size
     elif window.accumulators > 1:
         end = time.padded_size
-    rows, parts = batch * height * width, ceil_div(end - first, config.frames)
-    partials = new_partials(result, min(config.splits, parts * ceil_div(rows, block_rows)))
-    index = index_dtype(x.data, dy.data, partials, counts=[axis.padded_size for axis in axes])
+    rows, parts = batch * height * ceil_div(width, run.length), ceil_div(end - first, config.frames)
+    partials = new_partials(result, min(config.splits, parts * ceil_div(rows, config.block_m)))
+    index = index_dtype(gradient.data, partials, counts=counts_of(input, axes))
     launch(
-        kernel,
+        depthwise_gradient_kernel,
         tiles * len(partials),
-        source_of(x, axes),
-        dy.data,
+        source_of(input, axes),
+        gradient.data,
         partials,
         encode(_Walks(rows, frames, height, width, first, end, ceil_div(end - first, parts), len(partials))),
         WINDOW=window,
-        LAYOUT=_Layout(dy.channels, dy.pitch, groups, filters, channels, *significant_strides(partials)),
-        BLOCK=Blocks(index, config.block_m, config.block_n, block_rows, x.precision),
+        RUN=run,
+        PIECES=pieces,
+        LAYOUT=_Layout(gradient.pitch, geometry.out_channels, *significant_strides(partials)),
+        BLOCK=Blocks(index, config.block_m, config.block_n),
         num_warps=config.num_warps,
-        **own,
+        num_stages=1,
     )
     sum_partials(partials, result)
