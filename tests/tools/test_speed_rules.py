@@ -9,7 +9,7 @@ import voxkern
 from voxkern.runtime import dispatch
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
-from voxkern.testing._machine_code import global_loads, instructions, loop_cost, main_loop, ptxas_report
+from voxkern.testing._machine_code import global_loads, loop_cost, main_loop, ptxas_report
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS
 
@@ -39,10 +39,7 @@ def broken_rules(workload, pass_, launch):
         return
     loop = main_loop(launch.kernel)
     loads, is_half = global_loads(loop), workload.dtype.itemsize == 2
-    if workload.group == "depthwise":
-        loads = global_loads(instructions(launch.kernel)) - {(2, False)}  # less the bias
-        are_wide = loads == {(16, False)}
-    elif workload.group == "stem":
+    if workload.group == "stem":
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
         are_wide = loads == {(16, True)} or not (is_half and workload.group in ("narrow", "dense", "causal"))
