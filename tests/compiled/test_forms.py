@@ -112,7 +112,8 @@ TRITON_VERSIONS = [("diagonal", "sm_90"), ("max-pool", "sm_90")]
 SWEEP = [
     ("diagonal", "sm_80"),
     ("wide", "sm_90"),
-    ("workload/nnunet-down", "sm_90"),
+    ("phases", "sm_90"),
+    ("slices", "sm_90"),
     ("form/matrix: split", "sm_80"),
     ("stem", "sm_90"),
     ("up", "sm_90"),

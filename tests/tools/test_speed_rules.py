@@ -13,7 +13,7 @@ from voxkern.runtime import dispatch
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
 from voxkern.testing._bound import H100, estimate_pass
-from voxkern.testing._machine_code import global_loads, instructions, main_loop, ptxas_report
+from voxkern.testing._machine_code import global_loads, main_loop, ptxas_report
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS, ConvLayer
 
@@ -87,10 +87,7 @@ def broken_rules(workload, pass_, launch):
     if launch.kernel.name in HELPERS or pass_.name not in MATRIX_PASSES:
         return
     loads, group = global_loads(main_loop(launch.kernel)), group_of(workload)
-    if group == "depthwise":
-        loads = global_loads(instructions(launch.kernel)) - {(2, False)}  # less the bias
-        are_wide = loads == {(16, False)}
-    elif group == "stem":
+    if group == "stem":
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
         is_half = workload.dtype.itemsize == 2

@@ -129,8 +129,7 @@ class ConvPass(Pass):
         if self._is_depthwise and self.name == "weight_gradient":
             return depthwise_configs.weight_gradient_config(self.geometry, self.dtype, gpu)
         if self._is_depthwise:
-            in_phases = self._launcher == "input_gradient" and self.geometry.axes[2].stride > 1
-            return depthwise_configs.forward_config(self._product(), self.dtype, gpu, in_phases)
+            return depthwise_configs.forward_config(self._product(), self.dtype, gpu)
         plain = self._plain_config(gpu)
         if self._launcher == "weight_gradient":
             return cell_configs.with_shifts(plain, self._product(), self.dtype, gpu)

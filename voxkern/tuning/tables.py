@@ -40,7 +40,7 @@ class Table:
             )
         elif not shipped and (lost := [one for one in records if one.revision and one.torch_is_faster]):
             self.warn(
-                f"has {len(lost)} stale verdicts for torch, against earlier kernels ({lost[0].key.pass_name}); "
+                f"has {len(lost)} stale verdicts for torch, against earlier kernels; "
                 "they are used until you tune again"
             )
 

@@ -195,6 +195,18 @@ def _conv_checks() -> list[Check]:
             torch.bfloat16,
             "contiguous",
         ),
+        (
+            "phases",
+            replace(narrow, input=(2, 32, 64, 64, 64), stride=(2, 2, 2)),
+            torch.float16,
+            "channels_last",
+        ),
+        (
+            "slices",
+            replace(flat, input=(1, 96, 4, 64, 128), filters=96, kernel=(2, 3, 1)),
+            torch.bfloat16,
+            "contiguous",
+        ),
         ("coord", CoordLayer(volume, 32), torch.bfloat16, "contiguous"),
         (
             "coord-radius",
