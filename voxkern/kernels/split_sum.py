@@ -23,25 +23,22 @@ def split_sum_kernel(
     partials: tl.tensor,
     result: tl.tensor,
     counts: tl.tuple,
-    SHAPE: tl.constexpr,
-    STRIDES: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
     """Adds up the partials of BLOCK.n elements of the result, BLOCK.m partials at a time."""
-    TAPS: tl.constexpr = SHAPE[1]
-    CHANNELS: tl.constexpr = SHAPE[2]
-    ELEMENTS: tl.constexpr = SHAPE[0] * TAPS * CHANNELS
-    (splits,) = decode(counts, BLOCK.index)
+    splits, elements, taps, channels, filter_step, tap_step, channel_step = decode(counts, BLOCK.index)
+    elements = elements // RUN * RUN  # proves that each partial starts at a whole vector
     element = program_number(first_program, BLOCK.index) * BLOCK.n + tl.arange(0, BLOCK.n)
-    exists = element < ELEMENTS
+    exists = element < elements
     total = new_accumulator(partials, BLOCK.m, BLOCK.n)
     for first in range(0, splits, BLOCK.m):
         split = (first + tl.arange(0, BLOCK.m))[:, None]
         mask = (split < splits) & exists[None, :]
-        total += tl.load(partials + (split * ELEMENTS + element[None, :]), mask, 0.0)
-    line = element // CHANNELS
-    offset = line // TAPS * STRIDES[0] + line % TAPS * STRIDES[1] + element % CHANNELS * STRIDES[2]
+        total += tl.load(partials + (split * elements + element[None, :]), mask, 0.0)
+    line = element // channels
+    offset = line // taps * filter_step + line % taps * tap_step + element % channels * channel_step
     tl.store(result + offset, tl.sum(total, 0).to(result.dtype.element_ty), exists)
 
 
@@ -61,5 +58,7 @@ def sum_partials(partials: torch.Tensor, result: torch.Tensor) -> None:
     """Finish the 3-D `result`, from what `new_partials` gave for it."""
     if len(partials) > 1:
         block = Blocks(index_dtype(partials, result), _BLOCK_SPLITS, _BLOCK_ELEMENTS)
-        arguments = partials, result, encode([len(partials)]), tuple(result.shape), result.stride(), block
+        # The shape is a run-time value, or each of a network's layers would compile its own.
+        counts = encode([len(partials), result.numel(), *result.shape[1:], *result.stride()])
+        arguments = partials, result, counts, 4 if result.numel() % 4 == 0 else 1, block
         launch(split_sum_kernel, ceil_div(result.numel(), block.n), *arguments)
