@@ -23,43 +23,43 @@ HELPERS = {"pack_kernel", "unfold_kernel", "split_sum_kernel", "finish_kernel", 
 MATRIX_PASSES = ("forward", "input_gradient", "weight_gradient")
 # The most bound / ideal for each of MATRIX_PASSES that the row runs, channels-last, on the pinned Triton.
 LIMITS = {
-    "nnunet-32": (2.27, 2.27, 2.63),
-    "nnunet-64-32": (2.25, 1.56, 2.32),
-    "r3d-64": (1.64, 1.65, 1.65),
-    "nnunet-down": (1.44, 2.66, 1.26),
-    "nnunet-128": (1.56, 1.58, 1.58),
-    "nnunet-320": (3.15, 3.90, 2.17),
-    "nnunet-up": (1.01, 1.01, 1.01),
-    "r2plus1d-45": (2.98, 1.02, 2.98),
-    "nnunet-flat": (2.08, 2.08, 2.25),
-    "nnunet-flat-down": (1.62, 2.63, 2.18),
-    "odd-size": (3.51, 3.52, 2.33),
-    "float32-64": (2.14, 2.14, 2.29),
-    "nnunet-head": (2.33, 1.43, 1.43),
-    "nnunet-stem": (1.29, 5.76, 1.67),
-    "r3d-stem": (3.94, 20.83, 4.19),
-    "unetr-patch": (3.76, 2.62, 2.96),
+    "nnunet-32": (1.07, 1.07, 1.33),
+    "nnunet-64-32": (1.07, 1.20, 1.33),
+    "r3d-64": (1.14, 1.14, 1.16),
+    "nnunet-down": (1.44, 1.27, 1.25),
+    "nnunet-128": (1.11, 1.12, 1.23),
+    "nnunet-320": (3.14, 3.89, 2.17),
+    "nnunet-up": (1.01, 1.01, 1.00),
+    "r2plus1d-45": (1.90, 1.02, 1.92),
+    "nnunet-flat": (1.03, 1.03, 1.01),
+    "nnunet-flat-down": (1.23, 1.46, 1.32),
+    "odd-size": (1.66, 1.67, 1.69),
+    "float32-64": (2.14, 2.14, 2.28),
+    "nnunet-head": (1.01, 1.25, 1.25),
+    "nnunet-stem": (1.28, 2.01, 1.67),
+    "r3d-stem": (3.90, 20.77, 3.29),
+    "unetr-patch": (3.75, 2.61, 2.95),
     "qwen-vl-patch": (1.83,),
     "mednext-k3": (1.50, 1.50, 1.69),
     "mednext-k5": (2.22, 2.25, 2.44),
     "mednext-k7": (2.40, 2.41, 2.39),
     "mednext-up": (2.20, 3.64, 3.17),
     "x3d-54": (3.19, 3.17, 4.20),
-    "wan-96": (1.87,),
-    "wan-384": (1.58,),
-    "wan-out": (5.18,),
-    "hunyuan-128": (1.60,),
-    "coord-stem": (1.69, 5.76, 1.67),
-    "coord-32": (2.61, 2.27, 2.63),
-    "nnunet-32-80x192x160": (2.40, 2.40, 2.67),
-    "nnunet-32-56x72x72": (3.00, 3.01, 2.70),
-    "nnunet-32-90x110x118": (2.42, 2.42, 2.70),
-    "nnunet-128-80x192x160": (1.60, 1.60, 1.56),
-    "nnunet-128-56x72x72": (1.59, 1.59, 1.57),
-    "nnunet-128-90x110x118": (1.60, 1.60, 1.56),
-    "nnunet-down-80x192x160": (1.44, 2.67, 1.28),
-    "nnunet-down-56x72x72": (1.41, 2.82, 1.31),
-    "nnunet-down-90x110x118": (1.44, 2.66, 1.26),
+    "wan-96": (1.02,),
+    "wan-384": (1.19,),
+    "wan-out": (1.94,),
+    "hunyuan-128": (1.08,),
+    "coord-stem": (1.69, 2.01, 1.67),
+    "coord-32": (1.52, 1.07, 1.33),
+    "nnunet-32-80x192x160": (1.12, 1.12, 1.32),
+    "nnunet-32-56x72x72": (1.37, 1.38, 1.36),
+    "nnunet-32-90x110x118": (1.29, 1.29, 1.32),
+    "nnunet-128-80x192x160": (1.08, 1.08, 1.14),
+    "nnunet-128-56x72x72": (1.13, 1.13, 1.17),
+    "nnunet-128-90x110x118": (1.09, 1.09, 1.15),
+    "nnunet-down-80x192x160": (1.44, 1.27, 1.28),
+    "nnunet-down-56x72x72": (1.40, 1.26, 1.31),
+    "nnunet-down-90x110x118": (1.44, 1.28, 1.25),
     "mednext-k3-80x192x160": (1.60, 1.59, 1.64),
     "mednext-k3-56x72x72": (2.06, 2.05, 1.89),
     "mednext-k3-90x110x118": (1.61, 1.61, 1.67),
@@ -87,13 +87,15 @@ def broken_rules(workload, pass_, launch):
     if launch.kernel.name in HELPERS or pass_.name not in MATRIX_PASSES:
         return
     loads, group = global_loads(main_loop(launch.kernel)), group_of(workload)
+    if (
+        launch.kernel.metadata.num_warps == 8
+    ):  # a narrow tile of filters is less than a vector for each thread
+        loads -= {(4, True), (8, True)} if (16, True) in loads else set()
     if group == "stem":
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
         is_half = workload.dtype.itemsize == 2
-        # A narrow tile of filters is less than a vector for each of 8 warps' threads.
-        shorter = {(4, True), (8, True)} if launch.kernel.metadata.num_warps == 8 else set()
-        are_wide = loads - shorter == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal"))
+        are_wide = loads == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal"))
     if not are_wide:
         yield f"loads {loads}"
 
@@ -109,7 +111,7 @@ def test_every_pass_in_both_layouts(name):
                 with compile_only() as launches:
                     pass_.run(pass_.default_config(gpu), pass_.new_operands("cpu"))
                 programs = max(launch.programs for launch in launches if launch.kernel.name not in HELPERS)
-                if programs < 0.9 * gpu.sm_count:  # a split seldom divides them evenly
+                if programs < 0.8 * gpu.sm_count:  # one full wave can beat a second that is nearly empty
                     broken.append(f"{layout} {pass_.name} has {programs} programs")
                 for launch in launches:
                     if launch.kernel.hash not in seen:

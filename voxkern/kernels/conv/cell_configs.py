@@ -38,7 +38,7 @@ def with_lines(
     lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
     inner = filters if channels_last else geometry.axes[2].output_size
     if inner % 8 != 0 and block_n > 16:  # stores that are not vectors take a register for each entry
-        lines = 2 if slices * block_n <= 64 else 1
+        lines = 2 if slices * block_n <= 64 and at == 1 else 1
     cells = ceil_div(along.output_size, lines)
     if lines == 1 or (ages > 1 and at == 0) or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
