@@ -8,6 +8,7 @@ import torch
 from tests.harness import Case, Causal, Transposed, check, compile_passes
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.passes.conv import ConvPass
+from voxkern.testing._machine_code import ptxas_report
 
 PLAIN = ConvConfig(64, 16, 16, 4, 2, False, 3)
 GRADIENT = WeightGradientConfig(64, 16, 32, 4, 2, True, 3, 2, shifts_lines=True, step_frames=2)
@@ -99,3 +100,23 @@ def test_a_strided_input_gradient_is_one_launch_that_multiplies_no_zeros(force):
         kernel.asm["ttir"].count("tt.dot ") for kernel in compiled if kernel.name == "implicit_gemm_kernel"
     ]
     assert dots == [1, 9]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("channels", "size", "kernel", "stride"),
+    [
+        (128, (1, 1, 2**16), (1, 1, 15), (1, 1, 2)),
+        (128, (1, 1, 2**16), (1, 1, 4), (1, 1, 2)),
+        (64, (256, 1, 256), (5, 1, 5), (2, 1, 2)),
+        (128, (128, 1, 128), (4, 1, 4), (2, 1, 2)),
+        (128, (128, 1, 128), (3, 1, 3), (1, 1, 1)),
+        (64, (16, 64, 64), (3, 3, 3), (2, 1, 1)),
+    ],
+    ids=str,
+)
+def test_other_layers_defaults_fit_hopper(channels, size, kernel, stride):
+    case = Case((4, channels, *size), channels, kernel, stride, tuple((taps // 2,) * 2 for taps in kernel))
+    compiled = compile_passes(case, torch.float16, "sm_90", torch.channels_last_3d)
+    reports = [ptxas_report(one) for one in compiled if "wgmma" in one.asm["ptx"]]
+    assert {(one.spilled_bytes, one.serialises_wgmma) for one in reports} == {(0, False)}

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
+_UNROLLED = ("num_stages", "lines", "slices", "step_frames")  # code or memory grows with each
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -27,6 +29,6 @@ class Config:
                 valid = value.bit_count() == 1 and (
                     value <= 16 if name == "num_warps" else cls.least_block <= value <= 512
                 )
-            if not valid or (name == "num_stages" and value > 16):
+            if not valid or (name in _UNROLLED and value > 16):
                 raise ValueError(f"{name} cannot be {value!r}")
         return cls(**stored)

@@ -19,6 +19,8 @@ from voxkern.runtime.device import Gpu
 _ROWS, _WARPS, _STEP = 128, 8, 32
 _MOST_COLUMNS = 288  # of all of a cell's accumulators, which then take 144 registers
 _MOST_LINES = 4
+_MOST_INPUTS = 16  # tiles of a step, which are all in registers
+_STORE_BYTES = 32 * 1024  # of shared memory, beside the pipeline
 _MOST_LINE_TAPS = 3
 _LEAST_BUSY = 0.7  # the share of the SMs, or of the lines, that must have work
 _FEWEST_STEPS = 32  # of a weight gradient's program, to pay for storing its accumulators
@@ -69,13 +71,23 @@ def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, g
     """For the input gradient of the layer `geometry`."""
     if not _suits(dtype, gpu):
         return plain
-    lines = 2 if _can_share(geometry.axes[forms.axis_of_lines(geometry.axes)]) else 1
-    outputs = lines * math.prod(axis.stride for axis in geometry.axes)
-    block_n, block_k = min(plain.block_n, 256 // outputs), 16 if outputs * lines >= 8 else _STEP
+    along = geometry.axes[forms.axis_of_lines(geometry.axes)]
+    strided = [axis for axis in geometry.axes if axis.stride > 1]
+    lines = 2 if _can_share(along) else 1
+    outputs = lines * 2 ** len(strided)
+    block_n = min(plain.block_n, 256 // outputs)
+    inputs = math.prod(min(axis.taps, axis.span // 2 + 1) for axis in strided)
+    filters = math.prod(axis.taps for axis in strided)
+    if lines > 1:
+        inputs, filters = inputs * (along.taps + 1), filters * along.taps
+    block_k, stages = _STEP if inputs <= 4 else 16, 3 if inputs <= 8 else 2
+    stage_bytes = block_k * (inputs * _ROWS + filters * block_n) * dtype.itemsize
+    if inputs > _MOST_INPUTS or stages * stage_bytes > gpu.shared_memory - _STORE_BYTES:
+        return plain
     rows = ceil_div(math.prod(geometry.input_shape[2:]) * geometry.batch, outputs)
     tiles = ceil_div(rows, _ROWS) * ceil_div(geometry.in_channels, block_n) * geometry.groups
     splits = max(min(gpu.sm_count // tiles, geometry.out_channels // (4 * block_k)), 1)
-    return ConvConfig(_ROWS, block_n, block_k, _WARPS, 4 - lines, False, 1, splits, lines=lines, phases=True)
+    return ConvConfig(_ROWS, block_n, block_k, _WARPS, stages, False, 1, splits, lines=lines, phases=True)
 
 
 def with_shifts(
@@ -98,7 +110,7 @@ def with_shifts(
     if not splits or length < _LEAST_BUSY * _ROWS or row_tiles * time.output_size < _FEWEST_STEPS * splits:
         return plain
     frames = max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), 16)
-    step_frames = 2 if plain.block_n < 128 else 1
+    step_frames = 2 if plain.block_n < 128 and time.output_size >= 4 else 1
     return WeightGradientConfig(
         _ROWS,
         plain.block_n,
