@@ -23,9 +23,9 @@ _WARPS = 4
 _RUNS = (8, 4, 2, 1)
 # Of a thread's 255 registers, those for sums and operands. The rest hold addresses, masks and loads.
 _FORWARD_REGISTERS, _GRADIENT_REGISTERS = 140, 174
-_MOST_RESIDENT = 6  # programs on an SM at once. Two fit with that many registers
+_MOST_RESIDENT = 6  # programs on an SM at once
 _MOST_TIME_TAPS = 7
-_MOST_LINE_TAPS = 33  # that are unrolled
+_MOST_PIECE_WEIGHTS = 49  # with those of every time tap
 _MOST_GRADIENT_LINES = 3
 _MOST_WALKS = 256
 _GRADIENT_PROGRAMS_PER_SM = 6  # whole waves, whether two or three are resident
@@ -34,7 +34,8 @@ _GRADIENT_PROGRAMS_PER_SM = 6  # whole waves, whether two or three are resident
 def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseConfig:
     """For the input gradient, `geometry` is that of its largest phase."""
     time, _, line = geometry.axes
-    accumulators, taps = _accumulators(time), line.taps if line.taps <= _MOST_LINE_TAPS else 1
+    accumulators = _accumulators(time)
+    taps = line.taps if accumulators * line.taps <= _MOST_PIECE_WEIGHTS else 1
 
     def registers(run: int) -> int:
         return 2 * accumulators * run + _entry_registers(geometry, run, taps)
@@ -42,15 +43,16 @@ def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> Dept
     run = _longest(line, [run for run in _RUNS if registers(run) <= _FORWARD_REGISTERS])
     block_m, block_n = _tile(geometry, dtype, gpu)
     programs = _row_tiles(geometry, run, block_m) * ceil_div(geometry.groups, block_n) * geometry.out_channels
-    resident = min(2 * _FORWARD_REGISTERS // registers(run), _MOST_RESIDENT)
-    frames = _walk_frames(programs, resident * gpu.sm_count, time, accumulators - 0.5)
+    # An SM holds two of the largest programs. It needs more of the smaller ones to hide their loads' latency.
+    pairs = min(_FORWARD_REGISTERS // registers(run), _MOST_RESIDENT // 2)
+    frames = _walk_frames(programs, time, accumulators - 0.5, 2 * gpu.sm_count, pairs)
     return DepthwiseConfig(block_m, block_n, _WARPS, accumulators > 1, frames, taps > 1, run)
 
 
 def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
     time, _, line = geometry.axes
     accumulators = _accumulators(time)
-    pieces_a_line = ceil_div(line.taps, _MOST_TIME_TAPS**2 // accumulators)
+    pieces_a_line = ceil_div(line.taps, _MOST_PIECE_WEIGHTS // accumulators)
     taps, pieces = (
         ceil_div(line.taps, pieces_a_line),
         geometry.taps // accumulators // line.taps * pieces_a_line,
@@ -66,7 +68,7 @@ def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu)
     tiles = tap_tiles * ceil_div(geometry.groups, block_n) * geometry.in_channels * geometry.out_channels
     row_tiles = _row_tiles(geometry, run, block_m)
     splits = max(_GRADIENT_PROGRAMS_PER_SM * gpu.sm_count // tiles, 1)
-    frames = _walk_frames(row_tiles, splits, time, 1)
+    frames = _walk_frames(row_tiles, time, 1, splits)
     taps *= ceil_div(pieces, tap_tiles)
     return DepthwiseGradientConfig(block_m, block_n, _WARPS, accumulators > 1, frames, taps, splits, run)
 
@@ -99,13 +101,14 @@ def _row_tiles(geometry: ConvGeometry, run: int, block_m: int) -> int:
     return ceil_div(geometry.batch * column.output_size * ceil_div(line.output_size, run), block_m)
 
 
-def _walk_frames(tiles: int, slots: int, time: Axis, overhead: float) -> int:
-    """The walk that finishes soonest, if `slots` run at a time and each costs `overhead` frames more."""
+def _walk_frames(tiles: int, time: Axis, overhead: float, slots: int, fewest_turns: int = 1) -> int:
+    """The walk that finishes soonest, if `slots` take their turn at once and each adds `overhead` frames."""
     frames = time.output_size
-    lengths = [ceil_div(frames, walks) for walks in range(1, min(frames, _MOST_WALKS) + 1)]
-    return min(
-        lengths, key=lambda length: ceil_div(tiles * ceil_div(frames, length), slots) * (length + overhead)
-    )
+
+    def duration(length: int) -> float:
+        return max(ceil_div(tiles * ceil_div(frames, length), slots), fewest_turns) * (length + overhead)
+
+    return min((ceil_div(frames, walks) for walks in range(1, min(frames, _MOST_WALKS) + 1)), key=duration)
 
 
 def candidates(default: _Config, geometry: ConvGeometry) -> list[_Config]:
