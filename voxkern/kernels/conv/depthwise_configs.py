@@ -52,7 +52,8 @@ def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> Dept
 def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
     time, _, line = geometry.axes
     accumulators = _accumulators(time)
-    pieces_a_line = ceil_div(line.taps, _MOST_PIECE_WEIGHTS // accumulators)
+    # Even with one accumulator, a tap takes an entry's registers beside those of its sum.
+    pieces_a_line = ceil_div(line.taps, _MOST_PIECE_WEIGHTS // max(accumulators, 2))
     taps, pieces = (
         ceil_div(line.taps, pieces_a_line),
         geometry.taps // accumulators // line.taps * pieces_a_line,
