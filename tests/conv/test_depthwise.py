@@ -133,7 +133,8 @@ def test_no_default_spills_in_its_main_loop(name, arch):
     for memory_format in FORMATS:
         for kernel in main_kernels(compile_passes(*LAYERS[name], arch, memory_format)):
             if spilled := resources(kernel).spilled_bytes:
-                assert arch != "gfx942" and spilled <= 8
+                assert arch != "gfx942"
+                assert spilled <= 8
                 assert not any(line.startswith(("LDL", "STL")) for line in multiplying_loop(kernel))
 
 
