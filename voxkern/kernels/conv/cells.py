@@ -20,7 +20,7 @@ from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
 
 
-class Run(NamedTuple):
+class Side(NamedTuple):
     """A cell along one axis that is spelt out."""
 
     outputs: int
@@ -46,35 +46,35 @@ class Cell(Constant):
         return self.slices * self.size[0] * self.size[1] * self.size[2]
 
 
-def lines_of(axis: Axis, count: int) -> Run:
+def lines_of(axis: Axis, count: int) -> Side:
     terms = [
         (tap, out * axis.stride + tap * axis.dilation, out)
         for tap in range(axis.taps)
         for out in range(count)
     ]
     span = (count - 1) * axis.stride + axis.span
-    return Run(
+    return Side(
         count, Axis(axis.size, span, count * axis.stride, 1, axis.before, axis.after + span), tuple(terms)
     )
 
 
-def phases_of(axis: Axis) -> Run:
+def phases_of(axis: Axis) -> Side:
     """A stride's worth of the input gradient. Its input is the output gradient, and its taps are reversed."""
     reached = [(tap, *divmod(tap * axis.dilation - axis.before, axis.stride)) for tap in range(axis.taps)]
     leads = [lead for _, lead, _ in reached]
     terms = [(axis.taps - 1 - tap, max(leads) - lead, entry) for tap, lead, entry in reached]
     span = max(leads) - min(leads) + 1
-    return Run(axis.stride, Axis(axis.output_size, span, 1, 1, max(leads), axis.size), tuple(terms))
+    return Side(axis.stride, Axis(axis.output_size, span, 1, 1, max(leads), axis.size), tuple(terms))
 
 
 def cell_of(
-    runs: Sequence[Run | None], tap_steps: Sequence[int], ages: int, slices: int, slice_step: int
+    sides: Sequence[Side | None], tap_steps: Sequence[int], ages: int, slices: int, slice_step: int
 ) -> Cell:
     """The steps are those of the packed filters. The oldest of the `ages` takes the last time tap."""
-    t, h, w = size = tuple(run.outputs if run else 1 for run in runs)
+    t, h, w = size = tuple(side.outputs if side else 1 for side in sides)
     inputs: dict[tuple[int, ...], int] = {}
     products = defaultdict(list)
-    for terms in itertools.product(*(run.terms if run else [(0, 0, 0)] for run in runs)):
+    for terms in itertools.product(*(side.terms if side else [(0, 0, 0)] for side in sides)):
         taps, input, (frame, line, entry) = zip(*terms, strict=True)
         first = sum(tap * step for tap, step in zip(taps, tap_steps, strict=True))
         for age, part in itertools.product(range(ages), range(slices)):

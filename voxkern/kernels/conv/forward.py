@@ -20,7 +20,7 @@ import triton.language as tl
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv import depthwise, forms, pointwise
-from voxkern.kernels.conv.cells import Run, cell_of, lines_of
+from voxkern.kernels.conv.cells import Side, cell_of, lines_of
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import new_partial_outputs, sum_outputs
 from voxkern.kernels.conv.fusion import (
@@ -230,34 +230,34 @@ def convolve(
     *,
     prologue: Prologue | None = None,
     phase: Sequence[slice] = (),
-    runs: Sequence[Run | None] = (None,) * 3,
+    sides: Sequence[Side | None] = (None,) * 3,
 ) -> None:
     """Launch one of the two kernels. `sources` are the input and its history, if any, with one pitch.
 
     `filters` is a (group, filter, t, h, w, channel) view of a packed weight, or in a depthwise layer
     (filter, channel, t, h, w, group). For an input gradient they are applied in reverse, and fill the slices
-    `phase` of `y`. `runs` replace the axes that are spelt out.
+    `phase` of `y`. `sides` replace the axes that are spelt out.
     """
     if isinstance(config, DepthwiseConfig):
         depthwise.convolve(sources, filters, y, axes, padding_modes, config, epilogues, prologue, phase)
         return
     x, y = sources[0], y[:, :, *phase]
-    runs, along = list(runs), forms.axis_of_lines(axes)
-    if config.lines > 1 and runs[along] is None:
-        runs[along] = lines_of(axes[along], config.lines)
-    axes = [run.axis if run else axis for run, axis in zip(runs, axes, strict=True)]
+    sides, along = list(sides), forms.axis_of_lines(axes)
+    if config.lines > 1 and sides[along] is None:
+        sides[along] = lines_of(axes[along], config.lines)
+    axes = [side.axis if side else axis for side, axis in zip(sides, axes, strict=True)]
     source = source_of(x, axes)
     if prologue is not None:
         source = source._replace(prologue=call_of(prologue))
     if len(sources) > 1:
         source = source._replace(history=sources[1].data, history_frames=encode([sources[1].data.shape[1]]))
-    diagonal = config.diagonal and runs[0] is None and runs[2] is None
-    window = window_over(x, axes, padding_modes, diagonal, [run is not None for run in runs])
+    diagonal = config.diagonal and sides[0] is None and sides[2] is None
+    window = window_over(x, axes, padding_modes, diagonal, [side is not None for side in sides])
     batch, channels, frames, height, width = y.shape
     layout = _filter_layout(filters, channels // len(filters), reverse=bool(phase))
     slices = config.slices if layout.count % (config.slices * config.block_n) == 0 else 1
     tap_steps = layout.t_step, layout.h_step, layout.w_step
-    cell = cell_of(runs, tap_steps, window.accumulators, slices, config.block_n * layout.filter_step)
+    cell = cell_of(sides, tap_steps, window.accumulators, slices, config.block_n * layout.filter_step)
     rows = batch * ceil_div(height, cell.size[1]) * ceil_div(width, cell.size[2])
     # Were `steps` a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
     steps = ceil_div(window.length, config.block_k)

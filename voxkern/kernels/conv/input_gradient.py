@@ -75,10 +75,10 @@ def _write_cells(
     config: ConvConfig,
     epilogues: Sequence[Epilogue],
 ) -> None:
-    runs = [phases_of(axis) if axis.stride > 1 else None for axis in axes]
+    sides = [phases_of(axis) if axis.stride > 1 else None for axis in axes]
     plain = [axis if axis.stride > 1 else gradient_phases(axis)[0].axis for axis in axes]
     convolve(
-        [dy], filters, dx, plain, ["zeros"] * 3, config, epilogues, phase=[slice(0, None, 1)] * 3, runs=runs
+        [dy], filters, dx, plain, ["zeros"] * 3, config, epilogues, phase=[slice(0, None, 1)] * 3, sides=sides
     )
 
 
