@@ -29,9 +29,13 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGe
     if not geometry.transposed:
         output = _convolve(padded(input, plan.copied), weight, bias, plan)
     elif plan.copied:
-        output = _with_zeros(_convolve(input, weight, bias, plan), plan, sign=-1)
-        if bias is not None:
-            _fill_added_entries(output, bias, plan)
+        # oneDNN's transposed kernels are slower with a bias, but adding it after would round a half twice.
+        early = bias if input.element_size() == 2 else None
+        output = _with_zeros(_convolve(input, weight, early, plan), plan, sign=-1)
+        if early is not None:
+            _fill_added_entries(output, early, plan)
+        elif bias is not None:
+            output += bias.view(-1, *[1] * len(plan.copied))
     else:
         output = _convolve(input, weight, bias, plan)
     return _with_unit_axes(output, plan)
@@ -147,7 +151,7 @@ def _with_zeros(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
 
 
 def _fill_added_entries(output: Tensor, bias: Tensor, plan: _Plan) -> None:
-    """Negative padding adds entries that no window reaches. Adding the bias to all would round twice."""
+    """Negative padding adds entries that no window reaches."""
     for dim, (axis, _) in enumerate(plan.copied, start=2):
         for start, side in (0, axis.before), (axis.after, axis.after):
             if side < 0:
