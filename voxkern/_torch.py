@@ -34,6 +34,8 @@ def is_transformed() -> bool:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class computes each of torch's ops itself, and so would not know ours."""
     kind = type(tensor)
+    if torch.compiler.is_dynamo_compiling():  # it takes no other wrappers, and 2.11 misjudges the test below
+        return hasattr(tensor, "__tensor_flatten__")
     return kind not in PLAIN_TENSORS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 

@@ -3,7 +3,6 @@
 import io
 import weakref
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -175,7 +174,6 @@ def test_no_copy_of_the_clip_but_its_repack(name, memory_format):
     input, weight, bias, output = case.new_operands(dtype, memory_format, "cpu")
     with (
         voxkern.testing.compile_for("sm_90"),
-        mock.patch("voxkern.tuning.lookup.compile_if_new"),  # it allocates and frees the same, once
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run,
     ):
         case.in_voxkern(input, weight, bias)

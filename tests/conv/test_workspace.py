@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ LAYERS = workloads("narrow", "dense")
 
 def torch_calls(case, dtype, memory_format):
     with (
-        mock.patch("voxkern.tuning.lookup.compile_if_new"),  # it allocates and frees the same, once
         profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded,
     ):
         compile_passes(case, dtype, "sm_90", memory_format)

@@ -12,6 +12,7 @@ import voxkern
 from bench.machine import Cpu
 from tests.coords.test_values import LAYERS, layer_of, per_sample
 from tests.harness import ARCHS, FORMATS, SLOWEST, Case, assert_accurate, compile_passes, short_id
+from voxkern.kernels.conv import cell_configs
 from voxkern.passes.conv import ConvPass
 from voxkern.testing import _machine_code as machine_code
 from voxkern.testing._rehearsal import GPU, rehearse
@@ -42,7 +43,13 @@ def without_coordinates(layer):
     ],
     ids=short_id,
 )
-def test_on_sm_90_the_main_loop_is_the_plain_convolutions_and_nothing_spills(name, memory_format):
+def test_on_sm_90_the_main_loop_is_the_plain_convolutions_and_nothing_spills(
+    name, memory_format, monkeypatch
+):
+    with_lines = cell_configs.with_lines  # the plain layer gets the same config
+    monkeypatch.setattr(
+        cell_configs, "with_lines", lambda *all: cell_configs.with_long_epilogue(with_lines(*all))
+    )
     fused, plain = (
         compile_passes(layer, torch.float16, "sm_90", memory_format)
         for layer in (ROWS[name], without_coordinates(ROWS[name]))

@@ -175,7 +175,7 @@ def test_inspect_reads_the_machine_code():
         "bias_gradient",
     ]
     kernel = passes[0]["kernels"][-1]
-    assert kernel["loads"] == [{"bytes": 16, "asynchronous": True}]
+    assert kernel["loads"] == [{"bytes": size, "asynchronous": True} for size in (8, 16)]
     assert (kernel["spilled_bytes"], kernel["serialised_wgmma"]) == (0, False)
     assert 96 < kernel["registers"] <= 255
     assert kernel["shared_memory"] > 16 * 1024

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import threading
 import tracemalloc
 
@@ -36,9 +37,12 @@ REFUSED = {
         CONV | {"input": [2, 32, 6400, 6400, 6400]},
         "of [2, 32, 6400, 6400, 6400] must be at most 2^40",
     ),
-    "beyond int64": (CONV | {"input": [2, 32, 10**20, 8, 8]}, "but is more than 2^64"),
-    "output": (CONV | {"padding": 10**4}, "of [1, 8, 20006, 20006, 20006] must be at most 2^40"),
-    "padding": (CONV | {"padding": 10**9}, "a padding must be at most 2^20, but is 1,000,000,000"),
+    "beyond int64": (CONV | {"input": [2, 32, 10**20, 8, 8]}, "input must be smaller than 2**31"),
+    "output": (
+        CONV | {"padding": 10**3, "out_channels": 999},
+        "of [1, 999, 2006, 2006, 2006] must be at most 2^40",
+    ),
+    "padding": (CONV | {"padding": [10**7, 1, 1]}, "a padding must be at most 2^20, but is 10,000,000"),
     "stride": (CONV | {"stride": 10**9}, "a stride must be at most 2^20"),
     "kernel": (CONV | {"kernel": 1000, "padding": "same"}, "taps must be at most 2^24"),
     "phases": (CONV | {"kernel": 65, "stride": 64, "padding": "same"}, "within one stride must be"),
@@ -80,7 +84,7 @@ def test_a_file_is_refused_in_one_short_line(fault, command, shapes):
 
 @pytest.mark.parametrize("digits", [10, 100, 10_000])
 def test_flags_have_the_same_limits(digits):
-    assert "at most" in refusal("tune", *FLAGS, "--padding", "9" * digits)
+    assert re.search("at most|smaller than", refusal("tune", *FLAGS, "--padding", "9" * digits))
 
 
 def test_a_file_in_a_code_page_names_the_encodings(shapes):

@@ -67,7 +67,7 @@ def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch
 
 def compile_if_new(passes: Sequence[Pass], operands: Operands, target: Target, allows_torch: bool) -> None:
     """Compile a call's kernels side by side, before a trial or a launch needs them one at a time."""
-    if device.is_capturing(target.device):  # a graph would keep the torch ops between the launches
+    if device.is_capturing(target.device):  # another thread that touched the driver would end the capture
         return
     compiled, runs = tables.verdicts_for(target.gpu).compiled, []
     shared: dict[str, Any] = {}
@@ -75,10 +75,17 @@ def compile_if_new(passes: Sequence[Pass], operands: Operands, target: Target, a
         config = _choice(one, target.gpu, allows_torch)[0]
         if config is not None and (one.key, config) not in compiled:
             compiled.add((one.key, config))
-            runs.append(functools.partial(one.run, config, operands, shared))
+            runs.append(functools.partial(one.run, config, list(map(_without_memory, operands)), shared))
     if runs:
         with contextlib.suppress(Exception):  # the launch that follows meets it again, and reports it
             compile_together(runs)
+
+
+def _without_memory(operand: Any) -> Any:
+    """Compiling needs only the layout. A launcher's allocations and torch ops then cost nothing."""
+    return (
+        None if operand is None else operand.new_empty_strided(operand.shape, operand.stride(), device="meta")
+    )
 
 
 def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Config | None:

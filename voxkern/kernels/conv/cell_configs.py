@@ -42,7 +42,9 @@ def with_lines(
     if inner % 8 != 0 and block_n > 16:  # stores that are not vectors take a register for each entry
         lines = 2 if slices * block_n <= 64 and at == 1 else 1
     cells = ceil_div(along.output_size, lines)
-    if lines == 1 or (ages > 1 and at == 0) or along.output_size < _LEAST_BUSY * cells * lines:
+    # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
+    is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
+    if lines == 1 or is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
     rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[ages > 1 :])
     tiles = (
