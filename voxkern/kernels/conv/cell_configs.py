@@ -19,6 +19,7 @@ from voxkern.runtime.device import Gpu
 _ROWS, _WARPS, _STEP = 128, 8, 32
 _MOST_COLUMNS = 288  # of all of a cell's accumulators, which then take 144 registers
 _MOST_LINES = 4
+_LEAST_TILE = 512  # entries of a filter tile: an asynchronous load takes at least 4 bytes for each thread
 _MOST_INPUTS = 16  # tiles of a step, which are all in registers
 _STORE_BYTES = 32 * 1024  # of shared memory, beside the pipeline
 _MOST_LINE_TAPS = 3
@@ -41,10 +42,15 @@ def with_lines(
     inner = filters if channels_last else geometry.axes[2].output_size
     if inner % 8 != 0 and block_n > 16:  # stores that are not vectors take a register for each entry
         lines = 2 if slices * block_n <= 64 and at == 1 else 1
+    block_k = _STEP if channels % _STEP == 0 else 16
+    if ages * slices > 1 and _keeps_operands_longer():
+        lines, block_k = min(lines, 2), 16
     cells = ceil_div(along.output_size, lines)
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
     is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
-    if lines == 1 or is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
+    if lines == 1 or block_n * block_k < _LEAST_TILE:
+        return plain
+    if is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
     rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[ages > 1 :])
     tiles = (
@@ -55,7 +61,6 @@ def with_lines(
     frames = _walk_frames(tiles, time, gpu) if ages > 1 else time.output_size
     if not _keeps_busy(tiles * ceil_div(time.output_size, frames), gpu):
         return plain
-    block_k = _STEP if channels % _STEP == 0 else 16
     return ConvConfig(
         _ROWS, block_n, block_k, _WARPS, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
     )
@@ -66,7 +71,9 @@ def with_long_epilogue(config: ConvConfig) -> ConvConfig:
     if config.lines == 1:
         return config
     lines = 2 if config.slices * config.block_n <= 64 else 1
-    return replace(config, lines=lines, block_k=16 if config.diagonal else config.block_k)
+    return replace(
+        config, lines=lines, block_k=_LEAST_TILE // config.block_n if config.diagonal else config.block_k
+    )
 
 
 def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
@@ -75,7 +82,7 @@ def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, g
         return plain
     along = geometry.axes[forms.axis_of_lines(geometry.axes)]
     strided = [axis for axis in geometry.axes if axis.stride > 1]
-    lines = 2 if _can_share(along) else 1
+    lines = 2 if _can_share(along) and not _keeps_operands_longer() else 1
     outputs = lines * 2 ** len(strided)
     block_n = min(plain.block_n, 256 // outputs)
     inputs = math.prod(min(axis.taps, axis.span // 2 + 1) for axis in strided)
@@ -89,7 +96,8 @@ def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, g
     rows = ceil_div(math.prod(geometry.input_shape[2:]) * geometry.batch, outputs)
     tiles = ceil_div(rows, _ROWS) * ceil_div(geometry.in_channels, block_n) * geometry.groups
     splits = max(min(gpu.sm_count // tiles, geometry.out_channels // (4 * block_k)), 1)
-    return ConvConfig(_ROWS, block_n, block_k, _WARPS, stages, False, 1, splits, lines=lines, phases=True)
+    block_m, warps = (_ROWS, _WARPS) if block_n * block_k >= _LEAST_TILE else (_ROWS // 2, _WARPS // 2)
+    return ConvConfig(block_m, block_n, block_k, warps, stages, False, 1, splits, lines=lines, phases=True)
 
 
 def with_shifts(
@@ -129,6 +137,13 @@ def with_shifts(
 
 def _suits(dtype: torch.dtype, gpu: Gpu) -> bool:
     return dtype.itemsize == 2 and gpu.arch.startswith("sm_9")
+
+
+def _keeps_operands_longer() -> bool:
+    """Triton 3.9 takes more registers for left operands than 3.7, so the largest cells would spill."""
+    import triton
+
+    return not triton.__version__.startswith(("3.6.", "3.7."))
 
 
 def _can_share(axis: Axis) -> bool:
