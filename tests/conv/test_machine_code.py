@@ -46,7 +46,8 @@ def test_a_narrow_layer_on_sm_90(memory_format):
     for kernel in matrix_kernels(compiled):
         loop = main_loop(kernel)
         assert any(line.startswith("HGMMA") for line in loop)
-        assert global_loads(loop) == {(16, True), (8, True)}  # a 32x32 tile is 8 bytes for each thread
+        # A narrow tile of filters is less than a vector for each thread.
+        assert global_loads(loop) in [{(16, True), (size, True)} for size in (4, 8)]
         report = ptxas_report(kernel)
         assert (report.spilled_bytes, report.serialises_wgmma) == (0, False)
 

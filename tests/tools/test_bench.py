@@ -217,7 +217,7 @@ def test_a_rehearsal_of_the_gpu_command(tmp_path, shapes, monkeypatch):
     failures = [step["found"].split()[0] for step in first.values() if step["status"] != "done"]
     assert failures == ["crashed", "hung"], (tmp_path / "first/log.txt").read_text()
     assert "crashed its process" in (tmp_path / "first/report.md").read_text()
-    assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * 10
+    assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * 11
     assert first["check trials"]["found"] == "torch won 0 of 6"
     timed = [step["found"] for name, step in first.items() if name.startswith(("tune", "bench"))]
     assert all("us (estimated for an H100: bound" in one for one in timed if " us" in one)

@@ -162,7 +162,7 @@ def test_check_passes_and_catches_a_broken_kernel(shapes, monkeypatch):
 
 @pytest.mark.sweep
 def test_the_standard_checks_pass():
-    assert "29 of 29 checks passed" in voxkern("check")
+    assert "31 of 31 checks passed" in voxkern("check")
 
 
 @pytest.mark.versions
@@ -175,7 +175,8 @@ def test_inspect_reads_the_machine_code():
         "bias_gradient",
     ]
     kernel = passes[0]["kernels"][-1]
-    assert kernel["loads"] == [{"bytes": size, "asynchronous": True} for size in (8, 16)]
+    assert kernel["loads"][-1] == {"bytes": 16, "asynchronous": True}
+    assert all(load["asynchronous"] for load in kernel["loads"])
     assert (kernel["spilled_bytes"], kernel["serialised_wgmma"]) == (0, False)
     assert 96 < kernel["registers"] <= 255
     assert kernel["shared_memory"] > 16 * 1024

@@ -14,6 +14,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
+from triton.language import target_info
 from triton.runtime._async_compile import active_mode
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
@@ -59,8 +60,32 @@ class _Driver:
         return check_grid
 
 
+class _ThreadsDriver:
+    """A kernel asks for its target while it compiles, which may be in a pool's thread, after its launch."""
+
+    @property
+    def active(self) -> Any:
+        return getattr(_state, "driver", None) or triton.runtime.driver.active
+
+
+vars(target_info)["driver"] = _ThreadsDriver()
+
+
+def _with_driver(driver: _Driver, job: Callable[[], Any]) -> Any:
+    _state.driver = driver
+    try:
+        return job()
+    finally:
+        del _state.driver
+
+
 def _compile(gpu: Gpu, kernel: JITFunction, *args: Any, **kwargs: Any) -> CompiledKernel:
-    with mock.patch.object(triton.runtime.driver, "_active", _Driver(gpu)):
+    driver = _Driver(gpu)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
+        if (mode := active_mode.get()) is not None:
+            submit = functools.partial(mode.executor.submit, _with_driver, driver)
+            stack.enter_context(mock.patch.object(mode.executor, "submit", submit))
         compiled = real_run(kernel, *args, **kwargs)
     if active_mode.get() is None:  # or it is compiled ahead, and its launch follows
         getattr(_state, "kernels", []).append(compiled)

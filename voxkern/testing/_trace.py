@@ -28,7 +28,7 @@ from voxkern.testing._machine_code import Place
 from voxkern.testing._memory import RANGE_BITS, Array, CheckedMemory
 
 _SECTOR = 32  # bytes, the least that L2 moves
-_LONG_LOOP = 12  # accesses; few, since a loop is judged by its first trips, which may skip padding
+_LONG_LOOP = 100  # accesses
 _END_TRIPS, _MIDDLE_TRIPS = 3, 4  # that a long loop runs, at each end and between them
 _GOLDEN = 0.618  # steps of it fall in with no period of a grid or a loop
 _BFLOAT16_ONE = 0x3F80
