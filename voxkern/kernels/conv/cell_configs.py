@@ -40,10 +40,11 @@ def with_lines(
         return plain
     lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
     inner = filters if channels_last else geometry.axes[2].output_size
-    if inner % 8 != 0 and block_n > 16:  # stores that are not vectors take a register for each entry
+    is_scattered = inner % 8 != 0 and block_n > 16  # stores that are not vectors take a register an entry
+    if is_scattered:
         lines = 2 if slices * block_n <= 64 and at == 1 else 1
     block_k = _STEP if channels % _STEP == 0 else 16
-    if ages * slices > 1 and _keeps_operands_longer():
+    if ages * slices > 1 and (is_scattered or _keeps_operands_longer()):
         lines, block_k = min(lines, 2), 16
     cells = ceil_div(along.output_size, lines)
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
