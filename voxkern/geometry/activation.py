@@ -1,0 +1,16 @@
+"""The activation that ends a fused op."""
+
+from typing import NamedTuple
+
+
+class Activation(NamedTuple):
+    name: str  # "none", "relu", "leaky_relu", "prelu", "silu", "gelu" or "gelu_tanh"
+    slope: float  # of "leaky_relu". A PReLU's slopes are a tensor, which is handed on separately
+
+    @property
+    def keeps_sign(self) -> bool:
+        """Whether its derivative can be read from its result, so that its input need not be saved."""
+        return self.name in ("none", "relu") or (self.name == "leaky_relu" and self.slope >= 0)
+
+
+NO_ACTIVATION = Activation("none", 0.0)
