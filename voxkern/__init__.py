@@ -10,6 +10,7 @@ from voxkern.nn._patch import patch, unpatch
 from voxkern.ops.causal import causal_conv3d
 from voxkern.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from voxkern.ops.coords import add_coords, coord_conv1d, coord_conv2d, coord_conv3d
+from voxkern.ops.norm import batch_norm, channel_rms_norm, group_norm, instance_norm
 from voxkern.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from voxkern.ops.simnets import mex, mex_offsets_shape, similarity
 from voxkern.runtime.dispatch import backend
@@ -23,7 +24,9 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "backend",
+    "batch_norm",
     "causal_conv3d",
+    "channel_rms_norm",
     "compat",
     "conv1d",
     "conv2d",
@@ -36,6 +39,8 @@ __all__ = [
     "coord_conv2d",
     "coord_conv3d",
     "crop_extent",
+    "group_norm",
+    "instance_norm",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import voxkern
 from tests.harness import DEVICE
 from voxkern import nn
 from voxkern.compat import theano
@@ -27,6 +28,28 @@ class Cropped(nn.CoordConv2d):
     def forward(self, input):
         ends = torch.arange(4 * input.shape[0], device=input.device).cos()
         return super().forward(input, ends.view(-1, 2, 2))  # an extent for each sample
+
+
+class Normed(torch.nn.Module):
+    def __init__(self, function, activation, *arguments, **options):
+        super().__init__()
+        self.function, self.activation, self.arguments, self.options = (
+            function,
+            activation,
+            arguments,
+            options,
+        )
+        self.weight, self.bias = (torch.nn.Parameter(torch.randn(2)) for _ in range(2))
+
+    def forward(self, input):
+        own = {"weight": self.weight, "bias": self.bias, "activation": self.activation}
+        return self.function(input, *self.arguments, **own, **self.options, residual=input.flip(1))
+
+
+class Evaluated(Normed):
+    def forward(self, input):
+        running = torch.arange(1, 5, dtype=input.dtype, device=input.device).view(2, 2)
+        return self.function(input, *running, self.weight, self.bias, activation=self.activation)
 
 
 _BLOCKS = {"blocks": (2, 2, 2), "strides": (2, 1, 1), "use_unshared_regions": False}
@@ -58,6 +81,13 @@ FAMILIES = [
         "coord_conv2d": (2, lambda: Cropped(2, 4, (1, 3), 2, "same", radius=True)),
         "coord_conv1d": (1, lambda: nn.CoordConv1d(2, 4, 2)),
         "coord_conv3d": (3, lambda: nn.CoordConv3d(2, 4, 2)),
+    },
+    {
+        "group_norm": (3, lambda: Normed(voxkern.group_norm, torch.nn.PReLU(), 1)),
+        "instance_norm": (2, lambda: Normed(voxkern.instance_norm, "gelu")),
+        "batch_norm": (1, lambda: Normed(voxkern.batch_norm, None, None, None, training=True)),
+        "batch_norm-eval": (2, lambda: Evaluated(voxkern.batch_norm, "leaky_relu")),
+        "channel_rms_norm": (3, lambda: Normed(voxkern.channel_rms_norm, "silu", eps=0.1)),
     },
     {"add_coords": (2, lambda: nn.AddCoords(radius=True))},
     {

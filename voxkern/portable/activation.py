@@ -7,7 +7,9 @@ from torch.nn import functional
 from voxkern.geometry.activation import Activation
 
 
-def activate(x: Tensor, activation: Activation, slopes: Tensor | None = None, inplace: bool = False) -> Tensor:
+def activate(
+    x: Tensor, activation: Activation, slopes: Tensor | None = None, inplace: bool = False
+) -> Tensor:
     """`inplace` allows it to overwrite `x`."""
     name = activation.name
     if slopes is not None:

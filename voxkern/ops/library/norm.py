@@ -1,0 +1,170 @@
+"""The norm ops, which take (N, C, *size) of any rank: activation(norm(input) * weight + bias + residual).
+
+    output, pooled = norm(NormOperands(input, moments, weight, bias, slopes, residual), settings)
+    gradients = norm_gradients(grad_output, operands, settings, needs)
+
+`portable/norm/moments.py` describes moments. Given the input's own, such as [N, C, 2] from the op that made
+it, `norm` skips its pass over the statistics, and still differentiates through them. Given None it computes
+them. Only under the kind "fixed" are they constants. The backward pass needs them, pooled or not, but for an
+RMS norm, which has none. They never get a gradient of their own.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from voxkern import _torch
+from voxkern.geometry.activation import Activation
+from voxkern.geometry.norm import NormGeometry
+from voxkern.ops.batching import Mapped
+from voxkern.ops.define import Gradients, Saved, define
+from voxkern.ops.op import Size
+from voxkern.ops.tensors import need_torchs_ops, shape_of
+from voxkern.passes.call import Call
+from voxkern.passes.norm import NormPass
+from voxkern.portable.norm.formulas import Formulas, NormOperands
+
+_DIFFERENTIABLE = ("input", "weight", "bias", "slopes", "residual")
+
+
+class NormSettings(NamedTuple):
+    """The last arguments of both ops."""
+
+    kind: str  # this and the next two are `NormGeometry`'s
+    groups: Size
+    eps: float
+    activation: str
+    slope: float
+    channels_last: bool  # of every volume among the results
+    backend: str
+
+    def geometry(self, shape: Sequence[int]) -> NormGeometry:
+        activation = Activation(self.activation, self.slope)
+        return NormGeometry(tuple(shape), self.kind, self.groups, self.eps, activation)
+
+    def pass_of(self, name: str, operands: NormOperands, wanted: Sequence[bool] = ()) -> NormPass:
+        input, _, *parameters, residual = operands
+        like = tuple(None if one is None else (one.shape[0], one.dtype) for one in parameters)
+        formats = input.dtype, self.channels_last, like, residual is not None
+        return NormPass(name, self.geometry(input.shape), *formats, tuple(wanted))
+
+    def run(self, name: str, operands: NormOperands, wanted: Sequence[bool], *more: Tensor) -> list[Tensor]:
+        if 0 in operands.input.shape[1:]:
+            results = self.pass_of(name, operands, wanted).new_results(operands.input.device)
+            return [result.zero_() for result in results]
+        call = Call(f"norm {name}", (*operands, *more), self.backend, wanted, *self)
+        return (call.replay() or call.run([self.pass_of(name, operands, wanted)]))[0]
+
+
+class _Norm(NamedTuple):
+    operands: NormOperands
+    settings: NormSettings
+
+    def fake(self) -> tuple[Tensor, ...]:
+        return tuple(self.settings.pass_of("forward", self.operands).new_results(self.operands.input.device))
+
+    def run(self) -> tuple[Tensor, ...]:
+        return tuple(self.settings.run("forward", self.operands, ()))
+
+    def composed(self) -> tuple[Tensor, ...]:
+        formulas = Formulas(self.operands, self.settings.geometry(shape_of(self.operands.input)))
+        return formulas.output(), formulas.moments()
+
+    def save(self, results: tuple[Tensor, Tensor]) -> Saved:
+        saved = self.operands._asdict() | {"moments": results[1], "settings": self.settings}
+        # With no activation, the residual's gradient is the output's.
+        return saved | {"residual": None} if self.settings.activation == "none" else saved
+
+    @staticmethod
+    def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
+        return norm_gradients(grad_output, _operands_of(saved), saved.settings, needs)
+
+    @staticmethod
+    def jvp(saved: Any, tangents: Any) -> Tensor:
+        formulas = Formulas(_operands_of(saved), saved.settings.geometry(saved.input.shape))
+        return formulas.tangent(_operands_of(tangents))
+
+    def vmap(self, mapped: Mapped) -> Any:
+        operands, settings = self
+        if settings.kind in ("group", "rms") and not mapped.has("weight", "bias", "slopes"):
+            joined = operands._replace(**mapped.joined(0, "input", "moments", "residual"))
+            axis, inner = 0, [mapped.batch("input")] * 2
+        elif settings.kind != "rms":
+            channels = mapped.leading("input").shape[2]
+            changes = mapped.joined(1, "input", "moments", "residual") | mapped.joined(0, "weight", "bias")
+            if operands.slopes is not None:
+                changes["slopes"] = mapped.leading("slopes").expand(-1, channels).flatten()
+            joined, axis, inner = operands._replace(**changes), 1, [channels, settings.groups]
+            settings = settings._replace(groups=settings.groups * mapped.size)
+        else:
+            return None
+        results = zip(mapped.call(_Norm(joined, settings)), inner, strict=True)
+        return tuple(zip(*(mapped.parted(result, axis, size) for result, size in results), strict=True))
+
+
+def _operands_of(named: Any) -> NormOperands:
+    return NormOperands(*(getattr(named, name) for name in NormOperands._fields))
+
+
+class _NormBackward(NamedTuple):
+    """Gives a gradient for each of `_DIFFERENTIABLE`. One that is not wanted has no elements."""
+
+    grad_output: Tensor
+    operands: NormOperands
+    needs: list[bool]  # of the input, of the parameters, and of the residual
+    settings: NormSettings
+
+    def fake(self) -> tuple[Tensor, ...]:
+        one = self.settings.pass_of("backward", self.operands, self._wanted())
+        return self._all(one.new_results(self.grad_output.device))
+
+    def run(self) -> tuple[Tensor, ...]:
+        return self._all(self.settings.run("backward", self.operands, self._wanted(), self.grad_output))
+
+    def save(self, results: tuple[Tensor, ...]) -> Saved:
+        return {}
+
+    @staticmethod
+    def vjp(*_: Any) -> Any:
+        raise NotImplementedError("norm_backward has no derivative where it is called directly")
+
+    @staticmethod
+    def jvp(*_: Any) -> Any:
+        return _NormBackward.vjp()
+
+    def _wanted(self) -> list[bool]:
+        input, parameters, residual = self.needs
+        has = [one is not None for one in self.operands[2:]]
+        return [input, *(parameters and one for one in has[:3]), residual and has[3]]
+
+    def _all(self, found: list[Tensor]) -> tuple[Tensor, ...]:
+        rest = iter(found)
+        return tuple(next(rest) if one else self.grad_output.new_empty(0) for one in self._wanted())
+
+
+def norm_gradients(
+    grad_output: Tensor, operands: NormOperands, settings: NormSettings, needs: Collection[str]
+) -> Gradients:
+    """By name, those that `needs` names. `grad_output` is that of the activated output.
+
+    Where they may be differentiated in turn, they are made of torch's own functions.
+    """
+    found: Sequence[Tensor | None] = [None] * 5
+    if settings.activation == "none":
+        operands = operands._replace(residual=None)
+    wanted = ["input" in needs, any(name in needs for name in _DIFFERENTIABLE[1:4])]
+    wanted.append("residual" in needs and operands.residual is not None)
+    is_watched = _torch.is_transformed() or _torch.needs_gradient(grad_output, *operands)
+    if is_watched or need_torchs_ops(grad_output):
+        found = Formulas(operands, settings.geometry(operands.input.shape)).gradients(grad_output)
+    elif any(wanted):
+        found = norm_backward(grad_output, operands, wanted, settings)
+    named = dict(zip(_DIFFERENTIABLE, found, strict=True))
+    if settings.activation == "none":
+        named["residual"] = grad_output
+    return {name: gradient for name, gradient in named.items() if name in needs}
+
+
+norm = define("norm", _Norm, extras=1)
+norm_backward = define("norm_backward", _NormBackward, results=5)

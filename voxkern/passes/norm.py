@@ -1,0 +1,91 @@
+"""The passes of a norm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.norm import KINDS, NormGeometry
+from voxkern.kernels.norm.config import REVISION, NormConfig, candidates
+from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.portable.norm import passes as torch_path
+from voxkern.portable.norm.formulas import NormOperands
+from voxkern.runtime.device import Gpu
+from voxkern.tuning.fields import DTYPES, FLAG
+from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
+
+_KEYS = KeyShape(
+    {
+        "kind": KINDS,
+        "channels": int,
+        "groups": int,
+        "activation": ("none", "relu", "leaky_relu", "prelu", "silu", "gelu", "gelu_tanh"),
+        "residual": FLAG,
+        "dtype": DTYPES,
+        "layout": ("contiguous", "channels_last"),
+    },
+    rank=1,
+)
+register("norm", REVISION, _KEYS, forward=NormConfig, backward=NormConfig)
+
+
+@dataclass(frozen=True)
+class NormPass(Pass):
+    """The forward pass takes `NormOperands`, and gives the output and the pooled moments.
+
+    The backward pass takes the output gradient after those, and gives the gradients that are `wanted`.
+    """
+
+    name: str  # "forward" or "backward"
+    geometry: NormGeometry
+    dtype: torch.dtype
+    channels_last: bool
+    parameters: tuple[tuple[int, torch.dtype] | None, ...]  # size and dtype of the weight, bias and slopes
+    has_residual: bool
+    wanted: tuple[bool, ...] = ()  # of the input, the weight, the bias, the slopes and the residual
+
+    @property
+    def key(self) -> Key:
+        geometry = self.geometry
+        layer = {
+            "kind": geometry.kind,
+            "channels": geometry.channels,
+            "groups": geometry.groups,
+            "activation": geometry.activation.name,
+            "residual": self.has_residual,
+            "dtype": dtype_name(self.dtype),
+            "layout": layout_name(self.channels_last, self.channels_last),
+        }
+        return Key.of(f"norm.{self.name}", layer, geometry.shape[0], [geometry.positions])
+
+    def candidates(self, gpu: Gpu) -> list[NormConfig]:
+        return candidates(gpu)
+
+    def new_results(self, device: torch.device | str) -> list[Tensor]:
+        if self.name == "forward":
+            return [self._new_volume(device), self._new_moments(device)]
+        return [
+            self._new_volume(device) if like is None else torch.empty(like[0], dtype=like[1], device=device)
+            for like, is_wanted in zip((None, *self.parameters, None), self.wanted, strict=True)
+            if is_wanted
+        ]
+
+    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
+        (one,), own = passes, NormOperands(*operands[:6])
+        if one.name == "forward":
+            return [list(torch_path.forward(own, one.geometry))]
+        found: list[Any] = torch_path.backward(operands[6], own, one.geometry, one.wanted[0])
+        return [[gradient for gradient, is_wanted in zip(found, one.wanted, strict=True) if is_wanted]]
+
+    def _new_volume(self, device: torch.device | str) -> Tensor:
+        return new_tensor(self.geometry.shape, self.dtype, device, self.channels_last)
+
+    def _new_moments(self, device: torch.device | str) -> Tensor:
+        return torch.empty(self.geometry.moments_shape, dtype=accumulator_dtype(self.dtype), device=device)

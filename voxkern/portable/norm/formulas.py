@@ -1,0 +1,111 @@
+"""A norm and its first derivatives in torch's differentiable functions, which gives every higher order."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.norm import NormGeometry
+from voxkern.portable.activation import activate, activation_gradient
+from voxkern.portable.formats import accumulator_dtype
+
+
+class NormOperands(NamedTuple):
+    input: Tensor
+    moments: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    slopes: Tensor | None  # a PReLU's: one, or one for each channel
+    residual: Tensor | None
+
+
+class Formulas:
+    """Only fixed moments are read. Others are computed again, so that autograd sees where they come from."""
+
+    def __init__(self, operands: NormOperands, geometry: NormGeometry) -> None:
+        self._operands, self._geometry = operands, geometry
+        input, moments, weight, bias, _, residual = operands
+        x = self._in_sets(input)
+        if geometry.kind == "fixed" and moments is not None:
+            self._mean, self._variance = moments.view(1, -1, 1, 2, *[1] * (input.dim() - 2)).unbind(3)
+            x = x - self._mean
+        else:
+            if geometry.kind != "rms":
+                self._mean = self._mean_of(x)
+                x = x - self._mean
+            self._variance = self._mean_of(x * x)
+        self._scale = (self._variance + geometry.eps).rsqrt()
+        self._normalised = (x * self._scale).flatten(1, 2)
+        self._sum = self._plus(self._times(self._normalised, weight), bias)
+        if residual is not None:
+            self._sum = self._sum + residual
+
+    def output(self) -> Tensor:
+        input, slopes = self._operands.input, self._operands.slopes
+        return activate(self._sum, self._geometry.activation, slopes).to(input.dtype)
+
+    def moments(self) -> Tensor:
+        if self._geometry.kind == "rms":
+            return self._scale.detach().new_empty(0)
+        return torch.stack([self._mean, self._variance], 2).flatten(2).detach()
+
+    def gradients(self, grad_output: Tensor) -> list[Tensor | None]:
+        """Of the input, the weight, the bias, the slopes and the residual."""
+        input, _, weight, bias, slopes, residual = self._operands
+        grad_output, others = grad_output.to(self._sum.dtype), [0, *range(2, input.dim())]
+        gradient = activation_gradient(grad_output, self._sum, self._geometry.activation, slopes)
+        found: list[Tensor | None] = [None] * 5
+        found[0] = self._through_statistics(self._times(gradient, weight)).to(input.dtype)
+        if weight is not None:
+            found[1] = (gradient * self._normalised).sum(others).to(weight.dtype)
+        if bias is not None:
+            found[2] = gradient.sum(others).to(bias.dtype)
+        if slopes is not None:
+            by_channel = (grad_output * self._negative_part()).sum(others)
+            found[3] = by_channel.sum_to_size(slopes.shape).to(slopes.dtype)
+        if residual is not None:
+            found[4] = gradient.to(residual.dtype)
+        return found
+
+    def tangent(self, tangents: NormOperands) -> Tensor:
+        input, _, weight, _, slopes, _ = self._operands
+        found = torch.zeros_like(self._sum)
+        if tangents.input is not None:
+            found = self._times(self._through_statistics(tangents.input), weight)
+        if tangents.weight is not None:
+            found = found + self._times(self._normalised, tangents.weight)
+        if tangents.residual is not None:
+            found = found + tangents.residual
+        found = self._plus(found, tangents.bias)
+        found = activation_gradient(found, self._sum, self._geometry.activation, slopes)
+        if tangents.slopes is not None:
+            found = found + self._times(self._negative_part(), tangents.slopes)
+        return found.to(input.dtype)
+
+    def _through_statistics(self, change: Tensor) -> Tensor:
+        """Times the Jacobian of the normalised input, which is symmetric and so serves both modes."""
+        change, normalised = self._in_sets(change), self._in_sets(self._normalised)
+        if self._geometry.kind in ("group", "batch"):
+            change = change - self._mean_of(change)
+        if self._geometry.kind != "fixed":
+            change = change - normalised * self._mean_of(change * normalised)
+        return (change * self._scale).reshape(self._sum.shape)
+
+    def _negative_part(self) -> Tensor:
+        return torch.where(self._sum > 0, 0, self._sum)
+
+    def _in_sets(self, tensor: Tensor) -> Tensor:
+        """As (N, groups, channels of a group, *size)."""
+        groups, channels = self._geometry.groups, self._geometry.channels
+        shape = [tensor.shape[0], groups, channels // groups, *tensor.shape[2:]]
+        return tensor.to(accumulator_dtype(tensor.dtype)).reshape(shape)
+
+    def _mean_of(self, sets: Tensor) -> Tensor:
+        within = list(range(2, sets.dim()))
+        return sets.mean({"group": within, "batch": [0, *within], "rms": [1]}[self._geometry.kind], True)
+
+    def _times(self, tensor: Tensor, factors: Tensor | None) -> Tensor:
+        return tensor if factors is None else tensor * factors.view(-1, *[1] * (tensor.dim() - 2))
+
+    def _plus(self, tensor: Tensor, terms: Tensor | None) -> Tensor:
+        return tensor if terms is None else tensor + terms.view(-1, *[1] * (tensor.dim() - 2))

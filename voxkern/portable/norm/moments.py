@@ -1,0 +1,41 @@
+"""Moments: a tensor [samples, channels, 2] of means and biased variances, in the accumulator's dtype.
+
+Pooled moments are those of a norm's sets: [N, groups, 2], or [1, C, 2] over the batch. Whatever takes moments
+takes either form.
+"""
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.norm import NormGeometry
+
+
+def pooled(moments: Tensor, geometry: NormGeometry) -> Tensor:
+    if moments.shape == geometry.moments_shape:
+        return moments
+    is_group = geometry.kind == "group"
+    parts = moments.unflatten(1, (geometry.groups, -1)) if is_group else moments.transpose(0, 1)[None]
+    means, variances = parts.unbind(3)
+    spread, mean = torch.var_mean(means, 2, correction=0)
+    return torch.stack([mean, variances.mean(2) + spread], 2)
+
+
+def coefficients(
+    moments: Tensor, weight: Tensor | None, bias: Tensor | None, geometry: NormGeometry
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(mean, scale, shift), each [N, C], with which the norm is (x - mean) * scale + shift.
+
+    Folding the mean into the shift would lose the digits of data that is far from zero.
+    """
+    mean, variance = for_channels(pooled(moments, geometry), geometry).unbind(2)
+    scale = (variance + geometry.eps).rsqrt()
+    scale = scale if weight is None else scale * weight
+    shift = torch.zeros_like(mean) if bias is None else bias.to(mean.dtype)
+    shape = geometry.shape[:2]
+    return mean.expand(shape), scale.expand(shape), shift.expand(shape)
+
+
+def for_channels(of_sets: Tensor, geometry: NormGeometry) -> Tensor:
+    """Each group's entry, for each of its channels."""
+    each = geometry.channels // geometry.groups
+    return of_sets if each == 1 else of_sets.repeat_interleave(each, 1)

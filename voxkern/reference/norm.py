@@ -1,0 +1,47 @@
+"""The norms and their activations, by their definitions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.activation import Activation
+from voxkern.geometry.norm import NormGeometry
+
+
+def norm(
+    input: Tensor,
+    moments: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    residual: Tensor | None,
+    geometry: NormGeometry,
+) -> Tensor:
+    """`moments` are read only if they are fixed."""
+    x = input.reshape(len(input), geometry.groups, -1)
+    if geometry.kind == "rms":
+        mean, variance = torch.zeros_like(x), x.square().mean(1, keepdim=True)
+    elif geometry.kind == "fixed" and moments is not None:
+        mean, variance = moments.split(1, 2)
+    else:
+        axes = (0, 2) if geometry.kind == "batch" else (2,)
+        mean = x.mean(axes, keepdim=True)
+        variance = (x - mean).square().mean(axes, keepdim=True)
+    y = ((x - mean) / (variance + geometry.eps).sqrt()).reshape(input.shape).movedim(1, -1)
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    y = y if residual is None else y + residual.movedim(1, -1)
+    return activate(y, geometry.activation, slopes).movedim(-1, 1)
+
+
+def activate(x: Tensor, activation: Activation, slopes: Tensor | None = None) -> Tensor:
+    if activation.name == "silu":
+        return x / (1 + (-x).exp())
+    if activation.name == "gelu":
+        return x * (1 + (x / math.sqrt(2)).erf()) / 2
+    if activation.name == "gelu_tanh":
+        return x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2
+    if activation.name == "none":
+        return x
+    return torch.where(x > 0, x, x * (activation.slope if slopes is None else slopes))
