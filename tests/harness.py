@@ -18,6 +18,7 @@ import voxkern
 from voxkern.portable import conv as portable
 from voxkern.portable import coords as portable_coords
 from voxkern.portable import pool as portable_pool
+from voxkern.portable.norm import passes as portable_norm
 from voxkern.portable.simnets import passes as portable_simnets
 from voxkern.workloads import catalogue
 from voxkern.workloads.accuracy import shares_of_bound
@@ -90,6 +91,7 @@ def _without_fallback(back_end):
             avg_forward=fell_back,
             avg_backward=fell_back,
         ),
+        mock.patch.multiple(portable_norm, forward=fell_back, backward=fell_back),
         mock.patch.multiple(portable_simnets, forward=fell_back, backward=fell_back),
     ):
         yield target

@@ -74,7 +74,16 @@ class NormPass(Pass):
         ]
 
     def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
-        raise NotImplementedError
+        from voxkern.kernels.norm.backward import backward
+        from voxkern.kernels.norm.forward import forward
+
+        own, rest = NormOperands(*operands[:6]), iter(results)
+        if self.name == "forward":
+            forward(own, results[0], results[1], self.geometry, config)
+        else:
+            backward(
+                operands[6], own, [next(rest) if one else None for one in self.wanted], self.geometry, config
+            )
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

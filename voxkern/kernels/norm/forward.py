@@ -1,0 +1,54 @@
+"""The forward pass: the statistics, unless they are given, and then activation(sum). See `affine`."""
+
+import torch
+import triton
+import triton.language as tl
+
+from voxkern.geometry.norm import NormGeometry
+from voxkern.kernels.activation import activate
+from voxkern.kernels.norm.affine import Vectors, constants_of, inverse_rms, load_affine, summed, vectors_of
+from voxkern.kernels.norm.config import NormConfig
+from voxkern.kernels.norm.moments import merge_partials, norm_moments_kernel
+from voxkern.kernels.norm.tiles import Volume, Walk, as_volume, load, rows_at, store, take_span
+from voxkern.portable.norm.formulas import NormOperands
+
+
+@triton.jit
+def norm_kernel(
+    input: Volume,
+    residual: Volume | None,
+    vectors: Vectors,
+    output: Volume,
+    NORM: tl.constexpr,
+    sizes: tl.tuple,
+    TILE: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    span, channel = take_span(sizes, TILE, first_program)
+    affine = load_affine(vectors, span, channel, NORM, TILE)
+    for step in range(span.steps):
+        row = rows_at(span, step, TILE)
+        x = load(input, span, row, channel, TILE)
+        centred = x * inverse_rms(x, input, span, row, NORM, TILE) if NORM.is_rms else x - affine.mean
+        found = summed(centred, affine, residual, span, row, channel, TILE)
+        store(output, activate(found, NORM.activation, affine.slope), span, row, channel, TILE)
+
+
+def forward(
+    operands: NormOperands,
+    output: torch.Tensor,
+    pooled: torch.Tensor,
+    geometry: NormGeometry,
+    config: NormConfig,
+) -> None:
+    """Fill the output, and the pooled moments."""
+    input, residual, result = map(as_volume, (operands.input, operands.residual, output))
+    walk, constants = Walk(geometry, config, input, residual, result), constants_of(geometry, operands.slopes)
+    if not constants.is_rms:
+        partials = operands.moments
+        if partials is None:
+            partials = walk.new_partials(3)
+            walk.launch(norm_moments_kernel, input, partials)
+        merge_partials(partials, pooled)
+    vectors = vectors_of(operands, None if constants.is_rms else pooled)
+    walk.launch(norm_kernel, input, residual, vectors, result, constants)
