@@ -6,7 +6,7 @@ Modules also override `_conv_forward`, `_save_to_state_dict`, `_load_from_state_
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -227,3 +227,11 @@ def has_hooks(layer: torch.nn.Module) -> bool:
     """Hooks can be added and removed in public, but not listed."""
     own = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
     return bool(own[0] or own[1] or own[2] or own[3] or torch.nn.modules.module._has_any_global_hook())
+
+
+def nearest_exact_backward(gradient: Tensor, input_shape: Sequence[int]) -> Tensor:
+    """Of `interpolate(volume, mode="nearest-exact")`. It has no public name."""
+    found: Tensor = torch.ops.aten._upsample_nearest_exact3d_backward(
+        gradient, gradient.shape[2:], input_shape
+    )
+    return found

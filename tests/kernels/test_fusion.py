@@ -133,12 +133,10 @@ def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
         if form.is_gradient:
             input_gradient(Operand(source, False), weight, y, case.geometry, form.config, epilogues=epilogues)
             return
-        fused = {
-            "history": x[:, :, : form.history] if form.history else None,
-            "prologue": Prologue(affine, (scale, shift, None), (x.shape[1],)) if with_prologue else None,
-            "epilogues": epilogues,
-        }
-        forward(Operand(x[:, :, form.history :], False), weight, y, case.geometry, form.config, **fused)
+        history = x[:, :, : form.history] if form.history else None
+        prologue = Prologue(affine, (scale, shift, None), (x.shape[1],)) if with_prologue else None
+        operand = Operand(x[:, :, form.history :], False, history, prologue=prologue)
+        forward(operand, weight, y, case.geometry, form.config, epilogues=epilogues)
 
     input = (x * scale + shift if with_prologue else x).double().requires_grad_()
     plain = case.in_reference(input, weight.double(), None)

@@ -11,6 +11,7 @@ from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
 from voxkern.geometry.window import UNIT_AXIS, Axis, gradient_phases
 
 TIME_PADDING_MODES = ("zeros", "replicate")
+MOST_PARTS = 8  # of an input that is read in place: each adds a main loop to the kernel
 
 
 class ConvGeometry(NamedTuple):
@@ -27,6 +28,9 @@ class ConvGeometry(NamedTuple):
     padding_mode: str
     time_padding_mode: str | None = None  # of the first axis, if it differs
     transposed: bool = False
+    upsample: tuple[int, ...] | None = (
+        None  # how often each axis repeats the input's entries; `axes` count them
+    )
 
     @property
     def padding_modes(self) -> tuple[str, ...]:
@@ -45,7 +49,11 @@ class ConvGeometry(NamedTuple):
         return self._entries_shape() if self.transposed else self._windows_shape()
 
     def _entries_shape(self) -> tuple[int, ...]:
-        return (self.batch, self.groups * self.in_channels, *[axis.size for axis in self.axes])
+        sizes = [
+            axis.size // self.upsample[at] if self.upsample else axis.size
+            for at, axis in enumerate(self.axes)
+        ]
+        return (self.batch, self.groups * self.in_channels, *sizes)
 
     def _windows_shape(self) -> tuple[int, ...]:
         return (self.batch, self.groups * self.out_channels, *[axis.output_size for axis in self.axes])
@@ -62,14 +70,16 @@ class ConvGeometry(NamedTuple):
     def with_axes(self, axes: Sequence[Axis], time_padding_mode: str | None = None) -> "ConvGeometry":
         own_mode = None if time_padding_mode == self.padding_mode else time_padding_mode
         channels = self.groups, self.in_channels, self.out_channels
-        return ConvGeometry(self.batch, *channels, tuple(axes), self.padding_mode, own_mode, self.transposed)
+        modes = self.padding_mode, own_mode
+        return ConvGeometry(self.batch, *channels, tuple(axes), *modes, self.transposed, self.upsample)
 
     def as_volume(self, unit_axes: Sequence[int] | None = None) -> "ConvGeometry":
         """With unit axes at these places, or else in front, up to three."""
-        axes = list(self.axes)
+        axes, factors = list(self.axes), list(self.upsample or ())
         for place in range(3 - len(axes)) if unit_axes is None else unit_axes:
             axes.insert(place, UNIT_AXIS)
-        return self.with_axes(axes, self.time_padding_mode)
+            factors.insert(place, 1)
+        return ConvGeometry(*self[:4], tuple(axes), *self[5:8], tuple(factors) if self.upsample else None)
 
     def largest_gradient_phase(self) -> "ConvGeometry":
         """The convolution of the output gradient that has the most taps."""
@@ -86,18 +96,30 @@ def conv_geometry(
     groups: int,
     padding_mode: str,
     names: NamedAxes = STANDARD_AXES,
+    upsample: PerAxis | None = None,
 ) -> ConvGeometry:
     """Check a user's arguments against the shapes of a batched input and a weight of the same rank."""
     bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
     arguments.check_choice("padding_mode", padding_mode, PADDING_MODES)
     _check_channels(input_shape[1], weight_shape, groups)
+    factors = parse_upsample(upsample, len(bare), names)
+    if factors is not None:
+        bare = [Axis(axis.size * factors[at], *axis[1:]) for at, axis in enumerate(bare)]
+        arguments.check_growth("upsample", bare, input_shape[2:])
     axes = tuple(arguments.padded(axis, pairs, index) for index, axis in enumerate(bare))
     for index, axis in enumerate(axes):
         check_axis(axis, names.label(index), padding_mode)
     arguments.check_growth("padding", axes, input_shape[2:])
-    return ConvGeometry(
-        input_shape[0], groups, weight_shape[1], weight_shape[0] // groups, axes, padding_mode
-    )
+    channels = weight_shape[1], weight_shape[0] // groups
+    return ConvGeometry(input_shape[0], groups, *channels, axes, padding_mode, upsample=factors)
+
+
+def parse_upsample(upsample: PerAxis | None, rank: int, names: NamedAxes) -> tuple[int, ...] | None:
+    """None if it repeats nothing."""
+    if upsample is None:
+        return None
+    factors = arguments.per_axis("upsample", names.in_order("upsample", upsample), rank)
+    return factors if any(factor > 1 for factor in factors) else None
 
 
 def transposed_geometry(
@@ -154,6 +176,7 @@ def causal_geometry(
     padding_mode: str,
     time_padding_mode: str,
     names: NamedAxes = STANDARD_AXES,
+    upsample: PerAxis | None = None,
 ) -> ConvGeometry:
     """Of one window in time, with no padding there. `padding` is that of H and W."""
     arguments.check_choice("time_padding_mode", time_padding_mode, TIME_PADDING_MODES)
@@ -162,7 +185,7 @@ def causal_geometry(
     span = max(weight_shape[2] - 1, 0) * dilation[0] + 1
     shape = (*input_shape[:2], span, *input_shape[3:])
     whole = (0, arguments.padding_of(pairs, 0), arguments.padding_of(pairs, 1))
-    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, padding_mode, names)
+    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, padding_mode, names, upsample)
     arguments.check_growth("dilation and padding", found.axes, input_shape[2:])
     return found.with_axes(found.axes, time_padding_mode)
 

@@ -7,7 +7,7 @@ across the groups instead, so there g and c change places, and the groups are pa
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -39,6 +39,13 @@ class Packed(NamedTuple):
     precision: str  # the `input_precision` of its dots
     unpadded: int  # of the channels of `data`; the rest are zeros
     across_groups: bool = False  # the last two axes of `data` are (channel, group)
+    history: torch.Tensor | None = None  # the frames before the first, with the same pitch
+    repeats: tuple[int, ...] = (
+        1,
+        1,
+        1,
+    )  # how often each entry is read along (t, h, w); never a history's along t
+    prologue: Any = None
 
     @property
     def channels(self) -> int:

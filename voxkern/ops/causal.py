@@ -8,14 +8,18 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
+from voxkern.geometry.activation import Activation
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
-from voxkern.geometry.conv import ConvGeometry, causal_geometry
-from voxkern.ops import tensors, views
+from voxkern.geometry.conv import ConvGeometry, causal_geometry, parse_upsample
+from voxkern.geometry.window import ceil_div
+from voxkern.ops import fused, tensors, views
+from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.autocast import autocast, autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import check_bias, checked_input, settings_of
-from voxkern.ops.library.conv import ConvSettings, continued_conv3d, conv3d
+from voxkern.ops.fused import Inputs
+from voxkern.ops.library.conv import ConvSettings, conv3d
 from voxkern.runtime import dispatch
 
 
@@ -38,7 +42,7 @@ Cache: TypeAlias = Tensor | CausalCache | None
 
 
 def causal_conv3d(
-    input: Tensor,
+    input: Inputs,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
@@ -52,37 +56,64 @@ def causal_conv3d(
     padding_mode: str = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    upsample: PerAxis | None = None,
 ) -> Any:
     """A `conv3d` in which output frame `t` sees input frame `t * stride` and earlier ones.
 
     Args:
-        input: (N, C, T, H, W) or (C, T, H, W): a clip, or its next chunk, which may have any length.
+        input: (N, C, T, H, W) or (C, T, H, W): a clip, or its next chunk, which may have any length. As in
+            `conv3d`, it may be a sequence of parts.
         padding: of H and W alone, in any of `conv3d`'s forms.
         cache: what the call for the previous chunk returned, or a tensor of the frames before the input.
         return_cache: return `(output, cache)`.
         time_padding_mode: "zeros" or "replicate", for the frames before the first.
         padding_mode: of H and W.
         layout, spatial: as for `conv3d`. The first name in `spatial` is time. A cache has the input's layout.
+        activation, residual, upsample: as for `conv3d`. A cache has the channels of all the parts, and is
+            upsampled in time alone.
 
     Returns:
         A frame for each window that ends in this chunk: ceil(T / stride) of them for a whole clip.
     """
-    input, weight, bias = autocast_all(input, weight, bias)
+    function, return_cache = (
+        checked_activation(activation),
+        arguments.flag("return_cache", return_cache, False),
+    )
+    *parts, weight, bias, residual = autocast_all(*fused.parts_of(input), weight, bias, residual)
+    whole = parts[0] if len(parts) == 1 else fused.stand_in(parts, 3, named_axes(layout, spatial, 3))
     window = stride, padding, dilation, groups, padding_mode, time_padding_mode
-    axes, geometry = checked_once(_checked, (input, weight, bias), (layout, spatial, *window))
-    return_cache = arguments.flag("return_cache", return_cache, False)
-    x, time = views.batched(input, 3, axes), geometry.axes[0]
-    earlier, phase = _checked_cache(cache, input, x, time.stride, axes)
+    axes, geometry = checked_once(_checked, (whole, weight, bias), (layout, spatial, upsample, *window))
+    parts, time, factors = (
+        [views.batched(part, 3, axes) for part in parts],
+        geometry.axes[0],
+        geometry.upsample,
+    )
+    earlier, phase = _checked_cache(cache, whole, parts[0], time.stride, axes)
+    frames = parts[0].shape[2] * (factors[0] if factors else 1)
+    if residual is not None:
+        _, filters, _, *plane = geometry.output_shape
+        count = ceil_div(phase + frames, time.stride) - ceil_div(phase, time.stride)
+        fused.check_residual(residual, whole, (filters, count, *plane), axes)
+        residual = views.batched(residual, 3, axes)
 
-    output = views.like_input(_convolve(x, weight, bias, earlier, phase, geometry, axes), input, axes)
+    channels_last = views.wants_channels_last(axes, weight, *parts)
+    if factors and factors[0] > 1 and (return_cache or earlier is not None):
+        # A chunk's first window may start within the repeats of a frame.
+        parts = [part.repeat_interleave(factors[0], 2) for part in parts]
+        geometry = geometry._replace(upsample=parse_upsample((1, *factors[1:]), 3, axes))
+    output = _convolve(parts, weight, bias, earlier, phase, residual, function, geometry, channels_last)
+    output = views.like_input(output, whole, axes)
     if not return_cache:
         return output
-    last = _last_frames(x, time.span - 1)
+    last = fused.joined([_last_frames(part, time.span - 1) for part in parts])
     missing = time.span - 1 - last.shape[2]
-    parts = [last] if earlier is None or missing == 0 else [_last_frames(earlier, missing), last]
+    kept = [last] if earlier is None or missing == 0 else [_last_frames(earlier, missing), last]
     # A copy, since a view would keep the whole chunk alive.
-    frames = views.like_input(torch.cat(parts, 2), input, axes)
-    return output, CausalCache(frames, (phase + x.shape[2]) % time.stride)
+    return output, CausalCache(
+        views.like_input(torch.cat(kept, 2), whole, axes), (phase + frames) % time.stride
+    )
 
 
 def _checked(
@@ -91,12 +122,13 @@ def _checked(
     bias: Tensor | None,
     layout: Names | None,
     spatial: Names | None,
+    upsample: PerAxis | None,
     *window: Any,
 ) -> tuple[NamedAxes, ConvGeometry]:
     axes = named_axes(layout, spatial, 3)
     x = checked_input(input, weight, 3, axes, "F, C / groups")
     tensors.check_is_real("input", x)
-    geometry = causal_geometry(x.shape, weight.shape, *window, axes)  # type: ignore[call-arg]
+    geometry = causal_geometry(x.shape, weight.shape, *window, names=axes, upsample=upsample)  # type: ignore[misc]
     check_bias(bias, geometry.filters, x)
     return axes, geometry
 
@@ -132,36 +164,37 @@ def _last_frames(clip: Tensor, count: int) -> Tensor:
 
 
 def _convolve(
-    x: Tensor,
+    parts: list[Tensor],
     weight: Tensor,
     bias: Tensor | None,
     earlier: Tensor | None,
     phase: int,
+    residual: Tensor | None,
+    activation: Activation,
     geometry: ConvGeometry,
-    axes: NamedAxes,
+    channels_last: bool,
 ) -> Tensor:
-    time, channels_last = geometry.axes[0], views.wants_channels_last(axes, x, weight)
+    time, batch, frames = geometry.axes[0], parts[0].shape[0], parts[0].shape[2]
 
     def settings(before: int, mode: str) -> ConvSettings:
         padded = geometry.with_axes([time.with_padding(before, 0), *geometry.axes[1:]], mode)
         return settings_of(padded, channels_last, dispatch.current_choice())
 
-    first_end = -phase % time.stride  # the frame of x at which the next window ends
-    if first_end >= x.shape[2]:
+    first_end = -phase % time.stride  # the frame at which the next window ends
+    if first_end >= frames:
         # As an empty batch, so that the result is part of the graph.
-        nothing = x[:, :, :0].reshape(0, *geometry.input_shape[1:])
+        nothing = fused.joined([part[:, :, :0] for part in parts]).reshape(0, *geometry.input_shape[1:])
         empty = conv3d(nothing, weight, bias, settings(0, "zeros"))
-        return empty.reshape(x.shape[0], empty.shape[1], 0, *empty.shape[3:])
+        return fused.finished(empty.reshape(batch, empty.shape[1], 0, *empty.shape[3:]), residual, activation)
 
-    reach = time.span - 1 - first_end  # how far that window goes back from the start of x
+    reach = time.span - 1 - first_end  # how far that window goes back from the start of the chunk
     if reach < 0:
-        x, reach = x[:, :, -reach:], 0
-    mode = geometry.padding_modes[0]
-    if earlier is None or reach == 0 or earlier.shape[2] == 0:
-        return conv3d(x, weight, bias, settings(reach, mode))
-
-    history = _last_frames(earlier, reach)
-    missing = reach - history.shape[2]
-    if missing > 0 and mode == "replicate":
-        history, missing = torch.cat([history[:, :, :1].expand(-1, -1, missing, -1, -1), history], 2), 0
-    return continued_conv3d(x, weight, bias, history, settings(missing, "zeros"))
+        parts, reach = [part[:, :, -reach:] for part in parts], 0
+    mode, history = geometry.padding_modes[0], None
+    if earlier is not None and reach > 0 and earlier.shape[2] > 0:
+        history = _last_frames(earlier, reach)
+        reach -= history.shape[2]
+        if reach > 0 and mode == "replicate":
+            history, reach = torch.cat([history[:, :, :1].expand(-1, -1, reach, -1, -1), history], 2), 0
+        mode = "zeros"
+    return fused.convolve(parts, weight, bias, history, residual, activation, settings(reach, mode))

@@ -34,6 +34,9 @@ def conv(
     kept = [at for at in range(3) if at not in unit_axes]
     axes, modes = [geometry.axes[at] for at in kept], [geometry.padding_modes[at] for at in kept]
     _, _, stride, dilation, before, _ = zip(*axes, strict=True)
+    for dim, at in enumerate(kept, start=2):
+        if geometry.upsample and geometry.upsample[at] > 1:
+            input = input.repeat_interleave(geometry.upsample[at], dim)
     if geometry.transposed:
         extra = [axis.before - axis.after for axis in axes]
         function = getattr(F, f"conv_transpose{len(axes)}d")

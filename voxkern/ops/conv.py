@@ -8,12 +8,15 @@ from torch.overrides import has_torch_function_unary
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
+from voxkern.geometry.activation import Activation
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
-from voxkern.ops import composed, tensors, views
+from voxkern.ops import composed, fused, tensors, views
+from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
+from voxkern.ops.fused import Inputs
 from voxkern.ops.library import conv as library
 from voxkern.ops.library.conv import ConvSettings
 from voxkern.runtime import dispatch
@@ -23,7 +26,7 @@ UNIT_AXES = {1: (0, 1), 2: (1,), 3: ()}
 
 
 def conv1d(
-    input: Tensor,
+    input: Inputs,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
@@ -34,13 +37,17 @@ def conv1d(
     padding_mode: str = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    upsample: PerAxis | None = None,
 ) -> Tensor:
     """`conv3d` for an input of (N, C, L) or (C, L)."""
-    return conv(1, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
+    window = stride, padding, dilation, groups, padding_mode
+    return conv(1, input, weight, bias, *window, layout, spatial, activation, residual, upsample)
 
 
 def conv2d(
-    input: Tensor,
+    input: Inputs,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
@@ -51,13 +58,17 @@ def conv2d(
     padding_mode: str = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    upsample: PerAxis | None = None,
 ) -> Tensor:
     """`conv3d` for an input of (N, C, H, W) or (C, H, W)."""
-    return conv(2, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
+    window = stride, padding, dilation, groups, padding_mode
+    return conv(2, input, weight, bias, *window, layout, spatial, activation, residual, upsample)
 
 
 def conv3d(
-    input: Tensor,
+    input: Inputs,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: PerAxis = 1,
@@ -68,11 +79,15 @@ def conv3d(
     padding_mode: str = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    upsample: PerAxis | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv3d`, through Triton kernels on a GPU.
 
     Args:
-        input: (N, C, D, H, W) or (C, D, H, W), with any strides.
+        input: (N, C, D, H, W) or (C, D, H, W), with any strides. A tuple or a list of them stands for their
+            concatenation along C.
         weight: (F, C / groups, kD, kH, kW).
         bias: (F,), or None.
         stride: an int, or one for each axis.
@@ -85,11 +100,15 @@ def conv3d(
             channels, and any others, as in "NTCHW" or ("N", "time", "C"). The output has the same order.
         spatial: the axes to slide along, in the order of the weight's axes and of the per-axis arguments,
             which may then be dicts by name. The layout's other axes are batch axes. `layout` requires it.
+        activation: "relu", "leaky_relu", "silu", "gelu", or torch's module for one of them.
+        residual: a tensor of the output's shape, which is added before the activation.
+        upsample: an int, or one for each axis. Each input entry is repeated that often, before the padding.
 
     Returns:
-        (N, F, D', H', W'), without N if the input has none. It is channels-last if either operand is.
+        (N, F, D', H', W'), without N if the input has none. It is channels-last if an input or the weight is.
     """
-    return conv(3, input, weight, bias, stride, padding, dilation, groups, padding_mode, layout, spatial)
+    window = stride, padding, dilation, groups, padding_mode
+    return conv(3, input, weight, bias, *window, layout, spatial, activation, residual, upsample)
 
 
 def conv_transpose1d(
@@ -152,7 +171,7 @@ def conv_transpose3d(
 
 def conv(
     rank: int,
-    input: Tensor,
+    input: Inputs,
     weight: Tensor,
     bias: Tensor | None,
     stride: PerAxis,
@@ -162,9 +181,16 @@ def conv(
     padding_mode: str,
     layout: Names | None = None,
     spatial: Names | None = None,
+    activation: ActivationLike = None,
+    residual: Tensor | None = None,
+    upsample: PerAxis | None = None,
 ) -> Tensor:
-    window = stride, padding, dilation, groups, padding_mode
-    return _run(input, weight, bias, (False, rank, layout, spatial, *window))
+    arguments = rank, layout, spatial, False, upsample, stride, padding, dilation, groups, padding_mode
+    if isinstance(input, Tensor) and activation is None and residual is None:
+        return _run(input, weight, bias, arguments)
+    return _run_fused(
+        fused.parts_of(input), weight, bias, residual, checked_activation(activation), arguments
+    )
 
 
 def conv_transpose(
@@ -181,20 +207,50 @@ def conv_transpose(
     spatial: Names | None = None,
 ) -> Tensor:
     window = stride, padding, output_padding, dilation, groups
-    return _run(input, weight, bias, (True, rank, layout, spatial, *window))
+    return _run(input, weight, bias, (rank, layout, spatial, True, None, *window))
 
 
 def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
-    if tensors.need_torchs_ops(input, weight, bias) or _intercepts(weight) or _intercepts(bias):
+    if _must_compose(weight, bias, input):
         return _composed(input, weight, bias, arguments)
     input, weight, bias = autocast_all(input, weight, bias)
-    axes, settings = checked_once(_checked, (input, weight, bias), arguments)
-    rank, convolve = arguments[1], _convolve_complex if input.is_complex() else library.conv3d
+    axes, settings, _ = checked_once(_checked, (input, weight, bias), arguments)
+    rank, convolve = arguments[0], _convolve_complex if input.is_complex() else library.conv3d
     if rank == 3 and axes.layout is None and input.dim() == 5:
         return convolve(input, weight, bias, settings)
     x, weight = (views.as_volume(one, UNIT_AXES[rank]) for one in (views.batched(input, rank, axes), weight))
     output = views.with_rank(convolve(x, weight, bias, settings), rank, UNIT_AXES[rank])
     return views.like_input(output, input, axes)
+
+
+def _run_fused(
+    parts: list[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: Activation,
+    arguments: tuple[Any, ...],
+) -> Tensor:
+    *parts, cast_weight, cast_bias, residual = autocast_all(*parts, weight, bias, residual)
+    axes, settings = checked_once(_checked_fused, (cast_weight, cast_bias, residual, *parts), (arguments,))
+    first, rank = parts[0], arguments[0]
+    if activation.name != "none":
+        tensors.check_is_real("the input of an activation", first)
+    if first.is_complex() or _must_compose(weight, bias, residual, *parts):
+        sums = _run(fused.joined(parts, fused.channel_dim(rank, axes)), weight, bias, arguments)
+        return fused.finished(sums, residual, activation)
+    units = UNIT_AXES[rank]
+    parts = [views.as_volume(views.batched(part, rank, axes), units) for part in parts]
+    if residual is not None:
+        residual = views.as_volume(views.batched(residual, rank, axes), units)
+    output = fused.convolve(
+        parts, views.as_volume(cast_weight, units), cast_bias, None, residual, activation, settings
+    )
+    return views.like_input(views.with_rank(output, rank, units), first, axes)
+
+
+def _must_compose(weight: Any, bias: Any, *others: Any) -> bool:
+    return tensors.need_torchs_ops(weight, bias, *others) or _intercepts(weight) or _intercepts(bias)
 
 
 def _intercepts(parameter: Any) -> bool:
@@ -210,8 +266,8 @@ def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tup
     """In the call's own rank, and with the weight as it is, which is what quantisers look for."""
     composed.check_is_allowed()
     with _torch.as_numbers():
-        axes, settings = _checked(*autocast_all(input, weight, bias), *arguments)
-    x, units = views.batched(input, arguments[1], axes), UNIT_AXES[arguments[1]]
+        axes, settings, _ = _checked(*autocast_all(input, weight, bias), *arguments)
+    x, units = views.batched(input, arguments[0], axes), UNIT_AXES[arguments[0]]
     shapes = [list(tensors.shape_of(one)) for one in (x, weight)]
     for shape in shapes:
         for place in units:
@@ -224,19 +280,38 @@ def _checked(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    transposed: bool,
     rank: int,
     layout: Names | None,
     spatial: Names | None,
+    transposed: bool,
+    upsample: PerAxis | None,
     *window: Any,
-) -> tuple[NamedAxes, ConvSettings]:
+) -> tuple[NamedAxes, ConvSettings, tuple[int, ...]]:
+    """The last is the shape of the batched output."""
     axes = named_axes(layout, spatial, rank)
     x = checked_input(input, weight, rank, axes, "C, F / groups" if transposed else "F, C / groups")
-    geometry_of: Any = transposed_geometry if transposed else conv_geometry
-    geometry = geometry_of(x.shape, weight.shape, *window, axes)
+    if transposed:
+        geometry = transposed_geometry(x.shape, weight.shape, *window, names=axes)  # type: ignore[misc]
+    else:
+        geometry = conv_geometry(x.shape, weight.shape, *window, names=axes, upsample=upsample)  # type: ignore[misc]
     check_bias(bias, geometry.filters, x)
     channels_last = views.wants_channels_last(axes, x, weight)
-    return axes, settings_of(geometry.as_volume(UNIT_AXES[rank]), channels_last, dispatch.current_choice())
+    settings = settings_of(geometry.as_volume(UNIT_AXES[rank]), channels_last, dispatch.current_choice())
+    return axes, settings, geometry.output_shape
+
+
+def _checked_fused(
+    weight: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any
+) -> tuple[NamedAxes, ConvSettings]:
+    *parts, arguments = rest
+    rank, layout, spatial = arguments[:3]
+    whole = fused.stand_in(parts, rank, named_axes(layout, spatial, rank))
+    axes, settings, shape = _checked(whole, weight, bias, *arguments)
+    fused.check_residual(residual, whole, shape[1:], axes)
+    channels_last = views.wants_channels_last(
+        axes, weight, *[views.batched(part, rank, axes) for part in parts]
+    )
+    return axes, settings._replace(channels_last=channels_last)
 
 
 def checked_input(input: Tensor, weight: Tensor, rank: int, axes: NamedAxes, weight_channels: str) -> Tensor:
@@ -275,6 +350,7 @@ def settings_of(geometry: ConvGeometry, channels_last: bool, choice: str) -> Con
         choice,
         geometry.time_padding_mode,
         geometry.transposed,
+        None if geometry.upsample is None else list(geometry.upsample),
     )
 
 

@@ -11,6 +11,9 @@ field that is itself a NamedTuple stands for its own fields. Its methods are:
     vmap(mapped)                 optional: one call for all that is mapped, or None to loop
     flops(results)               optional
     composed()                   the results from torch's own functions; a backward op needs none
+
+The first field may be a list of tensors, whose gradients are named "field[0]" and so on. Such an op has only
+reverse mode, so its caller composes the result from other ops under `torch.func` and for tracers.
 """
 
 from collections.abc import Callable
@@ -21,7 +24,7 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.ops.composed import check_is_allowed
-from voxkern.ops.op import OPS, Op, flattened
+from voxkern.ops.op import OPS, Op, flattened, spread
 from voxkern.ops.tensors import need_torchs_ops
 
 _Fields = ParamSpec("_Fields")
@@ -55,7 +58,7 @@ def define(
             from voxkern.ops.transformable import call_transformed
 
             return call_transformed(name, *arguments)
-        if torch.compiler.is_compiling() or _torch.needs_gradient(*arguments[:tensors]):
+        if torch.compiler.is_compiling() or _torch.needs_gradient(*spread(arguments[:tensors])):
             return overload(*arguments)
         return _torch.below_autograd(overload, arguments)  # saves a trip through Python
 

@@ -15,9 +15,11 @@ Size: TypeAlias = Annotated[int, "may be symbolic"]
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
     Size: "SymInt",
     Size | None: "SymInt?",
     list[int]: "SymInt[]",
+    list[int] | None: "SymInt[]?",
     list[bool]: "bool[3]",
     torch.dtype | None: "ScalarType?",
     str | None: "str?",
@@ -34,6 +36,11 @@ def flattened(fields: Sequence[Any], are_groups: Sequence[bool]) -> list[Any]:
     return arguments
 
 
+def spread(operands: Sequence[Any]) -> Sequence[Any]:
+    """The first may be a list, whose members autograd must see one by one."""
+    return (*operands[0], *operands[1:]) if isinstance(operands[0], list) else operands
+
+
 class Op:
     """Translates between a declaration, which reads values by name, and torch, which passes them in order."""
 
@@ -47,6 +54,7 @@ class Op:
             self._places.append((slice(start, len(arguments)) if group else start, group))
         self.are_groups = tuple(group is not None for _, group in self._places)
         self.operands = [argument.split()[1] for argument in arguments if argument.startswith("Tensor")]
+        self._has_list = arguments[0].startswith("Tensor[]")
 
         returned = ", ".join(["Tensor"] * (results + extras))
         _library.define(f"{name}({', '.join(arguments)}) -> ({returned})", tags=[torch.Tag.pt2_compliant_tag])
@@ -56,7 +64,8 @@ class Op:
         )
         _library.impl(overload, self._autograd_kernel(name), "Autograd", with_keyset=True)
         torch.library.register_fake(overload, lambda *flat: self._parsed(flat).fake(), lib=_library)
-        torch.library.register_vmap(overload, self._vmap, lib=_library)
+        if not self._has_list:
+            torch.library.register_vmap(overload, self._vmap, lib=_library)
         if hasattr(declaration, "flops"):
             _torch.register_flop_formula(overload, lambda *flat, out_val: self._parsed(flat).flops(out_val))
 
@@ -71,11 +80,17 @@ class Op:
 
     def vjp(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         """A gradient for each operand, and None for the one input of a Function that holds the rest."""
-        needs = {name for name, needed in zip(self.operands, ctx.needs_input_grad, strict=False) if needed}
+        names = self.operands
+        if self._has_list:
+            names = [
+                *(f"{names[0]}[{at}]" for at in range(len(ctx.needs_input_grad) - len(names))),
+                *names[1:],
+            ]
+        needs = {name for name, needed in zip(names, ctx.needs_input_grad, strict=False) if needed}
         gradients, found = gradients[: self._results], {}
         if any(gradient is not None for gradient in gradients):
             found = self._declaration.vjp(_saved(ctx), needs, *map(_torch.without_subclass, gradients))
-        return *(found.get(name) if name in needs else None for name in self.operands), None
+        return *(found.get(name) if name in needs else None for name in names), None
 
     def jvp(self, ctx: Any, *tangents: Tensor | None) -> Any:
         found = self._declaration.jvp(
@@ -85,6 +100,12 @@ class Op:
 
     def _plain(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
         count = len(self.operands)
+        if self._has_list:
+            return (
+                list(map(_torch.without_subclass, flat[0])),
+                *map(_torch.without_subclass, flat[1:count]),
+                *flat[count:],
+            )
         return *map(_torch.without_subclass, flat[:count]), *flat[count:]
 
     def _parsed(self, flat: Sequence[Any]) -> Any:
@@ -106,7 +127,7 @@ class Op:
         function: Any = type(f"voxkern_{name}_", (torch.autograd.Function,), methods)
 
         def kernel(keyset: Any, *arguments: Any) -> Any:
-            operands = arguments[: len(self.operands)]
+            operands = spread(arguments[: len(self.operands)])
             if any(map(_torch.has_tangent, operands)):
                 raise NotImplementedError(
                     f"{self.overload} has no forward-mode derivative where it is called directly, as an "
@@ -114,7 +135,7 @@ class Op:
                 )
             if _torch.needs_gradient(*operands):
                 arguments = self._plain(arguments)
-                return function.apply(*arguments[: len(operands)], (arguments, keyset))
+                return function.apply(*spread(arguments[: len(self.operands)]), (arguments, keyset))
             return _torch.below_autograd(self.overload, arguments, keyset)
 
         return kernel

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.arguments import PADDING_MODES
-from voxkern.geometry.conv import ConvGeometry
+from voxkern.geometry.conv import MOST_PARTS, ConvGeometry
 from voxkern.kernels.conv import candidates, cell_configs, config, depthwise_configs, forms, heuristic
 from voxkern.portable import conv as torch_path
 from voxkern.portable.formats import new_tensor
@@ -47,8 +47,17 @@ PLAIN_KEYS = KeyShape(
     },
     check_together=_check_key,
 )
-_KEYS = PLAIN_KEYS.with_fields(transposed=(True, ABSENT), time_padding_mode=(*PADDING_MODES, ABSENT))
-_FORWARD_KEYS = _KEYS.with_fields(bias=FLAG, history=(True, ABSENT))
+_KEYS = PLAIN_KEYS.with_fields(
+    transposed=(True, ABSENT), time_padding_mode=(*PADDING_MODES, ABSENT), upsampled=(True, ABSENT)
+)
+_FORWARD_KEYS = _KEYS.with_fields(
+    bias=FLAG,
+    history=(True, ABSENT),
+    parts=(*range(2, MOST_PARTS + 1), ABSENT),
+    residual=(True, ABSENT),
+    activation=("relu", "leaky_relu", "silu", "gelu", "gelu_tanh", ABSENT),
+    keeps_sums=(True, ABSENT),
+)
 
 register("conv3d", config.REVISION, _FORWARD_KEYS, forward=config.ConvConfig)
 register(
@@ -114,14 +123,18 @@ class ConvPass(Pass):
         }
         if self.name == "forward":
             layer["bias"] = self.bias
-        # These are left out where they do not apply, so that keys from older files still match.
-        rare = {
+        layer |= {name: value for name, value in self._rare_fields().items() if value}
+        return Key.of(f"{_family(self.name, geometry)}.{self.name}", layer, geometry.batch, size)
+
+    def _rare_fields(self) -> dict[str, Any]:
+        """A key leaves them out where they do not apply, so that keys from older files still match."""
+        geometry = self.geometry
+        return {
             "transposed": geometry.transposed,
             "time_padding_mode": geometry.time_padding_mode,
             "history": self.history > 0,
+            "upsampled": geometry.upsample is not None,
         }
-        layer |= {name: value for name, value in rare.items() if value}
-        return Key.of(f"{_family(self.name, geometry)}.{self.name}", layer, geometry.batch, size)
 
     def default_config(self, gpu: Gpu) -> Any:
         if self.name == "bias_gradient":
@@ -171,16 +184,18 @@ class ConvPass(Pass):
         from voxkern.kernels.conv.fusion import add_bias
         from voxkern.kernels.conv.input_gradient import input_gradient
         from voxkern.kernels.conv.operand import Operand
+        from voxkern.kernels.conv.upsampling import upsampled_gradient
         from voxkern.kernels.conv.weight_gradient import weight_gradient
 
         (input, weight, *rest), (result,), geometry = operands, results, self.geometry
-        source, bias, history = Operand(input, self.tf32), None, None
-        if self.name == "forward":
-            bias, history = rest
-        else:
-            x, source = source, shared.setdefault("dy", Operand(rest[0], self.tf32))
+        bias, history = rest if self.name == "forward" else (None, None)
+        source = x = Operand(input, self.tf32, history, geometry.upsample)
+        if self.name != "forward":
+            source = shared.setdefault("dy", Operand(rest[0], self.tf32))
         if self._launcher == "forward":
-            forward(source, weight, result, geometry, config, history=history, epilogues=add_bias(bias))
+            forward(source, weight, result, geometry, config, epilogues=add_bias(bias))
+        elif self._launcher == "input_gradient" and geometry.upsample:
+            upsampled_gradient(source, weight, result, geometry, config)
         elif self._launcher == "input_gradient":
             input_gradient(source, weight, result, geometry, config, epilogues=add_bias(bias))
         elif self.name == "weight_gradient":

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from voxkern import _torch
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import UNIT_AXIS, Axis, ceil_div
 from voxkern.portable import cpu, depthwise
@@ -24,7 +25,7 @@ class _Plan(NamedTuple):
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry) -> Tensor:
     plan = _plan(geometry)
-    input, weight = _prepared(plan, input, weight)
+    input, weight = _prepared(plan, _upsampled(input, geometry), weight)
     bias = None if bias is None else bias.to(input.dtype).contiguous()
     if not geometry.transposed:
         output = _convolve(padded(input, plan.copied), weight, bias, plan)
@@ -46,7 +47,7 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the input, the weight and the bias, each if it is wanted."""
     plan = _plan(geometry)
-    input, weight, grad_output = _prepared(plan, input, weight, grad_output)
+    input, weight, grad_output = _prepared(plan, _upsampled(input, geometry), weight, grad_output)
     if geometry.transposed and plan.copied:
         uncut = _with_zeros(in_format(grad_output, grad_output.stride(1) == 1), plan)
         d_input, d_weight, _ = _gradients(uncut, input, weight, [*wanted[:2], False], plan)
@@ -57,10 +58,23 @@ def backward(
             d_input = fold_padding(d_input, dim, axis, mode)
     # Some of torch's back ends return gradients that were not asked for.
     return (
-        _with_unit_axes(d_input, plan) if wanted[0] else None,
+        _downsampled(_with_unit_axes(d_input, plan), geometry) if wanted[0] else None,
         _with_unit_axes(d_weight, plan) if wanted[1] else None,
         d_bias if wanted[2] else None,
     )
+
+
+def _upsampled(input: Tensor, geometry: ConvGeometry) -> Tensor:
+    if geometry.upsample is None:
+        return input
+    # "nearest" misplaces entries for some factors, such as 41.
+    size = [axis.size for axis in geometry.axes]
+    found: Tensor = torch.nn.functional.interpolate(input, size, mode="nearest-exact")
+    return found
+
+
+def _downsampled(gradient: Tensor, geometry: ConvGeometry) -> Tensor:
+    return _torch.nearest_exact_backward(gradient, geometry.input_shape) if geometry.upsample else gradient
 
 
 def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
@@ -104,7 +118,7 @@ def _plan(geometry: ConvGeometry) -> _Plan:
     return _Plan(
         unit_dims,
         tuple(copied) if any(axis.before or axis.after for axis, _ in copied) else (),
-        geometry.with_axes(inner)._replace(padding_mode="zeros"),
+        geometry.with_axes(inner)._replace(padding_mode="zeros", upsample=None),
         (stride, befores, dilation, geometry.transposed, extras, geometry.groups),
     )
 

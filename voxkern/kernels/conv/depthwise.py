@@ -29,9 +29,7 @@ from voxkern.kernels.conv.depthwise_runs import (
 from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
-    Prologue,
     apply_epilogues,
-    call_of,
     chain_of,
     tensors_in,
 )
@@ -141,8 +139,11 @@ def depthwise_kernel(
 
         # As one tile of positions, the runs can be stored in vectors in any layout.
         done, is_due = Position(at.sample, tl.maximum(frame - LAG, 0), at.h, at.w), exists & (walked >= LAG)
-        oldest = apply_epilogues(epilogues, interleave(totals[:LENGTH]), done, out_channel, is_due)
-        store_tile(y.data, offset + done.t * frame_step, oldest, is_due, y.access)
+        place = offset + done.t * frame_step
+        oldest = apply_epilogues(
+            epilogues, interleave(totals[:LENGTH]), done, out_channel, is_due, place, y.access
+        )
+        store_tile(y.data, place, oldest, is_due, y.access)
         totals = totals[LENGTH:] + fresh
 
 
@@ -192,37 +193,31 @@ def pack_filters(weight: torch.Tensor, groups: int) -> torch.Tensor:
 
 
 def convolve(
-    sources: Sequence[Packed],
+    x: Packed,
     filters: torch.Tensor,
     y: torch.Tensor,
     axes: Sequence[Axis],
     padding_modes: Sequence[str],
     config: DepthwiseConfig,
     epilogues: Sequence[Epilogue],
-    prologue: Prologue | None = None,
     phase: Sequence[slice] = (),
 ) -> None:
-    """`sources` are the input and its history, if any, with one pitch. `filters` are from `pack_filters`.
+    """`filters` are from `pack_filters`.
 
     For an input gradient they are applied in reverse, and fill the slices `phase` of `y`.
     """
-    x, y = sources[0], y[:, :, *phase]
-    source = source_of(x, axes)
-    if prologue is not None:
-        source = source._replace(prologue=call_of(prologue))
-    if len(sources) > 1:
-        source = source._replace(history=sources[1].data, history_frames=encode([sources[1].data.shape[1]]))
+    y = y[:, :, *phase]
     window = window_over(x, axes, padding_modes, config.diagonal)
     run = run_of(window, config.block_w, window.w.taps if config.unroll else 1)
     batch, _, frames, height, width = y.shape
     rows, walks = batch * height * ceil_div(width, run.length), ceil_div(frames, config.frames)
     counts = [rows * run.length, *counts_of(x, axes)]
-    index = index_dtype(filters, y, *tensors_in((prologue, epilogues)), counts=counts)
+    index = index_dtype(filters, y, *tensors_in((x.prologue, epilogues)), counts=counts)
     block = Blocks(index, config.block_m, config.block_n)
     launch(
         depthwise_kernel,
         walks * len(filters) * count_tiles(rows, x.unpadded, block),
-        source,
+        source_of(x, axes),
         filters,
         strided(y, _access_of(y, len(filters), run.length)),
         chain_of(epilogues, phase),

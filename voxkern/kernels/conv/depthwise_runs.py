@@ -20,7 +20,7 @@ import triton.language as tl
 
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.window import Source, Window, Windows, source_index
+from voxkern.kernels.conv.window import Source, Window, Windows, frame_step_of, source_index, stored
 from voxkern.kernels.indexing import Spatial, decode, in_range
 from voxkern.kernels.pack import Packed
 
@@ -100,12 +100,13 @@ def load_entries(
     for at in tl.static_range(ENTRIES):
         masks += [in_range(source_index(w + RUN.places[at], size.w, WINDOW.w), width)]
 
-    frame_step = size.h * size.w * WINDOW.pitch
-    line = h * (size.w * WINDOW.pitch) + (channel * WINDOW.channels + column)
+    frame_step = frame_step_of(size, WINDOW)
+    line = stored(h, WINDOW.h) * (stored(size.w, WINDOW.w) * WINDOW.pitch) + (
+        channel * WINDOW.channels + column
+    )
     if x.history is None:
-        entries = _load_line(
-            x.data, (sample * size.t + frame) * frame_step + line, w, size.w, masks, WINDOW, RUN
-        )
+        line += (sample * stored(size.t, WINDOW.t) + stored(frame, WINDOW.t)) * frame_step
+        entries = _load_line(x.data, line, w, size.w, masks, WINDOW, RUN)
     else:
         (earlier,) = decode(x.history_frames, size.t.dtype)
         if frame < earlier:
@@ -139,8 +140,9 @@ def _load_line(
     first = data + (line + w * WINDOW.pitch)
     entries: tl.tuple = []
     for at in tl.static_range(ENTRIES):
-        if WINDOW.w.copies:
-            entry = data + (line + source_index(w + RUN.places[at], width, WINDOW.w) * WINDOW.pitch)
+        if WINDOW.w.copies or WINDOW.w.repeats > 1:
+            index = stored(source_index(w + RUN.places[at], width, WINDOW.w), WINDOW.w)
+            entry = data + (line + index * WINDOW.pitch)
         else:
             entry = advanced(first, RUN.places[at] * WINDOW.pitch)
         entries += [tl.load(entry, masks[at], 0.0)]

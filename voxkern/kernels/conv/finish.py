@@ -53,7 +53,9 @@ def finish_kernel(
         for split in range(splits):
             place = (split * volume.total + row)[:, None] * CHANNELS + channel[None, :]
             total += tl.load(partials + place, (row < volume.total)[:, None] & is_channel, 0.0)
-    total = apply_epilogues(epilogues, total, at, clamped(channel, CHANNELS)[None, :], is_row & is_channel)
+    total = apply_epilogues(
+        epilogues, total, at, clamped(channel, CHANNELS)[None, :], is_row & is_channel, offset, y.access
+    )
     store_tile(y.data, offset, total, is_row & is_channel, y.access)
 
 

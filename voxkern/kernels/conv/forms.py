@@ -27,6 +27,8 @@ def forward_form(geometry: ConvGeometry, dtype: torch.dtype) -> Form:
     """Of the forward pass and of the weight gradient."""
     if is_depthwise(geometry):
         return "depthwise"
+    if geometry.upsample:
+        return "general"
     return "pointwise" if is_pointwise(geometry) else "thin" if _is_thin(geometry, dtype) else "general"
 
 
@@ -98,7 +100,7 @@ def unfolded(geometry: ConvGeometry) -> ConvGeometry:
 
 def forward_product(geometry: ConvGeometry, dtype: torch.dtype) -> ConvGeometry:
     """What the kernels of the forward pass and of the weight gradient see."""
-    return unfolded(geometry) if _is_thin(geometry, dtype) else geometry
+    return unfolded(geometry) if forward_form(geometry, dtype) == "thin" else geometry
 
 
 def gradient_product(geometry: ConvGeometry) -> ConvGeometry:

@@ -5,7 +5,8 @@
     n  sample             f  filter, within its group      o  output position (t, h, w)
     c  input channel      k  tap (t, h, w)
 
-A program computes a tile of BLOCK.m cells by BLOCK.n filters, and sums over K, BLOCK.k at a time.
+A program computes a tile of BLOCK.m cells by BLOCK.n filters, and sums over K, BLOCK.k at a time. An input
+that is the concatenation of several parts takes a main loop for each.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -26,12 +28,10 @@ from voxkern.kernels.conv.finish import new_partial_outputs, sum_outputs
 from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
-    Prologue,
-    call_of,
     chain_of,
     tensors_in,
 )
-from voxkern.kernels.conv.loops import FilterLayout, Filters, matrix_loop
+from voxkern.kernels.conv.loops import FilterLayout, Filters, Parts, matrix_loop
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.tiles import (
     Corners,
@@ -44,7 +44,6 @@ from voxkern.kernels.conv.tiles import (
 )
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
-    Source,
     locate_frame,
     source_of,
     window_over,
@@ -58,18 +57,20 @@ from voxkern.kernels.strided import (
     store_tile,
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
+from voxkern.kernels.vectors import VECTOR_BYTES
 from voxkern.runtime.launch import launch
 
 
 @triton.jit
 def implicit_gemm_kernel(
-    x: Source,
+    x: tl.tuple,
     filters: Filters,
     y: Target,
     epilogues: Chain,
     work: tl.tuple,
+    steps: tl.tuple,
     SPLIT: tl.constexpr,
-    WINDOW: tl.constexpr,
+    PARTS: tl.constexpr,
     CELL: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
@@ -78,43 +79,51 @@ def implicit_gemm_kernel(
 
         M = (n, t, h, w)      N = f      K = (k, c)
 
-    With SPLIT, several programs each take `share` of a tile's `steps` along K, and `y` holds their sums.
+    With SPLIT, `splits` programs share a tile's `steps` along K, and `y` holds their sums.
     """
     LAYOUT: tl.constexpr = filters.layout
     OUTPUTS: tl.constexpr = CELL.outputs
     batch, frames, height, width = decode(y.corners.size, BLOCK.index)
-    rows, steps, share = decode(work, BLOCK.index)
+    rows, splits = decode(work, BLOCK.index)
+    steps = decode(steps, BLOCK.index)
     cells = Rows(rows, frames, height, width)
-    tile, part = open_tile(first_program, x, cells, SPLIT, LAYOUT, WINDOW, CELL, BLOCK)
-    first, end, result = 0, steps, y.corners.data
+    tile, split = open_tile(first_program, x[0], cells, SPLIT, LAYOUT, PARTS.windows[0], CELL, BLOCK)
+    result = y.corners.data
     if SPLIT:
-        first, end = part * share, tl.minimum((part + 1) * share, steps)
         frames, height = decode(y.size, BLOCK.index)
-        result += part * (batch * frames * height * width) * (LAYOUT.groups * LAYOUT.count)
-    if OUTPUTS > 1:
-        tl.assume(first < end)  # a path around the loop makes ptxas serialise the wgmma (C7515)
-    totals = [new_accumulator(x.data, BLOCK.m, BLOCK.n)] * OUTPUTS
-    totals = matrix_loop(totals, x, filters, tile, tile.windows.t, first, end, WINDOW, CELL, BLOCK)
-    corners = locate_corners(
-        y.corners, tile, cells, LAYOUT, CELL, BLOCK
-    )  # only now, to spare the loop's registers
+        result += split * (batch * frames * height * width) * (LAYOUT.groups * LAYOUT.count)
+    totals = [new_accumulator(filters.data, BLOCK.m, BLOCK.n)] * OUTPUTS
+    for part in tl.static_range(len(PARTS.windows)):
+        first, end = 0, steps[part]
+        if SPLIT:
+            share, more = end // splits, end % splits
+            first = split * share + tl.minimum(split, more)
+            end = first + share + tl.where(split < more, 1, 0)
+        if OUTPUTS > 1:
+            tl.assume(first < end)  # a path around the loop makes ptxas serialise the wgmma (C7515)
+        totals = matrix_loop(
+            totals, x[part], filters, tile, tile.windows.t, first, end, PARTS, part, CELL, BLOCK
+        )
+    # Only now, to spare the loop's registers.
+    corners = locate_corners(y.corners, tile, cells, LAYOUT, CELL, BLOCK)
     for i in tl.static_range(OUTPUTS // CELL.size[2]):
         total = as_lines(totals, i, CELL)
         total, shift, exists = finish_output(
-            epilogues, total, y, corners, corners.at.t, corners.exists, i, CELL
+            epilogues, total, y, corners, corners.at.t, 0, corners.exists, i, CELL
         )
         store_tile(result + shift, corners.offset, total, exists, y.corners.access)
 
 
 @triton.jit
 def diagonal_kernel(
-    x: Source,
+    x: tl.tuple,
     filters: Filters,
     y: Target,
     epilogues: Chain,
     work: tl.tuple,
+    steps: tl.tuple,
     addends: Chain,
-    WINDOW: tl.constexpr,
+    PARTS: tl.constexpr,
     CELL: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
@@ -130,36 +139,42 @@ def diagonal_kernel(
 
     After each frame the oldest are stored and the others move up. A walk makes `share` output frames.
     """
+    WINDOW: tl.constexpr = PARTS.windows[0]
     LAG: tl.constexpr = WINDOW.accumulators - 1
     OUTPUTS: tl.constexpr = CELL.outputs
     ACCESS: tl.constexpr = y.corners.access
     _batch, frames, height, width = decode(y.corners.size, BLOCK.index)
-    rows, steps, share = decode(work, BLOCK.index)
+    rows, share = decode(work, BLOCK.index)
+    steps = decode(steps, BLOCK.index)
     cells = Rows(rows, 1, height, width)
-    tile, part = open_tile(first_program, x, cells, True, filters.layout, WINDOW, CELL, BLOCK)
+    tile, walk = open_tile(first_program, x[0], cells, True, filters.layout, WINDOW, CELL, BLOCK)
     corners = locate_corners(y.corners, tile, cells, filters.layout, CELL, BLOCK)
     frame_step = aligned(decode(y.strides, BLOCK.index)[0], ACCESS)
-    before = Spatial(*decode(x.before, BLOCK.index))
-    first_frame = part * share
+    before = Spatial(*decode(x[0].before, BLOCK.index))
+    first_frame = walk * share
     end_frame = tl.minimum(first_frame + share, frames)
 
-    zeros = new_accumulator(x.data, BLOCK.m, BLOCK.n)
+    zeros = new_accumulator(filters.data, BLOCK.m, BLOCK.n)
     totals = [zeros] * (LAG * OUTPUTS) + _new_totals(
         addends, zeros, y, corners, first_frame, corners.exists, CELL
     )
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
-    one = (steps > 0).to(zeros.dtype)
+    one = (steps[0] > 0).to(zeros.dtype)
     for walked in range(tl.minimum(share, frames - first_frame) + LAG):
         frame = first_frame + walked
         t = frame - before.t
         _offset, is_data = locate_frame(t, 0, tile.windows.size, WINDOW)  # zero padding adds nothing
-        totals = matrix_loop(totals, x, filters, tile, t, 0, tl.where(is_data, steps, 0), WINDOW, CELL, BLOCK)
+        for part in tl.static_range(len(PARTS.windows)):
+            end = tl.where(is_data, steps[part], 0)
+            totals = matrix_loop(totals, x[part], filters, tile, t, 0, end, PARTS, part, CELL, BLOCK)
 
         # A mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
         is_due, done = corners.exists & (walked >= LAG), tl.maximum(frame - LAG, 0)
         for i in tl.static_range(OUTPUTS):
-            oldest, shift, exists = finish_output(epilogues, totals[i], y, corners, done, is_due, i, CELL)
-            store_tile(y.corners.data + (shift + done * frame_step), corners.offset, oldest, exists, ACCESS)
+            oldest, shift, exists = finish_output(
+                epilogues, totals[i], y, corners, done, done * frame_step, is_due, i, CELL
+            )
+            store_tile(y.corners.data + shift, corners.offset, oldest, exists, ACCESS)
         moved = [younger * one for younger in totals[OUTPUTS:]]
         is_due = corners.exists & (frame + 1 < end_frame)
         totals = moved + _new_totals(
@@ -178,45 +193,55 @@ def _new_totals(
     CELL: tl.constexpr,
 ) -> tl.tuple:
     OUTPUTS: tl.constexpr = CELL.outputs
+    shift = frame * aligned(decode(y.strides, corners.offset.dtype)[0], y.corners.access)
     totals: tl.tuple = []
     for i in tl.static_range(OUTPUTS):
-        totals += [finish_output(addends, zeros, y, corners, frame, exists, i, CELL)[0]]
+        totals += [finish_output(addends, zeros, y, corners, frame, shift, exists, i, CELL)[0]]
     return totals
 
 
 def forward(
-    x: Operand,
+    x: Operand | Sequence[Operand],
     weight: torch.Tensor,
     y: torch.Tensor,
     geometry: ConvGeometry,
     config: ConvConfig | DepthwiseConfig,
     *,
-    history: torch.Tensor | None = None,
-    prologue: Prologue | None = None,
     epilogues: Sequence[Epilogue] = (),
 ) -> None:
-    """Fill `y`, of any strides. `geometry` counts the frames of `history`, which come before those of `x`."""
-    groups, tf32, form = geometry.groups, x.tf32, forms.forward_form(geometry, y.dtype)
-    operands = [x] if history is None else [x, Operand(history, tf32)]
-    if form == "pointwise" and prologue is None and isinstance(config, ConvConfig):
+    """Fill `y`, of any strides. `geometry` counts the frames of a history. Parts must be of one group."""
+    parts = [x] if isinstance(x, Operand) else x
+    x, groups, form = parts[0], geometry.groups, forms.forward_form(geometry, y.dtype)
+    is_plain, tf32 = x.is_plain and len(parts) == 1, x.tf32
+    if form == "pointwise" and is_plain and isinstance(config, ConvConfig):
         pointwise.scatter(x, pack(weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues)
         return
     if form == "depthwise":
-        filters = depthwise.pack_filters(weight, groups)
-        sources = [operand.packed(groups, across_groups=True) for operand in operands]
-    elif form == "thin" and prologue is None:  # unfolding mixes padding with the channels
+        filters, sources = depthwise.pack_filters(weight, groups), [x.packed(groups, across_groups=True)]
+    elif form == "thin" and is_plain:
         line = geometry.axes[2]
         whole = Axis(line.taps, line.taps, line.taps, 1, 0, 0)  # a filter's line is one window
         filters = unfold(weight, whole, "zeros", tf32).data.movedim(4, 0)
-        sources = [unfold(operand.tensor, line, geometry.padding_mode, tf32) for operand in operands]
+        sources = [x.packed_by(lambda one: unfold(one, line, geometry.padding_mode, tf32))]
         geometry = forms.unfolded(geometry)
     else:
-        filters = pack(weight, 1, tf32).data.squeeze(4).unflatten(0, (groups, -1))
-        sources = [operand.packed(groups) for operand in operands]
-    if sources[0].pitch != sources[-1].pitch:  # one is a view of some of a tensor's channels
-        pitch = sources[0].data.shape[4] * sources[0].channels
-        sources = [source._replace(data=source.data.contiguous(), pitch=pitch) for source in sources]
-    convolve(sources, filters, y, geometry.axes, geometry.padding_modes, config, epilogues, prologue=prologue)
+        sources = [part.packed(groups) for part in parts]
+        filters = pack(_spaced(weight, sources), 1, tf32).data.squeeze(4).unflatten(0, (groups, -1))
+    convolve(sources, filters, y, geometry.axes, geometry.padding_modes, config, epilogues)
+
+
+def _widths(parts: Sequence[Packed]) -> list[int]:
+    """Of each part in the packed filters, where it starts a vector."""
+    vector = VECTOR_BYTES // parts[0].data.element_size()
+    return [ceil_div(part.channels, vector) * vector for part in parts]
+
+
+def _spaced(weight: torch.Tensor, parts: Sequence[Packed]) -> torch.Tensor:
+    counts, widths = [part.unpadded for part in parts], _widths(parts)
+    if len(parts) == 1 or counts == widths:
+        return weight
+    shares = zip(weight.split(counts, 1), widths, strict=True)
+    return torch.cat([F.pad(share, [0] * 7 + [width - share.shape[1]]) for share, width in shares], 1)
 
 
 def convolve(
@@ -228,31 +253,27 @@ def convolve(
     config: ConvConfig | DepthwiseConfig,
     epilogues: Sequence[Epilogue],
     *,
-    prologue: Prologue | None = None,
     phase: Sequence[slice] = (),
     sides: Sequence[Side | None] = (None,) * 3,
 ) -> None:
-    """Launch one of the two kernels. `sources` are the input and its history, if any, with one pitch.
+    """Launch one of the two kernels. `sources` are the parts of the input.
 
     `filters` is a (group, filter, t, h, w, channel) view of a packed weight, or in a depthwise layer
     (filter, channel, t, h, w, group). For an input gradient they are applied in reverse, and fill the slices
     `phase` of `y`. `sides` replace the axes that are spelt out.
     """
     if isinstance(config, DepthwiseConfig):
-        depthwise.convolve(sources, filters, y, axes, padding_modes, config, epilogues, prologue, phase)
+        depthwise.convolve(sources[0], filters, y, axes, padding_modes, config, epilogues, phase)
         return
     x, y = sources[0], y[:, :, *phase]
     sides, along = list(sides), forms.axis_of_lines(axes)
     if config.lines > 1 and sides[along] is None:
         sides[along] = lines_of(axes[along], config.lines)
     axes = [side.axis if side else axis for side, axis in zip(sides, axes, strict=True)]
-    source = source_of(x, axes)
-    if prologue is not None:
-        source = source._replace(prologue=call_of(prologue))
-    if len(sources) > 1:
-        source = source._replace(history=sources[1].data, history_frames=encode([sources[1].data.shape[1]]))
     diagonal = config.diagonal and sides[0] is None and sides[2] is None
-    window = window_over(x, axes, padding_modes, diagonal, [side is not None for side in sides])
+    spelt_out = [side is not None for side in sides]
+    windows = tuple(window_over(part, axes, padding_modes, diagonal, spelt_out) for part in sources)
+    window = windows[0]
     batch, channels, frames, height, width = y.shape
     layout = _filter_layout(filters, channels // len(filters), reverse=bool(phase))
     slices = config.slices if layout.count % (config.slices * config.block_n) == 0 else 1
@@ -260,9 +281,10 @@ def convolve(
     cell = cell_of(sides, tap_steps, window.accumulators, slices, config.block_n * layout.filter_step)
     rows = batch * ceil_div(height, cell.size[1]) * ceil_div(width, cell.size[2])
     # Were `steps` a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
-    steps = ceil_div(window.length, config.block_k)
-    counts = [batch * math.prod(axis.size for axis in axes) * x.pitch, *(axis.padded_size for axis in axes)]
-    index = index_dtype(filters, y, *tensors_in((prologue, epilogues)), counts=counts)
+    steps = [ceil_div(one.length, config.block_k) for one in windows]
+    entries = batch * math.prod(axis.size for axis in axes) * max(part.pitch for part in sources)
+    fused_tensors = tensors_in(([part.prologue for part in sources], epilogues))
+    index = index_dtype(filters, y, *fused_tensors, counts=[entries, *(axis.padded_size for axis in axes)])
     block = Blocks(index, config.block_m, config.block_n, config.block_k, x.precision)
 
     result, partials = y, None
@@ -270,28 +292,29 @@ def convolve(
     if window.accumulators > 1:
         addends = list(itertools.takewhile(lambda epilogue: epilogue.is_addend, epilogues))
         kernel, fused, own = diagonal_kernel, epilogues[len(addends) :], {"addends": chain_of(addends, phase)}
-        parts = ceil_div(frames, config.frames)
-        share = ceil_div(frames, parts)
+        turns = ceil_div(frames, config.frames)
+        work = rows, ceil_div(frames, turns)
     else:
-        share = ceil_div(steps, splits_under_cap(y, config.splits))
-        rows, parts = rows * ceil_div(frames, cell.size[0]), ceil_div(steps, share)
-        kernel, fused, own = implicit_gemm_kernel, epilogues, {"SPLIT": parts > 1}
-        if parts > 1:
-            partials = new_partial_outputs(y, parts)
+        turns = ceil_div(min(steps), ceil_div(min(steps), splits_under_cap(y, config.splits)))
+        work = rows * ceil_div(frames, cell.size[0]), turns
+        kernel, fused, own = implicit_gemm_kernel, epilogues, {"SPLIT": turns > 1}
+        if turns > 1:
+            partials = new_partial_outputs(y, turns)
             result, fused = partials[0], ()
     output = target_of(result, layout.groups, cell)
     if partials is not None:
         output = output._replace(corners=output.corners._replace(data=partials))
     launch(
         kernel,
-        parts * layout.groups * count_tiles(rows, layout.count // slices, block),
-        source,
+        turns * layout.groups * count_tiles(work[0], layout.count // slices, block),
+        tuple(source_of(part, axes) for part in sources),
         Filters(filters, tl.constexpr(layout)),
         output,
         chain_of(fused, phase),
-        encode((rows, steps, share)),
+        encode(work),
+        encode(steps),
         **own,
-        WINDOW=window,
+        PARTS=Parts(windows, tuple(itertools.accumulate(_widths(sources), initial=0))),
         CELL=cell,
         BLOCK=block,
         num_warps=config.num_warps,

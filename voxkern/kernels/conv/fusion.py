@@ -11,7 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
+from voxkern.geometry.activation import Activation
+from voxkern.kernels.activation import activate
 from voxkern.kernels.indexing import Position, Spatial, decode, encode
+from voxkern.kernels.strided import load_tile, store_tile
 
 
 class Prologue(NamedTuple):
@@ -48,6 +51,9 @@ class Place(NamedTuple):
     w: tl.tensor
     channel: tl.tensor
     exists: tl.tensor  # the other entries are not stored, and hold anything
+    # In the output of `forward`, and so in any tensor that is laid out like it. None in the scatter of taps.
+    offset: tl.tensor | None
+    access: tl.constexpr
 
 
 class Call(NamedTuple):
@@ -87,13 +93,20 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 @triton.jit
 def apply_epilogues(
-    chain: Chain, tile: tl.tensor, at: Position, channel: tl.tensor, exists: tl.tensor
+    chain: Chain,
+    tile: tl.tensor,
+    at: Position,
+    channel: tl.tensor,
+    exists: tl.tensor,
+    offset: tl.tensor | None,
+    ACCESS: tl.constexpr,
 ) -> tl.tensor:
     first, step = Spatial(*decode(chain.first, channel.dtype)), Spatial(*decode(chain.step, channel.dtype))
     t, h, w = first.t + at.t * step.t, first.h + at.h * step.h, first.w + at.w * step.w
-    place = Place(at.sample, t, h, w, channel, exists)
     for i in tl.static_range(chain.length):
-        tile = chain.calls[i].function(tile, place, *chain.calls[i].arguments)
+        tile = chain.calls[i].function(
+            tile, Place(at.sample, t, h, w, channel, exists, offset, ACCESS), *chain.calls[i].arguments
+        )
     return tile
 
 
@@ -105,3 +118,33 @@ def _add_bias(tile: tl.tensor, place: Place, bias: tl.tensor) -> tl.tensor:
 def add_bias(bias: torch.Tensor | None) -> tuple[Epilogue, ...]:
     """The epilogues of a layer with this bias."""
     return () if bias is None else (Epilogue(_add_bias, (bias.contiguous(),)),)
+
+
+@triton.jit
+def _add_residual(tile: tl.tensor, place: Place, residual: tl.tensor) -> tl.tensor:
+    return tile + load_tile(residual, place.offset, place.exists, place.access).to(tile.dtype)
+
+
+def add_residual(residual: torch.Tensor | None) -> tuple[Epilogue, ...]:
+    """It must have the output's strides and alignment."""
+    return () if residual is None else (Epilogue(_add_residual, (residual,)),)
+
+
+@triton.jit
+def _keep(tile: tl.tensor, place: Place, sums: tl.tensor) -> tl.tensor:
+    store_tile(sums, place.offset, tile, place.exists, place.access)
+    return tile
+
+
+def keep(sums: torch.Tensor | None) -> tuple[Epilogue, ...]:
+    """Store the entries so far, in a tensor with the output's strides and alignment."""
+    return () if sums is None else (Epilogue(_keep, (sums,)),)
+
+
+@triton.jit
+def _activate(tile: tl.tensor, place: Place, NAME: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor:
+    return activate(tile, NAME, SLOPE)
+
+
+def activated(activation: Activation) -> tuple[Epilogue, ...]:
+    return () if activation.name == "none" else (Epilogue(_activate, constants=tuple(activation)),)

@@ -9,7 +9,15 @@ from triton.language.target_info import cuda_capability_geq, is_hip
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.fusion import Call
 from voxkern.kernels.conv.tiles import Tile
-from voxkern.kernels.conv.window import Source, bits_of, locate_frame, locate_in_frame, split_taps
+from voxkern.kernels.conv.window import (
+    Source,
+    Window,
+    bits_of,
+    frame_step_of,
+    locate_frame,
+    locate_in_frame,
+    split_taps,
+)
 from voxkern.kernels.indexing import Spatial, decode
 from voxkern.kernels.pack import round_to_tf32
 
@@ -25,6 +33,13 @@ class FilterLayout(Constant):
     t_step: int
     h_step: int
     w_step: int
+
+
+class Parts(Constant):
+    """The tensors that hold the input's channels. Their windows differ only in channels and pitch."""
+
+    windows: tuple[Window, ...]
+    firsts: tuple[int, ...]  # where the channels of each start in the packed filters
 
 
 class Filters(NamedTuple):
@@ -50,7 +65,7 @@ def _origins(x: Source, tile: Tile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tu
     else:
         # Offsets count the two tensors as one, so each loses the frames of the other that come before it.
         (earlier,) = decode(x.history_frames, size.t.dtype)
-        sample, frame_step = tile.windows.sample, size.h * size.w * WINDOW.pitch
+        sample, frame_step = tile.windows.sample, frame_step_of(size, WINDOW)
         in_x = x.data + group + (start - (sample + 1) * earlier * frame_step)
         in_history = x.history + group + (start - sample * (size.t - earlier) * frame_step)
     return in_x, in_history
@@ -66,6 +81,7 @@ def _load(
     column: tl.tensor,
     is_column: tl.tensor,
     WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The input entries [rows, columns] under `taps`. A column is a packed channel."""
     size = tile.windows.size
@@ -92,19 +108,32 @@ def _load(
         else:
             # Triton 3.9 forgets the alignment of such a choice, unless it is between whole tiles.
             entries = tl.load(tl.where(is_history, in_history + offset, in_x + offset), is_inside, 0.0)
-    if x.prologue.function is not None:
-        entries = _apply_prologue(x.prologue, entries, tile, column, is_inside, WINDOW)
-    return entries
+    return apply_prologue(
+        x.prologue, entries, tile.windows.sample, tile.group, column, is_inside, WINDOW, BLOCK
+    )
 
 
 @triton.jit
-def _apply_prologue(
-    prologue: Call, entries: tl.tensor, tile: Tile, column: tl.tensor, mask: tl.tensor, WINDOW: tl.constexpr
+def apply_prologue(
+    prologue: Call,
+    entries: tl.tensor,
+    sample: tl.tensor,
+    group: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    channel = tile.group * WINDOW.unpadded + tl.minimum(column, WINDOW.unpadded - 1)
-    wide = entries.to(tl.float64 if entries.dtype == tl.float64 else tl.float32)
-    wide = prologue.function(wide, tile.windows.sample, channel, *prologue.arguments)
-    return tl.where(mask & (column < WINDOW.unpadded), wide, 0.0).to(entries.dtype)
+    if prologue.function is not None:
+        if WINDOW.unpadded != WINDOW.channels:
+            mask &= column < WINDOW.unpadded
+            column = tl.minimum(column, WINDOW.unpadded - 1)
+        wide = entries.to(tl.float64 if entries.dtype == tl.float64 else tl.float32)
+        wide = prologue.function(wide, sample, group * WINDOW.unpadded + column, *prologue.arguments)
+        entries = tl.where(
+            mask, round_to_tf32(wide) if BLOCK.precision == "tf32" else wide.to(entries.dtype), 0.0
+        )
+    return entries
 
 
 @triton.jit
@@ -121,14 +150,16 @@ def matrix_loop(
     t: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    WINDOW: tl.constexpr,
+    PARTS: tl.constexpr,
+    PART: tl.constexpr,
     CELL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """For the windows that start at frame `t`. Each step, from `first` to `end`, takes BLOCK.k of K."""
+    """For the windows that start at frame `t`. Each step from `first` to `end` takes BLOCK.k of K."""
+    WINDOW: tl.constexpr = PARTS.windows[PART]
     LAYOUT: tl.constexpr = filters.layout
     # The end of a ragged tile repeats the last filter, so the loop needs no mask for it.
-    its_filters = filters.data + (LAYOUT.first + tile.group * LAYOUT.group_step)
+    its_filters = filters.data + (LAYOUT.first + PARTS.firsts[PART] + tile.group * LAYOUT.group_step)
     its_filters += tl.minimum(tile.f, LAYOUT.count - 1)[:, None] * LAYOUT.filter_step
     lane = tl.arange(0, BLOCK.k)[None, :]
 
@@ -150,9 +181,7 @@ def matrix_loop(
             under = Spatial(
                 taps.t + CELL.inputs[i][0], taps.h + CELL.inputs[i][1], taps.w + CELL.inputs[i][2]
             )
-            patch = _load(x, origins, tile, t, under, channel, is_tap, WINDOW)
-            if x.prologue.function is not None and BLOCK.precision == "tf32":
-                patch = round_to_tf32(patch)
+            patch = _load(x, origins, tile, t, under, channel, is_tap, WINDOW, BLOCK)
             patches += [held_in_registers(patch) if CELL.shares_inputs and BLOCK.n < 128 else patch]
 
         under_tap = its_filters + (_tap_offset(taps, LAYOUT) + channel)

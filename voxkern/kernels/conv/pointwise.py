@@ -104,7 +104,10 @@ def pointwise_kernel(
     taps = _split_taps(tap[None, :], 1, COLUMNS)
     t, h, w = t * COLUMNS.stride[0] + taps.t, h * COLUMNS.stride[1] + taps.h, w * COLUMNS.stride[2] + taps.w
     exists = (row < volume.total)[:, None] & (column < COLUMNS.count)[None, :]
-    total = apply_epilogues(epilogues, total, Position(sample, t, h, w), channel[None, :], exists)
+    place = locate_tile(y, row, column, volume)[0] if TAPS == 1 else None
+    total = apply_epilogues(
+        epilogues, total, Position(sample, t, h, w), channel[None, :], exists, place, y.access
+    )
 
     FOLDED: tl.constexpr = COLUMNS.folded
     if FOLDED > 1:

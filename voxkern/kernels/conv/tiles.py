@@ -114,28 +114,31 @@ def finish_output(
     y: Target,
     corners: Corners,
     frame: tl.tensor,
+    shift: tl.tensor,
     exists: tl.tensor,
     OUTPUT: tl.constexpr,
     CELL: tl.constexpr,
 ) -> tl.tuple:
-    """The finished entries of one (slice, t, h) of the cells, their shift from the corner, and their mask."""
+    """The finished entries of one (slice, t, h) of the cells, their shift from the corner, and their mask.
+
+    The cells are at `frame`, which is `shift` further in the output than the corners are.
+    """
     SHIFT: tl.constexpr = OUTPUT // (CELL.size[0] * CELL.size[1]) * total.shape[1]
     ACCESS: tl.constexpr = y.corners.access
     size, strides = decode(y.size, corners.offset.dtype), decode(y.strides, corners.offset.dtype)
-    shift = 0
     if SHIFT > 0:
         channel_step = decode(y.corners.strides, corners.offset.dtype)[1]
-        shift = SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
+        shift += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
     t, exists, t_shift = _step(
         frame, exists, size[0], strides[0], OUTPUT // CELL.size[1], CELL.size[0], ACCESS
     )
     h, exists, h_shift = _step(corners.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
     at = Position(corners.at.sample, t, h, corners.at.w)
-    return (
-        apply_epilogues(epilogues, total, at, corners.channel + SHIFT, exists),
-        shift + t_shift + h_shift,
-        exists,
+    shift += t_shift + h_shift
+    total = apply_epilogues(
+        epilogues, total, at, corners.channel + SHIFT, exists, corners.offset + shift, ACCESS
     )
+    return total, shift, exists
 
 
 @triton.jit

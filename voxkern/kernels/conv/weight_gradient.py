@@ -27,7 +27,7 @@ from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
 from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
-from voxkern.kernels.conv.loops import add_product, held_in_registers
+from voxkern.kernels.conv.loops import add_product, apply_prologue, held_in_registers
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
@@ -142,6 +142,11 @@ def weight_gradient_kernel(
                     mask &= frame + i < end
                 # Transposing the loaded tile instead would keep the load out of the pipeline before sm_90.
                 patch = tl.load(x.data + tl.trans(x_offset + frame_offset), tl.trans(mask), 0.0)
+                if x.prologue.function is not None:
+                    its_sample = tl.trans(tl.where(is_row, sample, 0))
+                    patch = apply_prologue(
+                        x.prologue, patch, its_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
+                    )
                 patches += [held_in_registers(patch) if LINES * FRAMES > 1 and BLOCK.n < 128 else patch]
             for j in tl.static_range((FRAMES + AGES - 1) * LINES):
                 fed, line = frame + (FRAMES - 1 - j // LINES), j % LINES * SHIFTS.dilation
@@ -203,7 +208,7 @@ def weight_gradient(
         depthwise_gradient(dy, x, result, geometry, config)
     elif form == "pointwise" and dy.is_planar and x.is_planar:
         _sum_in_place(dy.tensor, x.tensor, result, config)
-    elif form == "thin":
+    elif form == "thin" and x.is_plain:
         unfolded = forms.unfolded(geometry)
         lines = result if result.is_contiguous() else result.new_empty(result.shape)
         operands = dy.packed(1), unfold(x.tensor, geometry.axes[2], geometry.padding_mode, x.tf32)

@@ -9,7 +9,7 @@ import triton.language as tl
 from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.forms import can_sum_diagonally
-from voxkern.kernels.conv.fusion import Call
+from voxkern.kernels.conv.fusion import Call, call_of
 from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range
 from voxkern.kernels.pack import Packed
 
@@ -22,6 +22,7 @@ class Sliding(Constant):
     dilation: int
     padding_mode: str  # "none" where no window can leave the input
     spelt_out: bool = False  # it is a cell's window, whose taps the main loop does not step through
+    repeats: int = 1  # of each stored entry; sizes and indices count the repeats
 
     @property
     def steps(self) -> int:
@@ -49,12 +50,13 @@ class Window(Constant):
 
     @property
     def copies_in_frame(self) -> bool:
-        return self.h.copies or self.w.copies
+        return self.h.copies or self.w.copies or self.h.repeats * self.w.repeats > 1
 
     @property
     def is_rigid(self) -> bool:
-        """No padding copies the input, and an int32 has a bit for each tap of each axis."""
-        return not (self.t.copies or self.copies_in_frame) and self.t.taps + self.h.taps + self.w.taps < 32
+        """Nothing copies the input, and an int32 has a bit for each tap of each axis."""
+        copies = self.t.copies or self.t.repeats > 1 or self.copies_in_frame
+        return not copies and self.t.taps + self.h.taps + self.w.taps < 32
 
 
 class Source(NamedTuple):
@@ -79,12 +81,14 @@ class Windows(NamedTuple):
 
 
 def source_of(x: Packed, axes: Sequence[Axis]) -> Source:
-    return Source(x.data, encode(axis.size for axis in axes), encode(axis.before for axis in axes))
+    history = () if x.history is None else encode([x.history.shape[1]])
+    sizes = encode(axis.size for axis in axes), encode(axis.before for axis in axes)
+    return Source(x.data, *sizes, x.history, history, call_of(x.prologue) if x.prologue else Call())
 
 
-def sliding_of(axis: Axis, padding_mode: str, spelt_out: bool = False) -> Sliding:
+def sliding_of(axis: Axis, padding_mode: str, spelt_out: bool = False, repeats: int = 1) -> Sliding:
     mode = padding_mode if axis.before > 0 or axis.after > 0 else "none"
-    return Sliding(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode, spelt_out)
+    return Sliding(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode, spelt_out, repeats)
 
 
 def window_over(
@@ -94,7 +98,7 @@ def window_over(
     diagonal: bool,
     spelt_out: Sequence[bool] = (False,) * 3,
 ) -> Window:
-    t, h, w = map(sliding_of, axes, padding_modes, spelt_out)
+    t, h, w = map(sliding_of, axes, padding_modes, spelt_out, x.repeats)
     accumulators = t.taps if diagonal and can_sum_diagonally(axes[0]) else 1
     taps, groups = t.steps * h.steps * w.steps // accumulators, x.data.shape[4]
     length = taps * (groups if x.across_groups else x.channels)
@@ -140,6 +144,20 @@ def source_index(index: tl.tensor, size: tl.tensor, AXIS: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def stored(index: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """An index or a size without the repeats. A negative one gives anything."""
+    if AXIS.repeats > 1:
+        UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+        index = (index.to(UNSIGNED) // AXIS.repeats).to(index.dtype)  # unsigned, it takes fewer instructions
+    return index
+
+
+@triton.jit
+def frame_step_of(size: Spatial, WINDOW: tl.constexpr) -> tl.tensor:
+    return stored(size.h, WINDOW.h) * stored(size.w, WINDOW.w) * WINDOW.pitch
+
+
+@triton.jit
 def locate_frame(t: tl.tensor, t_tap: tl.tensor, size: Spatial, WINDOW: tl.constexpr) -> tl.tuple:
     """The offset of the frame under a time tap of a window that starts at `t`, and whether it is data."""
     frame = source_index(t + t_tap * WINDOW.t.dilation, size.t, WINDOW.t)
@@ -147,7 +165,7 @@ def locate_frame(t: tl.tensor, t_tap: tl.tensor, size: Spatial, WINDOW: tl.const
         is_data = in_range(frame, size.t)
     else:
         is_data = True
-    return frame * (size.h * size.w * WINDOW.pitch), is_data
+    return stored(frame, WINDOW.t) * frame_step_of(size, WINDOW), is_data
 
 
 @triton.jit
@@ -156,10 +174,11 @@ def locate_in_frame(windows: Windows, h_tap: tl.tensor, w_tap: tl.tensor, WINDOW
     sample, _t, h, w, size = windows
     frames, height, width = size
     down, across = h_tap * WINDOW.h.dilation, w_tap * WINDOW.w.dilation
-    first_line = sample * frames * height
+    first_line = sample * stored(frames, WINDOW.t) * stored(height, WINDOW.h)
     if WINDOW.copies_in_frame:
-        line = first_line + source_index(h + down, height, WINDOW.h)
-        offset = (line * width + source_index(w + across, width, WINDOW.w)) * WINDOW.pitch
+        line = first_line + stored(source_index(h + down, height, WINDOW.h), WINDOW.h)
+        entry = stored(source_index(w + across, width, WINDOW.w), WINDOW.w)
+        offset = (line * stored(width, WINDOW.w) + entry) * WINDOW.pitch
     else:
         # Grouped so that the window's term and the tap's term can each leave the loop that they do not need.
         offset = ((first_line + h) * width + w) * WINDOW.pitch + (down * width + across) * WINDOW.pitch

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -35,18 +36,20 @@ class ConvSettings(NamedTuple):
     backend: str
     time_padding_mode: str | None = None  # if it differs
     transposed: bool = False  # the other settings are then those of the convolution that it transposes
+    upsample: list[int] | None = None  # never of time, where there is a history
 
     def geometry(
         self, input_shape: Sequence[int], weight_shape: Sequence[int], history: int = 0
     ) -> ConvGeometry:
         batch, _, frames, *plane = input_shape
         window = weight_shape[2:], self.stride, self.dilation, self.padding[::2], self.padding[1::2]
-        axes = tuple(map(Axis, (history + frames, *plane), *window))
+        sizes, upsample = (history + frames, *plane), None if self.upsample is None else tuple(self.upsample)
+        axes = tuple(map(Axis, map(operator.mul, sizes, upsample) if upsample else sizes, *window))
         if self.transposed:
             axes = tuple(axis.with_outputs(axis.size) for axis in axes)
         channels = weight_shape[1], weight_shape[0] // self.groups
         modes = self.padding_mode, self.time_padding_mode
-        return ConvGeometry(batch, self.groups, *channels, axes, *modes, self.transposed)
+        return ConvGeometry(batch, self.groups, *channels, axes, *modes, self.transposed, upsample)
 
     def passes(
         self, call: Call, names: Iterable[str], input: Tensor, geometry: ConvGeometry, *rest: Any
@@ -93,6 +96,36 @@ def gradients(
     """Those of "input", "weight" and "bias" that are among `needs`."""
     found = conv3d_backward(grad_output, input, weight, [name in needs for name in _OPERANDS], settings)
     return {name: gradient for name, gradient in zip(_OPERANDS, found, strict=True) if name in needs}
+
+
+def continued_gradients(
+    needs: set[str],
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    history: Tensor,
+    settings: ConvSettings,
+) -> dict[str, Any]:
+    """Likewise, and of "history". The op is the sum of two plain ones, each on its own frames."""
+    if dispatch.is_surely_torch(settings.backend, weight):  # torch would pad each of the two with a copy
+        whole = torch.cat([history, input], 2)
+        found = gradients(
+            needs | {"input"} if "history" in needs else needs, grad_output, whole, weight, settings
+        )
+        if "input" in found:
+            found["history"], found["input"] = found["input"].split([history.shape[2], input.shape[2]], 2)
+        return found
+    time = settings.geometry(history.shape, weight.shape).axes[0]
+    start = time.before + time.size  # of the input
+    found = gradients(needs, grad_output, input, weight, settings.with_time_padding(start, 0))
+    if early_needs := needs & {"weight"} | ({"input"} if "history" in needs else set()):
+        frames = torch.sym_min(ceil_div(start, time.stride), grad_output.shape[2])  # that see the history
+        padded = settings.with_time_padding(time.before, (frames - 1) * time.stride + time.span - start)
+        early = gradients(early_needs, grad_output.narrow(2, 0, frames), history, weight, padded)
+        found["history"] = early.get("input")
+        if "weight" in needs:
+            found["weight"] = found["weight"] + early["weight"]
+    return found
 
 
 class _Conv(NamedTuple):
@@ -206,10 +239,7 @@ class _Backward(NamedTuple):
 
 
 class _Continued(NamedTuple):
-    """The convolution of `history` followed by `input`. Any padding of time is zeros, in front.
-
-    It is the sum of two plain ones, each with zeros where the other's frames lie.
-    """
+    """The convolution of `history` followed by `input`. Any padding of time is zeros, in front."""
 
     input: Tensor
     weight: Tensor
@@ -234,26 +264,9 @@ class _Continued(NamedTuple):
 
     @staticmethod
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
-        settings, weight = saved.settings, saved.weight
-        if dispatch.is_surely_torch(settings.backend, weight):  # torch would pad each of the two with a copy
-            whole, frames = torch.cat([saved.history, saved.input], 2), saved.history.shape[2]
-            found = gradients(
-                needs | {"input"} if "history" in needs else needs, grad_output, whole, weight, settings
-            )
-            if "input" in found:
-                found["history"], found["input"] = found["input"].split([frames, saved.input.shape[2]], 2)
-            return found
-        time = settings.geometry(saved.history.shape, weight.shape).axes[0]
-        start = time.before + time.size  # of the input
-        found = gradients(needs, grad_output, saved.input, weight, settings.with_time_padding(start, 0))
-        if early_needs := needs & {"weight"} | ({"input"} if "history" in needs else set()):
-            frames = torch.sym_min(ceil_div(start, time.stride), grad_output.shape[2])  # that see the history
-            padded = settings.with_time_padding(time.before, (frames - 1) * time.stride + time.span - start)
-            early = gradients(early_needs, grad_output.narrow(2, 0, frames), saved.history, weight, padded)
-            found["history"] = early.get("input")
-            if "weight" in needs:
-                found["weight"] = found["weight"] + early["weight"]
-        return found
+        return continued_gradients(
+            needs, grad_output, saved.input, saved.weight, saved.history, saved.settings
+        )
 
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Tensor:

@@ -1,0 +1,105 @@
+"""activation(conv(cat(inputs)) + residual), as one op.
+
+A convolution is the sum of its parts' convolutions, so the plain op gives each part's gradients.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.activation import NO_ACTIVATION, Activation
+from voxkern.geometry.conv import ConvGeometry
+from voxkern.ops.define import Gradients, Saved, define
+from voxkern.ops.library.conv import ConvSettings, continued_gradients, gradients
+from voxkern.passes.call import Call
+from voxkern.passes.fused_conv import FusedPass
+from voxkern.portable.activation import activation_gradient
+from voxkern.portable.formats import new_like
+
+
+class _Fused(NamedTuple):
+    """Its results are the output and the sums that the activation was given, which are empty unless kept.
+
+    Both have gradients, since the second derivative goes through the sums.
+    """
+
+    inputs: list[Tensor]
+    weight: Tensor
+    bias: Tensor | None
+    history: Tensor | None  # as in `continued_conv3d`
+    residual: Tensor | None
+    keeps_sums: bool
+    activation: Activation
+    settings: ConvSettings
+
+    @property
+    def frames(self) -> int:
+        return 0 if self.history is None else self.history.shape[2]
+
+    def geometry(self) -> ConvGeometry:
+        return self.settings.geometry(self.inputs[0].shape, self.weight.shape, self.frames)
+
+    def fake(self) -> tuple[Tensor, ...]:
+        shape = self.geometry().output_shape
+        shapes = shape, shape if self.keeps_sums else (0,)
+        return tuple(new_like(self.weight, one, self.settings.channels_last) for one in shapes)
+
+    def run(self) -> tuple[Tensor, ...]:
+        inputs, weight, bias, history, residual, keeps_sums, activation, settings = self
+        operands = *inputs, weight, bias, history, residual
+        call = Call("conv3d", operands, settings.backend, keeps_sums, *activation, *settings)
+        if not (found := call.replay()):
+            (plain,) = settings.passes(
+                call, ["forward"], inputs[0], self.geometry(), bias is not None, self.frames
+            )
+            counts = tuple(part.shape[1] for part in inputs)
+            found = call.run([FusedPass.of(plain, counts, residual is not None, activation, keeps_sums)])
+        return found[0][0], found[0][1] if keeps_sums else weight.new_empty(0)
+
+    def save(self, results: tuple[Tensor, Tensor]) -> Saved:
+        saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}
+        saved |= {"inputs": len(self.inputs), "sums": None}
+        if (
+            self.keeps_sums or self.activation.keeps_sign
+        ):  # or the sums must be computed again, from all of it
+            sums = None if self.activation == NO_ACTIVATION else results[self.keeps_sums]
+            saved |= {"bias": None, "residual": None, "sums": sums}
+        return saved
+
+    @staticmethod
+    def vjp(saved: Any, needs: set[str], grad_output: Tensor | None, grad_sums: Tensor | None) -> Gradients:
+        inputs = [getattr(saved, f"inputs[{at}]") for at in range(saved.inputs)]
+        weight, history, settings, sums = saved.weight, saved.history, saved.settings, saved.sums
+        terms = [grad_sums] if saved.keeps_sums and grad_sums is not None else []
+        if grad_output is not None:
+            if sums is None and saved.activation != NO_ACTIVATION:  # a graph that was exported for inference
+                operands = inputs, weight, saved.bias, history, saved.residual
+                sums, _ = fused_conv3d(*operands, False, NO_ACTIVATION, settings)
+            terms.append(activation_gradient(grad_output, sums, saved.activation))
+        if not terms:
+            return {}
+        gradient, counts = sum(terms[1:], terms[0]), [part.shape[1] for part in inputs]
+        weights = [weight] if len(inputs) == 1 else weight.split(counts, 1)
+        found: Gradients = {"residual": gradient}
+        shares = []
+        for at, part in enumerate(inputs):
+            wanted = needs & {"weight", "history", "bias" if at == 0 else ""}
+            wanted |= {"input"} if f"inputs[{at}]" in needs else set()
+            if not wanted:
+                continue
+            if history is None:
+                shares.append(gradients(wanted, gradient, part, weights[at], settings))
+            else:
+                frames = history.split(counts, 1)[at]
+                shares.append(continued_gradients(wanted, gradient, part, weights[at], frames, settings))
+            found[f"inputs[{at}]"] = shares[-1].get("input")
+        for name in needs & {"weight", "history"}:
+            found[name] = shares[0][name] if len(shares) == 1 else torch.cat([one[name] for one in shares], 1)
+        return found | {"bias": shares[0]["bias"] if "bias" in needs else None}
+
+    def flops(self, results: Any) -> int:
+        return self.settings.flops(self.inputs[0], self.weight, results[0])
+
+
+fused_conv3d = define("fused_conv3d", _Fused, results=2)

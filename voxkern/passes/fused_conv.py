@@ -1,0 +1,111 @@
+"""The forward pass of a convolution with several inputs, a residual or an activation.
+
+Its gradients are a plain convolution's.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.activation import NO_ACTIVATION, Activation
+from voxkern.passes.conv import ConvPass
+from voxkern.portable import conv as torch_path
+from voxkern.portable.activation import activate
+from voxkern.portable.formats import new_tensor
+from voxkern.runtime.device import Gpu
+from voxkern.runtime.replay import ALIGNMENT
+from voxkern.tuning.exactness import fill_exact, for_exact_answer, inexact_allowance, widened
+from voxkern.tuning.interface import Operands, Work
+
+
+@dataclass(frozen=True)
+class FusedPass(ConvPass):
+    """It takes (*parts, weight, bias, history, residual). The history has the channels of all the parts."""
+
+    parts: tuple[int, ...] = ()  # the channels of each
+    residual: bool = False
+    activation: Activation = NO_ACTIVATION
+    keeps_sums: bool = False  # what the activation was given is a second result
+
+    @classmethod
+    def of(cls, plain: ConvPass, *fields: Any) -> Self:
+        return cls(*vars(plain).values(), *fields)
+
+    def _rare_fields(self) -> dict[str, Any]:
+        return super()._rare_fields() | {
+            "parts": len(self.parts) > 1 and len(self.parts),
+            "residual": self.residual,
+            "activation": self.activation != NO_ACTIVATION and self.activation.name,
+            "keeps_sums": self.keeps_sums,
+        }
+
+    def new_results(self, device: torch.device | str) -> list[Tensor]:
+        return [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
+
+    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+        from voxkern.kernels.conv import fusion
+        from voxkern.kernels.conv.forward import forward
+        from voxkern.kernels.conv.operand import Operand
+
+        (*inputs, weight, bias, history, residual), (output, sums, *_) = operands, [*results, None]
+        assert output is not None
+        histories = [None] * len(inputs) if history is None else history.split(self.parts, 1)
+        parts = [
+            Operand(part, self.tf32, frames, self.geometry.upsample)
+            for part, frames in zip(inputs, histories, strict=True)
+        ]
+        epilogues = [
+            *fusion.add_bias(bias),
+            *fusion.add_residual(None if residual is None else _laid_out_like(output, residual)),
+            *fusion.keep(sums),
+            *fusion.activated(self.activation),
+        ]
+        forward(parts, weight, output, self.geometry, config, epilogues=epilogues)
+
+    @classmethod
+    def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
+        (one,), (*inputs, weight, bias, history, residual) = passes, operands
+        whole = inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1)
+        whole = whole if history is None else torch.cat([history, whole], 2)
+        sums = torch_path.forward(whole, weight, bias, one.geometry)
+        if residual is not None:
+            sums += residual
+        output = activate(sums, one.activation, inplace=not one.keeps_sums)
+        return [[output, sums][: 1 + one.keeps_sums]]
+
+    def new_operands(self, device: torch.device | str) -> list[Any]:
+        whole, *rest = super().new_operands("meta")
+        parts = [
+            new_tensor(part.shape, self.dtype, "meta", self.input_channels_last)
+            for part in whole.split(self.parts, 1)
+        ]
+        residual = self.new_results("meta")[0] if self.residual else None
+        return [
+            None if one is None else torch.empty_like(one, device=device) for one in (*parts, *rest, residual)
+        ]
+
+    def prepare_check(
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+    ) -> tuple[Tensor, float]:
+        fill_exact(operands, generator)
+        with for_exact_answer(self.dtype):
+            ((sums,),) = self.in_torch(
+                [replace(self, activation=NO_ACTIVATION, keeps_sums=False)], widened(operands)
+            )
+        expected = activate(sums.round_(), self.activation)
+        return expected, inexact_allowance(expected, self.dtype, tf32=False)
+
+    def useful_work(self) -> Work:
+        work, volume = super().useful_work(), math.prod(self.geometry.output_shape) * self.dtype.itemsize
+        return work._replace(bytes=work.bytes + volume * (self.residual + self.keeps_sums))
+
+
+def _laid_out_like(output: Tensor, residual: Tensor) -> Tensor:
+    steps = zip(output.shape, output.stride(), residual.stride(), strict=True)
+    if residual.data_ptr() % ALIGNMENT == 0 and all(size == 1 or own == other for size, own, other in steps):
+        return residual
+    return torch.empty_like(output).copy_(residual)

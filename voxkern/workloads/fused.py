@@ -1,0 +1,113 @@
+"""A convolution with several inputs, upsampling, a residual or an activation, at one size."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.conv import ConvGeometry, conv_geometry
+from voxkern.geometry.window import ceil_div
+from voxkern.ops.activation import ActivationLike, checked_activation
+from voxkern.ops.conv import conv
+from voxkern.ops.fused import finished
+from voxkern.passes.fused_conv import FusedPass
+from voxkern.portable.formats import new_tensor
+from voxkern.runtime.device import Gpu
+from voxkern.workloads.conv import ConvLayer
+
+
+@dataclass(frozen=True)
+class FusedLayer(ConvLayer):
+    """`input` has the channels of all the parts, which are slices of it. The residual is a fixed pattern."""
+
+    parts: tuple[int, ...] = ()  # their channels, if there are several
+    upsample: tuple[int, ...] | None = None
+    residual: bool = False
+    activation: ActivationLike = None
+
+    is_exact_on_integers = False
+
+    @property
+    def geometry(self) -> ConvGeometry:
+        return conv_geometry(self.input, self.weight, *self.window, self.padding_mode, upsample=self.upsample)
+
+    def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
+        small = self._upsampled().with_output(batch, size).input
+        return replace(self, input=(*small[:2], *map(ceil_div, small[2:], self._factors)))
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
+        """The gradients are a plain convolution's, here those of the first part."""
+        forward, *gradients = super().passes(dtype, layout, gpu, bias)
+        activation = checked_activation(self.activation)
+        if self.parts or self.residual or self.activation:
+            forward = FusedPass.of(forward, self._counts, self.residual, activation, False)
+        first = self.geometry._replace(in_channels=self._counts[0] // self.groups)
+        return [forward, *(replace(one, geometry=first) for one in gradients)]
+
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
+        operands = [*input.split(self._counts, 1), weight, bias, None]
+        return (
+            [*operands, self._residual(input)] if self.parts or self.residual or self.activation else operands
+        )
+
+    def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        parts, fused = (
+            input.split(self.parts, 1) if self.parts else input,
+            (self.activation, self._residual(input), self.upsample),
+        )
+        return conv(
+            len(self.kernel), parts, weight, bias, *self.window, self.padding_mode, None, None, *fused
+        )
+
+    def in_reference(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._finished(self._sums(input, weight, bias), input)
+
+    def in_magnitudes(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """No activation's slope is much above 1."""
+        residual = self._residual(input)
+        return self._sums(input, weight, bias) + (0 if residual is None else residual.abs())
+
+    def in_peer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._finished(self._upsampled().in_peer(self._repeated(input), weight, bias), input)
+
+    def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        whole = torch.cat(input.split(self.parts, 1), 1) if self.parts else input
+        if self.upsample:
+            whole = torch.nn.functional.interpolate(whole, self._upsampled().input[2:])
+        return self._finished(super().in_torch(whole, weight, bias), input)
+
+    @property
+    def _counts(self) -> tuple[int, ...]:
+        return self.parts or (self.input[1],)
+
+    @property
+    def _factors(self) -> tuple[int, ...]:
+        return self.upsample or (1,) * len(self.kernel)
+
+    def _upsampled(self) -> ConvLayer:
+        shape = (*self.input[:2], *(axis.size for axis in self.geometry.axes))
+        return ConvLayer(shape, self.filters, self.kernel, *self.window, self.padding_mode)
+
+    def _repeated(self, input: Tensor) -> Tensor:
+        for dim, factor in enumerate(self._factors, start=2):
+            input = input.repeat_interleave(factor, dim)
+        return input
+
+    def _sums(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return super().in_reference(self._repeated(input), weight, bias)
+
+    def _finished(self, sums: Tensor, input: Tensor) -> Tensor:
+        return finished(sums, self._residual(input), checked_activation(self.activation))
+
+    def _residual(self, input: Tensor) -> Tensor | None:
+        like = input.dtype, input.device, input.stride(1) == 1
+        return _pattern(self.geometry.output_shape, *like) if self.residual else None
+
+
+@functools.lru_cache(maxsize=1)
+def _pattern(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
+    """Small odd halves, which every dtype holds, and which keep integer sums off an activation's kink."""
+    values = torch.empty(shape, dtype=torch.int8).random_(-4, 4, generator=torch.Generator().manual_seed(0))
+    return new_tensor(shape, dtype, device, channels_last).copy_(values).add_(0.5)
