@@ -15,6 +15,13 @@ class Streamed(nn.CausalConv3d):
         return torch.cat([first, super().forward(clip[:, :, 2:], cache)], 2)
 
 
+class Fused(nn.Conv2d):
+    def forward(self, input):
+        parts, residual = (input[:, :1].sin(), input.cos()), input.repeat(1, 2, 2, 1)
+        options = {"activation": "silu", "residual": residual, "upsample": (2, 1)}
+        return voxkern.conv2d(parts, self.weight, self.bias, padding="same", **options)
+
+
 class FromTheano(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -66,6 +73,7 @@ FAMILIES = [
         "conv_transpose1d": (1, lambda: nn.ConvTranspose1d(2, 4, 3, 2, 1, 1)),
         "conv_transpose3d": (3, lambda: nn.ConvTranspose3d(2, 4, 3, 2)),
     },
+    {"fused_conv2d": (2, lambda: Fused(3, 4, (2, 1)))},
     {"causal_conv3d": (3, lambda: Streamed(2, 4, (2, 1, 1)))},
     {
         "max_pool3d": (3, lambda: nn.MaxPool3d((1, 2, 2), 1)),
