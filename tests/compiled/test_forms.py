@@ -33,6 +33,7 @@ from voxkern.workloads import catalogue
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.checks import Check, standard_checks
 from voxkern.workloads.conv import LAYOUTS, all_passes
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
@@ -48,7 +49,7 @@ class Form:
     @classmethod
     def reduced(cls, check):
         full = check.workload.layer
-        if isinstance(full, PoolLayer):
+        if isinstance(full, NormLayer | PoolLayer):
             return cls(check, full.reduced())
         if isinstance(full, PatchLayer):
             return cls(check, full.with_output(2, (6, 7)))
@@ -62,7 +63,7 @@ class Form:
     def operands(self, seed):
         dtype, layout = self.check.workload.dtype, self.check.layout
         generator = torch.Generator().manual_seed(seed)
-        if isinstance(self.layer, PatchLayer | PoolLayer):
+        if isinstance(self.layer, NormLayer | PatchLayer | PoolLayer):
             operands = self.layer.random_operands(dtype, layout, generator)
         else:
             operands = [one.normal_(generator=generator) for one in empty_operands(self.layer, dtype, layout)]
@@ -122,6 +123,9 @@ SWEEP = [
     ("reflect", "sm_80"),
     ("tf32", "sm_90"),
     ("coord", "sm_90"),
+    ("norm-instance", "sm_90"),
+    ("norm-group", "sm_80"),
+    ("norm-rms", "sm_90"),
     ("matrix/mex", "sm_90"),
     ("matrix/l2", "sm_80"),
     ("mex-pool", "sm_80"),

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+NAMES = ("none", "relu", "leaky_relu", "prelu", "silu", "gelu", "gelu_tanh")
+
 
 class Activation(NamedTuple):
-    name: str  # "none", "relu", "leaky_relu", "prelu", "silu", "gelu" or "gelu_tanh"
+    name: str  # one of NAMES
     slope: float  # of "leaky_relu". A PReLU's slopes are a tensor, which is handed on separately
 
     @property

@@ -1,5 +1,6 @@
 """The passes of a norm."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -7,14 +8,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from voxkern.geometry import activation
 from voxkern.geometry.norm import KINDS, NormGeometry
 from voxkern.kernels.norm.config import REVISION, NormConfig, candidates
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.norm import passes as torch_path
 from voxkern.portable.norm.formulas import NormOperands
+from voxkern.portable.norm.moments import for_channels
 from voxkern.runtime.device import Gpu
+from voxkern.tuning.exactness import distinct, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 _KEYS = KeyShape(
@@ -22,7 +26,7 @@ _KEYS = KeyShape(
         "kind": KINDS,
         "channels": int,
         "groups": int,
-        "activation": ("none", "relu", "leaky_relu", "prelu", "silu", "gelu", "gelu_tanh"),
+        "activation": activation.NAMES,
         "residual": FLAG,
         "dtype": DTYPES,
         "layout": ("contiguous", "channels_last"),
@@ -61,6 +65,10 @@ class NormPass(Pass):
         }
         return Key.of(f"norm.{self.name}", layer, geometry.shape[0], [geometry.positions])
 
+    @property
+    def is_tunable(self) -> bool:
+        return self.name == "forward" or self.wanted[0]  # a check compares volumes
+
     def candidates(self, gpu: Gpu) -> list[NormConfig]:
         return candidates(gpu)
 
@@ -92,6 +100,39 @@ class NormPass(Pass):
             return [list(torch_path.forward(own, one.geometry))]
         found: list[Any] = torch_path.backward(operands[6], own, one.geometry, one.wanted[0])
         return [[gradient for gradient, is_wanted in zip(found, one.wanted, strict=True) if is_wanted]]
+
+    def new_operands(self, device: torch.device | str) -> list[Any]:
+        kind, is_backward = self.geometry.kind, self.name == "backward"
+        return [
+            self._new_volume(device),
+            self._new_moments(device) if kind == "fixed" or is_backward else None,
+            *(like and torch.empty(like[0], dtype=like[1], device=device) for like in self.parameters),
+            self._new_volume(device) if self.has_residual else None,
+            *[self._new_volume(device) for _ in range(is_backward)],
+        ]
+
+    def prepare_check(
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+    ) -> tuple[Tensor, float]:
+        input, moments, *parameters, residual = operands[:6]
+        # Among few values, none lies so near a ReLU's kink that rounding decides its side.
+        fill_exact([input, residual, *operands[6:]], generator)
+        for vector in moments, *parameters:
+            if vector is not None:
+                distinct(vector).uniform_(0.5, 1.5, generator=generator)
+        wide = widened(operands)
+        if moments is not None and self.geometry.kind in ("group", "batch"):
+            pooled = torch_path.forward(NormOperands(*wide[:6])._replace(moments=None), self.geometry)[1]
+            moments.copy_(pooled if moments.shape == pooled.shape else for_channels(pooled, self.geometry))
+        expected = self.in_torch([self], wide)[0][0]
+        # An input gradient can be all zeros, but for the rounding of terms as large as these.
+        return expected, inexact_allowance(expected, self.dtype, tf32=False) + 4 * torch.finfo(self.dtype).eps
+
+    def useful_work(self) -> Work:
+        """Statistics must be complete before any result, so the input and its gradient are read twice."""
+        volume = math.prod(self.geometry.shape) * self.dtype.itemsize
+        again = 0 if self.geometry.kind in ("fixed", "rms") else 1 if self.name == "forward" else 2
+        return Work(super().useful_work().bytes + again * volume)
 
     def _new_volume(self, device: torch.device | str) -> Tensor:
         return new_tensor(self.geometry.shape, self.dtype, device, self.channels_last)

@@ -18,21 +18,25 @@ def norm(
     residual: Tensor | None,
     geometry: NormGeometry,
 ) -> Tensor:
-    """`moments` are read only if they are fixed."""
     x = input.reshape(len(input), geometry.groups, -1)
-    if geometry.kind == "rms":
-        mean, variance = torch.zeros_like(x), x.square().mean(1, keepdim=True)
-    elif geometry.kind == "fixed" and moments is not None:
-        mean, variance = moments.split(1, 2)
-    else:
-        axes = (0, 2) if geometry.kind == "batch" else (2,)
-        mean = x.mean(axes, keepdim=True)
-        variance = (x - mean).square().mean(axes, keepdim=True)
+    mean, variance = statistics(input, moments, geometry)
     y = ((x - mean) / (variance + geometry.eps).sqrt()).reshape(input.shape).movedim(1, -1)
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     y = y if residual is None else y + residual.movedim(1, -1)
     return activate(y, geometry.activation, slopes).movedim(-1, 1)
+
+
+def statistics(input: Tensor, moments: Tensor | None, geometry: NormGeometry) -> tuple[Tensor, Tensor]:
+    """The mean and the variance, which broadcast against (N, groups, rest). Only fixed `moments` are read."""
+    x = input.reshape(len(input), geometry.groups, -1)
+    if geometry.kind == "rms":
+        return torch.zeros_like(x), x.square().mean(1, keepdim=True)
+    if geometry.kind == "fixed" and moments is not None:
+        return moments[..., :1], moments[..., 1:]
+    axes = (0, 2) if geometry.kind == "batch" else (2,)
+    mean = x.mean(axes, keepdim=True)
+    return mean, (x - mean).square().mean(axes, keepdim=True)
 
 
 def activate(x: Tensor, activation: Activation, slopes: Tensor | None = None) -> Tensor:

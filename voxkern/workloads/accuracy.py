@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.workloads.conv import ConvLayer, all_passes
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
@@ -23,7 +24,7 @@ _FLUSHED = torch.finfo(torch.float32).smallest_normal  # the exponentials have n
 
 
 def shares_of_bound(
-    layer: ConvLayer | PoolLayer,
+    layer: ConvLayer | NormLayer | PoolLayer,
     operands: list[Tensor],
     results: Sequence[Tensor | None],
     *,
@@ -40,9 +41,10 @@ def shares_of_bound(
     magnitudes = all_passes(layer.in_magnitudes, [operand.abs() for operand in wide])
     from_torch = all_passes(layer.in_peer, [operand.contiguous() for operand in operands])
     products = layer.products if tf32 and isinstance(layer, ConvLayer) else [0] * len(exact)
+    names = layer.results if isinstance(layer, NormLayer) else RESULTS[: len(exact)]
     shares = {}
     for name, actual, expected, magnitude, peer, count in zip(
-        RESULTS[: len(exact)], results, exact, magnitudes, from_torch, products, strict=True
+        names, results, exact, magnitudes, from_torch, products, strict=True
     ):
         if actual is None:
             continue

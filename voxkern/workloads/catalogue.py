@@ -15,10 +15,11 @@ from voxkern.tuning import json_file
 from voxkern.tuning.interface import Pass
 from voxkern.workloads import rows
 from voxkern.workloads.conv import ConvLayer
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
-Layer: TypeAlias = ConvLayer | PatchLayer | PoolLayer
+Layer: TypeAlias = ConvLayer | NormLayer | PatchLayer | PoolLayer
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
 
 _MOST_BYTES = 4 << 20
@@ -35,7 +36,7 @@ class Workload(Generic[_Layer]):
     bias: bool = True
 
     def passes(self, layout: str, gpu: Gpu) -> Sequence[Pass]:
-        if isinstance(self.layer, PatchLayer | PoolLayer):
+        if not isinstance(self.layer, ConvLayer):
             return self.layer.passes(self.dtype, layout, gpu, self.train)
         return self.layer.passes(self.dtype, layout, gpu, self.bias)[: None if self.train else 1]
 

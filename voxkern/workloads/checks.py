@@ -1,5 +1,6 @@
 """The self-check: every kernel against the reference, with the configs that this GPU gets."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from voxkern.workloads.catalogue import Layer, Workload
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
@@ -55,6 +57,8 @@ class Check:
         layer = self._small
         if isinstance(layer, PoolLayer):
             return self._run_pool(layer, target)
+        if isinstance(layer, NormLayer):
+            return self._run_norm(layer, target)
         return (
             self._run_patches(layer, target)
             if isinstance(layer, PatchLayer)
@@ -64,7 +68,7 @@ class Check:
     @property
     def _small(self) -> Layer:
         full = self.workload.layer
-        if isinstance(full, PoolLayer):
+        if isinstance(full, NormLayer | PoolLayer):
             return full.reduced()
         if isinstance(full, PatchLayer):
             return full.with_output(2, _SMALL_IMAGE)
@@ -87,6 +91,19 @@ class Check:
             for index, (one, config) in enumerate(self._passes(small, target)):
                 results[index], *winners = _poisoned_run(one, config, [operands[index], *winners, None])
         return shares_of_bound(small, operands, results)
+
+    def _run_norm(self, small: NormLayer, target: Target) -> dict[str, float]:
+        dtype = self.workload.dtype
+        operands = small.random_operands(dtype, self.layout, torch.Generator(target.device).manual_seed(0))
+        named, (forward, *rest) = small.named(operands[:-1]), self._passes(small, target)
+        with target.launching():
+            output, moments = _poisoned_run(*forward, named)
+            gradients = [
+                _poisoned_run(*one, [named.input, moments, *named[2:], operands[-1]]) for one in rest
+            ]
+        # What the passes leave out: the backward pass of a row that does not train, or a bare residual's.
+        results = [output, *itertools.chain(*gradients), *[None] * len(operands)]
+        return shares_of_bound(small, operands, results[: len(operands)])
 
     def _run_patches(self, small: PatchLayer, target: Target) -> dict[str, float]:
         """Through the op, since a stored config serves every size of its layer."""
@@ -138,7 +155,7 @@ def _poisoned_run(one: Pass, config: Config, operands: Operands) -> list[Tensor]
 
 def standard_checks() -> list[Check]:
     """Every kernel, in each of its forms, every dtype and both layouts; the commonest first."""
-    return _conv_checks() + _pool_checks() + _patch_checks()
+    return _conv_checks() + _pool_checks() + _norm_checks() + _patch_checks()
 
 
 def _pool_checks() -> list[Check]:
@@ -155,6 +172,19 @@ def _pool_checks() -> list[Check]:
         ("avg-pool-border", border, torch.bfloat16, "channels_last"),
     ]
     return [Check(Workload(name, "check", layer, dtype), layout) for name, layer, dtype, layout in rows]
+
+
+def _norm_checks() -> list[Check]:
+    volume, odd = (2, 32, 8, 8, 8), (2, 6, 7, 9, 11)
+    rows = [
+        ("instance", NormLayer("instance_norm", volume, "leaky_relu"), torch.float16, "channels_last"),
+        ("group", NormLayer("group_norm", odd, "prelu", True, num_groups=2), torch.float32, "contiguous"),
+        ("batch", NormLayer("batch_norm", volume, "gelu"), torch.bfloat16, "contiguous"),
+        ("rms", NormLayer("channel_rms_norm", odd, "silu"), torch.bfloat16, "channels_last"),
+    ]
+    return [
+        Check(Workload(f"norm-{name}", "check", layer, dtype), layout) for name, layer, dtype, layout in rows
+    ]
 
 
 def _patch_checks() -> list[Check]:

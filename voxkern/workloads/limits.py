@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from voxkern._errors import ArgumentError
 from voxkern.workloads.conv import ConvLayer
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
@@ -46,8 +47,15 @@ def check_layer(layer: ConvLayer | PatchLayer | PoolLayer) -> None:
         _at_most(_MOST_ELEMENTS, f"the number of elements in a tensor of {list(shape)}", math.prod(shape))
 
 
-def check_reference(small: ConvLayer | PatchLayer | PoolLayer) -> None:
+def check_norm(layer: NormLayer) -> None:
+    _at_most(_MOST_CHANNELS, "the number of input channels", layer.input[1])
+    _at_most(_MOST_ELEMENTS, "the number of elements in the input", math.prod(layer.input))
+
+
+def check_reference(small: ConvLayer | NormLayer | PatchLayer | PoolLayer) -> None:
     """For a layer that is cut down to a few windows already, so that only its own settings count."""
+    if isinstance(small, NormLayer):  # its channels are limited, and nothing else is left of it
+        return
     geometry = small.geometry
     padded = [axis.padded_size for axis in geometry.axes]
     sizes = [math.prod(shape) for shape in small.shapes]

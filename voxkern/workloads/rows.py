@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from voxkern._errors import ArgumentError
-from voxkern.geometry import arguments, simnets
+from voxkern.geometry import activation, arguments, simnets
 from voxkern.geometry.conv import causal_geometry, conv_geometry, transposed_geometry
 from voxkern.geometry.pool import pool_geometry
 from voxkern.geometry.window import Axis
@@ -17,6 +17,7 @@ from voxkern.workloads import limits
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
@@ -33,6 +34,13 @@ _CONV = {
     **{"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "padding_mode": "zeros", "bias": True},
 }
 _POOL = {"input": _REQUIRED, "kernel": _REQUIRED, "stride": None, "padding": 0, "ceil_mode": False}
+_NORM = {"input": _REQUIRED, "activation": "none", "residual": False, "num_slopes": 1}
+_NORMS = {
+    "instance_norm": _NORM,
+    "group_norm": _NORM | {"num_groups": _REQUIRED},
+    "batch_norm": _NORM | {"training": True},
+    "channel_rms_norm": _NORM,
+}
 _PATCH_LAYERS: dict[str, type[PatchLayer]] = {"mex": MexLayer, "similarity": SimilarityLayer}
 _FIELDS: dict[str, dict[str, Any]] = {
     "conv3d": _CONV,
@@ -41,6 +49,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "coord_conv3d": _CONV | {"radius": False},
     "max_pool3d": _POOL | {"dilation": 1},
     "avg_pool3d": _POOL | {"count_include_pad": True, "divisor_override": None},
+    **_NORMS,
     **{
         op: {field.name: field.default for field in dataclasses.fields(kind)}
         for op, kind in _PATCH_LAYERS.items()
@@ -73,7 +82,9 @@ def completed(row: Any) -> dict[str, Any]:
     return fields | row | {name: bool(row[name]) for name in flags}  # 1.0 passes for true
 
 
-def layer_of(row: dict[str, Any]) -> ConvLayer | PatchLayer | PoolLayer:
+def layer_of(row: dict[str, Any]) -> ConvLayer | NormLayer | PatchLayer | PoolLayer:
+    if row["op"] in _NORMS:
+        return _norm_layer(row)
     layer: ConvLayer | PatchLayer | PoolLayer
     if row["op"] in _PATCH_LAYERS:
         layer = _patch_layer(row)
@@ -149,6 +160,22 @@ def _pool_layer(row: dict[str, Any]) -> PoolLayer:
     _, kernel, stride, dilation, _, _ = zip(*geometry.axes, strict=True)
     padding = _pairs(geometry.axes)
     return PoolLayer(row["op"] == "max_pool3d", shape, kernel, stride, padding, dilation, *geometry[3:])
+
+
+def _norm_layer(row: dict[str, Any]) -> NormLayer:
+    _check_choice(row, "activation", activation.NAMES)
+    fields = {name: row[name] for name in _NORMS[row["op"]]}
+    fields["input"] = shape = _input_shape(row, 5, "five sizes N, C, D, H and W")
+    for name in "num_groups", "num_slopes":
+        fields[name] = arguments.positive_integer(name, row.get(name, 1))
+    _check_choice(row, "num_slopes", (1, shape[1]))
+    layer = NormLayer(row["op"], **fields)
+    limits.check_norm(layer)
+    if shape[1] % layer.num_groups:
+        raise ArgumentError(f"num_groups={layer.num_groups} must divide the {shape[1]} input channels")
+    if layer.geometry.kind in ("group", "batch") and layer.geometry.set_size == 1:
+        raise ArgumentError(f"input must have more than 1 value to take statistics of, but is {list(shape)}")
+    return layer
 
 
 def _patch_layer(row: dict[str, Any]) -> PatchLayer:

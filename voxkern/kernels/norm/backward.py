@@ -40,13 +40,14 @@ from voxkern.kernels.norm.tiles import (
     store,
     store_partials,
     take_span,
+    zero_tile,
 )
 from voxkern.portable.norm.formulas import NormOperands
 
 
 class Sources(NamedTuple):
-    grad_output: Volume
-    input: Volume
+    grad_output: Volume | None
+    input: Volume | None
     residual: Volume | None
 
 
@@ -70,7 +71,7 @@ def norm_gradient_kernel(
         share = affine.inverse / (span.rows * (TILE.channels // NORM.groups)).to(TILE.accumulator)
         level = tl.load(totals[0] + set_of(span, channel, NORM, TILE)) * share
         tilt = tl.load(totals[1] + set_of(span, channel, NORM, TILE)) * share * affine.inverse
-    of_bias = tl.zeros((TILE.rows, TILE.columns), TILE.accumulator)
+    of_bias = zero_tile(TILE)
     of_weight, of_slopes = of_bias, of_bias
     for step in range(span.steps):
         row = rows_at(span, step, TILE)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from voxkern.kernels.norm.sets import BLOCK, Sets, count_items, launch_sets, load_items
-from voxkern.kernels.norm.tiles import Volume, load, rows_at, store_partials, take_span
+from voxkern.kernels.norm.tiles import Volume, load, rows_at, store_partials, take_span, zero_tile
 from voxkern.kernels.tiling import program_number
 
 
@@ -21,7 +21,7 @@ def norm_moments_kernel(
 ) -> None:
     """Welford's update in each entry of the tile, so that threads meet only at the end."""
     span, channel = take_span(sizes, TILE, first_program)
-    means = tl.zeros((TILE.rows, TILE.columns), TILE.accumulator)
+    means = zero_tile(TILE)
     squares, seen = means, tl.zeros((), TILE.accumulator)
     for step in range(span.steps):
         row = rows_at(span, step, TILE)

@@ -77,7 +77,7 @@ class Walk:
         index = index_dtype(*(one.data for one in volumes if one), counts=[3 * self._blocks * columns])
         accumulator = tl.float64 if input.dtype == torch.float64 else tl.float32
         self._tile = Tile(index, accumulator, rows, columns, channels, by_sample)
-        self._input = input
+        self._input: torch.Tensor = input
 
     def new_partials(self, count: int) -> torch.Tensor:
         """[samples, C, spans, count]"""
@@ -114,6 +114,13 @@ def take_span(sizes: tl.tuple, TILE: tl.constexpr, first_program: tl.tensor | No
     number = rest % spans
     steps = tl.cdiv(tl.cdiv(rows, TILE.rows) - number, spans)
     return Span(rest // spans, number, spans, steps, rows, positions), channel
+
+
+@triton.jit
+def zero_tile(TILE: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = TILE.rows
+    COLUMNS: tl.constexpr = TILE.columns
+    return tl.zeros((ROWS, COLUMNS), TILE.accumulator)
 
 
 @triton.jit

@@ -1,0 +1,140 @@
+"""A norm with its activation and residual at one size, with the ways to compute it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from voxkern.geometry.activation import Activation
+from voxkern.geometry.norm import NormGeometry
+from voxkern.ops import norm as ops
+from voxkern.passes.norm import NormPass
+from voxkern.portable.activation import activate
+from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.portable.norm.formulas import NormOperands
+from voxkern.reference import norm as reference
+from voxkern.runtime.device import Gpu
+
+_KINDS = {"instance_norm": "group", "group_norm": "group", "batch_norm": "batch", "channel_rms_norm": "rms"}
+_EPS, _SLOPE = 1e-5, 0.01
+_TANH_GELU = torch.nn.GELU("tanh")
+_WIDEST_VECTOR, _SMALL_ELEMENTS = 8, 2**13
+
+
+@dataclass(frozen=True)
+class NormLayer:
+    """Its operands are the input, the weight, the bias, and any slopes and residual."""
+
+    op: str
+    input: tuple[int, ...]
+    activation: str = "none"  # an `Activation`'s name
+    residual: bool = False
+    num_groups: int = 1  # of a group norm
+    training: bool = True  # or else a batch norm takes running statistics
+    num_slopes: int = 1  # of a PReLU
+
+    @property
+    def geometry(self) -> NormGeometry:
+        groups = self.num_groups if self.op == "group_norm" else self.input[1]
+        activation = Activation(self.activation, _SLOPE * (self.activation == "leaky_relu"))
+        return NormGeometry(
+            self.input, _KINDS[self.op] if self.training else "fixed", groups, _EPS, activation
+        )
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the operands and the output gradient."""
+        slopes = [(self.num_slopes,)] * (self.activation == "prelu")
+        return self.input, self.input[1:2], self.input[1:2], *slopes, *[self.input] * (1 + self.residual)
+
+    @property
+    def results(self) -> list[str]:
+        leaves = ["input", "weight", "bias", *["slopes"] * (self.activation == "prelu")]
+        return ["output", *(f"{leaf} gradient" for leaf in leaves + ["residual"] * self.residual)]
+
+    def reduced(self) -> Self:
+        """The same layer on a few tiles. A channel keeps its alignment, and so the kernels their form."""
+        batch, channels, positions = *self.input[:2], self.geometry.positions
+        vectors = max(_SMALL_ELEMENTS // channels // _WIDEST_VECTOR, 1) + 1
+        positions = min(positions, vectors * _WIDEST_VECTOR + positions % _WIDEST_VECTOR)
+        return replace(self, input=(min(batch, 2), channels, 1, 1, positions))
+
+    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
+        return [
+            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
+            for shape in self.shapes
+        ]
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[NormPass]:
+        has_slopes, channels = self.activation == "prelu", (self.input[1], dtype)
+        parameters = channels, channels, (self.num_slopes, dtype) if has_slopes else None
+        forward = NormPass(
+            "forward", self.geometry, dtype, layout == "channels_last", parameters, self.residual
+        )
+        reads_residual = self.residual and self.activation != "none"
+        wanted = True, True, True, has_slopes, reads_residual
+        backward = replace(forward, name="backward", has_residual=reads_residual, wanted=wanted)
+        return [forward, backward] if train else [forward]
+
+    def named(self, operands: Sequence[Tensor]) -> NormOperands:
+        input, weight, bias, *rest = operands
+        moments = None
+        if not self.training:
+            place: Any = {"dtype": accumulator_dtype(input.dtype), "device": input.device}
+            moments = (torch.arange(2 * len(weight), **place) % 7 / 8 + 0.5).view(1, -1, 2)
+        slopes = rest[0] if self.activation == "prelu" else None
+        return NormOperands(input, moments, weight, bias, slopes, rest[-1] if self.residual else None)
+
+    def in_voxkern(self, *operands: Tensor) -> Tensor:
+        named = self.named(operands)
+        activation: Any = {"none": None, "gelu_tanh": _TANH_GELU}.get(self.activation, self.activation)
+        if named.slopes is not None:
+            activation = torch.nn.PReLU(device="meta")
+            vars(activation)["weight"] = named.slopes
+        return self._norm(ops, named, activation=activation, residual=named.residual)
+
+    def in_torch(self, *operands: Tensor) -> Tensor:
+        """As a model's code has it, with the residual and the activation in place."""
+        named = self.named(operands)
+        if self.op == "channel_rms_norm":
+            last = named.input.movedim(1, -1)
+            output = functional.rms_norm(last, last.shape[-1:], named.weight, _EPS) + operands[2]
+            output = output.movedim(-1, 1)
+        else:
+            output = self._norm(functional, named)
+        # Changing a view in place costs autograd a copy, and torch's instance norm gives one.
+        inplace = self.op in ("batch_norm", "group_norm") or not output.requires_grad
+        if named.residual is not None:
+            output, inplace = output.add_(named.residual) if inplace else output + named.residual, True
+        inplace &= self.geometry.activation.keeps_sign or not output.requires_grad
+        return activate(output, self.geometry.activation, named.slopes, inplace)
+
+    def in_reference(self, *operands: Tensor) -> Tensor:
+        return reference.norm(*self.named(operands), self.geometry)
+
+    def in_magnitudes(self, *operands: Tensor) -> Tensor:
+        """Given absolute values, the sum of the sizes of the terms that each result has."""
+        input, moments, _, _, slopes, residual = self.named(operands)
+        mean, variance = reference.statistics(input.detach(), moments, self.geometry)
+        sets = (input.reshape(len(input), self.geometry.groups, -1) + mean) / (variance + _EPS).sqrt()
+        output = (sets.view_as(input).movedim(1, -1) * operands[1] + operands[2]).movedim(-1, 1)
+        output = output if residual is None else output + residual
+        return output if slopes is None else output * (1 + slopes.view(-1, *[1] * (input.dim() - 2)))
+
+    def in_peer(self, *operands: Tensor) -> Tensor:
+        """What torch's own error is taken from: in float32, rounded once."""
+        dtype = operands[0].dtype
+        return self.in_torch(*(one.to(accumulator_dtype(dtype)) for one in operands)).to(dtype)
+
+    def _norm(self, home: Any, named: NormOperands, **keywords: Any) -> Tensor:
+        before: Any = [self.num_groups] if self.op == "group_norm" else []
+        if self.op == "batch_norm":
+            keywords["training"] = self.training
+            running = None if named.moments is None else named.moments[0].T.contiguous()
+            before = [None, None] if running is None else running.to(named.input.dtype).unbind()
+        affine = {"weight": named.weight, "bias": named.bias, "eps": _EPS}
+        output: Tensor = getattr(home, self.op)(named.input, *before, **affine, **keywords)
+        return output
