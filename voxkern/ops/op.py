@@ -20,6 +20,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Size | None: "SymInt?",
     list[int]: "SymInt[]",
     list[int] | None: "SymInt[]?",
+    list[float]: "float[]",
     list[bool]: "bool[3]",
     torch.dtype | None: "ScalarType?",
     str | None: "str?",

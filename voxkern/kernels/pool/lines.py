@@ -28,8 +28,13 @@ class Items(NamedTuple):
 def locate_items(
     first_program: tl.tensor | None, grid: tl.tuple, POOL: tl.constexpr, ACCESS: tl.constexpr
 ) -> Items:
-    items, frames, height, width = decode(grid, POOL.index)
     item = program_number(first_program, POOL.index) * POOL.items + tl.arange(0, POOL.items)[:, None]
+    return numbered_items(item, grid, POOL, ACCESS)
+
+
+@triton.jit
+def numbered_items(item: tl.tensor, grid: tl.tuple, POOL: tl.constexpr, ACCESS: tl.constexpr) -> Items:
+    items, frames, height, width = decode(grid, POOL.index)
     # Neighbouring threads are neighbours in memory.
     if ACCESS.channels_inner:
         group = item % POOL.groups

@@ -83,7 +83,7 @@ class ItemPlan(NamedTuple):
 
 def forward_plan(input: Tensor, results: Sequence[Tensor], axis: Axis, config: PoolConfig) -> ItemPlan:
     channels_inner = access_of(input).channels_inner
-    source, result = _vector([input], channels_inner), _vector(results, channels_inner)
+    source, result = vector_length([input], channels_inner), vector_length(results, channels_inner)
     taps = max(count for count in range(1, _MOST_UNROLLED_TAPS + 1) if axis.taps % count == 0)
     run = 2 if config.double_run else 1
     if channels_inner:
@@ -96,7 +96,7 @@ def forward_plan(input: Tensor, results: Sequence[Tensor], axis: Axis, config: P
     places = tuple(
         slot * axis.stride + tap * axis.dilation - axis.before for slot in range(run) for tap in range(taps)
     )
-    line = _line(run, taps < axis.taps, places, width)
+    line = plan_line(run, taps < axis.taps, places, width)
     loads, stores = Access(channels_inner, source), Access(channels_inner, result)
     return ItemPlan(line, loads, stores, stores, lanes, (1, 1))
 
@@ -105,7 +105,7 @@ def gradient_plan(
     sources: Sequence[Tensor], gradient: Tensor, axes: Sequence[Axis], config: PoolConfig
 ) -> ItemPlan:
     channels_inner, axis = access_of(gradient).channels_inner, axes[2]
-    source, result = _vector(sources, channels_inner), _vector([gradient], channels_inner)
+    source, result = vector_length(sources, channels_inner), vector_length([gradient], channels_inner)
     if channels_inner and sources[-1].dtype == torch.int64:
         result = min(result, _MOST_INDEX_LANES)
     looped = axis.taps > _MOST_UNROLLED_TAPS or axis.stride > _MOST_CELL
@@ -121,7 +121,7 @@ def gradient_plan(
     else:
         source, result = math.gcd(source, ceil_div(run, axis.stride)), math.gcd(result, run)
         lanes, width = 1, source
-    line, cells = _line(run, looped, places, width), (_cell(axes[0].stride), _cell(axes[1].stride))
+    line, cells = plan_line(run, looped, places, width), (_cell(axes[0].stride), _cell(axes[1].stride))
     loads, stores = Access(channels_inner, source), Access(channels_inner, result)
     return ItemPlan(line, loads, stores, loads, lanes, cells)
 
@@ -164,7 +164,7 @@ def launch_plan(
     launch(kernel, programs, *tensors, work, taps, POOL=pooling, num_warps=config.num_warps, num_stages=1)
 
 
-def _vector(tensors: Sequence[Tensor], channels_inner: bool) -> int:
+def vector_length(tensors: Sequence[Tensor], channels_inner: bool) -> int:
     """The most neighbours, in channels or along W, that always form an aligned vector in every tensor."""
     dim = 1 if channels_inner else 4
     length = VECTOR_BYTES // tensors[0].element_size()
@@ -190,7 +190,7 @@ def _pool_axis(taps: int, stride: int, dilation: int, before: int, after: int) -
 
 
 @functools.lru_cache(maxsize=1024)
-def _line(run: int, looped: bool, wanted: tuple[int | None, ...], vector: int) -> Line:
+def plan_line(run: int, looped: bool, wanted: tuple[int | None, ...], vector: int) -> Line:
     """From each vector that holds a wanted place, it loads the narrowest aligned piece that holds all."""
     by_vector: dict[int, list[int]] = {}
     for place in sorted({place for place in wanted if place is not None}):

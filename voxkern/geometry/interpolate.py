@@ -1,0 +1,113 @@
+"""The shape of an interpolation, and where each output lies in the input."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from voxkern._errors import ArgumentError, UnsupportedError
+from voxkern.geometry import arguments
+
+LINEAR_MODES = ("linear", "bilinear", "trilinear")
+
+
+class ScaledAxis(NamedTuple):
+    """Output `o` lies at `o * scale` of the input, or at `(o + 0.5) * scale - 0.5` if it is centred."""
+
+    size: int
+    output_size: int
+    scale: float
+
+    @property
+    def is_copied(self) -> bool:
+        return self.size == self.output_size
+
+
+class InterpolationGeometry(NamedTuple):
+    """Everything about an interpolation of a volume but its data."""
+
+    input_shape: tuple[int, ...]
+    size: tuple[int, ...]
+    factors: tuple[float, ...] = ()  # the user's, if they gave the size
+    linear: bool = False
+    align_corners: bool = False
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (*self.input_shape[:2], *self.size)
+
+    @property
+    def is_centred(self) -> bool:
+        return self.linear and not self.align_corners
+
+    @property
+    def used_factors(self) -> list[float | None]:
+        """None where the sizes set the scale. torch's kernels disagree on a length that is kept, or that
+        nearest doubles, and this is the rule of its gradients on a CPU."""
+        return [
+            None if self.align_corners or new == old or (new == 2 * old and not self.linear) else factor
+            for old, new, factor in zip(self.input_shape[2:], self.size, self.factors or [None] * 3, strict=True)
+        ]
+
+    @property
+    def axes(self) -> list[ScaledAxis]:
+        ends = int(self.align_corners)
+        return [
+            ScaledAxis(old, new, 1 / factor if factor else (old - ends) / (new - ends) if new > ends else 0.0)
+            for old, new, factor in zip(self.input_shape[2:], self.size, self.used_factors, strict=True)
+        ]
+
+    def whole_factor(self, at: int) -> int | None:
+        """How many outputs each input of that axis has, if the scale agrees."""
+        factor, rest = divmod(self.size[at], self.input_shape[2 + at])
+        return factor if rest == 0 and self.used_factors[at] in (None, factor) else None
+
+
+def interpolation_geometry(
+    input_shape: Sequence[int], size: Any, scale_factor: Any, mode: str, align_corners: bool | None
+) -> InterpolationGeometry:
+    """Check a user's arguments. Lower ranks get unit axes in front."""
+    rank, shape = len(input_shape) - 2, tuple(input_shape)
+    if not 1 <= rank <= 3:
+        raise UnsupportedError(f"input must be (N, C, *size) with 1 to 3 sizes, but has shape {shape}")
+    if any(length == 0 for length in shape[1:]):
+        raise ArgumentError(f"input may be empty only in its batch, but has shape {shape}")
+    modes = "nearest", LINEAR_MODES[rank - 1]
+    if not isinstance(mode, str) or mode not in modes:
+        raise UnsupportedError(f"mode must be one of {modes} for an input of shape {shape}, but got {mode!r}")
+    if mode == "nearest" and align_corners is not None:
+        raise ArgumentError(f"align_corners must be None in mode 'nearest', but got {align_corners!r}")
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError(
+            f"exactly one of size and scale_factor must be given, but got {'neither' if size is None else 'both'}"
+        )
+
+    units, factors = (1,) * (3 - rank), []
+    if size is None:
+        factors = [arguments.finite_number("scale_factor", one) for one in _each("scale_factor", scale_factor, rank)]
+        sizes = [_scaled(length, factor) for length, factor in zip(shape[2:], factors, strict=True)]
+        if any(length < 1 for length in sizes):
+            raise ArgumentError(f"scale_factor must leave an output, but got {scale_factor} for {shape[2:]}")
+        factors = [1.0] * (3 - rank) + factors
+    else:
+        sizes = [arguments.positive_integer("size", one) for one in _each("size", size, rank)]
+    arguments.check_elements("scale_factor" if factors else "size", "the output", sizes, shape[2:])
+    return InterpolationGeometry(
+        (*shape[:2], *units, *shape[2:]),
+        (*units, *sizes),
+        tuple(factors),
+        mode != "nearest",
+        arguments.flag("align_corners", align_corners, False),
+    )
+
+
+def _each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    found = arguments.listed(value) if arguments.is_sequence(value) else (value,) * rank
+    if len(found) != rank:
+        raise ArgumentError(f"{name} must be one number or have {rank} entries, but got {value!r}")
+    return found
+
+
+def _scaled(length: int, factor: float) -> Any:
+    """A whole factor keeps a symbolic size free of floats."""
+    return length * int(factor) if factor == int(factor) else torch.sym_int(length * factor)

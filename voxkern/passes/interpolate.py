@@ -1,0 +1,87 @@
+"""The passes of an interpolation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.interpolate import InterpolationGeometry
+from voxkern.geometry.window import ceil_div
+from voxkern.kernels.interpolate.config import REVISION, InterpolationConfig, candidates
+from voxkern.portable import interpolate as torch_path
+from voxkern.portable.formats import new_tensor
+from voxkern.runtime.device import Gpu
+from voxkern.tuning.exactness import fill_exact, inexact_allowance, widened
+from voxkern.tuning.fields import DTYPES, FLAG, SIZES
+from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
+
+_KEYS = KeyShape(
+    {
+        "channels": int,
+        "mode": ("nearest", "linear", "aligned"),
+        "growth": SIZES,
+        "whole_factor": FLAG,
+        "dtype": DTYPES,
+        "layout": ("contiguous", "channels_last"),
+    }
+)
+
+register("interpolate", REVISION, _KEYS, forward=InterpolationConfig, input_gradient=InterpolationConfig)
+
+
+@dataclass(frozen=True)
+class InterpolationPass(Pass):
+    """The forward pass takes (input,), and the input gradient (output gradient,)."""
+
+    name: str  # "forward" or "input_gradient"
+    geometry: InterpolationGeometry
+    dtype: torch.dtype
+    channels_last: bool
+
+    @property
+    def key(self) -> Key:
+        geometry = self.geometry
+        batch, channels, *size = geometry.input_shape
+        layer = {
+            "channels": channels,
+            "mode": "aligned" if geometry.align_corners else "linear" if geometry.linear else "nearest",
+            "growth": tuple(map(ceil_div, geometry.size, size)),
+            "whole_factor": geometry.whole_factor(2) is not None,
+            "dtype": dtype_name(self.dtype),
+            "layout": layout_name(self.channels_last, self.channels_last),
+        }
+        return Key.of(f"interpolate.{self.name}", layer, batch, size)
+
+    def candidates(self, gpu: Gpu) -> list[InterpolationConfig]:
+        return candidates(gpu)
+
+    def new_results(self, device: torch.device | str) -> list[Tensor]:
+        return self._new(device, is_output=self.name == "forward")
+
+    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+        from voxkern.kernels.interpolate.gather import gather
+
+        gather(operands[0], results[0], self.geometry, self.name != "forward", config)
+
+    @classmethod
+    def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
+        (one,) = passes
+        run = torch_path.forward if one.name == "forward" else torch_path.backward
+        return [[run(operands[0], one.geometry, one.channels_last)]]
+
+    def new_operands(self, device: torch.device | str) -> list[Any]:
+        return self._new(device, is_output=self.name != "forward")
+
+    def prepare_check(
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+    ) -> tuple[Tensor, float]:
+        fill_exact(operands, generator)
+        expected = self.in_torch([self], widened(operands))[0][0]
+        return expected, inexact_allowance(expected, self.dtype, tf32=False)
+
+    def _new(self, device: torch.device | str, is_output: bool) -> list[Tensor]:
+        shape = self.geometry.output_shape if is_output else self.geometry.input_shape
+        return [new_tensor(shape, self.dtype, device, self.channels_last)]

@@ -1,0 +1,74 @@
+"""An interpolation at one size, with the ways to compute it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.interpolate import InterpolationGeometry, interpolation_geometry
+from voxkern.ops.interpolate import interpolate
+from voxkern.passes.interpolate import InterpolationPass
+from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.reference import interpolate as reference
+from voxkern.runtime.device import Gpu
+
+_WIDEST_VECTOR = 8
+
+
+@dataclass(frozen=True)
+class InterpolationLayer:
+    input: tuple[int, ...]
+    size: tuple[int, ...] | None = None
+    scale_factor: float | tuple[float, ...] | None = None
+    mode: str = "nearest"
+    align_corners: bool | None = None
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.size, self.scale_factor, self.mode, self.align_corners
+
+    @property
+    def geometry(self) -> InterpolationGeometry:
+        return interpolation_geometry(self.input, *self.arguments)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the input and the output gradient."""
+        return self.input, self.geometry.output_shape
+
+    def reduced(self) -> Self:
+        """The same ratios on a few entries. A whole factor's lines keep their alignment, and so their form."""
+        *outer, width = self.input[2:]
+        return self.resized(1, [*(min(one, 3) for one in outer), min(width, _WIDEST_VECTOR + width % _WIDEST_VECTOR)])
+
+    def resized(self, batch: int, volume: list[int]) -> Self:
+        ratios = zip(volume, self.geometry.size, self.input[2:], strict=True)
+        size = tuple(-(-length * new // old) for length, new, old in ratios)
+        return replace(self, input=(batch, self.input[1], *volume), size=size, scale_factor=None)
+
+    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
+        return [
+            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
+            for shape in self.shapes
+        ]
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[InterpolationPass]:
+        names = ["forward", "input_gradient"][: 1 + train]
+        return [InterpolationPass(name, self.geometry, dtype, layout == "channels_last") for name in names]
+
+    def in_voxkern(self, input: Tensor) -> Tensor:
+        return interpolate(input, *self.arguments)
+
+    def in_reference(self, input: Tensor) -> Tensor:
+        return reference.interpolate(input, self.geometry)
+
+    in_magnitudes = in_reference  # no weight is negative
+
+    def in_peer(self, input: Tensor) -> Tensor:
+        """What torch's own error is taken from: with sums in float32, rounded once."""
+        return self.in_torch(input.to(accumulator_dtype(input.dtype))).to(input.dtype)
+
+    def in_torch(self, input: Tensor) -> Tensor:
+        output: Tensor = torch.nn.functional.interpolate(input, *self.arguments)
+        return output
