@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from bench import test_pool
 from bench.alternating import best_seconds
 from bench.machine import Cpu
 from bench.random_layers import Row, draw
@@ -19,6 +20,7 @@ from bench.test_conv import reduced
 from voxkern.workloads import catalogue
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
@@ -60,11 +62,16 @@ def _compare(workload: Workload[Any], layout: str) -> None:
     )
 
 
-def rows() -> None:
-    for workload in catalogue.built_in():
+def rows(*names: str) -> None:
+    for workload in catalogue.select(catalogue.built_in(), names or ["all"]):
         if isinstance(workload.layer, ConvLayer):
-            for layout in LAYOUTS:
-                _compare(reduced(workload), layout)  # type: ignore[arg-type]
+            small: Any = reduced(workload)  # type: ignore[arg-type]
+        elif isinstance(workload.layer, InterpolationLayer):
+            small = test_pool.reduced(workload)  # type: ignore[arg-type]
+        else:
+            continue
+        for layout in LAYOUTS:
+            _compare(small, layout)
 
 
 def slow_cases() -> None:
@@ -145,4 +152,6 @@ if __name__ == "__main__":
     parts: dict[str, Any] = {"rows": rows, "slow-cases": slow_cases, "scaling": scaling, "sweep": sweep}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=list(parts))
-    parts[parser.parse_args().part]()
+    parser.add_argument("names", nargs="*", help="for rows: workloads or groups")
+    options = parser.parse_args()
+    parts[options.part](*options.names if options.part == "rows" else ())

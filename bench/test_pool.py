@@ -1,9 +1,10 @@
-"""Max and average pooling beside torch's, in the same memory format."""
+"""Pooling and interpolation beside torch's, in the same memory format."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import pytest
 import torch
@@ -15,22 +16,23 @@ from bench.recording import STOPWATCH, record, running
 from voxkern.tuning.exactness import fill_exact, inexact_allowance, largest_error
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.conv import all_passes
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.pool import PoolLayer
 
-LAYER_TYPE = PoolLayer
+LAYER_TYPE: TypeAlias = PoolLayer | InterpolationLayer
 
 _MOST_CPU_ELEMENTS = 2**22
 
 
-def yardsticks(layer: PoolLayer) -> list[str]:
+def yardsticks(layer: LAYER_TYPE) -> list[str]:
     return []
 
 
 @pytest.mark.benchmark(timer=STOPWATCH.read)
-def test_pool(benchmark: BenchmarkFixture, workload: Workload[PoolLayer], layout: str, variant: str) -> None:
+def test_pool(benchmark: BenchmarkFixture, workload: Workload[LAYER_TYPE], layout: str, variant: str) -> None:
     machine = this_machine()
     if machine.kind == "cpu":
-        workload = _reduced(workload)
+        workload = reduced(workload)
     layer, generator = workload.layer, torch.Generator(machine.device).manual_seed(0)
     operands = layer.random_operands(workload.dtype, layout, generator)
     fill_exact(operands[1:], generator)  # torch may add gradients in half precision
@@ -52,14 +54,16 @@ def test_pool(benchmark: BenchmarkFixture, workload: Workload[PoolLayer], layout
     assert agrees, f"the results are wrong by {errors}, where {allowed} are allowed"
 
 
-def _reduced(workload: Workload[PoolLayer]) -> Workload[PoolLayer]:
+def reduced(workload: Workload[LAYER_TYPE]) -> Workload[LAYER_TYPE]:
     """In float32, with the batch and then the longest axis halved until a run is short."""
-    shape = list(workload.layer.input)
-    least = [1, shape[1], *(axis.span for axis in workload.layer.geometry.axes)]
-    while math.prod(shape) > _MOST_CPU_ELEMENTS:
+    layer = workload.layer
+    shape, least = list(layer.input), [1, layer.input[1], 2, 2, 2]
+    if isinstance(layer, PoolLayer):
+        least[2:] = (axis.span for axis in layer.geometry.axes)
+    while max(map(math.prod, layer.shapes)) > _MOST_CPU_ELEMENTS:
         dims = [dim for dim, size in enumerate(shape) if size // 2 >= least[dim]]
         if not dims:
             break
         shape[0 if 0 in dims else max(dims, key=shape.__getitem__)] //= 2
-    layer = dataclasses.replace(workload.layer, input=tuple(shape))
+        layer = layer.resized(tuple(shape))
     return dataclasses.replace(workload, layer=layer, dtype=torch.float32)

@@ -17,6 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 import voxkern
 from voxkern.portable import conv as portable
 from voxkern.portable import coords as portable_coords
+from voxkern.portable import interpolate as portable_interpolate
 from voxkern.portable import pool as portable_pool
 from voxkern.portable.norm import passes as portable_norm
 from voxkern.portable.simnets import passes as portable_simnets
@@ -91,6 +92,7 @@ def _without_fallback(back_end):
             avg_forward=fell_back,
             avg_backward=fell_back,
         ),
+        mock.patch.multiple(portable_interpolate, forward=fell_back, backward=fell_back),
         mock.patch.multiple(portable_norm, forward=fell_back, backward=fell_back),
         mock.patch.multiple(portable_simnets, forward=fell_back, backward=fell_back),
     ):

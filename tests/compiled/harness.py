@@ -11,6 +11,7 @@ from tests.harness import SLOWEST
 from voxkern.runtime import launch, replay
 from voxkern.tuning import lookup
 from voxkern.workloads.conv import LAYOUTS
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
@@ -32,7 +33,7 @@ def selected(runs, quick=(), sweep=(), versions=()):
 
 def empty_operands(layer, dtype, layout):
     """Pages that nothing touches cost no memory."""
-    if not isinstance(layer, NormLayer | PatchLayer | PoolLayer):
+    if not isinstance(layer, NormLayer | PatchLayer | PoolLayer | InterpolationLayer):
         return layer.new_operands(dtype, LAYOUTS[layout], "cpu")
     operands = [torch.empty(shape, dtype=dtype) for shape in layer.shapes]
     if layout == "channels_last":

@@ -33,6 +33,7 @@ from voxkern.workloads import catalogue
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.checks import Check, standard_checks
 from voxkern.workloads.conv import LAYOUTS, all_passes
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
@@ -49,7 +50,7 @@ class Form:
     @classmethod
     def reduced(cls, check):
         full = check.workload.layer
-        if isinstance(full, NormLayer | PoolLayer):
+        if isinstance(full, NormLayer | PoolLayer | InterpolationLayer):
             return cls(check, full.reduced())
         if isinstance(full, PatchLayer):
             return cls(check, full.with_output(2, (6, 7)))
@@ -63,7 +64,7 @@ class Form:
     def operands(self, seed):
         dtype, layout = self.check.workload.dtype, self.check.layout
         generator = torch.Generator().manual_seed(seed)
-        if isinstance(self.layer, NormLayer | PatchLayer | PoolLayer):
+        if isinstance(self.layer, NormLayer | PatchLayer | PoolLayer | InterpolationLayer):
             operands = self.layer.random_operands(dtype, layout, generator)
         else:
             operands = [one.normal_(generator=generator) for one in empty_operands(self.layer, dtype, layout)]
@@ -129,6 +130,8 @@ SWEEP = [
     ("matrix/mex", "sm_90"),
     ("matrix/l2", "sm_80"),
     ("mex-pool", "sm_80"),
+    ("trilinear", "sm_90"),
+    ("resize", "sm_80"),
 ]
 
 

@@ -59,6 +59,15 @@ class Evaluated(Normed):
         return self.function(input, *running, self.weight, self.bias, activation=self.activation)
 
 
+class Resized(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, input):
+        return voxkern.interpolate(input, **self.options)
+
+
 _BLOCKS = {"blocks": (2, 2, 2), "strides": (2, 1, 1), "use_unshared_regions": False}
 # name: (its input's rank, a maker). The first of each family also runs through the kernels.
 FAMILIES = [
@@ -96,6 +105,10 @@ FAMILIES = [
         "batch_norm": (1, lambda: Normed(voxkern.batch_norm, None, None, None, training=True)),
         "batch_norm-eval": (2, lambda: Evaluated(voxkern.batch_norm, "leaky_relu")),
         "channel_rms_norm": (3, lambda: Normed(voxkern.channel_rms_norm, "silu", eps=0.1)),
+    },
+    {
+        "interpolate": (2, lambda: Resized(scale_factor=(1.5, 2), mode="bilinear")),
+        "interpolate-nearest": (3, lambda: Resized(size=(3, 8, 7))),
     },
     {"add_coords": (2, lambda: nn.AddCoords(radius=True))},
     {

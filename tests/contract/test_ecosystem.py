@@ -50,7 +50,9 @@ def test_autocast_with_a_gradient_scaler(name, dtype):
         optimiser.zero_grad()
         with torch.autocast(DEVICE, dtype):
             output = layer(gain * input)
-        assert (output.dtype == dtype) == ("pool" not in name and "norm" not in name and name != "add_coords")
+        assert (output.dtype == dtype) == all(
+            word not in name for word in ("pool", "norm", "add_coords", "interpolate")
+        )
         scaler.scale(output.float().square().mean() * poison).backward()
         before = copy.deepcopy(parameters)
         scaler.step(optimiser)

@@ -90,7 +90,14 @@ def test_every_launch_of_every_workload_takes_only_what_the_cache_can_tell_apart
 def test_configs_and_heuristics_import_without_triton():
     modules = [
         *(f"conv.{name}" for name in ("config", "forms", "heuristic", "candidates", "depthwise_configs")),
-        *("coords.config", "pool.config", "simnets.config", "simnets.heuristic", "vectors"),
+        *(
+            "coords.config",
+            "interpolate.config",
+            "pool.config",
+            "simnets.config",
+            "simnets.heuristic",
+            "vectors",
+        ),
     ]
     imports = "; ".join(f"import voxkern.kernels.{name}" for name in modules)
     finished = python("-c", f"import sys; sys.modules['triton'] = None; {imports}")

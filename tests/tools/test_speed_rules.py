@@ -138,3 +138,13 @@ def test_each_pass_is_within_its_limit_of_the_ideal_time(name):
         ):
             broken.append(f"{one.name}, with a limit of {limit}: {found}")
     assert not broken, "\n".join(broken)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "workload", catalogue.select(catalogue.built_in(), ["interpolate"]), ids=lambda one: one.name
+)
+def test_each_pass_over_memory_is_near_its_compulsory_bytes(workload, layout):
+    for one in workload.passes(layout, H100):
+        found = estimate_pass(one)
+        assert found.ratio <= 1.15 * (1 if IS_PINNED else SLACK), f"{one.name}: {found}"

@@ -37,6 +37,11 @@ class InterpolationGeometry(NamedTuple):
         return (*self.input_shape[:2], *self.size)
 
     @property
+    def taps(self) -> int:
+        """The most inputs that an output takes from."""
+        return 1 << self.linear * sum(not axis.is_copied for axis in self.axes)
+
+    @property
     def is_centred(self) -> bool:
         return self.linear and not self.align_corners
 
@@ -46,7 +51,9 @@ class InterpolationGeometry(NamedTuple):
         nearest doubles, and this is the rule of its gradients on a CPU."""
         return [
             None if self.align_corners or new == old or (new == 2 * old and not self.linear) else factor
-            for old, new, factor in zip(self.input_shape[2:], self.size, self.factors or [None] * 3, strict=True)
+            for old, new, factor in zip(
+                self.input_shape[2:], self.size, self.factors or [None] * 3, strict=True
+            )
         ]
 
     @property
@@ -84,7 +91,9 @@ def interpolation_geometry(
 
     units, factors = (1,) * (3 - rank), []
     if size is None:
-        factors = [arguments.finite_number("scale_factor", one) for one in _each("scale_factor", scale_factor, rank)]
+        factors = [
+            arguments.finite_number("scale_factor", one) for one in _each("scale_factor", scale_factor, rank)
+        ]
         sizes = [_scaled(length, factor) for length, factor in zip(shape[2:], factors, strict=True)]
         if any(length < 1 for length in sizes):
             raise ArgumentError(f"scale_factor must leave an output, but got {scale_factor} for {shape[2:]}")

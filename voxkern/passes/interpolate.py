@@ -56,7 +56,8 @@ class InterpolationPass(Pass):
         return Key.of(f"interpolate.{self.name}", layer, batch, size)
 
     def candidates(self, gpu: Gpu) -> list[InterpolationConfig]:
-        return candidates(gpu)
+        geometry = self.geometry
+        return candidates(gpu, geometry.linear and not self.channels_last and bool(geometry.whole_factor(2)))
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self._new(device, is_output=self.name == "forward")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.workloads.conv import ConvLayer, all_passes
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
@@ -24,7 +25,7 @@ _FLUSHED = torch.finfo(torch.float32).smallest_normal  # the exponentials have n
 
 
 def shares_of_bound(
-    layer: ConvLayer | NormLayer | PoolLayer,
+    layer: ConvLayer | NormLayer | PoolLayer | InterpolationLayer,
     operands: list[Tensor],
     results: Sequence[Tensor | None],
     *,

@@ -19,7 +19,7 @@ from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
-Layer: TypeAlias = ConvLayer | NormLayer | PatchLayer | PoolLayer
+Layer: TypeAlias = ConvLayer | NormLayer | PatchLayer | PoolLayer | InterpolationLayer
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
 
 _MOST_BYTES = 4 << 20

@@ -21,6 +21,7 @@ from voxkern.workloads.catalogue import Layer, Workload
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
@@ -55,7 +56,7 @@ class Check:
     def run(self, target: Target) -> dict[str, float]:
         """Each result's error, as a share of the bound."""
         layer = self._small
-        if isinstance(layer, PoolLayer):
+        if isinstance(layer, PoolLayer | InterpolationLayer):
             return self._run_pool(layer, target)
         if isinstance(layer, NormLayer):
             return self._run_norm(layer, target)
@@ -68,7 +69,7 @@ class Check:
     @property
     def _small(self) -> Layer:
         full = self.workload.layer
-        if isinstance(full, NormLayer | PoolLayer):
+        if isinstance(full, NormLayer | PoolLayer | InterpolationLayer):
             return full.reduced()
         if isinstance(full, PatchLayer):
             return full.with_output(2, _SMALL_IMAGE)
@@ -82,7 +83,7 @@ class Check:
             zip(replace(self.workload, layer=small).passes(self.layout, target.gpu), configs, strict=True)
         )
 
-    def _run_pool(self, small: PoolLayer, target: Target) -> dict[str, float]:
+    def _run_pool(self, small: PoolLayer | InterpolationLayer, target: Target) -> dict[str, float]:
         dtype = self.workload.dtype
         operands = small.random_operands(dtype, self.layout, torch.Generator(target.device).manual_seed(0))
         results: list[Tensor | None] = [None, None]
@@ -155,7 +156,7 @@ def _poisoned_run(one: Pass, config: Config, operands: Operands) -> list[Tensor]
 
 def standard_checks() -> list[Check]:
     """Every kernel, in each of its forms, every dtype and both layouts; the commonest first."""
-    return _conv_checks() + _pool_checks() + _norm_checks() + _patch_checks()
+    return _conv_checks() + _pool_checks() + _norm_checks() + _interpolation_checks() + _patch_checks()
 
 
 def _pool_checks() -> list[Check]:
@@ -185,6 +186,26 @@ def _norm_checks() -> list[Check]:
     return [
         Check(Workload(f"norm-{name}", "check", layer, dtype), layout) for name, layer, dtype, layout in rows
     ]
+
+
+def _interpolation_checks() -> list[Check]:
+    doubled = InterpolationLayer((2, 8, 4, 6, 32), scale_factor=2, mode="trilinear")
+    rows = [
+        ("trilinear", doubled, torch.float16, "contiguous"),
+        (
+            "nearest",
+            replace(doubled, scale_factor=(1, 2, 2), mode="nearest"),
+            torch.bfloat16,
+            "channels_last",
+        ),
+        (
+            "resize",
+            replace(doubled, scale_factor=(0.7, 1, 1.4), align_corners=True),
+            torch.float32,
+            "channels_last",
+        ),
+    ]
+    return [Check(Workload(name, "check", layer, dtype), layout) for name, layer, dtype, layout in rows]
 
 
 def _patch_checks() -> list[Check]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.interpolate import InterpolationGeometry, interpolation_geometry
+from voxkern.geometry.window import ceil_div
 from voxkern.ops.interpolate import interpolate
 from voxkern.passes.interpolate import InterpolationPass
 from voxkern.portable.formats import accumulator_dtype, new_tensor
@@ -39,13 +40,14 @@ class InterpolationLayer:
 
     def reduced(self) -> Self:
         """The same ratios on a few entries. A whole factor's lines keep their alignment, and so their form."""
-        *outer, width = self.input[2:]
-        return self.resized(1, [*(min(one, 3) for one in outer), min(width, _WIDEST_VECTOR + width % _WIDEST_VECTOR)])
+        _, channels, *outer, width = self.input
+        width = min(width, 2 * _WIDEST_VECTOR + width % _WIDEST_VECTOR)
+        return self.resized((1, channels, *(min(one, 3) for one in outer), width))
 
-    def resized(self, batch: int, volume: list[int]) -> Self:
-        ratios = zip(volume, self.geometry.size, self.input[2:], strict=True)
-        size = tuple(-(-length * new // old) for length, new, old in ratios)
-        return replace(self, input=(batch, self.input[1], *volume), size=size, scale_factor=None)
+    def resized(self, input: tuple[int, ...]) -> Self:
+        ratios = zip(input[2:], self.geometry.size, self.input[2:], strict=True)
+        size = tuple(ceil_div(length * new, old) for length, new, old in ratios)
+        return replace(self, input=input, size=size, scale_factor=None)
 
     def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
         return [
@@ -53,7 +55,9 @@ class InterpolationLayer:
             for shape in self.shapes
         ]
 
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[InterpolationPass]:
+    def passes(
+        self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True
+    ) -> list[InterpolationPass]:
         names = ["forward", "input_gradient"][: 1 + train]
         return [InterpolationPass(name, self.geometry, dtype, layout == "channels_last") for name in names]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from voxkern._errors import ArgumentError
 from voxkern.workloads.conv import ConvLayer
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
@@ -43,7 +44,11 @@ def check_layer(layer: ConvLayer | PatchLayer | PoolLayer) -> None:
         _at_most(_MOST_CHANNELS, "num_instances", layer.num_instances)
     else:
         _at_most(_MOST_ELEMENTS, "divisor_override", abs(layer.divisor_override or 0))
-    for shape in layer.shapes:
+    check_shapes(layer.shapes)
+
+
+def check_shapes(shapes: Sequence[Sequence[int]]) -> None:
+    for shape in shapes:
         _at_most(_MOST_ELEMENTS, f"the number of elements in a tensor of {list(shape)}", math.prod(shape))
 
 
@@ -52,13 +57,16 @@ def check_norm(layer: NormLayer) -> None:
     _at_most(_MOST_ELEMENTS, "the number of elements in the input", math.prod(layer.input))
 
 
-def check_reference(small: ConvLayer | NormLayer | PatchLayer | PoolLayer) -> None:
+def check_reference(small: ConvLayer | NormLayer | PatchLayer | PoolLayer | InterpolationLayer) -> None:
     """For a layer that is cut down to a few windows already, so that only its own settings count."""
     if isinstance(small, NormLayer):  # its channels are limited, and nothing else is left of it
         return
+    sizes = [math.prod(shape) for shape in small.shapes]
+    if isinstance(small, InterpolationLayer):
+        _at_most(_MOST_CHECKED_ELEMENTS, "the number of elements in a tensor", *sizes)
+        return
     geometry = small.geometry
     padded = [axis.padded_size for axis in geometry.axes]
-    sizes = [math.prod(shape) for shape in small.shapes]
     if isinstance(small, PatchLayer):
         elements = max(*sizes, geometry.batch * math.prod(padded), small.terms)
     else:

@@ -60,6 +60,9 @@ class PoolLayer:
         size = [min(axis.size, axis.span + axis.stride) for axis in outer]
         return replace(self, input=(1, self.input[1], *size, width))
 
+    def resized(self, input: tuple[int, ...]) -> Self:
+        return replace(self, input=input)
+
     def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
         return [
             new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)

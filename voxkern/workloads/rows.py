@@ -17,6 +17,7 @@ from voxkern.workloads import limits
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
@@ -50,6 +51,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "max_pool3d": _POOL | {"dilation": 1},
     "avg_pool3d": _POOL | {"count_include_pad": True, "divisor_override": None},
     **_NORMS,
+    "interpolate": {field.name: field.default for field in dataclasses.fields(InterpolationLayer)},
     **{
         op: {field.name: field.default for field in dataclasses.fields(kind)}
         for op, kind in _PATCH_LAYERS.items()
@@ -82,9 +84,11 @@ def completed(row: Any) -> dict[str, Any]:
     return fields | row | {name: bool(row[name]) for name in flags}  # 1.0 passes for true
 
 
-def layer_of(row: dict[str, Any]) -> ConvLayer | NormLayer | PatchLayer | PoolLayer:
+def layer_of(row: dict[str, Any]) -> ConvLayer | NormLayer | PatchLayer | PoolLayer | InterpolationLayer:
     if row["op"] in _NORMS:
         return _norm_layer(row)
+    if row["op"] == "interpolate":
+        return _interpolation_layer(row)
     layer: ConvLayer | PatchLayer | PoolLayer
     if row["op"] in _PATCH_LAYERS:
         layer = _patch_layer(row)
@@ -175,6 +179,15 @@ def _norm_layer(row: dict[str, Any]) -> NormLayer:
         raise ArgumentError(f"num_groups={layer.num_groups} must divide the {shape[1]} input channels")
     if layer.geometry.kind in ("group", "batch") and layer.geometry.set_size == 1:
         raise ArgumentError(f"input must have more than 1 value to take statistics of, but is {list(shape)}")
+    return layer
+
+
+def _interpolation_layer(row: dict[str, Any]) -> InterpolationLayer:
+    fields: dict[str, Any] = {name: row[name] for name in _FIELDS["interpolate"]}
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+    fields["input"] = _input_shape(row, 5, "five sizes N, C, D, H and W")
+    layer = InterpolationLayer(**fields)
+    limits.check_shapes(layer.shapes)
     return layer
 
 

@@ -15,7 +15,7 @@ class InterpolationConfig(Config):
     half_item: bool  # fewer registers, and more arithmetic for each result
 
 
-def candidates(gpu: Gpu) -> list[InterpolationConfig]:
-    """The default first. Every thread has one item."""
-    lanes = 32 if gpu.is_nvidia else 64
-    return [InterpolationConfig(warps * lanes, warps, half) for half in (False, True) for warps in (4, 8)]
+def candidates(gpu: Gpu, may_borrow: bool) -> list[InterpolationConfig]:
+    """The default first. Every thread has one item, and only a lone warp's threads borrow entries."""
+    lanes, counts = 32 if gpu.is_nvidia else 64, (1, 4) if may_borrow else (4, 8)
+    return [InterpolationConfig(warps * lanes, warps, half) for half in (False, True) for warps in counts]

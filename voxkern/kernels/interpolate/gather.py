@@ -30,7 +30,9 @@ def _plane(items: Items, PLANE: tl.constexpr, MAP: tl.constexpr) -> Items:
 
 
 @triton.jit
-def _share(result: tl.tensor, source: tl.tensor, ruler: Ruler, COPIED: tl.constexpr, MAP: tl.constexpr) -> tl.tuple:
+def _share(
+    result: tl.tensor, source: tl.tensor, ruler: Ruler, COPIED: tl.constexpr, MAP: tl.constexpr
+) -> tl.tuple:
     """A source's weight, and whether it counts."""
     weight, counts = tl.full(result.shape, 1.0, MAP.real), tl.full(result.shape, True, tl.int1)
     if not COPIED and (MAP.linear or MAP.is_gradient):
@@ -49,7 +51,9 @@ def _add_line(sums: tl.tuple, line: tl.tuple, weight: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _with_borrowed(own: tl.tuple, thread: tl.tensor, start: tl.tensor, width: tl.tensor, MAP: tl.constexpr) -> tl.tuple:
+def _with_borrowed(
+    own: tl.tuple, thread: tl.tensor, start: tl.tensor, width: tl.tensor, MAP: tl.constexpr
+) -> tl.tuple:
     PLACES: tl.constexpr = MAP.line.places
     line: tl.tuple = []
     for i in tl.static_range(len(PLACES)):
@@ -125,7 +129,11 @@ def interpolate_kernel(
                 at = Spatial(t_start + frame, h_start + line, w_start + step)
                 weight, counts = (t_weight * h_weight).to(zero.dtype), items.exists & t_counts & h_counts
                 mixed = [
-                    _add_line(mixed[p], load_line(source, _plane(items, p, MAP), at, counts, 0.0, MAP.loaded), weight)
+                    _add_line(
+                        mixed[p],
+                        load_line(source, _plane(items, p, MAP), at, counts, 0.0, MAP.loaded),
+                        weight,
+                    )
                     for p in tl.tuple(range(PLANES))
                 ]
         if MAP.borrows:

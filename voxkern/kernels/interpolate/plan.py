@@ -87,13 +87,24 @@ def plan(
     else:
         loads, stores = math.gcd(loads, advance or 1), math.gcd(stores, run)
     line = plan_line(run, advance == 0, tuple(wanted), 1)
-    # A load of one entry beside a vector along W would cost L1 as much as the vector does.
-    borrows = not channels_inner and advance > 0 and line.places[0] < 0
+    # A load of one entry beside a vector along W costs L1 as much as the vector does. A shuffle is cheaper,
+    # but only within one warp.
+    borrows = (
+        config.num_warps == 1
+        and config.block_items > 2
+        and not channels_inner
+        and advance > 0
+        and line.places[0] < 0
+    )
     own = tuple(range(advance)) if borrows else line.places
     loaded = plan_line(1, line.looped, own, 1 if channels_inner else loads)
 
     channels = source.shape[1]
-    most = min(_MOST_PLANES, _MOST_ENTRIES // max(len(line.places), run)) >> config.half_item if lanes == 1 else 1
+    most = (
+        min(_MOST_PLANES, _MOST_ENTRIES // max(len(line.places), run)) >> config.half_item
+        if lanes == 1
+        else 1
+    )
     planes = max(count for count in range(1, max(most, 1) + 1) if channels % count == 0)
     longest = max(max(axis[:2]) for axis in geometry.axes)
     is_wide = longest > _MOST_FLOAT32_LENGTH or (geometry.linear and source.dtype == torch.float64)
@@ -116,7 +127,9 @@ def plan(
     return mapping, Access(channels_inner, loads), Access(channels_inner, stores)
 
 
-def _neighbours(run: int, factor: int, geometry: InterpolationGeometry, is_gradient: bool) -> list[int | None]:
+def _neighbours(
+    run: int, factor: int, geometry: InterpolationGeometry, is_gradient: bool
+) -> list[int | None]:
     """The sources of each result of a run in turn, filled up with None to the same number."""
 
     def meets(output: int, input: int) -> bool:
@@ -127,6 +140,8 @@ def _neighbours(run: int, factor: int, geometry: InterpolationGeometry, is_gradi
         return abs(2 * output + 1 - factor * (2 * input + 1)) <= 2 * factor
 
     near = range(-factor - 1, (run + 2) * factor)
-    found = [[at for at in near if (meets(at, slot) if is_gradient else meets(slot, at))] for slot in range(run)]
+    found = [
+        [at for at in near if (meets(at, slot) if is_gradient else meets(slot, at))] for slot in range(run)
+    ]
     taps = max(map(len, found))
     return [place for places in found for place in [*places, *[None] * (taps - len(places))]]
