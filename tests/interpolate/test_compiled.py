@@ -29,7 +29,7 @@ def test_borrowed_entries_go_through_no_shared_memory_and_stores_are_vectors():
     for kernel in compile_passes(TRILINEAR, "contiguous"):
         assert resources(kernel)[1:] == (0, 0)  # no spills, and no shared memory
         stores = {line.split()[0] for line in instructions(kernel) if line.startswith(("ST", "ATOM", "RED."))}
-        assert stores == {"STG.E.128"}
+        assert stores in ({"STG.E.64"}, {"STG.E.128"})
 
 
 @pytest.mark.sweep

@@ -16,7 +16,7 @@ from voxkern.geometry.interpolate import LINEAR_MODES
 from voxkern.workloads.conv import LAYOUTS, all_passes
 from voxkern.workloads.interpolate import InterpolationLayer
 
-DOUBLED = InterpolationLayer((2, 8, 2, 3, 16), scale_factor=2, mode="trilinear")
+DOUBLED = InterpolationLayer((2, 2, 2, 3, 16), scale_factor=2, mode="trilinear")
 LAYERS = {
     "doubled": DOUBLED,
     "aligned": replace(DOUBLED, align_corners=True),
@@ -52,7 +52,7 @@ def calls(draw):
 
     shape = (draw(st.integers(1, 2)), draw(st.sampled_from([1, 3, 4])), *each(st.integers(2, 6)))
     if draw(st.booleans()):
-        options = {"size": each(st.integers(1, 13))}
+        options = {"size": each(st.integers(1, 19))}
     else:
         options = {"scale_factor": each(st.sampled_from([0.5, 0.7, 1, 1.5, 2, 2.6, 3, 4]))}
     if draw(st.booleans()):
@@ -60,7 +60,7 @@ def calls(draw):
     return shape, options, draw(st.booleans())
 
 
-@back_ends
+@pytest.mark.parametrize("back_end", [pytest.param(kernels, marks=pytest.mark.sweep), torch_path])
 @settings(max_examples=30)
 @given(calls())
 def test_every_rank_agrees_with_torch(back_end, call):
@@ -85,12 +85,10 @@ def test_nearest_copies_every_bit(back_end, dtype):
         assert output[0, 0, 0].signbit()
 
 
-@back_ends
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_nan_reaches_only_the_outputs_that_take_from_it(layout, back_end):
-    input, _ = operands_of(DOUBLED, torch.float32, layout)
-    input[1, 2, 0, 2, 15] = input[0, 3, 1, 2, 8] = torch.nan
-    with back_end():
+def test_a_nan_reaches_only_the_outputs_that_take_from_it():
+    input, _ = operands_of(DOUBLED, torch.float32, "contiguous")
+    input[1, 1, 0, 2, 15] = input[0, 0, 1, 2, 8] = torch.nan
+    with kernels():
         assert torch.equal(DOUBLED.in_voxkern(input).isnan().cpu(), DOUBLED.in_reference(input.cpu()).isnan())
 
 

@@ -85,9 +85,8 @@ def interpolation_geometry(
     if mode == "nearest" and align_corners is not None:
         raise ArgumentError(f"align_corners must be None in mode 'nearest', but got {align_corners!r}")
     if (size is None) == (scale_factor is None):
-        raise ArgumentError(
-            f"exactly one of size and scale_factor must be given, but got {'neither' if size is None else 'both'}"
-        )
+        given = "neither" if size is None else "both"
+        raise ArgumentError(f"exactly one of size and scale_factor must be given, but got {given}")
 
     units, factors = (1,) * (3 - rank), []
     if size is None:

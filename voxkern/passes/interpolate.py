@@ -55,6 +55,11 @@ class InterpolationPass(Pass):
         }
         return Key.of(f"interpolate.{self.name}", layer, batch, size)
 
+    @property
+    def torch_may_win(self) -> bool:
+        """Its linear gradients add with atomics."""
+        return self.name == "forward" or not self.geometry.linear
+
     def candidates(self, gpu: Gpu) -> list[InterpolationConfig]:
         geometry = self.geometry
         return candidates(gpu, geometry.linear and not self.channels_last and bool(geometry.whole_factor(2)))

@@ -1,32 +1,79 @@
 """Interpolation in torch's own kernels, of the lowest rank that serves."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from voxkern import _torch
 from voxkern.geometry.interpolate import LINEAR_MODES, InterpolationGeometry
 from voxkern.portable.formats import accumulator_dtype
 
+_SHORTEST_LINE = 16
+
 
 def forward(input: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> Tensor:
-    name, units, options = _kernel(input, geometry, channels_last)
     source = input.to(accumulator_dtype(input.dtype)) if geometry.linear and input.is_cpu else input
-    output: Tensor = getattr(torch.ops.aten, name).default(
-        _without(units, source), geometry.size[units:], *options
-    )
-    return torch.ops.aten._unsafe_view(output, geometry.output_shape)
+    if _takes_two_steps(source, geometry, channels_last):
+        along, across = _two_steps(geometry)
+        lines = _as_channels(
+            forward(source.reshape(along.input_shape), along, False).view(*source.shape[:4], -1)
+        )
+        return _as_lines(forward(lines, across, True), geometry.output_shape)
+    name, units, options = _kernel(source, geometry, channels_last)
+    output = getattr(torch.ops.aten, name).default(_without(units, source), geometry.size[units:], *options)
+    return _viewed(output, geometry.output_shape)
 
 
 def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> Tensor:
-    name, units, options = _kernel(grad_output, geometry, channels_last)
-    source = _without(units, grad_output.to(accumulator_dtype(grad_output.dtype)))
-    shape = (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
-    gradient: Tensor = getattr(torch.ops.aten, f"{name}_backward").default(
-        source, geometry.size[units:], shape, *options
+    source = grad_output.to(accumulator_dtype(grad_output.dtype))
+    if _takes_two_steps(source, geometry, channels_last):
+        along, across = _two_steps(geometry)
+        lines = backward(_as_channels(source), across, True)
+        return _viewed(backward(_as_lines(lines, along.output_shape), along, False), geometry.input_shape)
+    name, units, options = _kernel(source, geometry, channels_last)
+    sizes = geometry.size[units:], (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
+    gradient = getattr(torch.ops.aten, f"{name}_backward").default(_without(units, source), *sizes, *options)
+    return _viewed(gradient, geometry.input_shape)
+
+
+def _takes_two_steps(source: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> bool:
+    """On a CPU only torch's channels-last kernels use vectors. Whole lines can stand in for their channels."""
+    grows = math.prod(geometry.size[:2]) >= 2 * math.prod(geometry.input_shape[2:4])
+    return source.is_cpu and not channels_last and grows and geometry.size[2] >= _SHORTEST_LINE
+
+
+def _two_steps(geometry: InterpolationGeometry) -> tuple[InterpolationGeometry, InterpolationGeometry]:
+    """Along W, and then across the lines."""
+    batch, channels, *plane, length = geometry.input_shape
+    factors, width = geometry.factors, geometry.size[2]
+    return (
+        geometry._replace(
+            input_shape=(batch * channels, math.prod(plane), 1, 1, length),
+            size=(1, 1, width),
+            factors=factors and (1.0, 1.0, factors[2]),
+        ),
+        geometry._replace(
+            input_shape=(batch * channels, width, 1, *plane),
+            size=(1, *geometry.size[:2]),
+            factors=factors and (1.0, *factors[:2]),
+        ),
     )
-    return torch.ops.aten._unsafe_view(gradient, geometry.input_shape)
+
+
+def _as_channels(volume: Tensor) -> Tensor:
+    return volume.flatten(0, 1).unsqueeze(1).movedim(-1, 1)
+
+
+def _as_lines(lines: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return _viewed(lines.movedim(1, -1).contiguous(), shape)
+
+
+def _viewed(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
+    view: Tensor = _torch.untracked_view(fresh, shape)
+    return view
 
 
 def _without(units: int, volume: Tensor) -> Tensor:

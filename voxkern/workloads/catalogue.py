@@ -15,6 +15,7 @@ from voxkern.tuning import json_file
 from voxkern.tuning.interface import Pass
 from voxkern.workloads import rows
 from voxkern.workloads.conv import ConvLayer
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer

@@ -39,7 +39,7 @@ class InterpolationLayer:
         return self.input, self.geometry.output_shape
 
     def reduced(self) -> Self:
-        """The same ratios on a few entries. A whole factor's lines keep their alignment, and so their form."""
+        """The same ratios on a few entries. Lines keep their alignment, and so the kernel its form."""
         _, channels, *outer, width = self.input
         width = min(width, 2 * _WIDEST_VECTOR + width % _WIDEST_VECTOR)
         return self.resized((1, channels, *(min(one, 3) for one in outer), width))

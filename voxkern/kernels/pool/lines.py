@@ -29,7 +29,8 @@ def locate_items(
     first_program: tl.tensor | None, grid: tl.tuple, POOL: tl.constexpr, ACCESS: tl.constexpr
 ) -> Items:
     item = program_number(first_program, POOL.index) * POOL.items + tl.arange(0, POOL.items)[:, None]
-    return numbered_items(item, grid, POOL, ACCESS)
+    items: Items = numbered_items(item, grid, POOL, ACCESS)
+    return items
 
 
 @triton.jit
