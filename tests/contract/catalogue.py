@@ -17,7 +17,7 @@ class Streamed(nn.CausalConv3d):
 
 class Fused(nn.Conv2d):
     def forward(self, input):
-        parts, residual = (input[:, :1].sin(), input.cos()), input.repeat(1, 2, 2, 1)
+        parts, residual = (input[:, :1].flip(2), input), input.repeat(1, 2, 2, 1)
         options = {"activation": "silu", "residual": residual, "upsample": (2, 1)}
         return voxkern.conv2d(parts, self.weight, self.bias, padding="same", **options)
 

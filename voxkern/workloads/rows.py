@@ -10,14 +10,23 @@ import torch
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import activation, arguments, simnets
-from voxkern.geometry.conv import causal_geometry, conv_geometry, transposed_geometry
+from voxkern.geometry.axes import NamedAxes
+from voxkern.geometry.conv import (
+    MOST_PARTS,
+    causal_geometry,
+    conv_geometry,
+    parse_upsample,
+    transposed_geometry,
+)
 from voxkern.geometry.pool import pool_geometry
 from voxkern.geometry.window import Axis
+from voxkern.ops.activation import checked_activation
 from voxkern.workloads import limits
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
 from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.fused import FusedLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
@@ -34,6 +43,7 @@ _CONV = {
     **dict.fromkeys(["input", "out_channels", "kernel"], _REQUIRED),
     **{"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "padding_mode": "zeros", "bias": True},
 }
+_FUSED = {"parts": None, "upsample": None, "residual": False, "activation": None}
 _POOL = {"input": _REQUIRED, "kernel": _REQUIRED, "stride": None, "padding": 0, "ceil_mode": False}
 _NORM = {"input": _REQUIRED, "activation": "none", "residual": False, "num_slopes": 1}
 _NORMS = {
@@ -44,7 +54,7 @@ _NORMS = {
 }
 _PATCH_LAYERS: dict[str, type[PatchLayer]] = {"mex": MexLayer, "similarity": SimilarityLayer}
 _FIELDS: dict[str, dict[str, Any]] = {
-    "conv3d": _CONV,
+    "conv3d": _CONV | _FUSED,
     "conv_transpose3d": _CONV | {"output_padding": 0},
     "causal_conv3d": _CONV | {"time_padding_mode": "zeros", "cache": False},
     "coord_conv3d": _CONV | {"radius": False},
@@ -121,6 +131,8 @@ def _conv_layer(row: dict[str, Any]) -> ConvLayer:
     window = bare.weight, stride, row["padding"], dilation, groups, bare.padding_mode
     if row["op"] == "conv_transpose3d":
         return _transposed_layer(row, bare)
+    if any(row.get(name, default) != default for name, default in _FUSED.items()):
+        return _fused_layer(row, bare)
     if row["op"] == "causal_conv3d":
         time, *plane = causal_geometry(shape, *window, row["time_padding_mode"]).axes
         frames = shape[2] + (time.span - 1) * row["cache"]
@@ -134,6 +146,20 @@ def _conv_layer(row: dict[str, Any]) -> ConvLayer:
         _check_choice(row, "groups", (1,))
         return CoordLayer(**vars(layer), radius=row["radius"])
     return layer
+
+
+def _fused_layer(row: dict[str, Any], bare: ConvLayer) -> FusedLayer:
+    parts, upsample = row["parts"] or [], parse_upsample(row["upsample"], 3, NamedAxes(None, None))
+    if not isinstance(parts, list) or (parts and not 2 <= len(parts) <= MOST_PARTS):
+        raise ArgumentError(f"parts must be a list of 2 to {MOST_PARTS} channel counts, but got {parts!r}")
+    counts = tuple(arguments.positive_integer("parts", count) for count in parts)
+    if counts and (sum(counts) != bare.input[1] or bare.groups > 1):
+        raise ArgumentError(f"parts must add up to the {bare.input[1]} channels of a layer with one group")
+    checked_activation(row["activation"])
+    window = bare.stride, row["padding"], bare.dilation, bare.groups, bare.padding_mode
+    padding = _pairs(conv_geometry(bare.input, bare.weight, *window, upsample=upsample).axes)
+    fields = vars(bare) | {"padding": padding, "parts": counts, "upsample": upsample}
+    return FusedLayer(**fields, residual=row["residual"], activation=row["activation"])
 
 
 def _transposed_layer(row: dict[str, Any], bare: ConvLayer) -> TransposedLayer:
