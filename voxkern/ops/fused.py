@@ -95,7 +95,9 @@ def convolve(
     if not (is_plain or _torch.is_transformed() or tensors.need_torchs_ops(*operands)):
         is_trained = _torch.needs_gradient(*operands) and not torch.compiler.is_exporting()
         keeps_sums = is_trained and not activation.keeps_sign
-        return fused_conv3d(parts, weight, bias, history, residual, keeps_sums, activation, settings)[0]
+        return fused_conv3d(parts, weight, bias, history, residual, keeps_sums, False, activation, settings)[
+            0
+        ]
     if history is None:
         return finished(conv3d(joined(parts), weight, bias, settings), residual, activation)
     return finished(continued_conv3d(joined(parts), weight, bias, history, settings), residual, activation)

@@ -47,16 +47,21 @@ PLAIN_KEYS = KeyShape(
     },
     check_together=_check_key,
 )
+_ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
 _KEYS = PLAIN_KEYS.with_fields(
-    transposed=(True, ABSENT), time_padding_mode=(*PADDING_MODES, ABSENT), upsampled=(True, ABSENT)
+    transposed=(True, ABSENT),
+    time_padding_mode=(*PADDING_MODES, ABSENT),
+    upsampled=(True, ABSENT),
+    normed=("none", *_ACTIVATIONS, ABSENT),
 )
 _FORWARD_KEYS = _KEYS.with_fields(
     bias=FLAG,
     history=(True, ABSENT),
     parts=(*range(2, MOST_PARTS + 1), ABSENT),
     residual=(True, ABSENT),
-    activation=("relu", "leaky_relu", "silu", "gelu", "gelu_tanh", ABSENT),
+    activation=(*_ACTIVATIONS, ABSENT),
     keeps_sums=(True, ABSENT),
+    gives_moments=(True, ABSENT),
 )
 
 register("conv3d", config.REVISION, _FORWARD_KEYS, forward=config.ConvConfig)

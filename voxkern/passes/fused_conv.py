@@ -16,6 +16,7 @@ from voxkern.passes.conv import ConvPass
 from voxkern.portable import conv as torch_path
 from voxkern.portable.activation import activate
 from voxkern.portable.formats import new_tensor
+from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.replay import ALIGNMENT
 from voxkern.tuning.exactness import fill_exact, for_exact_answer, inexact_allowance, widened
@@ -29,7 +30,8 @@ class FusedPass(ConvPass):
     parts: tuple[int, ...] = ()  # the channels of each
     residual: bool = False
     activation: Activation = NO_ACTIVATION
-    keeps_sums: bool = False  # what the activation was given is a second result
+    keeps_sums: bool = False  # what the activation was given is the next result
+    gives_moments: bool = False  # those of the output, [N, C, 2], are the last
 
     @classmethod
     def of(cls, plain: ConvPass, *fields: Any) -> Self:
@@ -41,18 +43,19 @@ class FusedPass(ConvPass):
             "residual": self.residual,
             "activation": self.activation != NO_ACTIVATION and self.activation.name,
             "keeps_sums": self.keeps_sums,
+            "gives_moments": self.gives_moments,
         }
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
-        return [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
+        volumes = [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
+        return [*volumes, new_channel_moments(volumes[0])] if self.gives_moments else volumes
 
     def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
         from voxkern.kernels.conv import fusion
         from voxkern.kernels.conv.forward import forward
         from voxkern.kernels.conv.operand import Operand
 
-        (*inputs, weight, bias, history, residual), (output, sums, *_) = operands, [*results, None]
-        assert output is not None
+        (*inputs, weight, bias, history, residual), output = operands, results[0]
         histories = [None] * len(inputs) if history is None else history.split(self.parts, 1)
         parts = [
             Operand(part, self.tf32, frames, self.geometry.upsample)
@@ -61,10 +64,11 @@ class FusedPass(ConvPass):
         epilogues = [
             *fusion.add_bias(bias),
             *fusion.add_residual(None if residual is None else _laid_out_like(output, residual)),
-            *fusion.keep(sums),
+            *fusion.keep(results[1] if self.keeps_sums else None),
             *fusion.activated(self.activation),
         ]
-        forward(parts, weight, output, self.geometry, config, epilogues=epilogues)
+        moments = results[-1] if self.gives_moments else None
+        forward(parts, weight, output, self.geometry, config, epilogues=epilogues, moments=moments)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
@@ -75,7 +79,8 @@ class FusedPass(ConvPass):
         if residual is not None:
             sums += residual
         output = activate(sums, one.activation, inplace=not one.keeps_sums)
-        return [[output, sums][: 1 + one.keeps_sums]]
+        volumes = [output, sums][: 1 + one.keeps_sums]
+        return [[*volumes, channel_moments(output)] if one.gives_moments else volumes]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
         whole, *rest = super().new_operands("meta")
@@ -94,7 +99,8 @@ class FusedPass(ConvPass):
         fill_exact(operands, generator)
         with for_exact_answer(self.dtype):
             ((sums,),) = self.in_torch(
-                [replace(self, activation=NO_ACTIVATION, keeps_sums=False)], widened(operands)
+                [replace(self, activation=NO_ACTIVATION, keeps_sums=False, gives_moments=False)],
+                widened(operands),
             )
         expected = activate(sums.round_(), self.activation)
         return expected, inexact_allowance(expected, self.dtype, tf32=False)

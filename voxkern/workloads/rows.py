@@ -158,7 +158,7 @@ def _fused_layer(row: dict[str, Any], bare: ConvLayer) -> FusedLayer:
     checked_activation(row["activation"])
     window = bare.stride, row["padding"], bare.dilation, bare.groups, bare.padding_mode
     padding = _pairs(conv_geometry(bare.input, bare.weight, *window, upsample=upsample).axes)
-    fields = vars(bare) | {"padding": padding, "parts": counts, "upsample": upsample}
+    fields: dict[str, Any] = vars(bare) | {"padding": padding, "parts": counts, "upsample": upsample}
     return FusedLayer(**fields, residual=row["residual"], activation=row["activation"])
 
 

@@ -33,13 +33,15 @@ from voxkern.kernels.conv.fusion import (
 )
 from voxkern.kernels.conv.loops import FilterLayout, Filters, Parts, matrix_loop
 from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.statistics import Partials, fill_moments, new_partials, new_tally
 from voxkern.kernels.conv.tiles import (
     Corners,
     Target,
-    as_lines,
     finish_output,
     locate_corners,
     open_tile,
+    store_moments,
+    store_outputs,
     target_of,
 )
 from voxkern.kernels.conv.unfold import unfold
@@ -54,11 +56,12 @@ from voxkern.kernels.split_sum import splits_under_cap
 from voxkern.kernels.strided import (
     aligned,
     significant_strides,
-    store_tile,
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
 from voxkern.kernels.vectors import VECTOR_BYTES
 from voxkern.runtime.launch import launch
+
+_MOST_MEASURED_FILTERS = 64  # wider tiles spill, and their output is soon read again
 
 
 @triton.jit
@@ -106,12 +109,9 @@ def implicit_gemm_kernel(
         )
     # Only now, to spare the loop's registers.
     corners = locate_corners(y.corners, tile, cells, LAYOUT, CELL, BLOCK)
-    for i in tl.static_range(OUTPUTS // CELL.size[2]):
-        total = as_lines(totals, i, CELL)
-        total, shift, exists = finish_output(
-            epilogues, total, y, corners, corners.at.t, 0, corners.exists, i, CELL
-        )
-        store_tile(result + shift, corners.offset, total, exists, y.corners.access)
+    tally = new_tally(new_accumulator(filters.data, BLOCK.m, BLOCK.n))
+    tally = store_outputs(result, epilogues, totals, tally, y, corners, None, True, CELL)
+    store_moments(tally, y, tile, corners, 0, LAYOUT)
 
 
 @triton.jit
@@ -142,14 +142,12 @@ def diagonal_kernel(
     WINDOW: tl.constexpr = PARTS.windows[0]
     LAG: tl.constexpr = WINDOW.accumulators - 1
     OUTPUTS: tl.constexpr = CELL.outputs
-    ACCESS: tl.constexpr = y.corners.access
     _batch, frames, height, width = decode(y.corners.size, BLOCK.index)
     rows, share = decode(work, BLOCK.index)
     steps = decode(steps, BLOCK.index)
     cells = Rows(rows, 1, height, width)
     tile, walk = open_tile(first_program, x[0], cells, True, filters.layout, WINDOW, CELL, BLOCK)
     corners = locate_corners(y.corners, tile, cells, filters.layout, CELL, BLOCK)
-    frame_step = aligned(decode(y.strides, BLOCK.index)[0], ACCESS)
     before = Spatial(*decode(x[0].before, BLOCK.index))
     first_frame = walk * share
     end_frame = tl.minimum(first_frame + share, frames)
@@ -160,6 +158,7 @@ def diagonal_kernel(
     )
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
     one = (steps[0] > 0).to(zeros.dtype)
+    tally = new_tally(zeros)
     for walked in range(tl.minimum(share, frames - first_frame) + LAG):
         frame = first_frame + walked
         t = frame - before.t
@@ -169,17 +168,14 @@ def diagonal_kernel(
             totals = matrix_loop(totals, x[part], filters, tile, t, 0, end, PARTS, part, CELL, BLOCK)
 
         # A mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
-        is_due, done = corners.exists & (walked >= LAG), tl.maximum(frame - LAG, 0)
-        for i in tl.static_range(OUTPUTS):
-            oldest, shift, exists = finish_output(
-                epilogues, totals[i], y, corners, done, done * frame_step, is_due, i, CELL
-            )
-            store_tile(y.corners.data + shift, corners.offset, oldest, exists, ACCESS)
+        is_due, done = walked >= LAG, tl.maximum(frame - LAG, 0)
+        tally = store_outputs(y.corners.data, epilogues, totals, tally, y, corners, done, is_due, CELL)
         moved = [younger * one for younger in totals[OUTPUTS:]]
         is_due = corners.exists & (frame + 1 < end_frame)
         totals = moved + _new_totals(
             addends, zeros, y, corners, tl.minimum(frame + 1, frames - 1), is_due, CELL
         )
+    store_moments(tally, y, tile, corners, walk, filters.layout)
 
 
 @triton.jit
@@ -208,14 +204,18 @@ def forward(
     config: ConvConfig | DepthwiseConfig,
     *,
     epilogues: Sequence[Epilogue] = (),
+    moments: torch.Tensor | None = None,
 ) -> None:
-    """Fill `y`, of any strides. `geometry` counts the frames of a history. Parts must be of one group."""
+    """Fill `y`, of any strides, and its `moments` [N, C, 2].
+
+    `geometry` counts the frames of a history. Parts must be of one group.
+    """
     parts = [x] if isinstance(x, Operand) else x
     x, groups, form = parts[0], geometry.groups, forms.forward_form(geometry, y.dtype)
     is_plain, tf32 = x.is_plain and len(parts) == 1, x.tf32
     if form == "pointwise" and is_plain and isinstance(config, ConvConfig):
         pointwise.scatter(x, pack(weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues)
-        return
+        return fill_moments(moments, y, None)
     if form == "depthwise":
         filters, sources = depthwise.pack_filters(weight, groups), [x.packed(groups, across_groups=True)]
     elif form == "thin" and is_plain:
@@ -227,7 +227,10 @@ def forward(
     else:
         sources = [part.packed(groups) for part in parts]
         filters = pack(_spaced(weight, sources), 1, tf32).data.squeeze(4).unflatten(0, (groups, -1))
-    convolve(sources, filters, y, geometry.axes, geometry.padding_modes, config, epilogues)
+    axes, modes = geometry.axes, geometry.padding_modes
+    fill_moments(
+        moments, y, convolve(sources, filters, y, axes, modes, config, epilogues, moments is not None)
+    )
 
 
 def _widths(parts: Sequence[Packed]) -> list[int]:
@@ -252,19 +255,21 @@ def convolve(
     padding_modes: Sequence[str],
     config: ConvConfig | DepthwiseConfig,
     epilogues: Sequence[Epilogue],
+    measures: bool = False,
     *,
     phase: Sequence[slice] = (),
     sides: Sequence[Side | None] = (None,) * 3,
-) -> None:
+) -> Partials | None:
     """Launch one of the two kernels. `sources` are the parts of the input.
 
     `filters` is a (group, filter, t, h, w, channel) view of a packed weight, or in a depthwise layer
     (filter, channel, t, h, w, group). For an input gradient they are applied in reverse, and fill the slices
-    `phase` of `y`. `sides` replace the axes that are spelt out.
+    `phase` of `y`. `sides` replace the axes that are spelt out. With `measures` it gives the partials
+    of the moments of `y`, if its kernel can take them.
     """
     if isinstance(config, DepthwiseConfig):
         depthwise.convolve(sources[0], filters, y, axes, padding_modes, config, epilogues, phase)
-        return
+        return None
     x, y = sources[0], y[:, :, *phase]
     sides, along = list(sides), forms.axis_of_lines(axes)
     if config.lines > 1 and sides[along] is None:
@@ -304,10 +309,12 @@ def convolve(
     output = target_of(result, layout.groups, cell)
     if partials is not None:
         output = output._replace(corners=output.corners._replace(data=partials))
+    elif measures and slices == 1 and layout.count <= _MOST_MEASURED_FILTERS:
+        output = output._replace(partials=new_partials(y, work[0], block.m, turns))
     launch(
         kernel,
         turns * layout.groups * count_tiles(work[0], layout.count // slices, block),
-        tuple(source_of(part, axes) for part in sources),
+        tuple(source_of(part, axes, batch == 1 or work[0] // batch % block.m == 0) for part in sources),
         Filters(filters, tl.constexpr(layout)),
         output,
         chain_of(fused, phase),
@@ -322,6 +329,7 @@ def convolve(
     )
     if partials is not None:
         sum_outputs(partials, y, chain_of(epilogues, phase))
+    return output.partials
 
 
 def _filter_layout(filters: torch.Tensor, count: int, reverse: bool) -> FilterLayout:

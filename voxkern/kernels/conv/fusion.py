@@ -111,6 +111,29 @@ def apply_epilogues(
 
 
 @triton.jit
+def _normalise(
+    tile: tl.tensor,
+    sample: tl.tensor,
+    channel: tl.tensor,
+    coefficients: tl.tuple,
+    CHANNELS: tl.constexpr,
+    IS_HALF: tl.constexpr,
+    NAME: tl.constexpr,
+    SLOPE: tl.constexpr,
+) -> tl.tensor:
+    mean, scale, shift = [tl.load(one + (sample * CHANNELS + channel)) for one in coefficients]
+    # Folding the mean into the shift saves an instruction, and loses only digits that half precision lacks.
+    normed = tile * scale + (shift - mean * scale) if IS_HALF else (tile - mean) * scale + shift
+    return activate(normed, NAME, SLOPE)
+
+
+def normalised(coefficients: torch.Tensor, activation: Activation, dtype: torch.dtype) -> Prologue:
+    """For an input of `dtype`, from contiguous means, scales and shifts [3, N, C]."""
+    constants = coefficients.shape[2], dtype.itemsize == 2, *activation
+    return Prologue(_normalise, (coefficients.unbind(),), constants)
+
+
+@triton.jit
 def _add_bias(tile: tl.tensor, place: Place, bias: tl.tensor) -> tl.tensor:
     return tile + tl.load(bias + place.channel).to(tile.dtype)
 

@@ -7,7 +7,6 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq, is_hip
 
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.fusion import Call
 from voxkern.kernels.conv.tiles import Tile
 from voxkern.kernels.conv.window import (
     Source,
@@ -108,14 +107,12 @@ def _load(
         else:
             # Triton 3.9 forgets the alignment of such a choice, unless it is between whole tiles.
             entries = tl.load(tl.where(is_history, in_history + offset, in_x + offset), is_inside, 0.0)
-    return apply_prologue(
-        x.prologue, entries, tile.windows.sample, tile.group, column, is_inside, WINDOW, BLOCK
-    )
+    return apply_prologue(x, entries, tile.windows.sample, tile.group, column, is_inside, WINDOW, BLOCK)
 
 
 @triton.jit
 def apply_prologue(
-    prologue: Call,
+    x: Source,
     entries: tl.tensor,
     sample: tl.tensor,
     group: tl.tensor,
@@ -124,12 +121,14 @@ def apply_prologue(
     WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    if prologue.function is not None:
+    if x.prologue.function is not None:
+        if x.in_one_sample:
+            sample = tl.min(sample)
         if WINDOW.unpadded != WINDOW.channels:
             mask &= column < WINDOW.unpadded
             column = tl.minimum(column, WINDOW.unpadded - 1)
         wide = entries.to(tl.float64 if entries.dtype == tl.float64 else tl.float32)
-        wide = prologue.function(wide, sample, group * WINDOW.unpadded + column, *prologue.arguments)
+        wide = x.prologue.function(wide, sample, group * WINDOW.unpadded + column, *x.prologue.arguments)
         entries = tl.where(
             mask, round_to_tf32(wide) if BLOCK.precision == "tf32" else wide.to(entries.dtype), 0.0
         )

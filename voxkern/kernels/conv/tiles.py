@@ -8,6 +8,7 @@ import triton.language as tl
 
 from voxkern.kernels.conv.cells import Cell
 from voxkern.kernels.conv.fusion import Chain, apply_epilogues
+from voxkern.kernels.conv.statistics import Partials, store_tally, tallied
 from voxkern.kernels.conv.window import Source, Windows, bits_outside, locate_windows
 from voxkern.kernels.indexing import Position, Rows, decode, encode, position_of, split_rows
 from voxkern.kernels.strided import (
@@ -17,6 +18,7 @@ from voxkern.kernels.strided import (
     aligned,
     locate_tile,
     significant_strides,
+    store_tile,
     strided,
 )
 from voxkern.kernels.tiling import program_number
@@ -28,6 +30,7 @@ class Target(NamedTuple):
     corners: Strided  # the first frame and the first line of each cell
     size: tl.tuple  # (t, h) of the whole output; encoded, as are their strides
     strides: tl.tuple
+    partials: Partials | None = None  # of its moments
 
 
 class Tile(NamedTuple):
@@ -47,6 +50,7 @@ class Corners(NamedTuple):
     channel: tl.tensor  # [1, N]
     offset: tl.tensor  # [rows, N]
     exists: tl.tensor
+    is_row: tl.tensor
 
 
 def target_of(y: torch.Tensor, groups: int, cell: Cell) -> Target:
@@ -104,7 +108,47 @@ def locate_corners(
         at = Position(at.sample, at.t, at.h, tl.minimum(at.w, cells.w - 1))
     if LAYOUT.count % BLOCK.n != 0:
         channel = tl.minimum(channel, LAYOUT.groups * LAYOUT.count - 1)
-    return Corners(at, channel[None, :], offset, is_row & (tile.f < LAYOUT.count)[None, :])
+    return Corners(at, channel[None, :], offset, is_row & (tile.f < LAYOUT.count)[None, :], is_row)
+
+
+@triton.jit
+def store_outputs(
+    result: tl.tensor,
+    epilogues: Chain,
+    totals: tl.tuple,
+    tally: tl.tuple,
+    y: Target,
+    corners: Corners,
+    frame: tl.tensor | None,
+    is_due: tl.tensor,
+    CELL: tl.constexpr,
+) -> tl.tuple:
+    """Finish the first of `totals`, which are the cells' outputs, and tally them. `frame` is a walk's."""
+    ACCESS: tl.constexpr = y.corners.access
+    OUTPUTS: tl.constexpr = CELL.outputs // CELL.size[2]
+    if frame is None:
+        t, along = corners.at.t, 0
+    else:
+        t, along = frame, frame * aligned(decode(y.strides, corners.offset.dtype)[0], ACCESS)
+    exists = corners.exists & is_due
+    for i in tl.static_range(OUTPUTS):
+        total, shift, mask = finish_output(
+            epilogues, _as_lines(totals, i, CELL), y, corners, t, along, exists, i, CELL
+        )
+        store_tile(result + shift, corners.offset, total, mask, ACCESS)
+        if y.partials is not None:
+            is_row = _place_output(y, corners, t, along, corners.is_row & is_due, i, CELL)[2]
+            tally = tallied(tally, total.to(result.dtype.element_ty), is_row)
+    return tally
+
+
+@triton.jit
+def store_moments(
+    tally: tl.tuple, y: Target, tile: Tile, corners: Corners, walk: tl.tensor, LAYOUT: tl.constexpr
+) -> None:
+    if y.partials is not None:
+        place = corners.at.sample, corners.channel, (tile.f < LAYOUT.count)[None, :], tile.row_tile, walk
+        store_tally(y.partials, tally, *place, LAYOUT.groups * LAYOUT.count)
 
 
 @triton.jit
@@ -125,20 +169,33 @@ def finish_output(
     """
     SHIFT: tl.constexpr = OUTPUT // (CELL.size[0] * CELL.size[1]) * total.shape[1]
     ACCESS: tl.constexpr = y.corners.access
-    size, strides = decode(y.size, corners.offset.dtype), decode(y.strides, corners.offset.dtype)
     if SHIFT > 0:
         channel_step = decode(y.corners.strides, corners.offset.dtype)[1]
         shift += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
-    t, exists, t_shift = _step(
-        frame, exists, size[0], strides[0], OUTPUT // CELL.size[1], CELL.size[0], ACCESS
-    )
-    h, exists, h_shift = _step(corners.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
-    at = Position(corners.at.sample, t, h, corners.at.w)
-    shift += t_shift + h_shift
+    at, shift, exists = _place_output(y, corners, frame, shift, exists, OUTPUT, CELL)
     total = apply_epilogues(
         epilogues, total, at, corners.channel + SHIFT, exists, corners.offset + shift, ACCESS
     )
     return total, shift, exists
+
+
+@triton.jit
+def _place_output(
+    y: Target,
+    corners: Corners,
+    frame: tl.tensor,
+    shift: tl.tensor,
+    exists: tl.tensor,
+    OUTPUT: tl.constexpr,
+    CELL: tl.constexpr,
+) -> tl.tuple:
+    ACCESS: tl.constexpr = y.corners.access
+    size, strides = decode(y.size, corners.offset.dtype), decode(y.strides, corners.offset.dtype)
+    t, exists, t_shift = _step(
+        frame, exists, size[0], strides[0], OUTPUT // CELL.size[1], CELL.size[0], ACCESS
+    )
+    h, exists, h_shift = _step(corners.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
+    return Position(corners.at.sample, t, h, corners.at.w), shift + (t_shift + h_shift), exists
 
 
 @triton.jit
@@ -161,7 +218,7 @@ def _step(
 
 
 @triton.jit
-def as_lines(totals: tl.tuple, OUTPUT: tl.constexpr, CELL: tl.constexpr) -> tl.tensor:
+def _as_lines(totals: tl.tuple, OUTPUT: tl.constexpr, CELL: tl.constexpr) -> tl.tensor:
     """The one or two accumulators of an output along w, as the rows of one tile."""
     total = totals[OUTPUT * CELL.size[2]]
     if CELL.size[2] == 2:

@@ -145,7 +145,7 @@ def weight_gradient_kernel(
                 if x.prologue.function is not None:
                     its_sample = tl.trans(tl.where(is_row, sample, 0))
                     patch = apply_prologue(
-                        x.prologue, patch, its_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
+                        x, patch, its_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
                     )
                 patches += [held_in_registers(patch) if LINES * FRAMES > 1 and BLOCK.n < 128 else patch]
             for j in tl.static_range((FRAMES + AGES - 1) * LINES):
@@ -249,7 +249,7 @@ def _sum_walks(
     launch(
         weight_gradient_kernel,
         count_tiles(window.length, filters, block) * groups * len(partials),
-        source_of(x, axes),
+        source_of(x, axes, batch == 1 or rows // batch % block.k == 0),
         dy.data,
         partials,
         encode(work),

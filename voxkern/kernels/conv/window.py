@@ -68,6 +68,7 @@ class Source(NamedTuple):
     history: tl.tensor | None = None  # the first frames, which are a tensor of their own
     history_frames: tl.tuple = ()
     prologue: Call = Call()
+    in_one_sample: tl.constexpr | None = None  # every tile is, so a prologue loads less
 
 
 class Windows(NamedTuple):
@@ -80,10 +81,11 @@ class Windows(NamedTuple):
     size: Spatial  # of the input
 
 
-def source_of(x: Packed, axes: Sequence[Axis]) -> Source:
+def source_of(x: Packed, axes: Sequence[Axis], in_one_sample: bool = False) -> Source:
     history = () if x.history is None else encode([x.history.shape[1]])
     sizes = encode(axis.size for axis in axes), encode(axis.before for axis in axes)
-    return Source(x.data, *sizes, x.history, history, call_of(x.prologue) if x.prologue else Call())
+    fused = (call_of(x.prologue), tl.constexpr(in_one_sample)) if x.prologue else ()
+    return Source(x.data, *sizes, x.history, history, *fused)
 
 
 def sliding_of(axis: Axis, padding_mode: str, spelt_out: bool = False, repeats: int = 1) -> Sliding:

@@ -52,3 +52,12 @@ def forward(
         merge_partials(partials, pooled)
     vectors = vectors_of(operands, None if constants.is_rms else pooled)
     walk.launch(norm_kernel, input, residual, vectors, result, constants)
+
+
+def measure(input: torch.Tensor, moments: torch.Tensor, geometry: NormGeometry, config: NormConfig) -> None:
+    """The statistics pass alone."""
+    volume = as_volume(input)
+    walk = Walk(geometry, config, volume)
+    partials = walk.new_partials(3)
+    walk.launch(norm_moments_kernel, volume, partials)
+    merge_partials(partials, moments)

@@ -16,12 +16,14 @@ from voxkern.passes.call import Call
 from voxkern.passes.fused_conv import FusedPass
 from voxkern.portable.activation import activation_gradient
 from voxkern.portable.formats import new_like
+from voxkern.portable.norm.moments import new_channel_moments
 
 
 class _Fused(NamedTuple):
     """Its results are the output and the sums that the activation was given, which are empty unless kept.
 
-    Both have gradients, since the second derivative goes through the sums.
+    Both have gradients, since the second derivative goes through the sums. Then come the output's
+    moments for a norm, likewise empty unless asked for.
     """
 
     inputs: list[Tensor]
@@ -30,6 +32,7 @@ class _Fused(NamedTuple):
     history: Tensor | None  # as in `continued_conv3d`
     residual: Tensor | None
     keeps_sums: bool
+    gives_moments: bool
     activation: Activation
     settings: ConvSettings
 
@@ -41,28 +44,30 @@ class _Fused(NamedTuple):
         return self.settings.geometry(self.inputs[0].shape, self.weight.shape, self.frames)
 
     def fake(self) -> tuple[Tensor, ...]:
-        shape = self.geometry().output_shape
-        shapes = shape, shape if self.keeps_sums else (0,)
-        return tuple(new_like(self.weight, one, self.settings.channels_last) for one in shapes)
+        output = new_like(self.weight, self.geometry().output_shape, self.settings.channels_last)
+        sums = [torch.empty_like(output)] * self.keeps_sums
+        return self._all([output, *sums, *[new_channel_moments(output)] * self.gives_moments])
 
     def run(self) -> tuple[Tensor, ...]:
-        inputs, weight, bias, history, residual, keeps_sums, activation, settings = self
+        inputs, weight, bias, history, residual, *flags, activation, settings = self
         operands = *inputs, weight, bias, history, residual
-        call = Call("conv3d", operands, settings.backend, keeps_sums, *activation, *settings)
+        call = Call("conv3d", operands, settings.backend, flags, *activation, *settings)
         if not (found := call.replay()):
             (plain,) = settings.passes(
                 call, ["forward"], inputs[0], self.geometry(), bias is not None, self.frames
             )
             counts = tuple(part.shape[1] for part in inputs)
-            found = call.run([FusedPass.of(plain, counts, residual is not None, activation, keeps_sums)])
-        return found[0][0], found[0][1] if keeps_sums else weight.new_empty(0)
+            found = call.run([FusedPass.of(plain, counts, residual is not None, activation, *flags)])
+        return self._all(found[0])
 
-    def save(self, results: tuple[Tensor, Tensor]) -> Saved:
+    def _all(self, found: list[Tensor]) -> tuple[Tensor, ...]:
+        rest, wanted = iter(found), (True, self.keeps_sums, self.gives_moments)
+        return tuple(next(rest) if one else self.weight.new_empty(0) for one in wanted)
+
+    def save(self, results: tuple[Tensor, ...]) -> Saved:
         saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}
         saved |= {"inputs": len(self.inputs), "sums": None}
-        if (
-            self.keeps_sums or self.activation.keeps_sign
-        ):  # or the sums must be computed again, from all of it
+        if self.keeps_sums or self.activation.keeps_sign:  # or else all of it gives the sums again
             sums = None if self.activation == NO_ACTIVATION else results[self.keeps_sums]
             saved |= {"bias": None, "residual": None, "sums": sums}
         return saved
@@ -75,7 +80,7 @@ class _Fused(NamedTuple):
         if grad_output is not None:
             if sums is None and saved.activation != NO_ACTIVATION:  # a graph that was exported for inference
                 operands = inputs, weight, saved.bias, history, saved.residual
-                sums, _ = fused_conv3d(*operands, False, NO_ACTIVATION, settings)
+                sums = fused_conv3d(*operands, False, False, NO_ACTIVATION, settings)[0]
             terms.append(activation_gradient(grad_output, sums, saved.activation))
         if not terms:
             return {}
@@ -102,4 +107,4 @@ class _Fused(NamedTuple):
         return self.settings.flops(self.inputs[0], self.weight, results[0])
 
 
-fused_conv3d = define("fused_conv3d", _Fused, results=2)
+fused_conv3d = define("fused_conv3d", _Fused, results=2, extras=1)

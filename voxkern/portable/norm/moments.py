@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.norm import NormGeometry
+from voxkern.portable.formats import accumulator_dtype
 
 
 def pooled(moments: Tensor, geometry: NormGeometry) -> Tensor:
@@ -39,3 +40,12 @@ def for_channels(of_sets: Tensor, geometry: NormGeometry) -> Tensor:
     """Each group's entry, for each of its channels."""
     each = geometry.channels // geometry.groups
     return of_sets if each == 1 else of_sets.repeat_interleave(each, 1)
+
+
+def channel_moments(volume: Tensor) -> Tensor:
+    variance, mean = torch.var_mean(volume.to(accumulator_dtype(volume.dtype)), (2, 3, 4), correction=0)
+    return torch.stack([mean, variance], 2)
+
+
+def new_channel_moments(volume: Tensor) -> Tensor:
+    return volume.new_empty((*volume.shape[:2], 2), dtype=accumulator_dtype(volume.dtype))

@@ -1,0 +1,86 @@
+"""The moments of a convolution's output, taken from its tiles before they leave the registers.
+
+The partials are those of `kernels/norm/moments.py`. A part is what one program computes of one sample.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from voxkern.geometry.activation import NO_ACTIVATION
+from voxkern.geometry.norm import NormGeometry
+from voxkern.geometry.window import ceil_div
+from voxkern.kernels.indexing import decode, encode
+from voxkern.kernels.norm.config import NormConfig
+from voxkern.kernels.norm.forward import measure
+from voxkern.kernels.norm.moments import merge_partials
+from voxkern.portable.formats import accumulator_dtype
+
+_MEASURING = NormConfig(block_entries=16, num_warps=4, programs=1024)
+
+
+class Partials(NamedTuple):
+    data: tl.tensor  # in memory [sample, row tile, walk, value, channel]
+    sizes: tl.tuple  # a sample's rows and its row tiles, a row tile's walks, and the batch; encoded
+
+
+def new_partials(y: torch.Tensor, rows: int, block_m: int, walks: int) -> Partials:
+    """For `rows` cells in all. A sample may start within a tile."""
+    batch, channels = y.shape[:2]
+    tiles = ceil_div(rows // batch - 1, block_m) + 1
+    data = y.new_zeros(batch, tiles * walks, 3, channels, dtype=accumulator_dtype(y.dtype))
+    return Partials(data.permute(0, 3, 1, 2), encode([rows // batch, tiles, walks, batch]))
+
+
+def fill_moments(moments: torch.Tensor | None, y: torch.Tensor, partials: Partials | None) -> None:
+    """A kernel that gave no partials leaves `y` to be read again."""
+    if moments is None:
+        return
+    if partials is None:
+        measure(y, moments, NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION), _MEASURING)
+    else:
+        merge_partials(partials.data, moments)
+
+
+@triton.jit
+def new_tally(zeros: tl.tensor) -> tl.tuple:
+    """Each row's count, and each entry's mean and M2. So threads meet only at a program's end."""
+    return tl.zeros((zeros.shape[0], 1), zeros.dtype), zeros, zeros
+
+
+@triton.jit
+def tallied(tally: tl.tuple, tile: tl.tensor, is_row: tl.tensor) -> tl.tuple:
+    """Welford's update."""
+    counts, means, squares = tally
+    counts += is_row.to(counts.dtype)
+    change = tl.where(is_row, tile.to(means.dtype) - means, 0)
+    share = 1 / tl.maximum(counts, 1)
+    return counts, means + change * share, squares + change * (change * (1 - share))
+
+
+@triton.jit
+def store_tally(
+    partials: Partials,
+    tally: tl.tuple,
+    samples: tl.tensor,
+    channel: tl.tensor,
+    is_channel: tl.tensor,
+    row_tile: tl.tensor,
+    walk: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> None:
+    counts, means, squares = tally
+    ROWS: tl.constexpr = means.shape[0]
+    rows, row_tiles, walks, batch = decode(partials.sizes, channel.dtype)
+    for sample in range(row_tile * ROWS // rows, tl.minimum((row_tile * ROWS + ROWS - 1) // rows + 1, batch)):
+        is_own = samples == sample
+        count = tl.sum(tl.where(is_own, counts, 0))
+        mean = tl.sum(tl.where(is_own, counts * means, 0), 0, keep_dims=True) / tl.maximum(count, 1)
+        spread = tl.where(is_own, squares + counts * (means - mean) * (means - mean), 0)
+        part = (sample * row_tiles + row_tile - sample * rows // ROWS) * walks + walk
+        place = partials.data + (part * 3 * CHANNELS + channel)
+        tl.store(place, count, is_channel)
+        tl.store(place + CHANNELS, mean, is_channel)
+        tl.store(place + 2 * CHANNELS, tl.sum(spread, 0, keep_dims=True), is_channel)
