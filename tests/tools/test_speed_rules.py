@@ -49,6 +49,9 @@ LIMITS = {
     "wan-384": (1.19,),
     "wan-out": (1.94,),
     "hunyuan-128": (1.08,),
+    "nnunet-cat": (1.18, 1.07, 1.33),
+    "r3d-residual": (1.20,),
+    "hunyuan-up": (1.07,),
     "coord-stem": (1.69, 2.01, 1.67),
     "coord-32": (1.52, 1.07, 1.33),
     "nnunet-32-80x192x160": (1.12, 1.12, 1.32),
@@ -95,7 +98,7 @@ def broken_rules(workload, pass_, launch):
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
         is_half = workload.dtype.itemsize == 2
-        are_wide = loads == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal"))
+        are_wide = loads == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal", "fused"))
     if not are_wide:
         yield f"loads {loads}"
 

@@ -46,6 +46,16 @@ class FusedPass(ConvPass):
             "gives_moments": self.gives_moments,
         }
 
+    def default_config(self, gpu: Gpu) -> Any:
+        config = super().default_config(gpu)
+        if self._is_depthwise or config.lines == 1:
+            return config
+        if any(count % config.block_k for count in self.parts):  # a cell's step must be under one tap
+            return self._plain_config(gpu)
+        # A walk of three lines has no registers left for a second input's addresses, or for a tally.
+        is_crowded = config.diagonal and (len(self.parts) > 1 or self.gives_moments)
+        return replace(config, lines=2) if is_crowded else config
+
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         volumes = [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
         return [*volumes, new_channel_moments(volumes[0])] if self.gives_moments else volumes

@@ -21,6 +21,7 @@ from voxkern.workloads.catalogue import Layer, Workload
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
+from voxkern.workloads.fused import FusedLayer
 from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
@@ -137,7 +138,11 @@ class Check:
 
         results: list[Tensor | None] = [None] * 4
         with tf32_allowed(self.tf32), target.launching():
-            for index, (one, config) in enumerate(self._passes(small, target)):
+            passes = self._passes(small, target)
+            if isinstance(small, FusedLayer) and len(passes) > 1:  # its op puts the gradients together
+                with backend("triton"):
+                    results, passes = [*all_passes(small.in_voxkern, operands)], passes[:1]
+            for index, (one, config) in enumerate(passes):
                 (results[index],) = _poisoned_run(one, config, arguments[index])
         if isinstance(small, CoordLayer) and results[2] is not None and results[3] is not None:
             added = results[3][:, :-1].unflatten(1, (-1, *small.kernel))
@@ -279,6 +284,14 @@ def _conv_checks() -> list[Check]:
         (
             "causal",
             CausalLayer(volume, 16, (3, 1, 2), padding=((0, 0), (1, 0)), cache=True),
+            torch.bfloat16,
+            "channels_last",
+        ),
+        (
+            "fused",
+            FusedLayer(
+                volume, 16, (2, 1, 2), parts=(24, 8), upsample=(1, 2, 1), residual=True, activation="silu"
+            ),
             torch.bfloat16,
             "channels_last",
         ),

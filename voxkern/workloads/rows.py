@@ -25,8 +25,8 @@ from voxkern.workloads import limits
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
-from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.fused import FusedLayer
+from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
