@@ -89,8 +89,10 @@ def test_a_prologue_normalises_each_sample_and_leaves_the_padding_zero(config, l
     )
 
 
-def settings(backend="auto", channels_last=False):
-    return ConvSettings([1] * 3, [0, 0, 1, 1, 0, 0], [1] * 3, 1, "zeros", channels_last, backend)
+def settings(channels_last=False):
+    return ConvSettings(
+        [1] * 3, [0, 0, 1, 1, 0, 0], [1] * 3, 1, "zeros", channels_last, dispatch.current_choice()
+    )
 
 
 def leaves(*shapes):
@@ -111,14 +113,14 @@ def block(kind, chosen, x, first, scale, shift, second, bias):
     return normed_conv3d(Normed(y, moments, scale, shift), second, bias, norm, True, chosen)
 
 
-@pytest.mark.parametrize(("back_end", "backend"), [(kernels, "triton"), (torch_path, "torch")])
+@pytest.mark.parametrize("back_end", [kernels, torch_path])
 @pytest.mark.parametrize("kind", NORMS, ids=short_id)
-def test_a_block_has_torchs_results_and_gradients_and_saves_no_normalised_volume(kind, back_end, backend):
+def test_a_block_has_torchs_results_and_gradients_and_saves_no_normalised_volume(kind, back_end):
     x, first, scale, shift, second, bias = operands = leaves(*SHAPES)
     saved = []
     with back_end():
         with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
-            actual, moments = block(kind, settings(backend, kind[1] == 2), *operands)
+            actual, moments = block(kind, settings(kind[1] == 2), *operands)
         gradient = torch.randn_like(actual)
         found = torch.autograd.grad(actual, operands, gradient)
     y = F.conv3d(x, first, padding=(0, 1, 0))
@@ -138,9 +140,9 @@ def test_a_block_has_second_derivatives():
 
 def test_a_block_can_be_traced():
     def run(*operands):
-        return block(("group", 2), settings(), *operands)[0].square().sum()
+        return block(("group", 2), chosen, *operands)[0].square().sum()
 
-    operands = leaves(*SHAPES)
+    operands, chosen = leaves(*SHAPES), settings()
     found = [
         torch.autograd.grad(one(*operands), operands)
         for one in (run, torch.compile(run, backend="aot_eager", fullgraph=True))

@@ -3,16 +3,20 @@
 These are proxies for speed. A config that is measured faster on a GPU overrules them, so none is read.
 """
 
+import math
 from pathlib import Path
 
 import pytest
 import triton
 
 import voxkern
+from voxkern.geometry.activation import NO_ACTIVATION, Activation
+from voxkern.passes.fused_conv import FusedPass
+from voxkern.passes.normed_conv import NormedPass
 from voxkern.runtime import dispatch
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
-from voxkern.testing._bound import H100, estimate_pass
+from voxkern.testing._bound import DRAM_BYTES_PER_US, H100, estimate_pass
 from voxkern.testing._machine_code import global_loads, main_loop, ptxas_report
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS, ConvLayer
@@ -151,3 +155,27 @@ def test_each_pass_over_memory_is_near_its_compulsory_bytes(workload, layout):
     for one in workload.passes(layout, H100):
         found = estimate_pass(one)
         assert found.ratio <= 1.15 * (1 if IS_PINNED else SLACK), f"{one.name}: {found}"
+
+
+@pytest.mark.skipif(not IS_PINNED, reason="an estimate takes seconds")
+@pytest.mark.parametrize(
+    ("name", "activation"), [("nnunet-32", "leaky_relu"), ("nnunet-32", "silu"), ("nnunet-128", "relu")]
+)
+def test_a_prologue_is_chosen_where_it_beats_a_pass_of_its_own(name, activation):
+    plain = WORKLOADS[name].passes("channels_last", H100)[0]
+    normed = NormedPass.of(plain, Activation(activation, 0.01), False)
+    norm_us = 2 * math.prod(plain.geometry.input_shape) * plain.dtype.itemsize / DRAM_BYTES_PER_US
+    gain = estimate_pass(plain, samples=1).bound_us + norm_us - estimate_pass(normed, samples=1).bound_us
+    assert normed.wins(H100) == (gain > 0), gain
+
+
+@pytest.mark.skipif(not IS_PINNED, reason="an estimate takes seconds")
+@pytest.mark.parametrize("name", ["nnunet-stem", "nnunet-32", "r3d-64"])
+def test_moments_from_the_epilogue_beat_a_pass_of_their_own_and_spill_nothing(name):
+    plain = WORKLOADS[name].passes("channels_last", H100)[0]
+    found = estimate_pass(
+        FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True), samples=1
+    )
+    read_us = math.prod(plain.geometry.output_shape) * plain.dtype.itemsize / DRAM_BYTES_PER_US
+    assert found.bound_us < estimate_pass(plain, samples=1).bound_us + read_us
+    assert not any(resources(launch.kernel).spilled_bytes for launch in found.launches)
