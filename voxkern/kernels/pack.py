@@ -13,9 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.kernels.indexing import index_dtype
+from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.strided import (
     Strided,
+    aligned,
     load_tile,
     locate_tile,
     rows_of,
@@ -67,30 +68,32 @@ def round_to_tf32(tile: tl.tensor) -> tl.tensor:
 def pack_kernel(
     source: Strided,
     packed: tl.tensor,
+    counts: tl.tuple,
     GROUPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr,
+    VECTOR: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TF32: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Copies a tile of positions by packed channels. Each group's CHANNELS become PADDED."""
-    PITCH: tl.constexpr = GROUPS * PADDED
+    """Copies a tile of positions by packed channels. Each group's channels are padded to whole VECTORs."""
+    channels, padded = decode(counts, BLOCK.index)
+    if source.access.channels_inner:
+        channels = aligned(channels, source.access)
+    padded = padded // VECTOR * VECTOR
+    pitch = GROUPS * padded
     rows = rows_of(source, BLOCK.index)
-    row, column = program_tile(first_program, PITCH, BLOCK)
-    channel, is_channel = column, column < PITCH
-    if INTERLEAVED:
-        channel = column % PADDED * GROUPS + column // PADDED
-    elif PADDED != CHANNELS and GROUPS > 1:
-        channel = column // PADDED * CHANNELS + column % PADDED
-    if PADDED != CHANNELS:
-        is_channel &= column % PADDED < CHANNELS if GROUPS > 1 else column < CHANNELS
+    row, column = program_tile(first_program, pitch, BLOCK)
+    channel, is_channel = column, column < channels
+    if GROUPS > 1:
+        group, member = column // padded, column % padded
+        channel = member * GROUPS + group if INTERLEAVED else group * channels + member
+        is_channel = (column < pitch) & (member < channels)
     offset, is_row = locate_tile(source, row, channel, rows)
     tile = load_tile(source.data, offset, is_row & is_channel[None, :], source.access)
     if TF32:
         tile = round_to_tf32(tile)
-    tl.store(packed + (row[:, None] * PITCH + column[None, :]), tile, is_row & (column < PITCH)[None, :])
+    tl.store(packed + (row[:, None] * pitch + column[None, :]), tile, is_row & (column < pitch)[None, :])
 
 
 def pack(
@@ -115,15 +118,16 @@ def pack(
 
     packed = source.new_empty(batch, *size, groups, padded, dtype=dtype)
     pitch = groups * padded
+    access = whole_access_of(source, groups, interleaved)
     block = blocks_for(index_dtype(source, packed), _TILE_ELEMENTS, pitch, _MOST_TILE_CHANNELS)
     launch(
         pack_kernel,
         count_tiles(packed.numel() // pitch, pitch, block),
-        strided(source, whole_access_of(source, groups, interleaved)),
+        strided(source, access),
         packed,
+        encode((channels, padded)),
         GROUPS=groups,
-        CHANNELS=channels,
-        PADDED=padded,
+        VECTOR=math.gcd(padded, VECTOR_BYTES // min(source.itemsize, packed.itemsize)),
         INTERLEAVED=interleaved,
         TF32=tf32,
         BLOCK=block,

@@ -21,7 +21,7 @@ class Access(Constant):
     channels_inner: bool  # neighbours in memory are channels, not positions
     run: int  # that many neighbours always form one aligned vector
     by_line: bool = False  # a run of positions lies within a line, and the lines need not be adjacent
-    pitch: int = 0  # from each position to the next, if that is the same throughout; it saves the divisions
+    is_even: bool = False  # each position is one stride of w from the next, which saves the divisions
 
 
 class Strided(NamedTuple):
@@ -34,8 +34,10 @@ class Strided(NamedTuple):
 
 
 def strided(tensor: torch.Tensor, access: Access | None = None) -> Strided:
-    size, strides = encode((len(tensor), *tensor.shape[2:])), encode(significant_strides(tensor))
-    return Strided(tensor, size, strides, tl.constexpr(access or access_of(tensor)))
+    access, strides = access or access_of(tensor), significant_strides(tensor)
+    if access.is_even:  # w may be a unit axis
+        strides[4] = next((strides[axis] for axis in (4, 3, 2, 0) if strides[axis]), 0)
+    return Strided(tensor, encode((len(tensor), *tensor.shape[2:])), encode(strides), tl.constexpr(access))
 
 
 @triton.jit
@@ -70,7 +72,13 @@ def whole_access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = F
     """For tiles whose rows count through all of its positions."""
     access = access_of(tensor, groups, interleaved)
     is_even = access.channels_inner and tensor.is_contiguous(memory_format=torch.channels_last_3d)
-    return Access(True, access.run, pitch=tensor.shape[1]) if is_even else access
+    return Access(True, access.run, is_even=True) if is_even else access
+
+
+def small_access_of(tensor: torch.Tensor) -> Access:
+    """No vectors of positions, which only some sizes allow: a small tensor is not worth a second kernel."""
+    access = access_of(tensor)
+    return access if access.channels_inner else Access(False, 1)
 
 
 @triton.jit
@@ -85,8 +93,8 @@ def locate_tile(tensor: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows)
     ACCESS: tl.constexpr = tensor.access
     total, frames, height, width = rows
     sample_step, channel_step, frame_step, h_step, w_step = decode(tensor.strides, row.dtype)
-    if ACCESS.pitch > 0:
-        sample, frame, in_plane = 0, 0, row * ACCESS.pitch
+    if ACCESS.is_even:
+        sample, frame, in_plane = 0, 0, row * aligned(w_step, ACCESS)
         channel_offset, exists = channel, row < total
     elif ACCESS.by_line:
         sample, frame, h, w = split_rows(row, frames, height, aligned(width, ACCESS))

@@ -37,16 +37,16 @@ def program_number(first_program: tl.tensor | None, INDEX: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def take_block(program: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """Grids have one axis. This takes from a program's number its block of COUNT indices, and the rest."""
-    BLOCKS: tl.constexpr = (COUNT + BLOCK - 1) // BLOCK
-    return program % BLOCKS * BLOCK + tl.arange(0, BLOCK), program // BLOCKS
+def take_block(program: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """Grids have one axis. This takes from a program's number its block of `count` indices, and the rest."""
+    blocks = (count + BLOCK - 1) // BLOCK
+    return program % blocks * BLOCK + tl.arange(0, BLOCK), program // blocks
 
 
 @triton.jit
-def program_tile(first_program: tl.tensor | None, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def program_tile(first_program: tl.tensor | None, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """The rows and the columns of this program's tile of a matrix."""
-    column, row_tile = take_block(program_number(first_program, BLOCK.index), COLUMNS, BLOCK.n)
+    column, row_tile = take_block(program_number(first_program, BLOCK.index), columns, BLOCK.n)
     return row_tile * BLOCK.m + tl.arange(0, BLOCK.m), column
 
 

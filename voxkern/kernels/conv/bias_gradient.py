@@ -13,7 +13,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv.config import BiasGradientConfig
 from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.split_sum import new_partials, sum_partials
-from voxkern.kernels.strided import Strided, access_of, load_rows, rows_of, strided
+from voxkern.kernels.strided import Strided, access_of, aligned, load_rows, rows_of, small_access_of, strided
 from voxkern.kernels.tiling import blocks_for, new_accumulator, program_number, take_block
 from voxkern.runtime.launch import launch
 
@@ -26,19 +26,20 @@ def bias_gradient_kernel(
     dy: Strided,
     partials: tl.tensor,
     work: tl.tuple,
-    CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
     """Sums a block of channels over this program's share of the tiles of positions."""
-    (splits,) = decode(work, BLOCK.index)
-    channel, split = take_block(program_number(first_program, BLOCK.index), CHANNELS, BLOCK.n)
+    channels, splits = decode(work, BLOCK.index)
+    if dy.access.channels_inner:
+        channels = aligned(channels, dy.access)
+    channel, split = take_block(program_number(first_program, BLOCK.index), channels, BLOCK.n)
     total = new_accumulator(dy.data, BLOCK.m, BLOCK.n)
     for tile in range(split, tl.cdiv(rows_of(dy, BLOCK.index).total, BLOCK.m), splits):
         row = tl.cast(tile, BLOCK.index) * BLOCK.m + tl.arange(0, BLOCK.m)
-        total += load_rows(dy, row, channel, channel < CHANNELS).to(total.dtype)
+        total += load_rows(dy, row, channel, channel < channels).to(total.dtype)
     column_sums = tl.sum(total, 0).to(partials.dtype.element_ty)
-    tl.store(partials + (split * CHANNELS + channel), column_sums, channel < CHANNELS)
+    tl.store(partials + (split * channels + channel), column_sums, channel < channels)
 
 
 def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig) -> None:
@@ -46,6 +47,7 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
     channels, rows, result = len(db), dy.numel() // len(db), db.view(-1, 1, 1)
     # Whole tiles would be too few to fill the GPU, or would spill with an address for each entry.
     is_small = dy.numel() < _TILE_ELEMENTS * config.programs // 2 or access_of(dy).run == 1
+    access = small_access_of(dy) if is_small else access_of(dy)
     # The partials are under a cap that 32 bits hold.
     block = blocks_for(
         index_dtype(dy), _TILE_ELEMENTS // (4 if is_small else 1), channels, _MOST_TILE_CHANNELS
@@ -53,5 +55,7 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
     tiles = ceil_div(channels, block.n)
     partials = new_partials(result, min(ceil_div(config.programs, tiles), ceil_div(rows, block.m)))
     splits = len(partials)
-    launch(bias_gradient_kernel, tiles * splits, strided(dy), partials, encode([splits]), channels, block)
+    launch(
+        bias_gradient_kernel, tiles * splits, strided(dy, access), partials, encode([channels, splits]), block
+    )
     sum_partials(partials, result)

@@ -3,6 +3,7 @@
 y[n, f, o] = epilogues(sum over s of partials[s, n, f, o])
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,14 +12,23 @@ import triton.language as tl
 
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
-from voxkern.kernels.indexing import Position, clamped, decode, encode, index_dtype, position_of
-from voxkern.kernels.strided import Strided, locate_tile, rows_of, store_tile, strided
+from voxkern.kernels.indexing import Position, decode, encode, index_dtype, position_of
+from voxkern.kernels.strided import (
+    Strided,
+    access_of,
+    locate_tile,
+    rows_of,
+    small_access_of,
+    store_tile,
+    strided,
+)
 from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.launch import launch
 
 _TILE_ELEMENTS = 1024
 _MOST_TILE_CHANNELS = 32
+_SMALL_OUTPUT = 2**21  # entries
 
 
 class Reach(Constant):
@@ -34,27 +44,34 @@ def finish_kernel(
     y: Strided,
     epilogues: Chain,
     work: tl.tuple,
-    CHANNELS: tl.constexpr,
+    VECTOR: tl.constexpr,
     REACH: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
     """Stores the epilogues of a tile of sums. Without partials the sums are 0, and only fill the gaps."""
     volume = rows_of(y, BLOCK.index)
-    row, channel = program_tile(first_program, CHANNELS, BLOCK)
+    channels, splits, end_t, end_h, end_w = decode(work, BLOCK.index)
+    channels = channels // VECTOR * VECTOR
+    row, channel = program_tile(first_program, channels, BLOCK)
     at = position_of(row, volume)
     offset, is_row = locate_tile(y, row, channel, volume)
-    is_channel = (channel < CHANNELS)[None, :]
+    is_channel = (channel < channels)[None, :]
     total = new_accumulator(y.data, BLOCK.m, BLOCK.n)
     if partials is None:
-        is_row &= ~_is_reached(at, decode(work, BLOCK.index), REACH)
+        is_row &= ~_is_reached(at, (end_t, end_h, end_w), REACH)
     else:
-        (splits,) = decode(work, BLOCK.index)
         for split in range(splits):
-            place = (split * volume.total + row)[:, None] * CHANNELS + channel[None, :]
+            place = (split * volume.total + row)[:, None] * channels + channel[None, :]
             total += tl.load(partials + place, (row < volume.total)[:, None] & is_channel, 0.0)
     total = apply_epilogues(
-        epilogues, total, at, clamped(channel, CHANNELS)[None, :], is_row & is_channel, offset, y.access
+        epilogues,
+        total,
+        at,
+        tl.minimum(channel, channels - 1)[None, :],
+        is_row & is_channel,
+        offset,
+        y.access,
     )
     store_tile(y.data, offset, total, is_row & is_channel, y.access)
 
@@ -77,7 +94,7 @@ def new_partial_outputs(y: torch.Tensor, splits: int) -> torch.Tensor:
 
 
 def sum_outputs(partials: torch.Tensor, y: torch.Tensor, epilogues: Chain) -> None:
-    _finish(partials, y, epilogues, [len(partials)], None)
+    _finish(partials, y, epilogues, (0, 0, 0), None)
 
 
 def fill_unreached(y: torch.Tensor, epilogues: Sequence[Epilogue], reach: Reach, end: Sequence[int]) -> None:
@@ -89,9 +106,11 @@ def fill_unreached(y: torch.Tensor, epilogues: Sequence[Epilogue], reach: Reach,
 
 
 def _finish(
-    partials: torch.Tensor | None, y: torch.Tensor, epilogues: Chain, work: Sequence[int], reach: Reach | None
+    partials: torch.Tensor | None, y: torch.Tensor, epilogues: Chain, end: Sequence[int], reach: Reach | None
 ) -> None:
     channels, index = y.shape[1], index_dtype(y, *tensors_in((partials, epilogues)))
     block = blocks_for(index, _TILE_ELEMENTS, channels, _MOST_TILE_CHANNELS)
     programs = count_tiles(y.numel() // channels, channels, block)
-    launch(finish_kernel, programs, partials, strided(y), epilogues, encode(work), channels, reach, block)
+    access = small_access_of(y) if y.numel() <= _SMALL_OUTPUT else access_of(y)
+    work, vector = encode([channels, 0 if partials is None else len(partials), *end]), math.gcd(channels, 8)
+    launch(finish_kernel, programs, partials, strided(y, access), epilogues, work, vector, reach, block)

@@ -54,6 +54,6 @@ class Operand:
         """For such a loop: the volume itself if it is planar, or else its packed copy."""
         if self.is_planar:
             return strided(self.tensor)
-        data, pitch, *_ = self.packed(1)
+        data = self.packed(1).data
         run = min(VECTOR_BYTES // data.element_size(), data.shape[5])
-        return strided(data.squeeze(4).movedim(4, 1), Access(True, run, pitch=pitch))
+        return strided(data.squeeze(4).movedim(4, 1), Access(True, run, is_even=True))

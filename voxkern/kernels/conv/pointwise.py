@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.geometry.window import Axis, ceil_div
+from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
@@ -38,25 +38,23 @@ from voxkern.runtime.launch import launch
 
 
 class _Columns(Constant):
-    """The GEMM's N axis, and the filters."""
+    """The GEMM's N axis. Channel counts are run-time values, so a network's layers share a few kernels."""
 
-    channels: int
     taps: tuple[int, ...]  # along (t, h, w)
     stride: tuple[int, ...]
-    count: int  # channels times taps
     channels_inner: bool  # in the order (tap, channel), not (channel, tap)
     folded: int  # that many taps along w join the rows before the store, which makes whole lines
-    filter_step: int
-    depth: int  # K
-    padded_depth: int  # of the packed filters
+    vector: int  # it divides the length of a packed filter
 
 
 @triton.jit
-def _channel_and_tap(column: tl.tensor, TAPS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _channel_and_tap(
+    column: tl.tensor, channels: tl.tensor, TAPS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     if TAPS == 1:
         pair = (column, tl.zeros((1,), column.dtype))
     elif COLUMNS.channels_inner:
-        pair = (column % COLUMNS.channels, column // COLUMNS.channels)
+        pair = (column % channels, column // channels)
     else:
         pair = (column // TAPS, column % TAPS)
     return pair
@@ -80,22 +78,30 @@ def pointwise_kernel(
     first_program: tl.tensor | None,
 ) -> None:
     """Computes a tile of the GEMM, and stores each column under its tap."""
-    TAPS: tl.constexpr = COLUMNS.count // COLUMNS.channels
-    COLUMN_TILES: tl.constexpr = (COLUMNS.count + BLOCK.n - 1) // BLOCK.n
+    TAPS: tl.constexpr = COLUMNS.taps[0] * COLUMNS.taps[1] * COLUMNS.taps[2]
     volume = rows_of(x, BLOCK.index)
-    steps, t_step, h_step, w_step = decode(work, BLOCK.index)
+    channels, depth, padded_depth, filter_step, t_step, h_step, w_step = decode(work, BLOCK.index)
+    padded_depth, filter_step = [
+        one // COLUMNS.vector * COLUMNS.vector for one in (padded_depth, filter_step)
+    ]
+    if x.access.channels_inner:
+        depth = padded_depth
+    if COLUMNS.channels_inner:
+        channels = aligned(channels, y.access)
+    count = channels * TAPS
+    column_tiles = tl.cdiv(count, BLOCK.n)
     program = program_number(first_program, BLOCK.index)
-    first_row, first_column = program // COLUMN_TILES * BLOCK.m, program % COLUMN_TILES * BLOCK.n
+    first_row, first_column = program // column_tiles * BLOCK.m, program % column_tiles * BLOCK.n
     row, column = first_row + tl.arange(0, BLOCK.m), first_column + tl.arange(0, BLOCK.n)
     # The end of a ragged tile repeats the last column, so the loop needs no mask for it.
-    channel, tap = _channel_and_tap(tl.minimum(column, COLUMNS.count - 1), TAPS, COLUMNS)
-    filters += (channel * TAPS + tap)[:, None] * COLUMNS.filter_step
+    channel, tap = _channel_and_tap(tl.minimum(column, count - 1), channels, TAPS, COLUMNS)
+    filters += (channel * TAPS + tap)[:, None] * filter_step
     total = new_accumulator(x.data, BLOCK.m, BLOCK.n)
-    for step in range(steps):
+    for step in range(tl.cdiv(depth, BLOCK.k)):
         k = tl.cast(step, BLOCK.index) * BLOCK.k + tl.arange(0, BLOCK.k)
         offset, is_row = locate_tile(x, row, k, volume)
-        entries = tl.load(x.data + offset, is_row & (k < COLUMNS.depth)[None, :], 0.0)  # [M, K]
-        weights = tl.load(filters + k[None, :], (k < COLUMNS.padded_depth)[None, :], 0.0)  # [N, K]
+        entries = tl.load(x.data + offset, is_row & (k < depth)[None, :], 0.0)  # [M, K]
+        weights = tl.load(filters + k[None, :], (k < padded_depth)[None, :], 0.0)  # [N, K]
         total = tl.dot(
             entries, tl.trans(weights), total, input_precision=BLOCK.precision, out_dtype=total.dtype
         )
@@ -103,7 +109,7 @@ def pointwise_kernel(
     sample, t, h, w = position_of(row, volume)
     taps = _split_taps(tap[None, :], 1, COLUMNS)
     t, h, w = t * COLUMNS.stride[0] + taps.t, h * COLUMNS.stride[1] + taps.h, w * COLUMNS.stride[2] + taps.w
-    exists = (row < volume.total)[:, None] & (column < COLUMNS.count)[None, :]
+    exists = (row < volume.total)[:, None] & (column < count)[None, :]
     place = locate_tile(y, row, column, volume)[0] if TAPS == 1 else None
     total = apply_epilogues(
         epilogues, total, Position(sample, t, h, w), channel[None, :], exists, place, y.access
@@ -115,14 +121,14 @@ def pointwise_kernel(
         total = tl.reshape(total, (BLOCK.m * FOLDED, BLOCK.n // FOLDED))
     row = first_row * FOLDED + tl.arange(0, BLOCK.m * FOLDED)
     column = first_column // FOLDED + tl.arange(0, BLOCK.n // FOLDED)
-    channel, tap = _channel_and_tap(column, TAPS // FOLDED, COLUMNS)
+    channel, tap = _channel_and_tap(column, channels, TAPS // FOLDED, COLUMNS)
     lines = Rows(volume.total * FOLDED, volume.t, volume.h, volume.w * FOLDED)
     offset, is_row = locate_tile(y, row, channel, lines)
     if TAPS > FOLDED:
         t_step, h_step, w_step = [aligned(one, y.access) for one in (t_step, h_step, w_step)]
         taps = _split_taps(tap, FOLDED, COLUMNS)
         offset += (taps.t * t_step + taps.h * h_step + taps.w * w_step)[None, :]
-    store_tile(y.data, offset, total, is_row & (column < COLUMNS.count // FOLDED)[None, :], y.access)
+    store_tile(y.data, offset, total, is_row & (column < channels * (TAPS // FOLDED))[None, :], y.access)
 
 
 def scatter(
@@ -139,10 +145,8 @@ def scatter(
     rows, depth = x.data.numel() // x.data.shape[1], x.data.shape[1]
     corners, access, folded = _plan_store(y, axes, config.block_n)
     (count, padded_depth), (step, _) = filters.shape, significant_strides(filters)
-    index, channels_inner = (
-        index_dtype(x.data, filters, y, *tensors_in(epilogues)),
-        access_of(y).channels_inner,
-    )
+    index = index_dtype(x.data, filters, y, *tensors_in(epilogues))
+    channels_inner, vector = access_of(y).channels_inner, math.gcd(padded_depth, VECTOR_BYTES // y.itemsize)
     block = Blocks(index, config.block_m, config.block_n, config.block_k, "tf32" if source.tf32 else "ieee")
     launch(
         pointwise_kernel,
@@ -151,8 +155,8 @@ def scatter(
         filters,
         strided(corners, access)._replace(data=y),
         chain_of(epilogues),
-        encode([ceil_div(depth, block.k), *significant_strides(y)[2:]]),
-        COLUMNS=_Columns(y.shape[1], taps, stride, count, channels_inner, folded, step, depth, padded_depth),
+        encode([y.shape[1], depth, padded_depth, step, *significant_strides(y)[2:]]),
+        COLUMNS=_Columns(taps, stride, channels_inner, folded, vector),
         BLOCK=block,
         num_warps=config.num_warps,
         num_stages=config.num_stages,

@@ -14,13 +14,13 @@ from voxkern.geometry.window import Axis
 from voxkern.kernels.conv.window import sliding_of, source_index
 from voxkern.kernels.indexing import decode, encode, in_range, index_dtype, split_rows
 from voxkern.kernels.pack import Packed, pack, round_to_tf32
-from voxkern.kernels.strided import Access, Strided, strided
+from voxkern.kernels.strided import Access, Strided, load_tile, strided
 from voxkern.kernels.tiling import blocks_for, count_tiles, program_tile
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.launch import launch
 
-_TILE_ELEMENTS = 1024
-_MOST_TILE_COLUMNS = 64
+_TILE_ELEMENTS = 4096
+_MOST_TILE_COLUMNS = 32
 
 
 @triton.jit
@@ -45,7 +45,8 @@ def unfold_kernel(
     sample, t, h, window = split_rows(row, frames, height, windows)
     w = source_index(window * AXIS.stride - before + column // CHANNELS * AXIS.dilation, width, AXIS)
     offset = sample * sample_step + t * t_step + h * h_step + column % CHANNELS * channel_step + w * w_step
-    tile = tl.load(source.data + offset, is_row & (column < AXIS.taps * CHANNELS) & in_range(w, width), 0.0)
+    is_data = is_row & (column < AXIS.taps * CHANNELS) & in_range(w, width)
+    tile = load_tile(source.data, offset, is_data, source.access)  # a thread divides once, for a whole window
     if TF32:
         tile = round_to_tf32(tile)
     tl.store(packed + (row * PITCH + column), tile, is_row & (column < PITCH))

@@ -174,17 +174,15 @@ def pointwise_gradient_kernel(
     dy: Strided,
     result: tl.tensor,
     work: tl.tuple,
-    CHANNELS: tl.constexpr,
-    FILTERS: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
     """Of a 1x1x1 layer whose operands are read in place: M = c, N = f and K = (n, t, h, w)."""
     volume = rows_of(x, BLOCK.index)
-    (splits,) = decode(work, BLOCK.index)
-    channel, rest = take_block(program_number(first_program, BLOCK.index), CHANNELS, BLOCK.m)
-    f, split = take_block(rest, FILTERS, BLOCK.n)
-    is_channel, is_filter = (channel < CHANNELS)[:, None], (f < FILTERS)[None, :]
+    channels, filters, splits = decode(work, BLOCK.index)
+    channel, rest = take_block(program_number(first_program, BLOCK.index), channels, BLOCK.m)
+    f, split = take_block(rest, filters, BLOCK.n)
+    is_channel, is_filter = (channel < channels)[:, None], (f < filters)[None, :]
 
     total = new_accumulator(x.data, BLOCK.m, BLOCK.n)
     for tile in range(split, tl.cdiv(volume.total, BLOCK.k), splits):
@@ -194,7 +192,7 @@ def pointwise_gradient_kernel(
         offset, is_row = locate_tile(dy, row, f, volume)
         gradient = tl.load(dy.data + offset, is_row & is_filter, 0.0)  # [K, N]
         total = tl.dot(entries, gradient, total, input_precision="ieee", out_dtype=total.dtype)
-    place = (split * FILTERS + f[None, :]) * CHANNELS + channel[:, None]
+    place = (split * filters + f[None, :]) * channels + channel[:, None]
     tl.store(result + place, total.to(result.dtype.element_ty), is_channel & is_filter)
 
 
@@ -276,7 +274,7 @@ def _sum_in_place(
     partials = new_partials(result, min(config.splits, ceil_div(x.numel() // channels, config.block_k)))
     block = Blocks(index_dtype(x, dy, partials), config.block_m, config.block_n, config.block_k)
     programs = count_tiles(channels, filters, block) * len(partials)
-    arguments = strided(x), strided(dy), partials, encode([len(partials)]), channels, filters
+    arguments = strided(x), strided(dy), partials, encode([channels, filters, len(partials)])
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
     launch(pointwise_gradient_kernel, programs, *arguments, BLOCK=block, **options)
     sum_partials(partials, result)
