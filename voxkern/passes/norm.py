@@ -97,8 +97,8 @@ class NormPass(Pass):
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
         (one,), own = passes, NormOperands(*operands[:6])
         if one.name == "forward":
-            return [list(torch_path.forward(own, one.geometry))]
-        found: list[Any] = torch_path.backward(operands[6], own, one.geometry, one.wanted[0])
+            return [list(torch_path.forward(own, one.geometry, one.channels_last))]
+        found: list[Any] = torch_path.backward(operands[6], own, one.geometry, one.channels_last, one.wanted)
         return [[gradient for gradient, is_wanted in zip(found, one.wanted, strict=True) if is_wanted]]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
@@ -122,7 +122,7 @@ class NormPass(Pass):
                 distinct(vector).uniform_(0.5, 1.5, generator=generator)
         wide = widened(operands)
         if moments is not None and self.geometry.kind in ("group", "batch"):
-            pooled = torch_path.forward(NormOperands(*wide[:6])._replace(moments=None), self.geometry)[1]
+            pooled = torch_path.forward(NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last)[1]
             moments.copy_(pooled if moments.shape == pooled.shape else for_channels(pooled, self.geometry))
         expected = self.in_torch([self], wide)[0][0]
         # An input gradient can be all zeros, but for the rounding of terms as large as these.

@@ -24,24 +24,27 @@ def activate(
 
 
 def activation_gradient(
-    gradient: Tensor, x: Tensor, activation: Activation, slopes: Tensor | None = None
+    gradient: Tensor, x: Tensor, activation: Activation, slopes: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """`gradient` times the derivative at `x`. It can be differentiated in turn."""
+    """`gradient` times the derivative at `x`. It can be differentiated in turn, unless it may use `out`."""
     name, aten = activation.name, torch.ops.aten
+    into = {} if out is None else {"grad_input": out}
     found: Tensor = gradient
     if slopes is not None:
-        found = torch.where(x > 0, gradient, gradient * slopes.to(x.dtype).view(-1, *[1] * (x.dim() - 2)))
+        above = aten.threshold_backward(gradient, x, 0)  # `where` takes ten times as long on a CPU
+        factors = slopes.to(x.dtype).view(-1, *[1] * (x.dim() - 2))
+        found = torch.addcmul(above, torch.sub(gradient, above, out=out), factors, out=out)
     elif name == "relu":
-        found = aten.threshold_backward(gradient, x, 0)
+        found = aten.threshold_backward(gradient, x, 0, **into)
     elif name == "leaky_relu":
-        found = aten.leaky_relu_backward(gradient, x, activation.slope, False)
-    elif name == "silu" and torch.is_grad_enabled():  # silu_backward has no derivative
+        found = aten.leaky_relu_backward(gradient, x, activation.slope, False, **into)
+    elif name == "silu" and out is None and torch.is_grad_enabled():  # silu_backward has no derivative
         gate = x.sigmoid()
         found = gradient * gate * (1 + x * (1 - gate))
     elif name == "silu":
-        found = aten.silu_backward(gradient, x)
+        found = aten.silu_backward(gradient, x, **into)
     elif name != "none":
-        found = aten.gelu_backward(gradient, x, approximate=_approximation(name))
+        found = aten.gelu_backward(gradient, x, approximate=_approximation(name), **into)
     return found
 
 
