@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bench import test_pool
+from bench import test_norm, test_pool
 from bench.alternating import best_seconds
 from bench.machine import Cpu
 from bench.random_layers import Row, draw
@@ -21,6 +21,7 @@ from voxkern.workloads import catalogue
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
@@ -68,6 +69,8 @@ def rows(*names: str) -> None:
             small: Any = reduced(workload)  # type: ignore[arg-type]
         elif isinstance(workload.layer, InterpolationLayer):
             small = test_pool.reduced(workload)  # type: ignore[arg-type]
+        elif isinstance(workload.layer, NormLayer):  # these are quick enough at nearly their own size
+            small = test_norm.reduced(workload, 2**25)  # type: ignore[arg-type]
         else:
             continue
         for layout in LAYOUTS:

@@ -149,7 +149,7 @@ def test_each_pass_is_within_its_limit_of_the_ideal_time(name):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "workload", catalogue.select(catalogue.built_in(), ["interpolate"]), ids=lambda one: one.name
+    "workload", catalogue.select(catalogue.built_in(), ["interpolate", "norm"]), ids=lambda one: one.name
 )
 def test_each_pass_over_memory_is_near_its_compulsory_bytes(workload, layout):
     for one in workload.passes(layout, H100):

@@ -122,7 +122,9 @@ class NormPass(Pass):
                 distinct(vector).uniform_(0.5, 1.5, generator=generator)
         wide = widened(operands)
         if moments is not None and self.geometry.kind in ("group", "batch"):
-            pooled = torch_path.forward(NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last)[1]
+            pooled = torch_path.forward(
+                NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last
+            )[1]
             moments.copy_(pooled if moments.shape == pooled.shape else for_channels(pooled, self.geometry))
         expected = self.in_torch([self], wide)[0][0]
         # An input gradient can be all zeros, but for the rounding of terms as large as these.

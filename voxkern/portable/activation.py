@@ -24,7 +24,11 @@ def activate(
 
 
 def activation_gradient(
-    gradient: Tensor, x: Tensor, activation: Activation, slopes: Tensor | None = None, out: Tensor | None = None
+    gradient: Tensor,
+    x: Tensor,
+    activation: Activation,
+    slopes: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`gradient` times the derivative at `x`. It can be differentiated in turn, unless it may use `out`."""
     name, aten = activation.name, torch.ops.aten

@@ -22,6 +22,16 @@ _KINDS = {"instance_norm": "group", "group_norm": "group", "batch_norm": "batch"
 _EPS, _SLOPE = 1e-5, 0.01
 _TANH_GELU = torch.nn.GELU("tanh")
 _WIDEST_VECTOR, _SMALL_ELEMENTS = 8, 2**13
+_RUNNING: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
+
+
+def _running(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """Means and variances that every dtype holds exactly. They are kept, so that no timed call makes them."""
+    if (key := (input.shape[1], dtype, input.device)) not in _RUNNING:
+        _RUNNING[key] = (
+            (torch.arange(2 * key[0], device=input.device) % 7 / 16 + 0.5625).view(2, -1).to(dtype)
+        )
+    return _RUNNING[key]
 
 
 @dataclass(frozen=True)
@@ -81,10 +91,7 @@ class NormLayer:
 
     def named(self, operands: Sequence[Tensor]) -> NormOperands:
         input, weight, bias, *rest = operands
-        moments = None
-        if not self.training:
-            place: Any = {"dtype": accumulator_dtype(input.dtype), "device": input.device}
-            moments = (torch.arange(2 * len(weight), **place) % 7 / 8 + 0.5).view(1, -1, 2)
+        moments = None if self.training else _running(input, accumulator_dtype(input.dtype)).T[None]
         slopes = rest[0] if self.activation == "prelu" else None
         return NormOperands(input, moments, weight, bias, slopes, rest[-1] if self.residual else None)
 
@@ -92,7 +99,9 @@ class NormLayer:
         named = self.named(operands)
         activation: Any = {"none": None, "gelu_tanh": _TANH_GELU}.get(self.activation, self.activation)
         if named.slopes is not None:
-            activation = torch.nn.PReLU(device="meta")
+            activation = object.__new__(
+                torch.nn.PReLU
+            )  # its own weight would cost a timed call more than a launch
             vars(activation)["weight"] = named.slopes
         return self._norm(ops, named, activation=activation, residual=named.residual)
 
@@ -133,8 +142,7 @@ class NormLayer:
         before: Any = [self.num_groups] if self.op == "group_norm" else []
         if self.op == "batch_norm":
             keywords["training"] = self.training
-            running = None if named.moments is None else named.moments[0].T.contiguous()
-            before = [None, None] if running is None else running.to(named.input.dtype).unbind()
+            before = [None, None] if self.training else _running(named.input, named.input.dtype).unbind()
         affine = {"weight": named.weight, "bias": named.bias, "eps": _EPS}
         output: Tensor = getattr(home, self.op)(named.input, *before, **affine, **keywords)
         return output

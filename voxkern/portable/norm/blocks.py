@@ -75,12 +75,16 @@ class Blocks:
     def affine(self, x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> Tensor:
         if self._is_last or not x.is_cpu:
             return torch.addcmul(shift, x, scale, out=out)
-        return torch.mul(x, scale, out=out).add_(shift)  # a CPU's loops take vectors beside one scalar at most
+        return torch.mul(x, scale, out=out).add_(
+            shift
+        )  # a CPU's loops take vectors beside one scalar at most
 
     def new_sums(self, count: int) -> Tensor:
         """Room for `count` sums of each block's columns, which `add_up` fills and `totals` finishes."""
         batch, columns, _ = self.input.shape
-        return self._room.new_zeros(self._blocks[-1].part + 1, count, batch if self._by_sample else 1, columns)
+        return self._room.new_zeros(
+            self._blocks[-1].part + 1, count, batch if self._by_sample else 1, columns
+        )
 
     def add_up(self, values: Tensor, sums: Tensor, block: Block, which: int) -> None:
         if self._by_sample:

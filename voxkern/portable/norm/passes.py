@@ -15,7 +15,10 @@ _NEAR_ZERO = 3  # standard deviations. A mean within these costs no digits, so n
 
 def forward(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> tuple[Tensor, Tensor]:
     """The output, and the pooled moments."""
-    norm, output = _Norm(operands, geometry, channels_last), new_like(operands.input, geometry.shape, channels_last)
+    norm, output = (
+        _Norm(operands, geometry, channels_last),
+        new_like(operands.input, geometry.shape, channels_last),
+    )
     result = norm.blocks.view(output)
     for block in norm.blocks:
         room = block.room_in(result, block.scratch[0])
@@ -34,7 +37,9 @@ def backward(
     """The gradients of the input, the weight, the bias, the slopes and the residual, if they are `wanted`."""
     norm = _Norm(operands, geometry, channels_last)
     blocks, sums = norm.blocks, norm.blocks.new_sums(3)
-    volumes = [new_like(operands.input, geometry.shape, channels_last) if one else None for one in wanted[::4]]
+    volumes = [
+        new_like(operands.input, geometry.shape, channels_last) if one else None for one in wanted[::4]
+    ]
     dy, (dx, kept) = blocks.view(grad_output), (None if one is None else blocks.view(one) for one in volumes)
     runs_twice = dx is not None and geometry.kind in ("group", "batch")
     if kept is None and runs_twice and geometry.activation.name != "none" and dy.dtype == sums.dtype:
@@ -124,7 +129,12 @@ class _Norm:
         return out if self._residual is None else out.add_(block.read(self._residual, spare))
 
     def before_activation(
-        self, dy: Tensor, centred: Tensor, block: Block, kept: Tensor | None = None, sums: Tensor | None = None
+        self,
+        dy: Tensor,
+        centred: Tensor,
+        block: Block,
+        kept: Tensor | None = None,
+        sums: Tensor | None = None,
     ) -> Tensor:
         """g, which it also writes to `kept`. With `sums`, it adds up the slopes' gradient."""
         _, spare, other = block.scratch
@@ -151,5 +161,7 @@ class _Norm:
         for block in blocks:
             centred, spare = self.centred(block, block.scratch[0])[0], block.scratch[1]
             gradient = self.before_activation(dy, centred, block) if kept is None else block.read(kept, spare)
-            found = blocks.affine(gradient, self.scale[block.sets], level[block.sets], block.room_in(dx, spare))
+            found = blocks.affine(
+                gradient, self.scale[block.sets], level[block.sets], block.room_in(dx, spare)
+            )
             block.write(dx, found.addcmul_(centred, tilt[block.sets]))

@@ -1,0 +1,69 @@
+"""Norms that between them take every form of the kernels and of the torch path."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+import voxkern
+from tests.harness import DEVICE, kernels, torch_path
+from voxkern.kernels.norm.config import NormConfig
+from voxkern.passes.norm import NormPass
+from voxkern.portable.norm import blocks
+from voxkern.runtime import replay
+from voxkern.workloads.conv import all_passes
+from voxkern.workloads.norm import NormLayer
+
+HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+EVEN, ODD = (2, 8, 2, 4, 8), (3, 6, 3, 5, 7)
+# name: (layer, dtype, layout)
+VARIANTS = {
+    "instance": (NormLayer("instance_norm", EVEN, "leaky_relu"), HALF, "channels_last"),
+    "instance-odd": (NormLayer("instance_norm", ODD, "prelu", True), SINGLE, "contiguous"),
+    "instance-bare": (NormLayer("instance_norm", (1, 1, 3, 9, 16), residual=True), BRAIN, "contiguous"),
+    "group": (NormLayer("group_norm", EVEN, "silu", True, num_groups=2), BRAIN, "contiguous"),
+    "group-odd": (NormLayer("group_norm", ODD, "gelu", num_groups=3), DOUBLE, "channels_last"),
+    "batch": (NormLayer("batch_norm", EVEN, "prelu", num_slopes=8), SINGLE, "channels_last"),
+    "batch-odd": (NormLayer("batch_norm", ODD, "relu", True), HALF, "contiguous"),
+    "batch-of-vectors": (NormLayer("batch_norm", (37, 72, 1, 1, 1), "gelu_tanh"), SINGLE, "contiguous"),
+    "fixed": (NormLayer("batch_norm", ODD, "prelu", True, training=False), HALF, "channels_last"),
+    "rms": (NormLayer("channel_rms_norm", ODD, "silu", True), DOUBLE, "contiguous"),
+    "rms-last": (NormLayer("channel_rms_norm", (1, 24, 1, 5, 8), "prelu"), BRAIN, "channels_last"),
+    "rms-wide": (NormLayer("channel_rms_norm", (2, 520, 1, 1, 3), "gelu", True), SINGLE, "channels_last"),
+}
+
+
+@contextlib.contextmanager
+def small_tiles():
+    """The kernels, with several steps to a program, and several programs to a channel."""
+    replay.forget_recordings()
+    with mock.patch.object(NormPass, "default_config", return_value=NormConfig(8, 1, 4)), kernels():
+        yield
+    replay.forget_recordings()
+
+
+@contextlib.contextmanager
+def small_blocks():
+    """The torch path, in several blocks."""
+    sizes = {"_ENTRIES_A_THREAD": 256 // torch.get_num_threads(), "_GPU_ENTRIES": 256, "_LEAST_ROWS": 3}
+    with mock.patch.multiple(blocks, **sizes, _LEAST_COLUMNS=16), torch_path():
+        yield
+
+
+both_back_ends = pytest.mark.parametrize("back_end", [small_tiles, small_blocks])
+
+
+def operands_of(layer, dtype=DOUBLE, layout="contiguous", device=DEVICE):
+    return layer.random_operands(dtype, layout, torch.Generator(device).manual_seed(0))
+
+
+def compile_passes(layer, dtype, layout, arch="sm_90"):
+    memory_format = torch.channels_last_3d if layout == "channels_last" else torch.contiguous_format
+    operands = [
+        torch.empty(shape, dtype=dtype, memory_format=memory_format if shape[1:] else None)
+        for shape in layer.shapes
+    ]
+    with voxkern.testing.compile_for(arch) as compiled:
+        all_passes(layer.in_voxkern, operands)
+    return compiled
