@@ -18,6 +18,16 @@ from torch.utils._device import DeviceContext
 
 # The only common base of the convolution modules.
 ConvModule = torch.nn.modules.conv._ConvNd
+# Likewise of the norms of every rank. They define the methods that compute.
+InstanceNormModule = torch.nn.modules.instancenorm._InstanceNorm
+BatchNormModule = torch.nn.modules.batchnorm._BatchNorm
+# Autocast's lists differ by device and version, and only the dispatcher holds them.
+AUTOCAST_TO_FLOAT32 = frozenset(
+    (name, device)
+    for name in ("group_norm", "upsample_trilinear3d")
+    for device in ("cpu", "cuda")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+)
 # The last two are what torch's tracers put in the place of plain tensors.
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
 # A TorchFunctionMode has no public way to look away for a while.
@@ -210,6 +220,11 @@ def conv_keeps_channels_last(input: Tensor, weight: Tensor, window: tuple[Any, .
 def stored_parameters(layer: torch.nn.Module) -> list[Tensor | None]:
     """Not those that are parametrised: reading `weight` would run that once more, and it may have state."""
     return [layer._parameters[name] for name in ("weight", "bias") if name in layer._parameters]
+
+
+def check_input_rank(layer: Any, input: Tensor) -> None:
+    """A batch norm's own check, which subclasses override."""
+    layer._check_input_dim(input)
 
 
 def output_padding(layer: Any, input: Tensor, output_size: Any, rank: int) -> list[int]:

@@ -90,10 +90,10 @@ MODELS = {
 CAUSAL = ["Wan", "HunyuanVideo", "CogVideoX"]
 
 
-def twins(name):
+def twins(name, **options):
     build, shape = MODELS[name]
     plain = build().to(DEVICE, torch.float64)
-    report = voxkern.patch(patched := copy.deepcopy(plain))
+    report = voxkern.patch(patched := copy.deepcopy(plain), **options)
     return plain, patched, report, torch.randn(shape, dtype=torch.float64, device=DEVICE)
 
 
@@ -113,10 +113,11 @@ def results_of(forward, model, input):
 def test_outputs_and_gradients_match_and_no_convolution_is_left(name):
     plain, patched, report, input = twins(name)
     assert_close(results_of(run, patched, input), results_of(run, plain, input))
-    assert (report.left, patched.state_dict().keys()) == ({}, plain.state_dict().keys())
+    assert patched.state_dict().keys() == plain.state_dict().keys()
+    assert all(reason.startswith("WanUpsample") for reason in report.left.values())
     called = called_ops(lambda: run(patched, input))
     assert "voxkern::conv3d" in called
-    assert "aten::convolution" not in called
+    assert not {"aten::convolution", "aten::instance_norm", "aten::group_norm"} & set(called)
     assert any("causal_conv3d" in text for text in report.patched.values()) == (name in CAUSAL)
     assert ("voxkern::continued_conv3d" in called) == (name in ("Wan", "CogVideoX"))
 
@@ -124,8 +125,8 @@ def test_outputs_and_gradients_match_and_no_convolution_is_left(name):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "UNet")) for name in MODELS]
 )
-def test_training_follows_the_same_loss_curve(name):
-    *models, _, input = twins(name)
+def test_training_in_channels_last_follows_the_same_loss_curve(name):
+    *models, _, input = twins(name, channels_last=True)
     target, curves = torch.randn_like(run(models[0], input)), []
     for model in models:
         optimiser = torch.optim.SGD(model.parameters(), 1e-2, momentum=0.5)

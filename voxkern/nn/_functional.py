@@ -1,6 +1,7 @@
 """`torch.nn.functional` on voxkern's ops, with torch's strides. None means that torch has to run the call.
 
-The public functions keep channels-last always. torch does so only in some of its kernels.
+The public functions keep channels-last always. torch does so only in some of its kernels. With
+`channels_last`, these do too, and a convolution's result has that format whatever its input's.
 """
 
 import functools
@@ -14,6 +15,7 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry.arguments import per_axis
+from voxkern.nn import _functional_norms
 from voxkern.ops import conv as conv_ops
 from voxkern.ops import pool as pool_ops
 from voxkern.ops.autocast import autocast_all
@@ -42,13 +44,18 @@ def may_fuse_padding(rank: int, weights: Sequence[Any], inputs: Sequence[Tensor]
     return not has_channels_last(rank, *inputs)
 
 
-def in_torchs_format(
-    rank: int, input: Tensor, weight: Tensor, window: tuple[Any, ...], extra: Any = None
+def in_format(
+    rank: int, input: Tensor, weight: Tensor, channels_last: bool, window: tuple[Any, ...], extra: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """Contiguous if torch's result would be. `extra` is the output padding, if it is transposed."""
-    if not has_channels_last(rank, input, weight):
+    """Operands that give the result its format. `extra` is the output padding, if it is transposed."""
+    are_malformed = min(input.dim(), weight.dim()) <= rank  # the op's checks name that
+    if has_channels_last(rank, input, weight) == channels_last or rank == 1 or are_malformed:
         return input, weight
     input, weight = autocast_all(input, weight)
+    if channels_last:  # one operand is enough. The weight is smaller, but a one-entry filter has no format
+        if weight.shape[1:].numel() > 1:
+            return input, _with_channels_last(weight, rank)
+        return _with_channels_last(input, rank), weight
     stride, dilation, groups = window
     stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     # The padding does not sway torch's choice, and this much suits any input.
@@ -76,6 +83,10 @@ def _keeps_channels_last(*question: Any) -> bool:
     return _torch.conv_keeps_channels_last(*question)
 
 
+def _with_channels_last(tensor: Tensor, rank: int) -> Tensor:
+    return tensor.movedim(-rank - 1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, -rank - 1)
+
+
 def _contiguous(tensor: Tensor, rank: int) -> Tensor:
     """`contiguous` would keep strides that suit both formats."""
     return tensor.clone(memory_format=torch.contiguous_format) if has_channels_last(rank, tensor) else tensor
@@ -91,8 +102,10 @@ def conv(
     dilation: Any = 1,
     groups: int = 1,
     padding_mode: str = "zeros",
+    *,
+    channels_last: bool,
 ) -> Tensor:
-    input, weight = in_torchs_format(rank, input, weight, (stride, dilation, groups))
+    input, weight = in_format(rank, input, weight, channels_last, (stride, dilation, groups))
     return conv_ops.conv(rank, input, weight, bias, stride, padding, dilation, groups, padding_mode)
 
 
@@ -106,8 +119,10 @@ def conv_transpose(
     output_padding: Any = 0,
     groups: int = 1,
     dilation: Any = 1,
+    *,
+    channels_last: bool,
 ) -> Tensor:
-    input, weight = in_torchs_format(rank, input, weight, (stride, dilation, groups), output_padding)
+    input, weight = in_format(rank, input, weight, channels_last, (stride, dilation, groups), output_padding)
     return conv_ops.conv_transpose(
         rank, input, weight, bias, stride, padding, output_padding, groups, dilation
     )
@@ -127,8 +142,10 @@ def max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
+    *,
+    channels_last: bool,
 ) -> Any:
-    if not _has_torchs_pooled_strides(rank, input):
+    if not (channels_last or _has_torchs_pooled_strides(rank, input)):
         return None
     return pool_ops.max_pool(rank, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
@@ -142,11 +159,15 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    *,
+    channels_last: bool,
 ) -> Tensor | None:
-    if not _has_torchs_pooled_strides(rank, input):
+    if not (channels_last or _has_torchs_pooled_strides(rank, input)):
         return None
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return pool_ops.avg_pool(rank, _contiguous(input, rank) if rank == 3 else input, *window)
+    return pool_ops.avg_pool(
+        rank, _contiguous(input, rank) if rank == 3 and not channels_last else input, *window
+    )
 
 
 _NAMES: dict[str, Callable[..., Any]] = {
@@ -161,10 +182,17 @@ _TWINS = {
     for name, twin in _NAMES.items()
     for rank in (1, 2, 3)
 }
+_TWINS |= {
+    getattr(F, name): getattr(_functional_norms, name)
+    for name in ("instance_norm", "group_norm", "batch_norm", "interpolate")
+}
 
 
 class BelowSubclasses(torch.overrides.TorchFunctionMode):
     """A subclass or a mode sees torch's function as before, and its own call of it runs voxkern."""
+
+    def __init__(self, channels_last: bool) -> None:
+        self._channels_last = channels_last
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
@@ -173,6 +201,10 @@ class BelowSubclasses(torch.overrides.TorchFunctionMode):
         if function in _TWINS:
             if any(kind is not Tensor for kind in types):
                 return NotImplemented
-            if kernels_could_take(*(one for one in arguments[:3] if isinstance(one, Tensor))):
-                result = attempt(_TWINS[function], *map(_torch.without_subclass, arguments), **keywords)
+            if kernels_could_take(
+                *(one for one in (*arguments, *keywords.values()) if isinstance(one, Tensor))
+            ):
+                plain = map(_torch.without_subclass, arguments)
+                named = {name: _torch.without_subclass(value) for name, value in keywords.items()}
+                result = attempt(_TWINS[function], *plain, **named, channels_last=self._channels_last)
         return function(*arguments, **keywords) if result is None else result

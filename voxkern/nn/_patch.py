@@ -7,6 +7,8 @@ from types import MethodType
 import torch
 from torch import nn
 
+from voxkern.geometry import arguments
+from voxkern.geometry.interpolate import LINEAR_MODES
 from voxkern.nn import _routes, _switch, _video_layers
 from voxkern.nn._torch_layers import Kind, kind_of
 
@@ -31,13 +33,17 @@ class PatchReport:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Run the model's convolution, transposed convolution and pooling layers on voxkern, in place.
+def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
+    """Run the model's convolution, pooling, norm and upsampling layers on voxkern, in place.
 
     No module is replaced and no parameter is touched, so optimisers, checkpoints, hooks and `isinstance` see
     the same model. Print the result to see what was patched, and why anything was left.
+
+    Results have torch's strides. With `channels_last`, convolutions give channels-last images and volumes,
+    and the other layers keep that format. This saves a copy in each layer, but `view` may refuse them.
     """
     _check_is_module(model)
+    channels_last = arguments.flag("channels_last", channels_last)
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
@@ -53,7 +59,7 @@ def patch(model: nn.Module) -> PatchReport:
             if type(layer).forward is not kind.owner.forward:
                 report.patched[name] += ", wherever its own forward calls torch's"
         if name in report.patched:
-            _routes.mark(layer)
+            _routes.mark(layer, channels_last)
     return report
 
 
@@ -79,7 +85,7 @@ def _is_shadowed(layer: nn.Module, method: str) -> bool:
 
 
 def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None:
-    """None too for a layer that is no convolution or pooling."""
+    """None too for a layer of no kind that voxkern has."""
     name = getattr(layer, "original_name", type(layer).__name__)
     if any(parent.__module__ == "voxkern.nn" for parent in type(layer).__mro__):
         return "it is voxkern's already" if kind else None
@@ -97,6 +103,8 @@ def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None
         )
     if getattr(type(layer), kind.method) is not getattr(kind.owner, kind.method):
         return f"its class has a {kind.method} of its own"
+    if isinstance(layer, nn.Upsample) and layer.mode not in ("nearest", *LINEAR_MODES):
+        return f"voxkern has no kernel for mode {layer.mode!r}"
     if not kind.is_torchs(kind.method):
         return f"something else has replaced the {kind.method} of torch's class"
     if not _is_shadowed(layer, kind.method):

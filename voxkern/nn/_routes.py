@@ -12,18 +12,18 @@ _RELEASED_METHODS = {"conv": "_conv_forward", "replicate": "_replicate_for_data_
 class Mark:
     """Making one installs the switches that its layer needs, so a loaded pickle is patched too."""
 
-    def __init__(self, layer_class: type[nn.Module]) -> None:
-        self._layer_class = layer_class
+    def __init__(self, layer_class: type[nn.Module], channels_last: bool = False) -> None:
+        self._layer_class, self.channels_last = layer_class, channels_last
         if kind := _torch_layers.kind_of(layer_class):
             kind.install()
         _video_layers.install(layer_class)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mark, (self._layer_class,)
+        return Mark, (self._layer_class, self.channels_last)
 
 
-def mark(layer: nn.Module) -> None:
-    vars(layer)[_switch.MARK] = Mark(nn.utils.parametrize.type_before_parametrizations(layer))
+def mark(layer: nn.Module, channels_last: bool = False) -> None:
+    vars(layer)[_switch.MARK] = Mark(nn.utils.parametrize.type_before_parametrizations(layer), channels_last)
 
 
 class Route:

@@ -18,6 +18,12 @@ def unswitched(method: Any) -> Any:
     return method.__wrapped__ if method in _switches else method
 
 
+def wants_channels_last(layer: Any) -> bool:
+    """Of a marked layer."""
+    wanted: bool = getattr(layer, MARK).channels_last
+    return wanted
+
+
 def install(owner: type, name: str, run: Callable[..., Any]) -> None:
     """A marked layer's method becomes `run(original, layer, *arguments)`."""
     original, mark = vars(owner)[name], MARK

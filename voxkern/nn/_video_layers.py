@@ -119,14 +119,15 @@ def _causal(
     stored, inputs = _torch.stored_parameters(conv), [input] if cache is None else [input, cache]
     if not are_plain(*inputs, *stored) or input.dim() != 5:
         return None
-    if not _functional.may_fuse_padding(3, stored[:1], inputs):
+    channels_last = _switch.wants_channels_last(conv)
+    if not (channels_last or _functional.may_fuse_padding(3, stored[:1], inputs)):
         return None
     input, cache = autocast_all(input, cache)
     if cache is not None and cache.dtype != input.dtype:  # concatenating would promote one of them
         return None
     window = conv.stride, ((top, bottom), (left, right)), conv.dilation, conv.groups
-    input, weight = _functional.in_torchs_format(
-        3, input, conv.weight, (conv.stride, conv.dilation, conv.groups)
+    input, weight = _functional.in_format(
+        3, input, conv.weight, channels_last, (conv.stride, conv.dilation, conv.groups)
     )
     output: Tensor = causal_conv3d(
         input, weight, conv.bias, *window, cache=cache, time_padding_mode=time_mode, padding_mode=mode

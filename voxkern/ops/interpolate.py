@@ -46,6 +46,6 @@ def _checked(input: Tensor, *arguments: Any) -> InterpolationSettings:
         list(geometry.factors),
         geometry.linear,
         geometry.align_corners,
-        views.wants_channels_last(STANDARD_AXES, views.as_volume(input)),
+        views.wants_channels_last(STANDARD_AXES, input),
         dispatch.current_choice(),
     )

@@ -15,7 +15,8 @@ _SHORTEST_LINE = 16
 
 
 def forward(input: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> Tensor:
-    source = input.to(accumulator_dtype(input.dtype)) if geometry.linear and input.is_cpu else input
+    rounds_weights = geometry.linear and input.is_cpu and not (channels_last and input.shape[1] > 3)
+    source = input.to(accumulator_dtype(input.dtype)) if rounds_weights else input
     if _takes_two_steps(source, geometry, channels_last):
         along, across = _two_steps(geometry)
         lines = _as_channels(
@@ -28,8 +29,10 @@ def forward(input: Tensor, geometry: InterpolationGeometry, channels_last: bool)
 
 
 def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> Tensor:
-    source = grad_output.to(accumulator_dtype(grad_output.dtype))
-    if _takes_two_steps(source, geometry, channels_last):
+    takes_two_steps = _takes_two_steps(grad_output, geometry, channels_last)
+    rounds_sums = takes_two_steps or not grad_output.is_cpu
+    source = grad_output.to(accumulator_dtype(grad_output.dtype)) if rounds_sums else grad_output
+    if takes_two_steps:
         along, across = _two_steps(geometry)
         lines = backward(_as_channels(source), across, True)
         return _viewed(backward(_as_lines(lines, along.output_shape), along, False), geometry.input_shape)
@@ -40,8 +43,8 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
 
 
 def _takes_two_steps(source: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> bool:
-    """On a CPU only torch's channels-last kernels use vectors. Whole lines can stand in for their channels."""
-    grows = math.prod(geometry.size[:2]) >= 2 * math.prod(geometry.input_shape[2:4])
+    """On a CPU only torch's channels-last kernels use vectors, so lines stand in for their channels."""
+    grows = geometry.linear and math.prod(geometry.size[:2]) >= 2 * math.prod(geometry.input_shape[2:4])
     return source.is_cpu and not channels_last and grows and geometry.size[2] >= _SHORTEST_LINE
 
 

@@ -1,0 +1,113 @@
+"""`torch.nn.functional`'s norms and `interpolate`, as `_functional` has the convolutions.
+
+Results have torch's dtype, and its strides unless `channels_last` lets them keep the input's format.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from voxkern import _torch
+from voxkern.ops import interpolate as interpolate_ops
+from voxkern.ops.norm import norm
+from voxkern.ops.tensors import is_channels_last
+from voxkern.runtime.settings import autocasts
+
+
+def _widened(name: str, input: Tensor) -> Tensor:
+    """As autocast would for torch's op, since later code may count on its float32 result."""
+    device_type = input.device.type
+    widens = autocasts(device_type) and (name, device_type) in _torch.AUTOCAST_TO_FLOAT32
+    return input.float() if widens and input.element_size() < 4 else input
+
+
+def _has_known_rules(input: Tensor) -> bool:
+    """Other devices' kernels choose their own strides and dtypes."""
+    return input.device.type in ("cpu", "cuda")
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    *,
+    channels_last: bool,
+) -> Tensor | None:
+    if not _has_known_rules(input):
+        return None
+    kind, running = "instance" if use_input_stats else "fixed", (running_mean, running_var, momentum)
+    keeps = None if channels_last else False
+    return norm(kind, input, weight, bias, eps, None, None, 1, *running, channels_last=keeps)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    channels_last: bool,
+) -> Tensor | None:
+    if not _has_known_rules(input):
+        return None
+    keeps = None if channels_last or input.is_cpu else False
+    input = _widened("group_norm", input)
+    return norm("group", input, weight, bias, eps, None, None, num_groups, channels_last=keeps)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *,
+    channels_last: bool,
+) -> Tensor | None:
+    # Other inputs' results have strides that differ among torch's own kernels.
+    is_usual = input.is_contiguous() or (input.dim() in (4, 5) and is_channels_last(input))
+    if not _has_known_rules(input) or not (is_usual or channels_last):
+        return None
+    kind = "batch" if training else "fixed"
+    return norm(kind, input, weight, bias, eps, None, None, 1, running_mean, running_var, momentum)
+
+
+def interpolate(
+    input: Tensor,
+    size: Any,
+    scale_factor: Any,
+    mode: str,
+    align_corners: bool | None,
+    recompute_scale_factor: bool | None,
+    antialias: bool = False,
+    *,
+    channels_last: bool,
+) -> Tensor | None:
+    if not _has_known_rules(input) or antialias or (recompute_scale_factor and scale_factor is None):
+        return None
+    if (
+        not channels_last
+        and mode == "nearest"
+        and input.dim() == 5
+        and is_channels_last(input)
+        and _torch.needs_gradient(input)
+    ):
+        return None  # the one kernel of torch's that drops the format, and in the gradient alone
+    factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * input.dim()
+    for length, factor in zip(input.shape[2:], factors, strict=False):
+        # torch's kernels disagree on a fraction that keeps or doubles a length.
+        is_fraction = factor is not None and factor != int(factor)
+        if is_fraction and (recompute_scale_factor or int(length * factor) in (length, 2 * length)):
+            return None
+    return interpolate_ops.interpolate(
+        _widened("upsample_trilinear3d", input), size, scale_factor, mode, align_corners
+    )
