@@ -23,14 +23,14 @@ VARIANTS = {
     "instance-odd": (NormLayer("instance_norm", ODD, "prelu", True), SINGLE, "contiguous"),
     "instance-bare": (NormLayer("instance_norm", (1, 1, 3, 9, 16), residual=True), BRAIN, "contiguous"),
     "group": (NormLayer("group_norm", EVEN, "silu", True, num_groups=2), BRAIN, "contiguous"),
-    "group-odd": (NormLayer("group_norm", ODD, "gelu", num_groups=3), DOUBLE, "channels_last"),
+    "group-odd": (NormLayer("group_norm", ODD, "gelu"), DOUBLE, "channels_last"),
     "batch": (NormLayer("batch_norm", EVEN, "prelu", num_slopes=8), SINGLE, "channels_last"),
     "batch-odd": (NormLayer("batch_norm", ODD, "relu", True), HALF, "contiguous"),
-    "batch-of-vectors": (NormLayer("batch_norm", (37, 72, 1, 1, 1), "gelu_tanh"), SINGLE, "contiguous"),
+    "batch-of-vectors": (NormLayer("batch_norm", (19, 72, 1, 1, 1), "gelu_tanh"), SINGLE, "contiguous"),
     "fixed": (NormLayer("batch_norm", ODD, "prelu", True, training=False), HALF, "channels_last"),
     "rms": (NormLayer("channel_rms_norm", ODD, "silu", True), DOUBLE, "contiguous"),
     "rms-last": (NormLayer("channel_rms_norm", (1, 24, 1, 5, 8), "prelu"), BRAIN, "channels_last"),
-    "rms-wide": (NormLayer("channel_rms_norm", (2, 520, 1, 1, 3), "gelu", True), SINGLE, "channels_last"),
+    "rms-wide": (NormLayer("channel_rms_norm", (1, 1030, 1, 1, 3), "gelu", True), SINGLE, "contiguous"),
 }
 
 

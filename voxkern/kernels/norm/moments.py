@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.kernels.norm.sets import BLOCK, Sets, count_items, launch_sets, load_items
+from voxkern.kernels.norm.sets import BLOCK, MOST_CHANNELS, Sets, count_items, launch_sets, load_items
 from voxkern.kernels.norm.tiles import Volume, load, rows_at, store_partials, take_span, zero_tile
 from voxkern.kernels.tiling import program_number
 
@@ -78,5 +78,7 @@ def norm_merge_kernel(
 
 def merge_partials(partials: torch.Tensor, moments: torch.Tensor) -> None:
     """Fill contiguous moments: [N, C, 2], or pooled ones. `partials` may be moments too."""
+    if partials.dim() == 4 and partials.shape[1] // moments.shape[1] > MOST_CHANNELS:
+        merge_partials(partials, partials := moments.new_empty(*partials.shape[:2], 2))
     parts = partials if partials.dim() == 4 else partials[:, :, None]
     launch_sets(norm_merge_kernel, parts, *moments.shape[:2], moments, parts.shape[3])

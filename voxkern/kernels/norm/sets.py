@@ -16,6 +16,7 @@ from voxkern.runtime.launch import launch
 
 BLOCK = tl.constexpr(256)
 _WARPS = 2
+MOST_CHANNELS = 4  # of a set. A wider one is summed by channel first, or one program would take long over it
 
 
 class Sets(NamedTuple):
@@ -81,5 +82,12 @@ def add_up(
     weight: torch.Tensor | None = None,
 ) -> None:
     """Each of `totals` that is not None gets the sets' sums of one value, times their channels' `weight`."""
-    if any(total is not None for total in totals):
-        launch_sets(norm_total_kernel, partials, samples, groups, weight, tuple(totals))
+    if all(total is None for total in totals):
+        return
+    channels, count = partials.shape[1], len(totals)
+    if channels // groups > MOST_CHANNELS:
+        # Each value's sums start at a whole vector, or some batch sizes would compile another kernel.
+        sums = partials.new_empty(count, 4 * samples * channels)[:, : samples * channels]
+        launch_sets(norm_total_kernel, partials, samples, channels, None, sums.unbind())
+        partials = sums.T.view(samples, channels, 1, count)
+    launch_sets(norm_total_kernel, partials, samples, groups, weight, tuple(totals))

@@ -21,7 +21,9 @@ from voxkern.runtime.launch import launch
 
 _LEAST_RUN_BYTES = 64  # of a tile in memory, which is what DRAM moves at once
 _MOST_CHANNELS, _LEAST_POSITIONS = 64, 128  # of a tile, by which of them are neighbours in memory
-_MOST_RMS_CHANNELS, _MOST_WARPS = 512, 16
+_MOST_RMS_CHANNELS = 4096  # of a channels-last tile. More would spill
+_MOST_RMS_RUNS = 512  # of a contiguous one. Twice as many channels get half a run each
+_MOST_WARPS = 16
 
 
 class Tile(Constant):
@@ -96,8 +98,8 @@ def _tile_shape(
     channels, warps, a_warp = geometry.channels, config.num_warps, 32 * config.block_entries
     divisor, whole, least = channels & -channels, next_power_of_two(channels), _LEAST_RUN_BYTES // itemsize
     if geometry.kind == "rms":  # it sums across the tile, so that should hold every channel
-        columns = min(whole, _MOST_RMS_CHANNELS)
-        rows = 1 if access.channels_inner else least
+        columns = min(whole, _MOST_RMS_CHANNELS if access.channels_inner else 2 * _MOST_RMS_RUNS)
+        rows = 1 if access.channels_inner else least // ceil_div(columns, _MOST_RMS_RUNS)
         warps = max(warps, min(rows * columns // a_warp, _MOST_WARPS))
     elif access.channels_inner:
         columns = min(divisor if divisor >= least else whole, _MOST_CHANNELS)
