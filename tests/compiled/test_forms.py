@@ -24,6 +24,7 @@ from tests.compiled.harness import (
 )
 from tests.conv import test_causal, test_forms, test_values
 from tests.harness import emulated, poisoned
+from tests.norm import harness as norm
 from tests.pool import harness as pool
 from tests.simnets import harness as simnets
 from tests.simnets.test_values import LAYERS as PATCH_LAYERS
@@ -100,6 +101,7 @@ def all_forms():
     forms |= conv_forms("form", test_forms.CASES)
     forms |= conv_forms("conv", test_values.CASES)
     forms |= conv_forms("causal", test_causal.CASES)
+    forms |= {f"norm/{name}": Form.of(*variant) for name, variant in norm.VARIANTS.items()}
     forms |= {f"pool/{name}": Form.of(*variant) for name, variant in pool.VARIANTS.items()}
     for (name, layer), patch_form in itertools.product(PATCH_LAYERS.items(), ["matrix", "direct"]):
         forms[f"{patch_form}/{name}"] = Form.of(layer, torch.float32, "contiguous", patch_form)

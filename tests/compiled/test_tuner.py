@@ -10,6 +10,7 @@ import torch
 from tests.compiled.harness import EMULATED_ARCHS, selected, tune
 from tests.emulator import emulate
 from tests.harness import Case
+from tests.norm.harness import VARIANTS
 from tests.pool.harness import STEM
 from tests.simnets.harness import MEX
 from voxkern.workloads.catalogue import Workload
@@ -18,6 +19,7 @@ CONV = Workload(
     "", "", Case((1, 32, 3, 4, 8), 32, (3, 1, 3), padding=((1, 1), (0, 0), (1, 1))), torch.float16
 )
 DEPTHWISE = Workload("", "", Case((1, 8, 3, 4, 8), 8, groups=8), torch.float16)
+NORM = Workload("", "", VARIANTS["group"][0], torch.float16)
 POOL = Workload("", "", STEM, torch.float16)
 # name: (workload, which of its passes)
 PASSES = {
@@ -29,6 +31,8 @@ PASSES = {
     "depthwise weight gradient": (DEPTHWISE, 2),
     "pool": (POOL, 0),
     "pool gradient": (POOL, 1),
+    "norm": (NORM, 0),
+    "norm gradient": (NORM, 1),
     "mex": (Workload("", "", MEX, torch.float32), 0),
 }
 
@@ -47,8 +51,12 @@ def falling_clock():
 @pytest.mark.parametrize(
     ("name", "most_candidates", "arch"),
     selected(
-        [("forward", 3, "sm_90"), *itertools.product(PASSES, [None], EMULATED_ARCHS)],
-        sweep=[("forward", 3, "sm_90"), ("pool", None, "sm_80")],
+        [
+            ("forward", 3, "sm_90"),
+            ("norm gradient", 2, "sm_90"),
+            *itertools.product(PASSES, [None], EMULATED_ARCHS),
+        ],
+        sweep=[("forward", 3, "sm_90"), ("pool", None, "sm_80"), ("norm gradient", 2, "sm_90")],
     ),
 )
 def test_every_candidate_is_right_and_a_later_one_can_win(name, most_candidates, arch, caplog):
