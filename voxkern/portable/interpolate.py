@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.geometry.interpolate import LINEAR_MODES, InterpolationGeometry
-from voxkern.portable.formats import accumulator_dtype
+from voxkern.portable.formats import accumulator_dtype, new_like
 
 _SHORTEST_LINE = 16
 
@@ -38,7 +38,10 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
         return _viewed(backward(_as_lines(lines, along.output_shape), along, False), geometry.input_shape)
     name, units, options = _kernel(source, geometry, channels_last)
     sizes = geometry.size[units:], (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
-    gradient = getattr(torch.ops.aten, f"{name}_backward").default(_without(units, source), *sizes, *options)
+    # Left to allocate, torch's 3D nearest kernel copies a channels-last result twice.
+    gradient = new_like(source, sizes[1], channels_last)
+    run = getattr(torch.ops.aten, f"{name}_backward").grad_input
+    run(_without(units, source), *sizes, *options, grad_input=gradient)
     return _viewed(gradient, geometry.input_shape)
 
 
