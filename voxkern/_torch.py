@@ -32,6 +32,8 @@ AUTOCAST_TO_FLOAT32 = frozenset(
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
 # A TorchFunctionMode has no public way to look away for a while.
 without_torch_function = torch._C.DisableTorchFunction
+# Dynamo records some of `torch.nn.functional` by the functions that those wrap.
+native_functional = torch._C._nn
 # A reshape that autograd does not track as a view, which torch's own ops use for their fresh results.
 untracked_view = torch.ops.aten._unsafe_view.default
 
@@ -250,3 +252,32 @@ def nearest_exact_backward(gradient: Tensor, input_shape: Sequence[int]) -> Tens
         gradient, gradient.shape[2:], input_shape
     )
     return found
+
+
+def faking(example: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """The mode of one of Dynamo's fake tensors, in which new tensors are fake too."""
+    return example.fake_mode  # type: ignore[attr-defined,no-any-return]
+
+
+def compile_with_inductor(graph: Any, examples: Sequence[Any], mode: str | None, options: Any) -> Any:
+    """A back end has no public way to go on to Inductor."""
+    import torch._inductor as inductor
+
+    settings = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    return inductor.compile(
+        graph, list(examples), {**inductor.list_mode_options(mode or "default"), **settings}
+    )
+
+
+def current_back_end() -> Any:
+    """The function that Dynamo will hand this trace to, from under the wrappers that it and DDP add."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    found = InstructionTranslator.current_tx().output.compiler_fn
+    while True:
+        holders = found, getattr(found, "__self__", None)
+        names = "_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"
+        inner = [getattr(holder, name) for holder in holders for name in names if hasattr(holder, name)]
+        if not inner:
+            return found
+        found = inner[0]

@@ -1,4 +1,4 @@
-"""A question that `torch.compile` cannot trace, and so runs on its fake tensors.
+"""Questions that `torch.compile` cannot trace, and so asks while it compiles.
 
 Import this only when it is needed: `allow_in_graph` loads the compiler, and with it Triton.
 """
@@ -15,3 +15,9 @@ from voxkern import _torch
 def conv_keeps_channels_last(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> Tensor:
     """Only a tensor may come back, so the answer is whether it has an element."""
     return input.new_empty(int(_torch.conv_keeps_channels_last(input, weight, window)))
+
+
+@torch.compiler.assume_constant_result
+def is_for_our_back_end() -> bool:
+    """Which takes torch's own calls, and fuses more than a layer can."""
+    return getattr(_torch.current_back_end(), "__module__", None) == "voxkern.graph.backend"

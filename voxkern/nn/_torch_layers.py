@@ -155,8 +155,16 @@ def kind_of(layer_class: type) -> Kind | None:
     return next((kind for kind in _KINDS if issubclass(layer_class, kind.owner)), None)
 
 
+def _is_for_our_back_end() -> bool:
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    from voxkern.nn._in_graph import is_for_our_back_end
+
+    return bool(is_for_our_back_end())
+
+
 def _run(function: Any, original: Any, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    if wants_torchs_ops():
+    if _is_for_our_back_end() or wants_torchs_ops():
         return original(layer, *arguments, **keywords)
     result = _functional.attempt(function, layer, *arguments, **keywords)
     if result is not None:

@@ -110,10 +110,15 @@ def norm(
     momentum: float = 0.0,
     *,
     channels_last: bool | None = None,
+    slopes: Tensor | None = None,
+    moments: Tensor | None = None,
 ) -> Tensor:
-    """`kind` is "instance", or a `NormGeometry`'s. `channels_last` is the output's, or else the input's."""
+    """`kind` is "instance", or a `NormGeometry`'s. `channels_last` is the output's, or else the input's.
+
+    A graph rewrite gives an `Activation` with a PReLU's `slopes`, and may know the input's `moments`.
+    """
     name, slope = checked_activation(activation, takes_prelu=True)
-    slopes = activation.weight if name == "prelu" else None
+    slopes = activation.weight if name == "prelu" and slopes is None else slopes
     eps, momentum = arguments.finite_number("eps", eps), arguments.finite_number("momentum", momentum)
     if eps < 0:
         raise ArgumentError(f"eps must be at least 0, but got {eps}")
@@ -122,7 +127,6 @@ def norm(
     given = input, residual, weight, bias, slopes, running_mean, running_var
     groups, is_channels_last, backend = checked_once(_checked, given, (kind, num_groups))
 
-    moments = None
     if running_mean is not None and running_var is not None:
         if torch.is_grad_enabled() and (running_mean.requires_grad or running_var.requires_grad):
             raise ArgumentError("running_mean and running_var have no gradient, so must not require one")

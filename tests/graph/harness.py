@@ -1,0 +1,70 @@
+"""Runs a function as it is and through the rewrites, and compares all that its caller can see."""
+
+import copy
+from collections import Counter
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from tests.harness import DEVICE
+from voxkern.graph import calls
+from voxkern.graph.backend import rewrite
+from voxkern.graph.nodes import name_of
+
+
+def leaves(*shapes, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True) for shape in shapes]
+
+
+class Rewritten:
+    """A back end that stops short of Inductor, whose C++ takes seconds to build, and that keeps the nodes."""
+
+    def __init__(self):
+        self.nodes = []
+
+    def __call__(self, module, examples):
+        return aot_eager(self.kept(rewrite(module)), examples)
+
+    def kept(self, module):
+        self.nodes += [node for one in module.modules() for node in one.graph.nodes]
+        return module
+
+    @property
+    def names(self):
+        """How often each function is called, ours by their own names."""
+        called = (node for node in self.nodes if node.op.startswith("call"))
+        return Counter(name_of(node) or node.target.__name__ for node in called)
+
+    def keywords(self, function=calls.convolution):
+        return [dict(node.kwargs) for node in self.nodes if node.target is function]
+
+
+def observed(run, function, operands):
+    """The results, the gradients and the module's buffers afterwards."""
+    is_module = isinstance(function, torch.nn.Module)
+    results = tree_leaves(run(*operands))
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    trained = [one for one in results if one.requires_grad]
+    losses = [
+        (one * torch.randn(one.shape, generator=generator, device=DEVICE).to(one.dtype)).sum()
+        for one in trained
+    ]
+    wanted = [one for one in (*operands, *(function.parameters() if is_module else ())) if one.requires_grad]
+    gradients = torch.autograd.grad(losses, wanted, materialize_grads=True) if losses else ()
+    return results, gradients, list(function.buffers()) if is_module else []
+
+
+def assert_like_eager(function, *operands, backend=None, dynamic=None, **tolerances):
+    """Gives the back end, with the nodes that it made."""
+    torch.compiler.reset()
+    twin, backend = copy.deepcopy(function), backend or Rewritten()
+    expected = observed(function, function, operands)
+    actual = observed(torch.compile(twin, backend=backend, dynamic=dynamic), twin, operands)
+    assert_close(actual, expected, **tolerances)
+    for own, eagers in zip(actual[0], expected[0], strict=True):
+        assert [a for a, size in zip(own.stride(), own.shape, strict=True) if size > 1] == [
+            a for a, size in zip(eagers.stride(), own.shape, strict=True) if size > 1
+        ]
+    return backend

@@ -1,0 +1,161 @@
+"""`torch.compile(model, backend="voxkern")` beside torch's other features."""
+
+import copy
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import voxkern
+from tests.graph.harness import Rewritten, assert_like_eager, leaves
+from tests.harness import DEVICE, called_ops
+from voxkern.graph import backend as entry
+
+
+class Net(nn.Module):
+    def __init__(self, call=lambda block, x: block(x)):
+        super().__init__()
+        self.first, self.second = (
+            nn.Sequential(
+                nn.Conv3d(count, 4, 3, padding=1), nn.InstanceNorm3d(4, affine=True), nn.LeakyReLU(0.1, True)
+            )
+            for count in (2, 6)
+        )
+        self.call = call
+        self.to(DEVICE, torch.float64)
+
+    def forward(self, x):
+        return self.call(self.second, torch.cat([self.first(x), x], 1))
+
+
+SHAPE = (2, 2, 3, 4, 5)
+FUSED = {"convolution": 2, "normalisation": 2, "copied": 1}
+
+
+@pytest.mark.sweep
+def test_torch_finds_it_by_name_with_no_import():
+    script = "import sys, torch; sys.exit('voxkern' not in torch.compiler.list_backends())"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.sweep
+def test_inductor_builds_the_rewritten_graph_and_is_given_the_mode_and_the_options():
+    model, (x,) = Net(), leaves(SHAPE)
+    assert_like_eager(model, x, backend="voxkern")
+    with mock.patch("torch._inductor.compile", side_effect=lambda graph, *_: graph.forward) as inductor:
+        for settings in {"mode": "max-autotune"}, {"options": {"epilogue-fusion": False}}:
+            torch.compiler.reset()
+            model.compile(backend="voxkern", **settings)
+            assert "voxkern::fused_conv3d" in called_ops(lambda: model(x))
+    first, second = (call.args[2] for call in inductor.call_args_list)
+    assert first["max_autotune"]
+    assert second == {"epilogue_fusion": False}
+
+
+@pytest.mark.versions
+def test_a_patched_model_gives_the_same_graph():
+    model, stand_in = Net(), Rewritten()
+    voxkern.patch(model)
+    with mock.patch.object(
+        entry._torch, "compile_with_inductor", lambda graph, *_: stand_in.kept(graph).forward
+    ):
+        assert_like_eager(model, *leaves(SHAPE), backend="voxkern")
+    assert stand_in.names == FUSED
+
+
+def test_a_hook_sees_eagers_tensor_and_may_replace_it():
+    model, seen = Net(), []
+
+    def hook(layer, inputs, output):
+        seen.append(output)
+        return output.view(2, -1).flip(1).view(output.shape)
+
+    model.first[0].register_forward_hook(hook)
+    assert_like_eager(model, *leaves(SHAPE))
+    assert_close(*seen, check_stride=True)
+
+
+def test_a_graph_break():
+    def call(block, x):
+        y = block[0](x)
+        torch._dynamo.graph_break()
+        return block[1](y.view(2, 4, -1, 1, 1))
+
+    assert assert_like_eager(Net(call), *leaves(SHAPE)).names["normalisation"] == 2
+
+
+@pytest.mark.versions
+def test_dynamic_shapes_compile_once():
+    torch.compiler.reset()
+    model, backend = Net(), Rewritten()
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    for x, stance in zip(
+        leaves((3, 2, 5, 7, 8), (5, 2, 7, 9, 11)), ["default", "fail_on_recompile"], strict=True
+    ):
+        with torch.compiler.set_stance(stance):
+            assert_close(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in (compiled(x), model(x))))
+    assert set(backend.names) & {*FUSED, "cat", "leaky_relu"} == set(FUSED)
+
+
+@pytest.mark.versions
+def test_a_checkpointed_block_is_rewritten_too():
+    model = Net(lambda block, x: checkpoint(block, x, use_reentrant=False))
+    names = assert_like_eager(model, *leaves(SHAPE)).names
+    assert (names["normalisation"], names["leaky_relu"]) == (2, 0)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_autocast_casts_each_convolution_that_it_would(is_inside):
+    def run(x, w):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=True):
+            y = F.conv3d(torch.cat([x, x.bfloat16()], 1), w)
+        with torch.autocast(DEVICE, enabled=False):
+            return y.relu(), F.conv3d(torch.cat([x, y], 1), w)
+
+    x, w = (
+        torch.randint(-2, 3, shape, device=DEVICE).float().requires_grad_()
+        for shape in (SHAPE, (2, 4, 1, 1, 1))
+    )
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=not is_inside), torch.no_grad():
+        assert "cat" not in assert_like_eager(run, x, w).names
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    dist.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
+    )
+    yield
+    dist.destroy_process_group()
+
+
+def sharded(model):
+    for part in model.first, model:
+        fully_shard(part, mesh=dist.init_device_mesh(DEVICE, (1,)))
+    return model
+
+
+@pytest.mark.usefixtures("process_group")
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda model: nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4), sharded],
+    ids=["ddp", "fsdp"],
+)
+def test_data_parallel_wrappers_get_eagers_gradients(wrap, monkeypatch):
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 64)  # so that DDP cuts the graph
+    torch.compiler.reset()
+    model, backend, (x,) = Net(), Rewritten(), leaves(SHAPE)
+    twin = wrap(copy.deepcopy(model))
+    for run in model, torch.compile(twin, backend=backend):
+        run(x).sin().sum().backward()
+    gradients = [getattr(one.grad, "full_tensor", one.grad.clone)() for one in twin.parameters()]
+    assert_close(gradients, [one.grad for one in model.parameters()], check_stride=True)
+    assert backend.names["convolution"] == 2

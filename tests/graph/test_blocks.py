@@ -1,0 +1,34 @@
+"""Convolution, norm and activation, joined in the kernels."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from tests.graph.harness import assert_like_eager, leaves
+from tests.harness import DEVICE, kernels
+from voxkern.graph import calls
+from voxkern.passes.normed_conv import NormedPass
+
+NORMS = {
+    "instance": lambda: nn.InstanceNorm2d(4, affine=True),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "batch": lambda: nn.BatchNorm2d(4),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "wins"), [("instance", True), ("group", True), ("group", False), ("batch", True)]
+)
+def test_the_norm_takes_the_moments_and_is_a_prologue_where_that_wins(name, wins):
+    model = nn.Sequential(nn.Conv2d(2, 4, 2), NORMS[name](), nn.LeakyReLU(0.1, True), nn.Conv2d(4, 2, 2))
+    with kernels(), mock.patch.object(NormedPass, "wins", return_value=wins):
+        backend = assert_like_eager(model.to(DEVICE, torch.float64), *leaves((2, 2, 3, 4)))
+    first, second = backend.keywords()
+    assert first["gives_moments"]
+    assert first.get("bias_cancels", False) == (name != "group")
+    assert ("normed" in second) == (wins and name != "batch")  # running statistics keep a norm apart
+    assert ["moments" in one for one in backend.keywords(calls.normalisation)] == [True] * (
+        "normed" not in second
+    )

@@ -1,0 +1,50 @@
+"""Padding, upsampling and concatenation before a convolution."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.graph.harness import assert_like_eager, leaves
+
+SHAPES = (2, 1, 2, 3), (2, 2, 2, 3), (2, 3, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "own"), [("constant", (0, 1)), ("reflect", 0), ("replicate", 0), ("circular", 0)]
+)
+def test_all_three_fold(mode, own):
+    def run(a, b, w):
+        whole = F.interpolate(torch.cat([a, b], 1), **{"scale_factor": (2, 1)} if own else {"size": (6, 6)})
+        return F.conv2d(F.pad(whole, (1, 2, 0, 1), mode), w, padding=own)
+
+    assert assert_like_eager(run, *leaves(*SHAPES)).names == {"convolution": 1, "copied": 1}
+
+
+def test_a_concatenation_folds_into_each_of_its_convolutions():
+    def run(a, b, w):
+        whole = torch.cat((a, b), dim=-3)
+        return F.conv2d(whole, w) * F.conv2d(whole, w, padding="valid")
+
+    assert "cat" not in assert_like_eager(run, *leaves(*SHAPES)).names
+
+
+def cat(a, b):
+    return torch.cat([a, b], 1)
+
+
+LEFT = {
+    "another reader": ("cat", lambda a, b, w: (F.conv2d(whole := cat(a, b), w), whole.sum())),
+    "another axis": ("cat", lambda a, b, w: F.conv2d(torch.cat([b, b], 2), w[:, :2])),
+    "groups": ("cat", lambda a, b, w: F.conv2d(cat(a, a), w[:, :1], groups=2)),
+    "ones": ("pad", lambda a, b, w: F.conv2d(F.pad(cat(a, b), (1, 1), value=1), w)),
+    "a cut": ("pad", lambda a, b, w: F.conv2d(F.pad(cat(a, b), (1, -1)), w)),
+    "of channels": ("pad", lambda a, b, w: F.conv2d(F.pad(b, (0, 0, 0, 0, 1, 0)), w)),
+    "two modes": ("pad", lambda a, b, w: F.conv2d(F.pad(cat(a, b), (1, 1, 0, 0), "reflect"), w, padding=1)),
+    "a fraction": ("interpolation", lambda a, b, w: F.conv2d(F.interpolate(cat(a, b), scale_factor=2.3), w)),
+}
+
+
+@pytest.mark.parametrize("case", LEFT)
+def test_others_stay(case):
+    name, run = LEFT[case]
+    assert assert_like_eager(run, *leaves(*SHAPES)).names[name] == 1

@@ -1,0 +1,69 @@
+"""A convolution gives the next norm its statistics, and applies the previous one as it reads.
+
+This comes last. Only our calls and indifferent ones then read our results, so none of those changes in place.
+"""
+
+import operator
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from voxkern.geometry.activation import Activation
+from voxkern.graph import calls
+from voxkern.graph.nodes import example, may_delay, note
+from voxkern.passes.conv import ConvPass
+from voxkern.passes.normed_conv import NormedPass
+from voxkern.runtime import dispatch
+
+
+def join_norms_and_convolutions(graph: Graph) -> None:
+    for norm in graph.find_nodes(op="call_function", target=calls.normalisation):
+        conv, kind = norm.kwargs["input"], norm.kwargs["kind"]
+        if conv.target is not calls.convolution or kind == "fixed" or "activation" in conv.kwargs:
+            continue
+        if kind in ("instance", "batch") and len(conv.users) == 1 and conv.kwargs["bias"] is not None:
+            conv.update_kwarg("bias_cancels", norm.kwargs.get("residual") is not conv)
+        if not dispatch.is_surely_torch(dispatch.current_choice(), example(conv)):
+            norm.update_kwarg("moments", _moments_of(conv))
+            note(norm, "takes its statistics from the convolution")
+            _fold_into_reader(norm)
+
+
+def _moments_of(conv: Node) -> Node:
+    conv.update_kwarg("gives_moments", True)
+    with conv.graph.inserting_after(conv):
+        output, moments = (conv.graph.call_function(operator.getitem, (conv, at)) for at in range(2))
+    conv.replace_all_uses_with(output, lambda reader: reader not in (output, moments))
+    output.meta["example_value"] = conv.meta.pop("example_value")
+    return moments
+
+
+def _fold_into_reader(norm: Node) -> None:
+    conv, *others = norm.users or [norm]
+    own: dict[str, Any] = {"activation": "none", "slope": 0.0, "running_mean": None, **norm.kwargs}
+    if others or conv.target is not calls.convolution or conv.kwargs["parts"] != [norm]:
+        return
+    is_fused = {"upsample", "residual", "activation"} & set(conv.kwargs) or "residual" in own
+    are_constants = not any(isinstance(own.get(name), Node) for name in ("eps", "slope", "num_groups"))
+    if is_fused or own["running_mean"] is not None or not are_constants or not may_delay(norm, conv):
+        return
+    activation = Activation(own["activation"], float(own["slope"]))
+    if _prologue_wins(conv, own["input"], activation):
+        kind, groups = (
+            "batch" if own["kind"] == "batch" else "group",
+            own.get("num_groups", example(norm).shape[1]),
+        )
+        normed = own["moments"], own["weight"], own["bias"], kind, groups, own["eps"], *activation
+        conv.kwargs = {**conv.kwargs, "parts": [own["input"]], "normed": normed}
+        norm.graph.erase_node(norm)
+        note(conv, "applies the norm before it as it reads")
+
+
+def _prologue_wins(conv: Node, input: Node, activation: Activation) -> bool:
+    volume, target, window = example(input), dispatch.current_target(), conv.kwargs["window"]
+    is_static = all(isinstance(size, int) for size in volume.shape) and len(conv.all_input_nodes) <= 3
+    if target is None or not is_static or volume.dtype != example(conv).dtype:
+        return False
+    geometry = calls.geometry_of([volume], example(conv.kwargs["weight"]), window)  # type: ignore[arg-type]
+    plain = ConvPass("forward", geometry, volume.dtype, False, True, True)
+    return NormedPass.of(plain, activation).wins(target.gpu)

@@ -1,0 +1,131 @@
+"""The functions that a rewritten graph calls. Inductor traces through them, down to voxkern's ops.
+
+They take keywords only, which are what the rewrites edit. Each gives a channels-last result, in any rank
+that has such a format. A float may arrive as a symbol, and is made a constant.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.activation import Activation
+from voxkern.geometry.conv import ConvGeometry, conv_geometry
+from voxkern.graph.formats import channels_last
+from voxkern.ops import conv, fused, pool, views
+from voxkern.ops.autocast import autocast_all
+from voxkern.ops.interpolate import interpolate
+from voxkern.ops.library.fused_conv import fused_conv3d
+from voxkern.ops.library.normed_conv import Norm, Normed, normed_conv3d
+from voxkern.ops.norm import norm
+from voxkern.portable.formats import accumulator_dtype
+from voxkern.runtime import dispatch
+
+
+def geometry_of(
+    parts: Sequence[Tensor], weight: Tensor, window: dict[str, Any], upsample: Any = None
+) -> ConvGeometry:
+    shape = parts[0].shape[0], sum(part.shape[1] for part in parts), *parts[0].shape[2:]
+    return conv_geometry(shape, weight.shape, **window, upsample=upsample).as_volume(
+        conv.UNIT_AXES[len(shape) - 2]
+    )
+
+
+def convolution(
+    *,
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    window: dict[str, Any],
+    upsample: Sequence[int] | None = None,
+    residual: Tensor | None = None,
+    activation: str = "none",
+    slope: float = 0.0,
+    fixed_norm: tuple[Any, ...] | None = None,
+    bias_cancels: bool = False,
+    gives_moments: bool = False,
+    normed: tuple[Any, ...] | None = None,
+) -> Any:
+    """With `gives_moments`, a pair of the output and its moments.
+
+    `fixed_norm` follows it, as `_folded` takes it. With `bias_cancels`, a norm takes the bias off again.
+    `normed` is the rest of a `Normed`, then the fields of the `Norm` that the input waits for.
+    """
+    rank, units = weight.dim() - 2, conv.UNIT_AXES[weight.dim() - 2]
+    if fixed_norm is not None:
+        weight, bias = _folded(weight, bias, *fixed_norm)
+    if bias_cancels and bias is not None:  # its gradient is 0, which needs no pass over the volume
+        bias = torch.where(torch.ones_like(bias, dtype=torch.bool), bias.detach(), bias)
+    weight, bias = autocast_all(channels_last(weight), bias)
+    settings = conv.settings_of(
+        geometry_of(parts, weight, window, upsample), rank > 1, dispatch.current_choice()
+    )
+    weight, *parts = (views.as_volume(channels_last(one.to(weight.dtype)), units) for one in (weight, *parts))
+    if residual is not None:
+        residual = views.as_volume(channels_last(residual), units)
+    after = Activation(activation, float(slope))
+    if normed is not None:
+        waiting = Normed(parts[0], *normed[:3]), weight, bias, Norm(*normed[3:])
+        output, moments = normed_conv3d(*waiting, gives_moments, settings)
+    elif gives_moments:
+        output, _, moments = fused_conv3d(parts, weight, bias, None, residual, False, True, after, settings)
+    else:
+        output = fused.convolve(parts, weight, bias, None, residual, after, settings)
+    output = views.with_rank(output, rank, units)
+    return (output, moments) if gives_moments else output
+
+
+def _folded(
+    weight: Tensor, bias: Tensor | None, mean: Tensor, variance: Tensor, gain: Any, shift: Any, eps: float
+) -> tuple[Tensor, Tensor]:
+    wide = accumulator_dtype(weight.dtype)
+    scale = (variance.to(wide) + eps).rsqrt() * (1 if gain is None else gain)
+    offset = ((0 if bias is None else bias) - mean.to(wide)) * scale + (0 if shift is None else shift)
+    return (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype), offset.to(weight.dtype)
+
+
+def transposed_convolution(
+    *, input: Tensor, weight: Tensor, bias: Tensor | None, window: dict[str, Any]
+) -> Tensor:
+    return conv.conv_transpose(weight.dim() - 2, channels_last(input), channels_last(weight), bias, **window)
+
+
+def normalisation(
+    *,
+    input: Tensor,
+    eps: float,
+    momentum: float = 0.0,
+    residual: Tensor | None = None,
+    activation: str = "none",
+    slope: Any = 0.0,
+    **others: Any,
+) -> Tensor:
+    """A PReLU's `slope` is its weight."""
+    slopes, slope = (slope, 0.0) if activation == "prelu" else (None, float(slope))
+    return norm(
+        input=channels_last(input),
+        eps=float(eps),
+        momentum=float(momentum),
+        residual=None if residual is None else channels_last(residual),
+        activation=Activation(activation, slope),
+        slopes=slopes,
+        **others,
+    )
+
+
+def pooling(*, input: Tensor, is_max: bool, window: Sequence[Any]) -> Tensor:
+    function = pool.max_pool if is_max else pool.avg_pool
+    found: Tensor = function(input.dim() - 2, channels_last(input), *window)
+    return found
+
+
+def interpolation(*, input: Tensor, scale_factor: Any, **others: Any) -> Tensor:
+    if scale_factor is not None:
+        scale_factor = (
+            list(map(float, scale_factor)) if isinstance(scale_factor, Sequence) else float(scale_factor)
+        )
+    return interpolate(channels_last(input), scale_factor=scale_factor, **others)
+
+
+LAYERS = convolution, transposed_convolution, normalisation, pooling, interpolation

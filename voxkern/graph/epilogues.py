@@ -1,0 +1,62 @@
+"""A residual sum and an activation become part of the convolution or the norm that they follow."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from voxkern.graph import calls
+from voxkern.graph.nodes import absorb, example, may_delay, name_of, note, only_reads, parsed
+
+# Each has the signature of torch's, and gives the input, an `Activation`'s name and its slope.
+_ACTIVATIONS: dict[str, Callable[..., tuple[Node, str, Any]]] = {
+    "relu": lambda input, inplace=False: (input, "relu", 0.0),
+    "leaky_relu": lambda input, negative_slope=0.01, inplace=False: (input, "leaky_relu", negative_slope),
+    "silu": lambda input, inplace=False: (input, "silu", 0.0),
+    "gelu": lambda input, approximate="none": (input, "gelu_tanh" if approximate == "tanh" else "gelu", 0.0),
+    "prelu": lambda input, weight: (input, "prelu", weight),
+}
+
+
+def fold_into_producers(graph: Graph) -> None:
+    for node in graph.nodes:
+        if name_of(node) == "add" and only_reads(node):
+            _fold_sum(node)
+        elif name_of(node) in _ACTIVATIONS and only_reads(node):
+            _fold_activation(node)
+
+
+def _fold_sum(node: Node) -> None:
+    terms: list[Any] = [one for one in node.args if type(example(one)) is type(example(node))]
+    if len(terms) != 2 or node.kwargs or terms[0] is terms[1]:
+        return
+    kinds = [(example(one).shape, example(one).dtype) for one in (node, *terms)]
+    if kinds[0] == kinds[1] == kinds[2]:
+        for producer, residual in sorted([terms, terms[::-1]], reverse=True):  # the later one first
+            # Under autocast torch's norms may give float32, where ours would round the residual.
+            is_exact = example(producer.kwargs.get("input", producer)).dtype == example(node).dtype
+            if is_exact and "residual" not in producer.kwargs and _may_join(producer, node, "a sum"):
+                absorb(producer, node, residual=residual)
+                return
+
+
+def _fold_activation(node: Node) -> None:
+    if found := parsed(node, _ACTIVATIONS[name_of(node)]):
+        producer, name, slope = found
+        if name == "prelu" and (producer.target is not calls.normalisation or example(slope).dim() != 1):
+            return
+        if example(producer).dtype == example(node).dtype and _may_join(producer, node, name):
+            absorb(producer, node, activation=name, slope=slope)
+
+
+def _may_join(producer: Node, node: Node, title: str) -> bool:
+    if producer.target not in (calls.convolution, calls.normalisation) or "activation" in producer.kwargs:
+        return False
+    if len(producer.users) > 1:
+        note(producer, "left %s to Inductor, since its input has another reader", title)
+    elif not may_delay(producer, node):
+        note(producer, "left %s to Inductor, since a tensor may change before it", title)
+    else:
+        note(producer, "folded %s", title)
+        return True
+    return False

@@ -1,0 +1,56 @@
+"""Calls that return their operand's memory would hide a value's readers, so they go where that is safe."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from voxkern import _torch
+from voxkern.graph.nodes import example, may_delay, name_of, only_reads, shares_memory
+
+_MAYBE_IDENTITIES = {"to", "float", "half", "bfloat16", "contiguous"}
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
+# Each is called with the operand, and with as many of the other arguments.
+_TWINS: dict[str, tuple[Any, int]] = {
+    **dict.fromkeys(["iadd", "add_"], (operator.add, 1)),
+    **dict.fromkeys(["relu", "relu_"], (F.relu, 0)),
+    **dict.fromkeys(["leaky_relu", "leaky_relu_"], (F.leaky_relu, 1)),
+    "silu": (F.silu, 0),
+}
+
+
+def drop_identities(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        operand = node.args[0] if node.args else None
+        if not isinstance(operand, Node):
+            continue
+        is_idle = name_of(node) in _DROPOUTS and _drops_nothing(*node.args, **node.kwargs)
+        if is_idle and len(operand.users) == 1 and only_reads(operand):
+            operand.meta["example_value"] = example(node)  # on fake tensors it makes a copy
+        if (is_idle or name_of(node) in _MAYBE_IDENTITIES) and example(node) is example(operand):
+            node.replace_all_uses_with(operand)
+            graph.erase_node(node)
+
+
+def _drops_nothing(
+    input: Node, p: Any = 0.5, training: Any = True, inplace: bool = False, train: Any = True
+) -> bool:
+    return p == 0 or training is False or train is False
+
+
+def write_out_of_place(graph: Graph) -> None:
+    """Where the changed tensor is new and has no alias. Its later readers then read the result."""
+    for node in graph.nodes:
+        target = node.args[0] if name_of(node) in _TWINS and node.args else None
+        if not (isinstance(target, Node) and shares_memory(node, target) and set(node.kwargs) <= {"inplace"}):
+            continue
+        dtypes = {example(one).dtype for one in node.all_input_nodes if torch.is_tensor(example(one))}
+        if len(dtypes) == 1 and only_reads(target) and may_delay(target, node):
+            twin, others = _TWINS[name_of(node)]
+            node.op, node.target, node.args, node.kwargs = "call_function", twin, node.args[: 1 + others], {}
+            # Later changes in place were of the same memory, and must still seem so.
+            with _torch.faking(example(target)):
+                target.meta["example_value"] = example(target).clone()
+            target.replace_all_uses_with(node, lambda reader, node=node: reader > node)  # type: ignore[misc]

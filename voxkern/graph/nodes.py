@@ -1,0 +1,127 @@
+"""What the rewrites ask of a graph's nodes. Each has an example: a fake tensor like eager torch's result."""
+
+import logging
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from voxkern import _torch
+from voxkern.graph import calls
+
+logger = logging.getLogger("voxkern")
+
+# Their values do not depend on strides. Unless they return an operand's memory, they only read.
+_READERS = {
+    *(
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "div",
+        "neg",
+        "cat",
+        "concat",
+        "concatenate",
+        "pad",
+        "clone",
+        "to",
+        "float",
+    ),
+    *("relu", "relu6", "leaky_relu", "prelu", "elu", "silu", "gelu", "mish", "hardswish", "sigmoid", "tanh"),
+    *("dropout", "dropout2d", "dropout3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
+}
+
+
+def name_of(node: Node) -> str:
+    """Of the method or the function that it calls. A user's own function may do anything, so has none."""
+    if node.op == "call_method":
+        return str(node.target)
+    name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+    is_torchs = (getattr(node.target, "__module__", None) or "").partition(".")[0] == "torch"
+    if name in _READERS:  # which rules out `torch.ops`
+        is_torchs = any(
+            node.target is getattr(space, name, None) for space in (torch, F, _torch.native_functional)
+        )
+    return name if is_torchs or node.target is getattr(operator, name, None) else ""
+
+
+def example(value: Any) -> Any:
+    return value.meta.get("example_value") if isinstance(value, Node) else value
+
+
+def is_ours(node: Node) -> bool:
+    return node.target in calls.LAYERS
+
+
+def is_size(node: Node) -> bool:
+    """Or a number that is computed from sizes."""
+    if name_of(node) == "size" or (node.target is getattr and node.args[1] == "shape"):
+        return True
+    is_number = isinstance(example(node), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool))
+    return is_number and not any(isinstance(example(one), Tensor) for one in node.all_input_nodes)
+
+
+def shares_memory(node: Node, other: Node) -> bool:
+    first, second = example(node), example(other)
+    are_dense = all(isinstance(one, Tensor) and one.layout == torch.strided for one in (first, second))
+    return are_dense and first.untyped_storage() is second.untyped_storage()
+
+
+def only_reads(node: Node) -> bool:
+    """Whether it gives a new tensor, and changes no volume."""
+    if is_ours(node):
+        return True
+    is_known = name_of(node) in _READERS and isinstance(example(node), Tensor)
+    return is_known and not any(shares_memory(node, one) for one in node.all_input_nodes)
+
+
+def may_delay(node: Node, until: Node) -> bool:
+    """Whether nothing between the two can change or alias a tensor, or switch autocast or gradients."""
+    between = node.next
+    while between is not until:
+        is_operand = between.op in ("placeholder", "get_attr") or name_of(between) == "item"
+        if not (is_operand or is_size(between) or only_reads(between)):
+            return False
+        if _updates_operand(node, between) or _updates_operand(between, node):
+            return False
+        between = between.next
+    return True
+
+
+def _updates_operand(norm: Node, other: Node) -> bool:
+    running: list[Any] = [norm.kwargs.get(name) for name in ("running_mean", "running_var")]
+    is_updated = norm.kwargs.get("kind") != "fixed"
+    return is_updated and any(
+        shares_memory(one, operand) for one in running for operand in other.all_input_nodes
+    )
+
+
+def parsed(node: Node, signature: Callable[..., Any]) -> Any:
+    """What `signature` makes of the node's arguments, or None if it is called in another way."""
+    try:
+        return signature(*node.args, **node.kwargs)
+    except TypeError:
+        return None
+
+
+def replace(node: Node, function: Callable[..., Any], **arguments: Any) -> Node:
+    """It stays the same node, so it keeps its example and its readers."""
+    node.op, node.target, node.args, node.kwargs = "call_function", function, (), arguments
+    return node
+
+
+def absorb(producer: Node, reader: Node, **changes: Any) -> None:
+    """Do the producer's work, with these changes, in the place of its only reader."""
+    replace(reader, producer.target, **{**producer.kwargs, **changes})  # type: ignore[arg-type]
+    reader.meta["nn_module_stack"] = producer.meta.get("nn_module_stack", {})
+    producer.graph.erase_node(producer)
+
+
+def note(node: Node, message: str, *values: Any) -> None:
+    layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    logger.info(f"voxkern: %s: {message}", layers[-1] if layers else node.name, *values)

@@ -1,0 +1,198 @@
+"""torch's convolutions, norms, pooling and interpolation become `calls`, where those take the same arguments.
+
+Each function here has the signature of torch's, and gives the call and its keywords.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from voxkern import _torch
+from voxkern._errors import ArgumentError
+from voxkern.graph import calls
+from voxkern.graph.formats import format_of
+from voxkern.graph.nodes import example, note, parsed, replace
+from voxkern.ops.tensors import kernels_could_take
+from voxkern.runtime.settings import without_autocast
+
+_Call: TypeAlias = tuple[Callable[..., Any], dict[str, Any]]
+
+
+def _conv(
+    input: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> _Call:
+    window = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "padding_mode": "zeros",
+    }
+    return calls.convolution, {"parts": [input], "weight": weight, "bias": bias, "window": window}
+
+
+def _conv_transpose(
+    input: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> _Call:
+    window = {"stride": stride, "padding": padding, "output_padding": output_padding}
+    window |= {"groups": groups, "dilation": dilation}
+    return calls.transposed_convolution, {"input": input, "weight": weight, "bias": bias, "window": window}
+
+
+def _norm(kind: str, input: Node, weight: Any, bias: Any, eps: Any, **others: Any) -> _Call:
+    return calls.normalisation, {
+        "kind": kind,
+        "input": input,
+        "weight": weight,
+        "bias": bias,
+        "eps": eps,
+        **others,
+    }
+
+
+def _group_norm(input: Node, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> _Call:
+    return _norm("group", input, weight, bias, eps, num_groups=num_groups)
+
+
+def _instance_norm(
+    input: Node,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> _Call:
+    running = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
+    return _norm("instance" if use_input_stats else "fixed", input, weight, bias, eps, **running)
+
+
+def _batch_norm(
+    input: Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> _Call:
+    running = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
+    return _norm("batch" if training else "fixed", input, weight, bias, eps, **running)
+
+
+def _max_pool(
+    input: Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> _Call:
+    window = kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    return calls.pooling, {"input": input, "is_max": True, "window": window}
+
+
+def _avg_pool(
+    input: Node,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Any = None,
+) -> _Call:
+    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return calls.pooling, {"input": input, "is_max": False, "window": window}
+
+
+def _interpolate(
+    input: Node,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> _Call | None:
+    given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
+    return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})
+
+
+_BY_RANK: dict[str, Callable[..., _Call]] = {
+    "conv{}d": _conv,
+    "conv_transpose{}d": _conv_transpose,
+    "max_pool{}d": _max_pool,
+    "avg_pool{}d": _avg_pool,
+}
+# torch's function: its signature, and the numbers of dimensions that a batch for it has.
+_SIGNATURES: dict[Any, tuple[Callable[..., _Call | None], tuple[int, ...]]] = {
+    **{
+        getattr(F, name.format(rank)): (one, (rank + 2,))
+        for name, one in _BY_RANK.items()
+        for rank in (1, 2, 3)
+    },
+    F.group_norm: (_group_norm, (3, 4, 5)),
+    F.instance_norm: (_instance_norm, (3, 4, 5)),
+    F.batch_norm: (_batch_norm, (3, 4, 5)),
+    F.interpolate: (_interpolate, (3, 4, 5)),
+}
+
+
+def replace_torchs_calls(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in _SIGNATURES:
+            signature, dims = _SIGNATURES[node.target]
+            call, name = parsed(node, signature), node.target.__name__
+            reason = _why_not(node, call, dims) if call else "voxkern's op lacks one of its options"
+            if reason:
+                note(node, "left %s to Inductor, since %s", name, reason)
+            else:
+                note(node, "took %s", name)
+                replace(node, call[0], **call[1])
+
+
+def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
+    result = example(node)
+    operands = [one for one in map(example, node.all_input_nodes) if isinstance(one, Tensor)]
+    if not isinstance(result, Tensor) or result.dim() not in dims:
+        return "its result is not one batch of sequences, images or volumes"
+    if not kernels_could_take(result, *operands):
+        return "its tensors are not plain, dense and real"
+    if any(free_unbacked_symbols(one) for one in operands) or result.numel() == 0:
+        return "it is empty, or its size depends on the data"
+    if not result.is_contiguous(memory_format=format_of(result)):
+        return "its result has unusual strides"
+    try:
+        with _torch.faking(result), torch.no_grad(), without_autocast(result.device):
+            call[0](**torch.fx.node.map_arg(call[1], functools.partial(_stand_in, dtype=result.dtype)))
+    except (ArgumentError, TypeError) as error:
+        return str(error)
+    return None
+
+
+def _stand_in(node: Node, dtype: torch.dtype) -> Any:
+    """In one dtype, since it is not known here whether autocast will be on."""
+    value = example(node)
+    return torch.empty_like(value, dtype=dtype) if isinstance(value, Tensor) else value
