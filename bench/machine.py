@@ -1,7 +1,6 @@
 """Measurements of time and memory: on a GPU, on the CPU, or from a rehearsal's clock."""
 
 import functools
-import itertools
 import os
 import statistics
 import time
@@ -9,10 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from voxkern.cli.info import environment
-from voxkern.runtime import dispatch
+from voxkern.runtime import dispatch, memory
 from voxkern.runtime.device import Target
 from voxkern.runtime.settings import tf32_allowed
 
@@ -44,12 +42,7 @@ class Cpu:
         return None
 
     def peak_bytes(self, step: Step) -> int:
-        """Above what was allocated before, results included."""
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-            step()
-        raw = recorded.profiler.kineto_results.events()
-        changes = sorted((event.start_ns(), event.nbytes()) for event in raw if event.name() == "[memory]")
-        return int(max(itertools.accumulate(size for _, size in changes), default=0))
+        return memory.peak_bytes(step, self.device)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, "name": self.name, **environment()}
@@ -93,12 +86,6 @@ class Gpu(Cpu):
         from triton.testing import do_bench_cudagraph
 
         return float(do_bench_cudagraph(step, rep=5, return_mode="median")) / 1e3
-
-    def peak_bytes(self, step: Step) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
 
 
 @functools.cache

@@ -259,6 +259,13 @@ def faking(example: Tensor) -> contextlib.AbstractContextManager[Any]:
     return example.fake_mode  # type: ignore[attr-defined,no-any-return]
 
 
+def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
+    """Beyond it Dynamo leaves a function eager. All back ends share the count, and only its config has it."""
+    import torch._dynamo as dynamo
+
+    return dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
+
+
 def compile_with_inductor(graph: Any, examples: Sequence[Any], mode: str | None, options: Any) -> Any:
     """A back end has no public way to go on to Inductor."""
     import torch._inductor as inductor

@@ -1,6 +1,7 @@
-"""The time that a GPU spends on some work, without the time that Python takes to launch it."""
+"""How long some work takes: on the GPU alone, or by the wall clock."""
 
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,7 @@ _ENOUGH_US = 20_000
 
 
 def time_us(run: Callable[[], object]) -> float:
-    """The median, by device events, with L2 flushed before each run.
+    """The median, by device events, without the time that Python takes to launch it. L2 is flushed first.
 
     The flush also keeps the GPU busy while the host launches. A sample counts only if the GPU had not yet
     reached it when the last launch was made; otherwise the next gets a flush that is twice as long.
@@ -34,3 +35,14 @@ def time_us(run: Callable[[], object]) -> float:
         else:
             samples.append(1000 * start.elapsed_time(end))
     return statistics.median(samples)
+
+
+def wall_seconds(run: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """For each of some calls in a row. Python's time counts wherever a GPU waits for it."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    synchronize(device)
+    return (time.perf_counter() - start) / calls

@@ -1,0 +1,1 @@
+"""`voxkern bench`: `model` builds the user's model, `variants` measures it, and `command` reports."""

@@ -1,0 +1,50 @@
+"""Where one step's time goes, by torch's profiler."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from voxkern.runtime.timing import wall_seconds
+
+# By an op's name. The first match counts.
+_PATTERNS = {
+    "Convolutions": "conv(?!ert)",
+    "Norms": "norm",
+    "Activations": "relu|elu|silu|sigmoid|tanh|threshold|mish|hardswish",
+    "Pooling and resampling": "pool|upsample|interpolate",
+    "Products and attention": "mm$|matmul|linear|einsum|attention|softmax",
+    "Copies and padding": "::(cat|to|_to_copy|copy_|clone|contiguous|reshape)$|pad",
+}
+_GENERATED, _OTHER = "Inductor's code", "Other"
+KINDS = (*_PATTERNS, _GENERATED, _OTHER)
+
+
+def milliseconds_by_kind(step: Callable[[], object], device: torch.device) -> dict[str, float]:
+    on_gpu = device.type == "cuda"
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as recorded:
+        wall_seconds(step, device)  # it waits for the last kernel
+    return add_up(recorded.events(), on_gpu)
+
+
+def add_up(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
+    totals = dict.fromkeys(KINDS, 0.0)
+    for event in events:
+        if event.device_type.name == "CPU":  # a kernel is listed again, under the op that launched it
+            own_us = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            totals[_kind(event)] += own_us / 1e3
+    return {kind: total for kind, total in totals.items() if total > 0}
+
+
+def _kind(event: Any) -> str:
+    """That of the outermost op, so that a convolution pays for its own copies."""
+    names = []
+    while event is not None:
+        names.append(event.name)
+        event = event.cpu_parent
+    op = next((name for name in reversed(names) if re.match(r"\w+::\w+$", name)), None)
+    if op is None or op.startswith("inductor::"):
+        return _GENERATED if any("Compiled" in name for name in names) else _OTHER
+    return next((kind for kind, pattern in _PATTERNS.items() if re.search(pattern, op)), _OTHER)

@@ -1,0 +1,171 @@
+"""The user's model and its inputs, checked before anything is compiled or timed."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+import voxkern
+from voxkern._errors import ArgumentError
+from voxkern.runtime import memory
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_MOST_CHARACTERS = 300
+
+
+@dataclass
+class Task:
+    """What one step is, for every variant."""
+
+    shapes: list[list[int]]
+    device: torch.device
+    dtype: torch.dtype
+    autocast: torch.dtype | None
+    train: bool
+    channels_last: bool
+    _output_gradients: list[Tensor] = field(default_factory=list)
+
+    def inputs(self) -> list[Tensor]:
+        """The same values at every call, in new tensors, since a model may write to them."""
+        return [self.laid_out(one) for one in self._random(self.shapes)]
+
+    def laid_out(self, tensor: Tensor) -> Tensor:
+        layout = _CHANNELS_LAST.get(tensor.ndim) if self.channels_last else None
+        return tensor.to(self.dtype, memory_format=layout or torch.preserve_format)
+
+    def forward(self, model: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
+        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+            return list(_tensors(model(*inputs)))
+
+    def step(self, model: nn.Module, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs and the parameters' gradients. No weight changes, so the variants stay comparable."""
+        with torch.set_grad_enabled(self.train):
+            outputs = self.forward(model, inputs)
+        if not self.train:
+            return outputs, []
+        roots = [one for one in outputs if one.requires_grad]
+        if not self._output_gradients:
+            # At this scale float16 neither loses the outputs' gradients nor overflows in the weights'.
+            values = zip(self._random([list(one.shape) for one in roots]), roots, strict=True)
+            self._output_gradients = [(one / math.sqrt(one.numel())).to(root.dtype) for one, root in values]
+        learnt = [one for one in model.parameters() if one.requires_grad]
+        try:
+            torch.autograd.backward(roots, self._output_gradients)
+            gradients = [one.new_zeros(()) if one.grad is None else one.grad for one in learnt]
+        finally:
+            for one in learnt:
+                one.grad = None
+        return [one.detach() for one in outputs], gradients
+
+    def _random(self, shapes: list[list[int]]) -> list[Tensor]:
+        generator = torch.Generator(self.device).manual_seed(0)
+        return [torch.randn(shape, generator=generator, device=self.device) for shape in shapes]
+
+
+def parse_shape(text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9][0-9]{0,17}([,x] ?[1-9][0-9]{0,17}){0,15}", text):
+        raise ArgumentError(
+            f"--input must be positive sizes, as in 2,1,128,128,128, but is {_cut(repr(text))}"
+        )
+    return [int(size) for size in re.split("[,x]", text)]
+
+
+def build(path: str, task: Task) -> nn.Module:
+    """In stock torch, on the task's device. It has run once, so its lazy layers have their weights."""
+    _check_fits("the input", sum(map(math.prod, task.shapes)) * task.dtype.itemsize, task)
+    if not re.fullmatch(r"[\w.]+:[\w.]+", path):
+        raise ArgumentError(f"name the model as package.module:function, not {_cut(repr(path))}")
+    sys.path.insert(0, os.getcwd())  # as `python -m` does, and an installed command does not
+    with _refusing(f"cannot import {path}"):
+        function = pkgutil.resolve_name(path)
+    torch.manual_seed(0)
+    with _refusing(f"cannot call {path}()"):
+        model = function()
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"{path}() must return a torch.nn.Module, but gave {type(model).__name__}")
+    voxkern.unpatch(model)
+    with _refusing(f"cannot move the model to {task.device}"):
+        model.to(task.device, task.dtype).train(task.train)
+    _check_fits("one layer", _largest_layer_bytes(model, task), task)
+    with _refusing(f"the model fails on an input of {shapes_text(task.shapes)}"):
+        has_outputs = _runs(model, task)
+    if not has_outputs:
+        raise ArgumentError("the model must return a tensor, or tensors in a list, a dict or a dataclass")
+    if task.train and not any(one.requires_grad for one in model.parameters()):
+        raise ArgumentError("--train needs a model with a parameter that requires a gradient")
+    for one in model.parameters():
+        if one.is_floating_point() and not nn.parameter.is_lazy(one):
+            one.data = task.laid_out(one.data)
+    return model
+
+
+def shapes_text(shapes: list[list[int]]) -> str:
+    return " and ".join("x".join(map(str, shape)) for shape in shapes)
+
+
+def error_line(error: BaseException) -> str:
+    # Dynamo's first line only names the back end, and the cause follows.
+    text = " ".join(str(error).strip().split("\n\n")[0].split())
+    return _cut("".join(one if one.isprintable() else "?" for one in f"{type(error).__name__}: {text}"))
+
+
+def _cut(text: str) -> str:
+    return text[:_MOST_CHARACTERS] + "..." * (len(text) > _MOST_CHARACTERS)
+
+
+@contextlib.contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # a script may exit as it is imported
+        raise ArgumentError(f"{_cut(what)}: {error_line(error)}") from error
+
+
+def _runs(model: nn.Module, task: Task) -> bool:
+    try:
+        with torch.no_grad():
+            return any(one.numel() for one in task.forward(model, task.inputs()))
+    except Exception as error:
+        if memory.ran_out(error):  # another variant may fit
+            return True
+        raise
+
+
+def _check_fits(what: str, size: int, task: Task) -> None:
+    if size > (capacity := memory.capacity_bytes(task.device)):
+        raise ArgumentError(
+            f"{_cut(shapes_text(task.shapes))} is too large: {what} takes {size / 2**30:.4g} GiB, "
+            f"and {task.device} has {capacity / 2**30:.4g}"
+        )
+
+
+def _largest_layer_bytes(model: nn.Module, task: Task) -> int:
+    """From shapes alone, since a system may kill a process that asks for too much, and raise no error."""
+    entries = [0]
+    with contextlib.suppress(Exception):  # not every model runs without values
+        hollow = copy.deepcopy(model).to("meta")
+        for layer in hollow.modules():
+            layer.register_forward_hook(lambda _, __, out: entries.extend(map(torch.numel, _tensors(out))))
+        hollow(*(torch.empty(shape, dtype=task.dtype, device="meta") for shape in task.shapes))
+    return max(entries) * (task.autocast or task.dtype).itemsize
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for one in value:
+            yield from _tensors(one)
+    elif isinstance(value, Mapping):
+        yield from _tensors(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors([getattr(value, one.name) for one in dataclasses.fields(value)])
