@@ -58,12 +58,12 @@ def operands_of(layer, dtype=DOUBLE, layout="contiguous", device=DEVICE):
     return layer.random_operands(dtype, layout, torch.Generator(device).manual_seed(0))
 
 
-def compile_passes(layer, dtype, layout, arch="sm_90"):
+def compile_passes(layer, dtype, layout, arch="sm_90", train=True):
     memory_format = torch.channels_last_3d if layout == "channels_last" else torch.contiguous_format
     operands = [
         torch.empty(shape, dtype=dtype, memory_format=memory_format if shape[1:] else None)
         for shape in layer.shapes
     ]
     with voxkern.testing.compile_for(arch) as compiled:
-        all_passes(layer.in_voxkern, operands)
+        all_passes(layer.in_voxkern, operands) if train else layer.in_voxkern(*operands[:-1])
     return compiled

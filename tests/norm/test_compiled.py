@@ -24,7 +24,7 @@ def spills(compiled):
 
 @pytest.mark.versions
 def test_a_step_is_two_walks_each_way_in_vectors_with_no_atomics():
-    compiled = compile_passes(ROWS["instance-norm"].layer, torch.float16, "channels_last")
+    compiled = compile_passes(ROWS["instance-norm-prelu"].layer, torch.float16, "channels_last")
     walks = [kernel for kernel in compiled if kernel.name in OVER_THE_VOLUME]
     assert [kernel.name for kernel in walks] == [*OVER_THE_VOLUME, "norm_gradient_kernel"]
     assert all((16, False) in global_loads(instructions(kernel)) for kernel in walks)
@@ -42,7 +42,7 @@ def test_a_step_is_two_walks_each_way_in_vectors_with_no_atomics():
     ],
 )
 def test_the_rows_do_not_spill_on_any_gpu(name, layout, arch):
-    assert not spills(compile_passes(ROWS[name].layer, ROWS[name].dtype, layout, arch))
+    assert not spills(compile_passes(ROWS[name].layer, ROWS[name].dtype, layout, arch, ROWS[name].train))
 
 
 @pytest.mark.parametrize(

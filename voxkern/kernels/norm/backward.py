@@ -115,10 +115,11 @@ def _before_activation(
     TILE: tl.constexpr,
 ) -> tl.tuple:
     """g, and each entry's share of a slope's gradient."""
+    ACTIVATION: tl.constexpr = NORM.activation
     gradient = load(sources.grad_output, span, row, channel, TILE)
     found = summed(centred, affine, sources.residual, span, row, channel, TILE)
     by_slope = tl.where(found > 0, 0, gradient * found)
-    return activation_gradient(gradient, found, NORM.activation, affine.slope), by_slope
+    return activation_gradient(gradient, found, ACTIVATION, affine.slope), by_slope
 
 
 @triton.jit

@@ -24,6 +24,7 @@ def norm_kernel(
     TILE: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
+    ACTIVATION: tl.constexpr = NORM.activation  # Triton 3.6 cannot pass on a bare string
     span, channel = take_span(sizes, TILE, first_program)
     affine = load_affine(vectors, span, channel, NORM, TILE)
     for step in range(span.steps):
@@ -31,7 +32,7 @@ def norm_kernel(
         x = load(input, span, row, channel, TILE)
         centred = x * inverse_rms(x, input, span, row, NORM, TILE) if NORM.is_rms else x - affine.mean
         found = summed(centred, affine, residual, span, row, channel, TILE)
-        store(output, activate(found, NORM.activation, affine.slope), span, row, channel, TILE)
+        store(output, activate(found, ACTIVATION, affine.slope), span, row, channel, TILE)
 
 
 def forward(

@@ -70,8 +70,7 @@ def norm_total_kernel(
         factor = 1 if weight is None else tl.load(weight + channel).to(sums[0].dtype)
         sums = [sums[at] + values[at] * factor for at in tl.tuple(range(len(totals)))]
     for AT in tl.static_range(len(totals)):
-        if totals[AT] is not None:
-            tl.store(totals[AT] + number, tl.sum(sums[AT]).to(totals[AT].dtype.element_ty))
+        tl.store(totals[AT] + number, tl.sum(sums[AT]).to(totals[AT].dtype.element_ty))
 
 
 def add_up(
@@ -90,4 +89,6 @@ def add_up(
         sums = partials.new_empty(count, 4 * samples * channels)[:, : samples * channels]
         launch_sets(norm_total_kernel, partials, samples, channels, None, sums.unbind())
         partials = sums.T.view(samples, channels, 1, count)
-    launch_sets(norm_total_kernel, partials, samples, groups, weight, tuple(totals))
+    # Triton 3.6 cannot take the length of a tuple that holds None.
+    rooms = tuple(partials.new_empty(samples * groups) if one is None else one for one in totals)
+    launch_sets(norm_total_kernel, partials, samples, groups, weight, rooms)
