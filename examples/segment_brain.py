@@ -1,10 +1,12 @@
-"""Train a small 3D U-Net, built from voxkern's layers, to find grey and white matter in a brain MRI.
+"""Train a small 3D U-Net through voxkern's back end, to find grey and white matter in a brain MRI.
 
 The volume and its tissue maps are the ICBM152 2009a template (Fonov et al., McConnell Brain Imaging
 Centre, Montreal Neurological Institute), as nilearn ships it. Nothing is downloaded.
 """
 
 import argparse
+import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ TISSUES = ("background", "grey matter", "white matter")
 HELD_OUT = slice(44, 56)  # axial slices: the template is left-right symmetric, so a sagittal slab has a twin
 PATCH = 24
 BATCH = 4
+TIMED_ROUNDS = 7
 
 
 class UNet(torch.nn.Module):
@@ -64,7 +67,7 @@ def training_patches(t1: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([t1[box] for box in boxes])[:, None], torch.stack([labels[box] for box in boxes])
 
 
-def train(model: UNet, t1: Tensor, labels: Tensor, steps: int) -> None:
+def train(model: torch.nn.Module, t1: Tensor, labels: Tensor, steps: int) -> None:
     optimiser = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, total_steps=steps)
     for step in track(range(1, steps + 1), "Training"):
@@ -76,6 +79,40 @@ def train(model: UNet, t1: Tensor, labels: Tensor, steps: int) -> None:
         schedule.step()
         if step % 25 == 0:
             print(f"  step {step:4}: loss {loss.item():.3f}", flush=True)
+
+
+def step_seconds(model: torch.nn.Module, patches: Tensor, targets: Tensor) -> float:
+    """Forward and backward."""
+    model.zero_grad()
+    start = time.perf_counter()
+    F.cross_entropy(model(patches), targets).backward()
+    torch.get_device_module(patches.device).synchronize()
+    return time.perf_counter() - start
+
+
+def accelerated(model: UNet, patches: Tensor, targets: Tensor) -> tuple[str, torch.nn.Module]:
+    """A title, and a module that trains the model's weights."""
+    print("Compiling, which later runs take from torch's cache...", flush=True)
+    compiled: Any = torch.compile(model, backend="voxkern")
+    try:
+        step_seconds(compiled, patches, targets)
+    except RuntimeError as error:  # on a CPU, Inductor needs a C++ compiler
+        print(f"Using voxkern's layers instead, since torch.compile failed: {str(error).splitlines()[0]}")
+        twin = UNet()
+        twin.load_state_dict(model.state_dict(keep_vars=True), assign=True)
+        return "voxkern's layers", twin
+    return 'backend="voxkern"', compiled
+
+
+def print_speeds(models: dict[str, torch.nn.Module], patches: Tensor, targets: Tensor) -> None:
+    """They take turns, so that a busy spell slows both. The first round warms up."""
+    rounds = [
+        [step_seconds(one, patches, targets) for one in models.values()] for _ in range(TIMED_ROUNDS + 1)
+    ]
+    medians = [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+    print(f"Forward and backward, the median of {TIMED_ROUNDS} steps:")
+    for title, seconds in zip(models, medians, strict=True):
+        print(f"  {title:18} {seconds * 1e3:8.1f} ms  {medians[0] / seconds:.2f}x")
 
 
 def dice(predicted: Tensor, labels: Tensor, tissue: int) -> float:
@@ -131,9 +168,13 @@ def main() -> None:
     t1, labels = (volume.to(device) for volume in load_brain())
     print(f"MNI152 T1, {'x'.join(map(str, t1.shape))} voxels. Training {where}.", flush=True)
 
-    model = UNet().to(device)
+    torch.backends.cudnn.benchmark = True  # torch at its best
+    model, batch = UNet(torch.nn.Conv3d).to(device), training_patches(t1, labels)
     with voxkern.backend("triton" if on_gpu else "torch"):
-        train(model, t1, labels, arguments.steps)
+        title, fast = accelerated(model, *batch)
+        train(fast, t1, labels, arguments.steps)
+        print_speeds({"eager torch": model, title: fast}, *batch)
+        voxkern.patch(model)  # for one call at a new size, compiling again would not pay
         with torch.no_grad():
             predicted = model(t1[None, None])[0].argmax(0)[HELD_OUT]
     scores = ", ".join(

@@ -1,6 +1,7 @@
 """The demo and the examples in the docs run, as a user would run them."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ def test_the_demo_learns_and_its_compiled_kernels_match_torch(tmp_path):
     assert finished.returncode == 0, finished.stderr
     scores = re.search(r"grey matter (\S+), white matter (\S+)", finished.stdout).groups()
     assert min(map(float, scores)) > 0.85
+    assert re.search(r'eager torch .* ms +1.00x\n +backend="voxkern" .* ms', finished.stdout), finished.stdout
     assert (tmp_path / "brain.png").read_bytes().startswith(b"\x89PNG")
     assert ("through the Triton kernels on" in finished.stdout) == (DEVICE == "cuda")
 
@@ -37,6 +39,18 @@ def test_the_demo_learns_and_its_compiled_kernels_match_torch(tmp_path):
     assert ("emulated" in finished.stdout) == (DEVICE == "cpu")
     voxels = re.search(r"background (\d+), grey matter (\d+), white matter (\d+)", finished.stdout).groups()
     assert min(map(int, voxels)) > 0
+
+
+@pytest.mark.sweep
+def test_the_demo_trains_the_same_weights_without_a_compiler(monkeypatch):
+    pytest.importorskip("nilearn")
+    from examples.segment_brain import UNet, accelerated
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: mock.Mock(side_effect=RuntimeError("no C++")))
+    model = UNet(torch.nn.Conv3d)
+    title, twin = accelerated(model, torch.empty(0), torch.empty(0))
+    assert title == "voxkern's layers"
+    assert list(map(id, twin.parameters())) == list(map(id, model.parameters()))
 
 
 @pytest.mark.sweep
