@@ -46,7 +46,11 @@ def _parser() -> argparse.ArgumentParser:
         "--resume", type=Path, metavar="FOLDER", help="the last call's results, if they are not in the folder"
     )
     add("--retry", action="store_true", help="run the steps that failed again")
-    add("--workload", action="append", help="a workload or a group; may be repeated (default: all)")
+    add(
+        "--workload",
+        action="append",
+        help="a workload or a group; may be repeated (default: all, and a whole U-Net)",
+    )
     add("--shapes", type=Path, help="a JSON file of layers, in place of the built-in ones")
     add("--layout", action="append", choices=list(LAYOUTS), help="(default: both)")
     add(

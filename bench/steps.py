@@ -3,6 +3,9 @@
 import functools
 import itertools
 import json
+import math
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +25,7 @@ from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.checks import Check, standard_checks
 
 _FIRST_CHECKS = 2
+_WHOLE_MODEL = "bench.unet:PlainConvUNet --input 2,1,128,128,128 --train --autocast float16"
 
 
 class StepFailedError(Exception):
@@ -29,12 +33,17 @@ class StepFailedError(Exception):
 
 
 def plan(
-    workloads: list[Workload], layouts: list[str], shapes: Path | None, target: Target, folder: Path
+    workloads: list[Workload],
+    layouts: list[str],
+    shapes: Path | None,
+    target: Target,
+    folder: Path,
+    whole_model: bool,
 ) -> dict[str, Callable[[], str]]:
     """By name. Each returns a line about what it found, or raises.
 
     Whether the kernels work at all comes first; then one whole row, so that even a short call ends with
-    a figure; then the other checks; then a row of each group in turn.
+    a figure; then nnU-Net's whole step; then the other checks; then a row of each group in turn.
     """
 
     def checks(some: list[Check]) -> dict[str, Callable[[], str]]:
@@ -57,7 +66,13 @@ def plan(
     first, *rest = (row(workload, layout) for workload in in_turn for layout in layouts)
     standard = [check for check in standard_checks() if check.layout in layouts]
     trials: dict[str, Callable[[], str]] = {"check trials": functools.partial(_trials, target)}
-    parts = [checks(standard[:_FIRST_CHECKS]), first, checks(standard[_FIRST_CHECKS:]), trials, *rest]
+    # Each compiles one more variant and finds the others in the caches, so that none looks like a hang.
+    model: dict[str, Callable[[], str]] = {
+        f"model PlainConvUNet {' '.join(variants)}": functools.partial(_whole_model, variants)
+        for variants in (["voxkern"], ["compiled", "voxkern"], ["patched"])
+        if whole_model
+    }
+    parts = [checks(standard[:_FIRST_CHECKS]), first, model, checks(standard[_FIRST_CHECKS:]), trials, *rest]
     return {name: step for part in parts for name, step in part.items()}
 
 
@@ -80,6 +95,28 @@ def _trials(target: Target) -> str:
     if verdicts.unusable or not verdicts.torch_won:
         raise StepFailedError("a pass fell back to torch, or none was tried; see log.txt")
     return f"torch won {sum(verdicts.torch_won.values())} of {len(verdicts.torch_won)}"
+
+
+def _whole_model(variants: list[str]) -> str:
+    """As a user would run it."""
+    options = [*_WHOLE_MODEL.split(), *(f"--variant={name}" for name in variants), "--json"]
+    command = [sys.executable, "-m", "voxkern", "bench", *options]
+    finished = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
+    print(finished.stdout, flush=True)  # the log keeps where the time goes
+    rows = json.loads(finished.stdout or "{}").get("variants", {})
+    found = "; ".join(f"{name} {_variant_text(row)}" for name, row in rows.items())
+    if finished.returncode:
+        raise StepFailedError(found or f"voxkern bench exited {finished.returncode}; see log.txt")
+    return found
+
+
+def _variant_text(row: dict[str, Any]) -> str:
+    if row["error"]:
+        return f"failed ({row['error'][:60]})"
+    differences = (
+        f"{name} differ by {math.nan if one is None else one:.1e}" for name, one in row["differences"].items()
+    )
+    return ", ".join([f"{row['ms']:.1f} ms", f"{row['peak_bytes'] / 1e9:.2f} GB", *differences])
 
 
 def _tune(pass_: Pass, target: Target) -> str:

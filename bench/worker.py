@@ -32,7 +32,10 @@ def chosen_target(arguments: argparse.Namespace) -> Iterator[Target | None]:
 def chosen_steps(arguments: argparse.Namespace, target: Target) -> dict[str, Callable[[], str]]:
     known = catalogue.from_file(arguments.shapes) if arguments.shapes else catalogue.built_in()
     workloads = catalogue.select(known, arguments.workload or ["all"])
-    return plan(workloads, arguments.layout or list(LAYOUTS), arguments.shapes, target, arguments.folder)
+    # A rehearsal's stand-in would not reach the model's process, and could not run that size.
+    whole_model = not (arguments.workload or arguments.shapes or arguments.rehearse)
+    layouts = arguments.layout or list(LAYOUTS)
+    return plan(workloads, layouts, arguments.shapes, target, arguments.folder, whole_model)
 
 
 def work(arguments: argparse.Namespace, log: Path, deadline: float) -> None:
