@@ -33,7 +33,7 @@ def test_borrowed_entries_go_through_no_shared_memory_and_stores_are_vectors():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("arch", [*(arch for arch in ARCHS if arch != "sm_90"), "sm_120"])
+@pytest.mark.parametrize("arch", [*(arch for arch in ARCHS if arch != "sm_90"), "sm_89", "sm_120"])
 def test_nothing_spills_on_other_gpus(arch):
     for layer, layout in (TRILINEAR, "contiguous"), (NEAREST, "channels_last"):
         assert [resources(kernel).spilled_bytes for kernel in compile_passes(layer, layout, arch)] == [0, 0]

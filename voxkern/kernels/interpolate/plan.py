@@ -24,7 +24,7 @@ _MOST_PLANNED_LENGTH = 2**20  # and beyond this, rounding could move a position 
 _MOST_FLOAT32_LENGTH = 2**24
 _RUN = 8  # outputs of a channels-last item
 _MOST_PLANES = 8
-_MOST_ENTRIES = 80  # that an item of several planes loads from a line
+_MOST_ENTRIES = 64  # that an item of several planes loads from a line. 80 spill on sm_100
 
 
 class Mapping(Constant):
