@@ -11,7 +11,7 @@ NEWEST := triton-3.9.0 torch-2.14.1
 with = PYTHONPATH=$(subst $() ,:,$(1:%=$(OTHERS)/%))
 installed = $(1:%=$(OTHERS)/%/.installed)
 
-.PHONY: test demo demo-kernels bench lint sweep exhaustive test-versions speed-rules
+.PHONY: test demo demo-kernels bench lint sweep exhaustive test-versions speed-rules others
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not sweep"
@@ -39,7 +39,9 @@ sweep: $(VENV)/.installed-dev
 exhaustive: $(VENV)/.installed-dev
 	$(PYTEST) -m exhaustive
 
-test-versions: $(VENV)/.installed-dev $(call installed,$(OLDEST) $(NEWEST))
+others: $(call installed,$(OLDEST) $(NEWEST))
+
+test-versions: $(VENV)/.installed-dev others
 	$(call with,$(OLDEST)) $(PYTEST) -m versions
 	$(call with,$(NEWEST)) $(PYTEST) -m versions
 

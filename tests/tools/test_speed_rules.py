@@ -74,6 +74,7 @@ LIMITS = {
 # Other Tritons emit other code, and an estimate takes seconds, so they get a row of each kind and some slack.
 IS_PINNED = f"triton=={triton.__version__}" in (Path(__file__).parents[2] / "constraints.txt").read_text()
 ON_EVERY_TRITON, SLACK = ("nnunet-32", "nnunet-128", "nnunet-down", "mednext-k3"), 1.15
+OVER_MEMORY = ("interpolate", "norm") if IS_PINNED else ("trilinear-2x", "instance-norm", "rms-norm")
 
 
 def group_of(workload):
@@ -93,7 +94,10 @@ def broken_rules(workload, pass_, launch):
             yield "serialises wgmma"
     if launch.kernel.name in HELPERS or pass_.name not in MATRIX_PASSES:
         return
-    loads, group = global_loads(main_loop(launch.kernel)), group_of(workload)
+    group, is_half = group_of(workload), workload.dtype.itemsize == 2
+    if not (group == "stem" or (is_half and group in ("narrow", "dense", "causal", "fused"))):
+        return  # with no rule for its loads, it is spared a slow disassembly
+    loads = global_loads(main_loop(launch.kernel))
     if (
         launch.kernel.metadata.num_warps == 8
     ):  # a narrow tile of filters is less than a vector for each thread
@@ -101,8 +105,7 @@ def broken_rules(workload, pass_, launch):
     if group == "stem":
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
     else:
-        is_half = workload.dtype.itemsize == 2
-        are_wide = loads == {(16, True)} or not (is_half and group in ("narrow", "dense", "causal", "fused"))
+        are_wide = loads == {(16, True)}
     if not are_wide:
         yield f"loads {loads}"
 
@@ -149,7 +152,7 @@ def test_each_pass_is_within_its_limit_of_the_ideal_time(name):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "workload", catalogue.select(catalogue.built_in(), ["interpolate", "norm"]), ids=lambda one: one.name
+    "workload", catalogue.select(catalogue.built_in(), OVER_MEMORY), ids=lambda one: one.name
 )
 def test_each_pass_over_memory_is_near_its_compulsory_bytes(workload, layout):
     for one in workload.passes(layout, H100):

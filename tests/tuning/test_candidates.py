@@ -1,9 +1,11 @@
 """Every config that the tuner would try on an H100 compiles, and is right in the interpreter.
 
-Each runs once, on a small copy of the first workload that offers it.
+Each runs once, on a small copy of the first workload that offers it. A compile takes several times as long as
+a run, so the sweep compiles enough of them to have every pair of fields' values, and `exhaustive` the rest.
 """
 
 import collections
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -31,22 +33,45 @@ def kernel_of(pass_):
     return name.replace("input_gradient", "forward"), forms.is_pointwise(pass_._product())
 
 
+def compiled_fields(config):
+    return tuple(field for field in vars(config).items() if field[0] not in RUN_TIME_FIELDS)
+
+
 def first_offers():
-    seen, offers = set(), collections.defaultdict(list)
-    for layout in LAYOUTS:
-        for workload in catalogue.built_in():
-            for index, pass_ in enumerate(workload.passes(layout, GPU)):
-                for config in pass_.candidates(GPU):
-                    fields = tuple(
-                        value for name, value in vars(config).items() if name not in RUN_TIME_FIELDS
-                    )
-                    if (key := (kernel_of(pass_), fields)) not in seen:
-                        seen.add(key)
-                        offers[workload, layout, index, pass_.name].append(config)
+    """By kernel and compiled fields: where that config is first offered, and the config."""
+    offers = {}
+    for layout, workload in itertools.product(LAYOUTS, catalogue.built_in()):
+        for index, pass_ in enumerate(workload.passes(layout, GPU)):
+            for config in pass_.candidates(GPU):
+                place = workload, layout, index, pass_.name
+                offers.setdefault((kernel_of(pass_), compiled_fields(config)), (place, config))
+    return offers
+
+
+def with_every_pair(offers):
+    """Few of their keys, among which each kernel still meets every pair of values that it is offered."""
+    left = collections.defaultdict(dict)
+    for kernel, fields in offers:
+        left[kernel][fields] = set(itertools.combinations_with_replacement(fields, 2)) or {()}
+    for kernel, pairs in left.items():
+        while covered := pairs[best := max(pairs, key=lambda fields, pairs=pairs: len(pairs[fields]))]:
+            yield kernel, best
+            pairs.update({fields: own - covered for fields, own in pairs.items()})
+
+
+def by_pass(keys, *marks):
+    configs = collections.defaultdict(list)
+    for place, config in (offer for key, offer in OFFERS.items() if key in keys):
+        configs[place].append(config)
+    suffix = "-rest" * bool(marks)
     return [
-        pytest.param(workload, layout, index, configs, id=f"{workload.name}-{layout}-{name}")
-        for (workload, layout, index, name), configs in offers.items()
+        pytest.param(workload, layout, index, own, id=f"{workload.name}-{layout}-{name}{suffix}", marks=marks)
+        for (workload, layout, index, name), own in configs.items()
     ]
+
+
+OFFERS = first_offers()
+COMPILED = set(with_every_pair(OFFERS))
 
 
 def small(layer):
@@ -77,10 +102,14 @@ def small(layer):
     return replace(layer, input=(1, 8, *layer.reduced().input[2:]))
 
 
+def small_pass(workload, layout, index):
+    return replace(workload, layer=small(workload.layer)).passes(layout, GPU)[index]
+
+
 @pytest.mark.sweep
-@pytest.mark.parametrize(("workload", "layout", "index", "configs"), first_offers())
-def test_every_candidate_compiles_and_is_right(workload, layout, index, configs):
-    pass_ = replace(workload, layer=small(workload.layer)).passes(layout, GPU)[index]
+@pytest.mark.parametrize(("workload", "layout", "index", "configs"), by_pass(OFFERS))
+def test_every_candidate_is_right(workload, layout, index, configs):
+    pass_ = small_pass(workload, layout, index)
     operands, results = pass_.new_operands("cpu"), pass_.new_results("cpu")
     with voxkern.testing.interpret():
         expected, allowed = pass_.prepare_check(operands, GPU, torch.Generator().manual_seed(0))
@@ -88,7 +117,16 @@ def test_every_candidate_compiles_and_is_right(workload, layout, index, configs)
             results[0].fill_(float("nan"))
             pass_.launch(config, operands, results, {})
             assert largest_error(results[0], expected) <= allowed, config
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("workload", "layout", "index", "configs"),
+    by_pass(COMPILED) + by_pass(OFFERS.keys() - COMPILED, pytest.mark.exhaustive),
+)
+def test_every_candidate_compiles(workload, layout, index, configs):
+    pass_ = small_pass(workload, layout, index)
     with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
         for config in configs:
-            pass_.run(config, operands)
+            pass_.run(config, pass_.new_operands("cpu"))
     assert len({launch.kernel.hash for launch in launches}) >= len(configs) // 2
