@@ -24,7 +24,8 @@ KINDS = (*_PATTERNS, _GENERATED, _OTHER)
 
 def milliseconds_by_kind(step: Callable[[], object], device: torch.device) -> dict[str, float]:
     on_gpu = device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as recorded:
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    with profile(activities=activities, acc_events=True) as recorded:
         wall_seconds(step, device)  # it waits for the last kernel
     return add_up(recorded.events(), on_gpu)
 

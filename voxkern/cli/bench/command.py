@@ -86,7 +86,9 @@ def bench(
         "autocast": autocast,
         "channels_last": channels_last,
         "tuned": tune,
-        "device": device.describe(gpu).name if gpu else f"{torch.get_num_threads()} CPU threads",
+        "device": device.describe(gpu).name
+        if gpu
+        else f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads",
         "torch": torch.__version__,
         "is_random": comparison.is_random,
         "variants": {name: _row(result, eager) for name, result in comparison.results.items()},
