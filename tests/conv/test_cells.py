@@ -33,7 +33,7 @@ def force(monkeypatch, shipped_folder):
 @formats
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_lines_and_slices(diagonal, memory_format, force):
-    force(replace(GRADIENT, diagonal=diagonal), lines=3, slices=2, diagonal=diagonal)
+    force(replace(GRADIENT, diagonal=diagonal, slices=2), lines=3, slices=2, diagonal=diagonal)
     case = Case((2, 16, 3, 4, 8), 32, (2, 3, 2), padding=((1, 0), (1, 1), (0, 1)))
     check(case, case.operands(torch.float16, memory_format))
 

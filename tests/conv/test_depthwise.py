@@ -72,6 +72,19 @@ def test_runs_under_every_kind_of_window(name, memory_format, force):
     check(CASES[name], CASES[name].operands(torch.float64, memory_format))
 
 
+@pytest.mark.parametrize(("taps", "mode"), [(3, "zeros"), (4, "zeros"), (5, "circular")])
+def test_a_walk_with_a_stride_reads_no_frame_past_its_last_window(taps, mode, force):
+    force(2, 4)
+    padding = ((3, 0), (0, 0), (0, 0))
+    case = Case((2, 2, taps + 2, 2, 3), 2, (taps, 2, 2), (2, 1, 1), padding, groups=2, padding_mode=mode)
+    operands = case.operands(torch.float64)
+    check(case, operands)
+    if mode == "zeros":
+        operands[0].data[:, :, -1] = torch.nan
+        with kernels():
+            assert not any(one.isnan().any() for one in all_passes(case.in_voxkern, operands))
+
+
 @pytest.mark.parametrize(("taps", "diagonal"), [(1, True), (2, False), (9, False)])
 def test_pieces_that_do_not_divide_the_window(taps, diagonal, force):
     force(2, taps, diagonal)

@@ -41,6 +41,10 @@ DEPTHWISE = {
 THIN = {
     "one channel": Case((2, 1, 3, 4, 8), 8),
     "three channels": Case((1, 3, 3, 5, 9), 24, (2, 3, 7), (1, 2, 2), ((1, 1), (1, 1), (3, 3))),
+    "folded": Case((2, 3, 2, 3, 10), 32, (1, 3, 5), (1, 2, 2), ((0, 0), (1, 1), (2, 0))),
+    "folded, transposed": Transposed(
+        (2, 16, 2, 1, 4), 2, (2, 1, 4), (1, 1, 3), LINE, output_padding=(0, 0, 2)
+    ),
     "wrapped": Case((1, 1, 2, 3, 6), 8, (1, 2, 3), dilation=(1, 1, 2), padding_mode="circular"),
     "patches": Case((2, 1, 4, 4, 16), 20, (2, 2, 8), (2, 2, 8), NO_PADDING),
     "colour patches": Case((2, 3, 2, 5, 9), 20, (2, 2, 4), (2, 2, 4), NO_PADDING),
@@ -148,6 +152,10 @@ def test_each_pass_is_one_gemm(case, expected):
     compiled = compile_passes(case, torch.float16, "sm_90")
     assert [kernel.name for kernel in compiled if "tt.dot" in kernel.asm["ttir"]] == expected
     assert "unfold_kernel" not in names(compiled)  # one channel's patches are a view
+
+
+def test_few_channels_gradient_is_folded():
+    assert "fold_kernel" in names(compile_passes(THIN["folded"], torch.float16, "sm_90"))
 
 
 def test_the_weight_gradient_of_one_frame_is_pipelined():

@@ -17,6 +17,7 @@ from voxkern.kernels.conv.forward import diagonal_kernel, implicit_gemm_kernel
 from voxkern.kernels.pack import pack_kernel
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import compiling, device, launch, replay
+from voxkern.testing import _compiler
 from voxkern.testing._rehearsal import rehearse
 from voxkern.tuning import lookup
 
@@ -46,6 +47,41 @@ def test_a_layers_kernels_compile_side_by_side_and_are_listed_once(monkeypatch):
     assert (len(set(threads)), both.broken) == (2, False)
     assert threading.current_thread() not in threads
     assert [kernel.hash for kernel in first] == [kernel.hash for kernel in second]
+
+
+def unet_step(size):
+    """The convolutions of nnU-Net's default network, with their gradients."""
+
+    def layer(channels, filters, level, taps=3, stride=1, op=voxkern.conv3d):
+        pair = (filters, channels) if op is voxkern.conv3d else (channels, filters)
+        shapes = (2, channels, *(length >> level for length in size)), (*pair, taps, taps, taps), (filters,)
+        operands = [
+            torch.empty(shape, dtype=torch.half, requires_grad=shape[:2] != (2, 1)) for shape in shapes
+        ]
+        output = op(*operands, stride, (taps - 1) // 2)
+        torch.autograd.grad(output, [one for one in operands if one.requires_grad], torch.empty_like(output))
+
+    widths = 32, 64, 128, 256, 320, 320
+    layer(1, 32, 0)
+    layer(320, 320, 5)
+    for level, (narrow, wide) in enumerate(itertools.pairwise(widths)):
+        layer(narrow, narrow, level)
+        layer(narrow, wide, level, stride=2)
+        layer(wide, narrow, level + 1, 2, 2, voxkern.conv_transpose3d)
+        layer(2 * narrow, narrow, level)
+        layer(narrow, 3, level, 1)
+
+
+def test_an_nnunet_step_compiles_80_kernels_and_another_size_few(monkeypatch):
+    keys, counts = set(), []
+    monkeypatch.setattr(triton.JITFunction, "_do_compile", lambda kernel, key, *_: keys.add((kernel, key)))
+    monkeypatch.setattr(_compiler._Driver, "get_current_device", lambda _: "one with no kernels yet")
+    for size in (128, 128, 128), (96, 160, 160):
+        with voxkern.testing.compile_for("sm_90"):
+            unet_step(size)
+        counts.append(len(keys) - sum(counts))
+    assert 50 < counts[0] <= 80
+    assert counts[1] <= 10
 
 
 def test_a_layer_is_compiled_ahead_once_before_its_trial_and_not_in_a_graph(monkeypatch):

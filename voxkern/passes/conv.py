@@ -150,10 +150,14 @@ class ConvPass(Pass):
             return depthwise_configs.forward_config(self._product(), self.dtype, gpu)
         plain = self._plain_config(gpu)
         if self._launcher == "weight_gradient":
-            return cell_configs.with_shifts(plain, self._product(), self.dtype, gpu)
-        if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self.geometry):
-            return cell_configs.with_phases(plain, self.geometry, self.dtype, gpu)
-        return cell_configs.with_lines(plain, self._product(), self.dtype, gpu, self.channels_last)
+            return cell_configs.with_shifts(plain, self._product(), self.dtype, self.tf32, gpu)
+        channels_last = self.channels_last
+        if self._launcher == "input_gradient":
+            layer = forms.gradient_layer(self.geometry)
+            if forms.phases_fit_a_cell(layer):
+                return cell_configs.with_phases(plain, layer, self.dtype, gpu)
+            channels_last &= layer == self.geometry  # the sums that are folded are contiguous
+        return cell_configs.with_lines(plain, self._product(), self.dtype, self.tf32, gpu, channels_last)
 
     def _plain_config(self, gpu: Gpu) -> Any:
         choose = {

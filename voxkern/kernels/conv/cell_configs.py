@@ -13,6 +13,7 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
+from voxkern.kernels.conv.heuristic import splits_for
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.device import Gpu
 
@@ -24,46 +25,60 @@ _MOST_INPUTS = 16  # tiles of a step, which are all in registers
 _STORE_BYTES = 32 * 1024  # of shared memory, beside the pipeline
 _MOST_LINE_TAPS = 3
 _LEAST_BUSY = 0.7  # the share of the SMs, or of the lines, that must have work
-_FEWEST_STEPS = 32  # of a weight gradient's program, to pay for storing its accumulators
+_FEWEST_STEPS = 32  # of a weight gradient's program, to pay for storing its partial sums
 
 
 def with_lines(
-    plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu, channels_last: bool
+    plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu, channels_last: bool
 ) -> ConvConfig:
     """`geometry` is the product that the kernel sees, and the format is its output's."""
     at = forms.axis_of_lines(geometry.axes)
     time, along = geometry.axes[0], geometry.axes[at]
     channels, filters = padded_channels(geometry.in_channels, dtype), geometry.out_channels
-    block_n, slices = (32, 3) if filters == 96 else (plain.block_n, 1)
+    block_n, slices = (32, 3) if filters == 96 and plain.splits == 1 else (plain.block_n, 1)
     ages = time.taps if plain.diagonal and block_n <= 32 else 1
-    if not _suits(dtype, gpu) or not _can_share(along) or channels % 16 != 0 or plain.splits > 1:
+    if slices > 1 and _can_share(time) and time.size < _LEAST_BUSY * time.output_size:
+        ages, slices = time.taps, 1  # much of time is padding, which only a walk skips
+    inner = filters if channels_last else geometry.axes[2].output_size
+    # Stores that are not vectors take a register an entry. Partial sums are always vectors.
+    is_scattered = inner % 8 != 0 and block_n > 16 and (plain.splits == 1 or filters % 8 != 0)
+    is_tight = ages * slices > 1 or is_scattered
+    if not _suits(dtype, gpu, tf32 and not is_tight) or not _can_share(along):
+        return plain
+    if channels % (16 if is_tight or tf32 else 8) != 0:
         return plain
     lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
-    inner = filters if channels_last else geometry.axes[2].output_size
-    is_scattered = inner % 8 != 0 and block_n > 16  # stores that are not vectors take a register an entry
     if is_scattered:
         lines = 2 if slices * block_n <= 64 and at == 1 else 1
-    block_k = _STEP if channels % _STEP == 0 else 16
+    block_k = 16 if tf32 or channels % _STEP == 16 else _STEP
     if ages * slices > 1 and (is_scattered or _keeps_operands_longer()):
         lines, block_k = min(lines, 2), 16
+    if plain.splits > 1:
+        lines = min(lines, 2)  # more would leave fewer tiles, and so more partial sums
     cells = ceil_div(along.output_size, lines)
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
     is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
-    if lines == 1 or block_n * block_k < _LEAST_TILE:
+    length = geometry.taps // along.taps * channels
+    block_m, warps = _ROWS, _WARPS
+    if ages > 1 and length == ages * _STEP:  # a loop of one step would not be pipelined
+        block_k = 16
+        block_m, warps = _program_for(block_n, block_k)
+    if lines == 1 or block_n * block_k * _WARPS < _LEAST_TILE * warps:
         return plain
     if is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
     rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[ages > 1 :])
-    tiles = (
-        ceil_div(rows // along.output_size * cells, _ROWS)
-        * ceil_div(filters, slices * block_n)
-        * geometry.groups
-    )
+    rows = rows // along.output_size * cells
+    tiles = ceil_div(rows, _ROWS) * ceil_div(filters, slices * block_n) * geometry.groups
+    if plain.splits > 1:
+        splits = splits_for(tiles, length // block_k, gpu)
+        config = ConvConfig(_ROWS, block_n, block_k, _WARPS, 3, False, 1, splits, lines=lines)
+        return config if splits > 1 and _keeps_busy(tiles * splits, gpu) else plain
     frames = _walk_frames(tiles, time, gpu) if ages > 1 else time.output_size
     if not _keeps_busy(tiles * ceil_div(time.output_size, frames), gpu):
         return plain
     return ConvConfig(
-        _ROWS, block_n, block_k, _WARPS, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
+        block_m, block_n, block_k, warps, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
     )
 
 
@@ -97,47 +112,57 @@ def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, g
     rows = ceil_div(math.prod(geometry.input_shape[2:]) * geometry.batch, outputs)
     tiles = ceil_div(rows, _ROWS) * ceil_div(geometry.in_channels, block_n) * geometry.groups
     splits = max(min(gpu.sm_count // tiles, geometry.out_channels // (4 * block_k)), 1)
-    block_m, warps = (_ROWS, _WARPS) if block_n * block_k >= _LEAST_TILE else (_ROWS // 2, _WARPS // 2)
+    block_m, warps = _program_for(block_n, block_k)
     return ConvConfig(block_m, block_n, block_k, warps, stages, False, 1, splits, lines=lines, phases=True)
 
 
 def with_shifts(
-    plain: WeightGradientConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu
+    plain: WeightGradientConfig, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
 ) -> WeightGradientConfig:
     time, down, across = geometry.axes
     # A walk meets every input frame with every time tap, which wastes much of a short one.
-    diagonal = _can_share(time) and time.output_size >= 4 * (time.taps - 1)
+    shortest = 8 if plain.block_n == 64 and _can_share(down) else 4
+    diagonal = _can_share(time) and time.output_size >= shortest * (time.taps - 1)
     # Only the narrowest tiles have registers for both. Middling ones gain more from steps of two frames.
     shifts_lines = _can_share(down) and not (diagonal and plain.block_n == 64)
     diagonal = diagonal and (plain.block_n <= 64 or not shifts_lines)
-    if not _suits(dtype, gpu) or not (diagonal or shifts_lines):
+    if not _suits(dtype, gpu, tf32 and plain.block_n == 64) or not (diagonal or shifts_lines):
         return plain
     taps = (1 if diagonal else time.taps) * (1 if shifts_lines else down.taps) * across.taps
     length = taps * padded_channels(geometry.in_channels, dtype)
     tiles = ceil_div(length, _ROWS) * ceil_div(geometry.out_channels, plain.block_n) * geometry.groups
-    enough = (waves * gpu.sm_count // tiles for waves in (1, 2, 3))
-    splits = next((count for count in enough if count and _keeps_busy(count * tiles, gpu, 0.9)), 0)
-    row_tiles = ceil_div(geometry.batch * down.output_size * across.output_size, _STEP)
-    if not splits or length < _LEAST_BUSY * _ROWS or row_tiles * time.output_size < _FEWEST_STEPS * splits:
+    enough = (max(waves * gpu.sm_count // tiles, 1) for waves in (1, 2, 3))
+    splits = next((count for count in enough if _keeps_busy(count * tiles, gpu, 0.85)), 0)
+    block_n, slices = (32, 3) if geometry.out_channels == 96 else (plain.block_n, 1)
+    block_k = 16 if tf32 else _STEP
+    row_tiles = ceil_div(geometry.batch * down.output_size * across.output_size, block_k)
+    is_brief = splits > 1 and row_tiles * time.output_size < _FEWEST_STEPS * splits
+    if not splits or length < _LEAST_BUSY * _ROWS or is_brief:
         return plain
     frames = max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), 16)
-    step_frames = 2 if plain.block_n < 128 and time.output_size >= 4 else 1
     return WeightGradientConfig(
         _ROWS,
-        plain.block_n,
-        _STEP,
+        block_n,
+        block_k,
         _WARPS,
         3,
         diagonal,
         frames,
         splits,
         shifts_lines=shifts_lines,
-        step_frames=step_frames,
+        step_frames=2 if plain.block_n < 128 and time.output_size > 1 else 1,
+        slices=slices,
     )
 
 
-def _suits(dtype: torch.dtype, gpu: Gpu) -> bool:
-    return dtype.itemsize == 2 and gpu.arch.startswith("sm_9")
+def _suits(dtype: torch.dtype, gpu: Gpu, tf32: bool = False) -> bool:
+    """TF32's steps cannot be shortened to spare registers, so it takes only the cells that have room."""
+    return (dtype.itemsize == 2 or tf32) and gpu.arch.startswith("sm_9")
+
+
+def _program_for(block_n: int, block_k: int) -> tuple[int, int]:
+    """Its rows and its warps."""
+    return (_ROWS, _WARPS) if block_n * block_k >= _LEAST_TILE else (_ROWS // 2, _WARPS // 2)
 
 
 def _keeps_operands_longer() -> bool:

@@ -16,6 +16,7 @@ class MatrixConfig(Config):
     num_stages: int
     diagonal: bool  # keep an accumulator per time tap, where the time axis allows it
     frames: int  # the most frames that one walk along time covers
+    slices: int = field(default=1, kw_only=True)  # tiles of N in a program, if they divide the filters
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,6 @@ class ConvConfig(MatrixConfig):
 
     splits: int = 1  # the most programs that share one tile's sum, outside the diagonal form
     lines: int = field(default=1, kw_only=True)  # of a cell
-    slices: int = field(
-        default=1, kw_only=True
-    )  # tiles of N that a program takes, if they divide the filters
     phases: bool = field(default=False, kw_only=True)  # a cell holds all of a strided input gradient's
 
 

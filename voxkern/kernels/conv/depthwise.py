@@ -94,9 +94,13 @@ def depthwise_kernel(
 
         totals[:LENGTH]      output frame `frame - LAG`, which this input frame finishes
         totals[-LENGTH:]     output frame `frame`, which it starts
+
+    With a stride along time, each turn takes a stride of input frames: its phases.
     """
     LAG: tl.constexpr = WINDOW.accumulators - 1
     LENGTH: tl.constexpr = RUN.length
+    PHASES: tl.constexpr = WINDOW.phases
+    PIECES: tl.constexpr = RUN.pieces // PHASES
     batch, frames, height, width = decode(y.size, BLOCK.index)
     steps, share = decode(work, BLOCK.index)
     runs = tl.cdiv(width, LENGTH)
@@ -121,21 +125,25 @@ def depthwise_kernel(
 
     fresh = [new_accumulator(x.data, BLOCK.m, BLOCK.n)] * LENGTH
     totals = fresh * (LAG + 1)
-    for walked in range(tl.minimum(share, frames - first_frame) + LAG):
+    last = tl.minimum(share, frames - first_frame) + LAG - 1
+    for walked in range(last + 1):
         frame = first_frame + walked
-        t, end = frame * WINDOW.t.stride - before.t, steps
-        if LAG > 0:
-            end = tl.where(locate_frame(t, 0, windows.size, WINDOW)[1], steps, 0)  # zero padding adds nothing
-        for step in range(end):
-            piece, channel = tl.cast(step, BLOCK.index), 0
-            if WINDOW.groups > 1:
-                piece, channel = piece % RUN.pieces, piece // RUN.pieces
-            taps = first_taps(piece, WINDOW, RUN)
-            entries = load_entries(x, windows, t, taps, channel, column, is_row, WINDOW, RUN)
-            first = taps.t * LAYOUT.t_step + taps.h * LAYOUT.h_step + taps.w * LAYOUT.w_step
-            totals = _add_piece(
-                totals, entries, its_filters + (first + channel * LAYOUT.channel_step), LAG, RUN, LAYOUT
-            )
+        t = frame * WINDOW.t.stride - before.t
+        for phase in tl.static_range(PHASES):
+            end = steps
+            if LAG > 0:  # zero padding adds nothing
+                end = tl.where(locate_frame(t, phase, windows.size, WINDOW)[1], end, 0)
+            if LAG * PHASES + phase >= WINDOW.t.taps:  # nor does a frame past the last window
+                end = tl.where(walked < last, end, 0)
+            for step in range(end):
+                piece, channel = tl.cast(step, BLOCK.index), 0
+                if WINDOW.groups > 1:
+                    piece, channel = piece % PIECES, piece // PIECES
+                taps = first_taps(phase * PIECES + piece, WINDOW, RUN)
+                entries = load_entries(x, windows, t, taps, channel, column, is_row, WINDOW, RUN)
+                first = taps.t * LAYOUT.t_step + taps.h * LAYOUT.h_step + taps.w * LAYOUT.w_step
+                weights = its_filters + (first + channel * LAYOUT.channel_step)
+                totals = _add_piece(totals, entries, weights, phase, WINDOW, RUN, LAYOUT)
 
         # As one tile of positions, the runs can be stored in vectors in any layout.
         done, is_due = Position(at.sample, tl.maximum(frame - LAG, 0), at.h, at.w), exists & (walked >= LAG)
@@ -152,18 +160,23 @@ def _add_piece(
     totals: tl.tuple,
     entries: tl.tuple,
     filters: tl.tensor,
-    LAG: tl.constexpr,
+    PHASE: tl.constexpr,
+    WINDOW: tl.constexpr,
     RUN: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     """`filters` points at the piece's first weight. The oldest sums take the last time tap."""
     LENGTH: tl.constexpr = RUN.length
     TAPS: tl.constexpr = RUN.taps
-    updated: tl.tuple = []
-    for age in tl.static_range(LAG + 1):
+    LAG: tl.constexpr = WINDOW.accumulators - 1
+    AGE_STEP: tl.constexpr = WINDOW.phases * LAYOUT.t_step
+    # The sums before these are past their last tap.
+    FIRST: tl.constexpr = 1 if LAG * WINDOW.phases + PHASE >= WINDOW.t.taps else 0
+    updated = totals[: FIRST * LENGTH]
+    for age in tl.static_range(FIRST, LAG + 1):
         weights: tl.tuple = []
         for tap in tl.static_range(TAPS):
-            weights += [tl.load(advanced(filters, (LAG - age) * LAYOUT.t_step + tap * LAYOUT.w_step))]
+            weights += [tl.load(advanced(filters, (LAG - age) * AGE_STEP + tap * LAYOUT.w_step))]
         for output in tl.static_range(LENGTH):
             total = totals[age * LENGTH + output]
             for tap in tl.static_range(TAPS):
@@ -222,7 +235,7 @@ def convolve(
         strided(y, _access_of(y, len(filters), run.length)),
         chain_of(epilogues, phase),
         # Were the steps a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
-        encode((window.groups * run.pieces, ceil_div(frames, walks))),
+        encode((window.groups * run.pieces // window.phases, ceil_div(frames, walks))),
         WINDOW=window,
         RUN=run,
         LAYOUT=_layout_of(filters, reverse=bool(phase)),

@@ -13,7 +13,7 @@ import torch
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
-from voxkern.kernels.conv.forms import can_sum_diagonally
+from voxkern.kernels.conv.forms import diagonal_accumulators
 from voxkern.kernels.conv.heuristic import block_for
 from voxkern.runtime.device import Gpu
 
@@ -50,14 +50,12 @@ def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> Dept
 
 
 def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
-    time, _, line = geometry.axes
+    time, column, line = geometry.axes
     accumulators = _accumulators(time)
     # Even with one accumulator, a tap takes an entry's registers beside those of its sum.
     pieces_a_line = ceil_div(line.taps, _MOST_PIECE_WEIGHTS // max(accumulators, 2))
-    taps, pieces = (
-        ceil_div(line.taps, pieces_a_line),
-        geometry.taps // accumulators // line.taps * pieces_a_line,
-    )
+    taps = ceil_div(line.taps, pieces_a_line)
+    pieces = (time.stride if accumulators > 1 else time.taps) * column.taps * pieces_a_line
 
     def fits(run: int, pieces: int) -> bool:
         sums = 2 * accumulators * (pieces * taps + run)
@@ -75,8 +73,7 @@ def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu)
 
 
 def _accumulators(time: Axis) -> int:
-    is_diagonal = can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS and time.output_size > 1
-    return time.taps if is_diagonal else 1
+    return diagonal_accumulators(time, True) if time.taps <= _MOST_TIME_TAPS and time.output_size > 1 else 1
 
 
 def _entry_registers(geometry: ConvGeometry, run: int, taps: int) -> int:

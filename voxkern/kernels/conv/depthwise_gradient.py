@@ -84,6 +84,7 @@ def depthwise_gradient_kernel(
     """
     TAPS: tl.constexpr = RUN.taps
     AGES: tl.constexpr = WINDOW.accumulators
+    OVERHANGS: tl.constexpr = AGES * WINDOW.phases > WINDOW.t.taps  # the oldest sums, by a time tap
     KEPT: tl.constexpr = (AGES - 1) * RUN.length
     PADDED: tl.constexpr = triton.next_power_of_2(TAPS)
     TAP_TILES: tl.constexpr = (RUN.pieces + PIECES - 1) // PIECES
@@ -120,7 +121,10 @@ def depthwise_gradient_kernel(
             for piece in tl.static_range(PIECES):
                 # A piece past the last repeats it, and is not stored.
                 taps = first_taps(tl.minimum(first_piece + piece, RUN.pieces - 1), WINDOW, RUN)
-                entries = load_entries(x, windows, t, taps, channel, column, is_row, WINDOW, RUN)
+                is_read = is_row
+                if OVERHANGS:
+                    is_read &= (start + step - walks.frames + 1) * WINDOW.t.stride + taps.t < WINDOW.t.taps
+                entries = load_entries(x, windows, t, taps, channel, column, is_read, WINDOW, RUN)
                 updated += _add_piece(totals[piece * AGES * TAPS :], entries, gradients, AGES, RUN)
             totals, earlier = updated, gradients[:KEPT]
 
@@ -136,6 +140,8 @@ def depthwise_gradient_kernel(
             line = totals[(piece * AGES + age) * TAPS : (piece * AGES + age + 1) * TAPS]
             total = tl.sum(interleave(line + [zeros] * (PADDED - TAPS)).reshape(BLOCK.m, PADDED, BLOCK.n), 0)
             place = (age * WINDOW.taps + first_tap + tap) * LAYOUT.tap_step
+            if OVERHANGS and age == AGES - 1:
+                exists &= age * WINDOW.phases + taps.t < WINDOW.t.taps
             tl.store(result + place, total.to(result.dtype.element_ty), exists)
 
 
@@ -190,12 +196,10 @@ def depthwise_gradient(
     pairs = geometry.in_channels * geometry.out_channels
     tiles = ceil_div(run.pieces, pieces) * ceil_div(geometry.groups, config.block_n) * pairs
 
-    # The diagonal form walks the frames of the padded input, less those that are zeros.
-    time, first, end = axes[0], 0, frames
+    # The diagonal form walks the padded input a stride at a time, less the frames that are zeros.
+    time, first, end = axes[0], 0, frames + window.accumulators - 1
     if window.accumulators > 1 and window.t.padding_mode == "zeros":
-        first, end = time.before, time.before + time.size
-    elif window.accumulators > 1:
-        end = time.padded_size
+        first, end = time.before // time.stride, min(ceil_div(time.before + time.size, time.stride), end)
     rows, parts = batch * height * ceil_div(width, run.length), ceil_div(end - first, config.frames)
     partials = new_partials(result, min(config.splits, parts * ceil_div(rows, config.block_m)))
     index = index_dtype(gradient.data, partials, counts=counts_of(input, axes))

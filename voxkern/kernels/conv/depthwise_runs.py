@@ -90,7 +90,8 @@ def load_entries(
     frame = source_index(t + taps.t * WINDOW.t.dilation, size.t, WINDOW.t)
     h = source_index(h + taps.h * WINDOW.h.dilation, size.h, WINDOW.h)
     w += taps.w * WINDOW.w.dilation
-    if WINDOW.t.padding_mode == "zeros" and WINDOW.accumulators == 1:  # a diagonal walk skips such frames
+    if WINDOW.t.padding_mode == "zeros" and (WINDOW.accumulators == 1 or WINDOW.t.stride > 1):
+        # A diagonal walk with no stride skips such frames.
         is_row &= in_range(frame, size.t)
     if WINDOW.h.padding_mode == "zeros":
         is_row &= in_range(h, size.h)

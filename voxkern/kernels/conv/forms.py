@@ -3,6 +3,7 @@
 depthwise   groups too small for a matrix tile are multiplied entry by entry
 pointwise   no entry is in two windows, so the pass is one GEMM with no taps in K
 thin        too few channels for a vector, so the taps along w are unfolded into channels
+            (the input gradient computes those channels, and folds them back)
 general     an implicit GEMM, or a diagonal walk
 """
 
@@ -13,7 +14,7 @@ from typing import Literal, TypeAlias
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import Axis
+from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels
 
 Form: TypeAlias = Literal["depthwise", "pointwise", "thin", "general"]
@@ -21,6 +22,7 @@ Form: TypeAlias = Literal["depthwise", "pointwise", "thin", "general"]
 _MOST_DEPTHWISE_PAIRS = 16  # of an input and an output channel, in a group
 _FEWEST_FINE_GROUPS = 4
 _MOST_CELL_TAPS = 27
+_MOST_FOLDED_CHANNELS, _MOST_FOLDED_COLUMNS = 4, 32
 
 
 def forward_form(geometry: ConvGeometry, dtype: torch.dtype) -> Form:
@@ -36,7 +38,7 @@ def gradient_form(geometry: ConvGeometry) -> Form:
     """Of the input gradient."""
     if is_depthwise(geometry):
         return "depthwise"
-    return "pointwise" if _has_disjoint_windows(geometry) else "general"
+    return "pointwise" if _has_disjoint_windows(geometry) else "thin" if _folds(geometry) else "general"
 
 
 def is_depthwise(geometry: ConvGeometry) -> bool:
@@ -48,6 +50,12 @@ def is_depthwise(geometry: ConvGeometry) -> bool:
 def can_sum_diagonally(time: Axis) -> bool:
     """Whether neighbouring output frames read the same input frames, one tap apart."""
     return time.taps > 1 and time.stride == 1 and time.dilation == 1
+
+
+def diagonal_accumulators(time: Axis, depthwise: bool) -> int:
+    """The most output frames that one frame feeds in a walk. A depthwise one may have a stride of 2."""
+    can_walk = can_sum_diagonally(time) or (depthwise and time.stride == 2 and time.dilation == 1)
+    return ceil_div(time.taps, time.stride) if can_walk else 1
 
 
 def axis_of_lines(axes: Sequence[Axis]) -> int:
@@ -90,6 +98,19 @@ def _is_thin(geometry: ConvGeometry, dtype: torch.dtype) -> bool:
     )
 
 
+def _folds(geometry: ConvGeometry) -> bool:
+    """A line of taps fits in a tile's columns, and their sums have no more entries than the output."""
+    time, down, line = geometry.axes
+    columns = line.taps * geometry.in_channels
+    return (
+        geometry.groups == 1
+        and geometry.padding_mode == "zeros"
+        and line.span == line.taps > 1
+        and geometry.in_channels <= _MOST_FOLDED_CHANNELS
+        and columns <= min(_MOST_FOLDED_COLUMNS, geometry.out_channels // (time.stride * down.stride))
+    )
+
+
 def unfolded(geometry: ConvGeometry) -> ConvGeometry:
     """The same convolution, of an input whose channels are the taps along w."""
     t, h, w = geometry.axes
@@ -103,8 +124,14 @@ def forward_product(geometry: ConvGeometry, dtype: torch.dtype) -> ConvGeometry:
     return unfolded(geometry) if forward_form(geometry, dtype) == "thin" else geometry
 
 
+def gradient_layer(geometry: ConvGeometry) -> ConvGeometry:
+    """The layer whose input gradient the matrix kernels compute."""
+    return unfolded(geometry) if gradient_form(geometry) == "thin" else geometry
+
+
 def gradient_product(geometry: ConvGeometry) -> ConvGeometry:
     """What the kernel of the input gradient sees, in its largest launch."""
+    geometry = gradient_layer(geometry)
     if not _has_disjoint_windows(geometry):
         return geometry.largest_gradient_phase()
     axes = tuple(Axis(axis.output_size, 1, 1, 1, 0, 0) for axis in geometry.axes)

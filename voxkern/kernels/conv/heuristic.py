@@ -20,7 +20,9 @@ _SMALLEST_BLOCK = 16  # of a tensor-core instruction
 _MOST_ACCUMULATORS = 3
 _MOST_DIAGONAL_CHANNELS = 64  # wider tiles reuse their input enough, and need the registers
 _SHORTEST_WALK = 8  # frames; a forward walk also spends a step on each time tap but one
-_FEWEST_SPLIT_STEPS = 8  # so that a share fills its pipeline
+_FEWEST_SPLIT_STEPS = 4  # so that a share fills its pipeline
+_OVERHEAD_STEPS = 8  # what a program's start and its stores are taken to cost
+_FULL_WAVE = 0.8  # of the SMs
 _PROGRAMS_PER_SM = 4
 
 
@@ -53,12 +55,16 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
         block_m = 64  # it is bound by its stores, so more programs to an SM are worth more than reuse
 
     splits, all_rows = 1, rows * time.output_size
-    if not diagonal and programs(all_rows) < gpu.sm_count:
-        most = 1 if forms.is_pointwise(geometry) else max(length // block_k // _FEWEST_SPLIT_STEPS, 1)
+    steps = length // block_k
+    if not diagonal and all_rows <= 64:
+        block_m = 64
+    # Smaller tiles would not speed up a short sum, and would be another kernel to compile.
+    if not diagonal and programs(all_rows) < _FULL_WAVE * gpu.sm_count and steps > _OVERHEAD_STEPS:
+        most = 1 if forms.is_pointwise(geometry) else steps // _FEWEST_SPLIT_STEPS
         block_n = min(block_n, 64)  # a wider tile of partial sums spills, or serialises the wgmma
-        if programs(all_rows) * most < gpu.sm_count:
+        if programs(all_rows) * most < _FULL_WAVE * gpu.sm_count:
             block_m = 64
-        splits = min(ceil_div(gpu.sm_count, programs(all_rows)), most)
+        splits = splits_for(programs(all_rows), steps, gpu) if most > 1 else 1
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     # A short step is mostly overhead, which every warp pays. With 8, a scattered store serialises the wgmma.
     is_short = block_k * dtype.itemsize == 64 or forms.is_pointwise(geometry)
@@ -66,6 +72,15 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
         warps = 4
     config = ConvConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
     return _fit(config, accumulators, dtype, gpu)
+
+
+def splits_for(tiles: int, steps: int, gpu: Gpu) -> int:
+    """How many programs share each tile's steps, so that the busiest SM finishes soonest."""
+
+    def duration(splits: int) -> float:
+        return ceil_div(tiles * splits, gpu.sm_count) * (steps / splits + _OVERHEAD_STEPS)
+
+    return min(range(1, min(max(steps // _FEWEST_SPLIT_STEPS, 1), gpu.sm_count) + 1), key=duration)
 
 
 def walks_for(programs: int, time: Axis, gpu: Gpu) -> int:
@@ -84,9 +99,11 @@ def weight_gradient_config(
 ) -> WeightGradientConfig:
     geometry = forms.forward_product(geometry, dtype)
     time, *plane = geometry.axes
-    diagonal = _suits_diagonal(geometry, dtype, tf32)
+    length = geometry.taps * padded_channels(geometry.in_channels, dtype)
+    # Taps that all fit in the smallest tile need no more accumulators, nor more loads of dy.
+    diagonal = _suits_diagonal(geometry, dtype, tf32) and length > 64
     accumulators = time.taps if diagonal else 1
-    length = geometry.taps // accumulators * padded_channels(geometry.in_channels, dtype)
+    length //= accumulators
     widest = 128 if _uses_tensor_cores(dtype, tf32) else 64
     block_m = max(_block(length, widest), 64)  # wgmma takes no fewer rows
     block_n = _block(geometry.out_channels, widest)

@@ -15,11 +15,12 @@ from typing import TypeAlias
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import Axis, gradient_phases
+from voxkern.geometry.window import Axis, ceil_div, gradient_phases
 from voxkern.kernels.conv import depthwise, forms, pointwise
 from voxkern.kernels.conv.cells import phases_of
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import Reach, fill_unreached, new_partial_outputs, sum_outputs
+from voxkern.kernels.conv.fold import fold
 from voxkern.kernels.conv.forward import convolve
 from voxkern.kernels.conv.fusion import Epilogue, chain_of
 from voxkern.kernels.conv.operand import Operand
@@ -41,6 +42,13 @@ def input_gradient(
 ) -> None:
     """Fill `dx`, of any strides."""
     groups, axes, form = geometry.groups, geometry.axes, forms.gradient_form(geometry)
+    if form == "thin":
+        unfolded = forms.unfolded(geometry)
+        shape = len(dx), unfolded.in_channels, *(axis.size for axis in unfolded.axes)
+        lines = dx.new_empty(shape, dtype=accumulator_dtype(dx.dtype))
+        input_gradient(dy, weight.movedim(4, 1).flatten(1, 2)[..., None], lines, unfolded, config)
+        fold(lines, dx, axes[2], epilogues)
+        return
     if epilogues and set(geometry.padding_modes) != {"zeros"}:  # no sum is whole until its border is added
         sums = new_partial_outputs(dx, 1)
         input_gradient(dy, weight, sums[0], geometry, config)
@@ -113,13 +121,25 @@ def _add_borders(
         copied = [other for other in range(index + 1, 3) if modes[other] != "zeros"]
         around = [side.section(0, side.padded_size) if at in copied else side for at, side in enumerate(axes)]
         for leading, start, width in (True, 0, axis.before), (False, axis.before + axis.size, axis.after):
-            if width == 0:
+            taps = _taps_that_reach(axis, start, width)
+            if width == 0 or not taps:
                 continue
-            box = [*around[:index], axis.section(start, width), *around[index + 1 :]]
+            section = axis.section(start, width)._replace(taps=len(taps))
+            section = section._replace(
+                before=start - taps.start * axis.dilation,
+                after=section.after - (axis.taps - taps.stop) * axis.dilation,
+            )
+            box = [*around[:index], section, *around[index + 1 :]]
             slab = dx.new_empty(
                 *dx.shape[:2], *(side.size for side in box), dtype=accumulator_dtype(dx.dtype)
             )
-            _write_phases(dy, filters, slab, box, config)
+            _write_phases(dy, filters.narrow(index + 2, taps.start, len(taps)), slab, box, config)
             for other in copied:
                 slab = fold_padding(slab, other + 2, axes[other], modes[other])
             add_border(dx, slab, index + 2, modes[index], leading=leading)
+
+
+def _taps_that_reach(axis: Axis, start: int, width: int) -> range:
+    """So many entries of the padded axis, from `start`."""
+    first = ceil_div(start - (axis.output_size - 1) * axis.stride, axis.dilation)
+    return range(max(first, 0), min(ceil_div(start + width, axis.dilation), axis.taps))

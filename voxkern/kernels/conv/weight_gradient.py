@@ -69,6 +69,7 @@ class _Shifts(Constant):
     lines: int  # taps along h
     dilation: int  # along h
     frames: int  # of x, each of which meets a frame of dy for each time tap
+    slices: int  # tiles of filters, each from its own part of them
 
 
 class _Walks(NamedTuple):
@@ -108,14 +109,16 @@ def weight_gradient_kernel(
     AGES: tl.constexpr = WINDOW.accumulators
     LINES: tl.constexpr = SHIFTS.lines
     FRAMES: tl.constexpr = SHIFTS.frames
+    SLICES: tl.constexpr = SHIFTS.slices
+    PART: tl.constexpr = LAYOUT.filters // SLICES
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     pair, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.length, BLOCK.m)
-    f, rest = take_block(rest, LAYOUT.filters, BLOCK.n)
+    f, rest = take_block(rest, PART, BLOCK.n)
     pair, f, group, split = pair[None, :], f[None, :], rest % WINDOW.groups, rest // WINDOW.groups
     taps, channel = split_taps(pair // WINDOW.channels, WINDOW), pair % WINDOW.channels
 
-    totals = [new_accumulator(dy, BLOCK.m, BLOCK.n)] * (AGES * LINES)
+    totals = [new_accumulator(dy, BLOCK.m, BLOCK.n)] * (AGES * LINES * SLICES)
     row_tiles = tl.cdiv(walks.rows, BLOCK.k)
     for walk in range(split, row_tiles * tl.cdiv(walks.end - walks.first, walks.share), walks.splits):
         row = (walk % row_tiles * BLOCK.k + tl.arange(0, BLOCK.k))[:, None]
@@ -147,25 +150,32 @@ def weight_gradient_kernel(
                     patch = apply_prologue(
                         x, patch, its_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
                     )
-                patches += [held_in_registers(patch) if LINES * FRAMES > 1 and BLOCK.n < 128 else patch]
+                patches += [
+                    held_in_registers(patch) if LINES * FRAMES * SLICES > 1 and BLOCK.n < 128 else patch
+                ]
             for j in tl.static_range((FRAMES + AGES - 1) * LINES):
                 fed, line = frame + (FRAMES - 1 - j // LINES), j % LINES * SHIFTS.dilation
                 is_fed = dy_mask & in_range(fed, walks.frames)
                 if LINES > 1:
                     is_fed &= in_range(at.h - line, walks.height)
                 shift = (fed * walks.height - line) * (walks.width * LAYOUT.dy_pitch)
-                gradient = tl.load(dy + (dy_offset + shift), is_fed, 0.0)  # [K, N]
-                for age in tl.static_range(AGES):
-                    if j // LINES >= age and j // LINES - age < FRAMES:
-                        patch = patches[FRAMES - 1 - j // LINES + age]
-                        totals = add_product(totals, age * LINES + j % LINES, patch, gradient, BLOCK)
+                for part in tl.static_range(SLICES):
+                    gradient = tl.load(dy + (dy_offset + shift) + part * PART, is_fed, 0.0)  # [K, N]
+                    for age in tl.static_range(AGES):
+                        if j // LINES >= age and j // LINES - age < FRAMES:
+                            patch = patches[FRAMES - 1 - j // LINES + age]
+                            totals = add_product(
+                                totals, (age * LINES + j % LINES) * SLICES + part, patch, gradient, BLOCK
+                            )
 
     result += split * LAYOUT.split_step + (group * LAYOUT.filters + f) * LAYOUT.filter_step
     exists = tl.trans((pair < WINDOW.length) & (channel < LAYOUT.channels)) & (f < LAYOUT.filters)
     for i in tl.static_range(AGES * LINES):
         tap = ((taps.t + i // LINES) * (WINDOW.h.taps * LINES) + taps.h + i % LINES) * WINDOW.w.taps + taps.w
         place = tl.trans(tap * LAYOUT.tap_step + channel * LAYOUT.channel_step)
-        tl.store(result + place, totals[i].to(result.dtype.element_ty), exists)
+        for part in tl.static_range(SLICES):
+            total = totals[i * SLICES + part].to(result.dtype.element_ty)
+            tl.store(result + place + part * PART * LAYOUT.filter_step, total, exists)
 
 
 @triton.jit
@@ -223,9 +233,10 @@ def _sum_walks(
     axes, (batch, frames, height, width) = geometry.axes, dy.data.shape[:4]
     groups, filters, channels = geometry.groups, geometry.out_channels, geometry.in_channels
     (time, down, across), modes = axes, geometry.padding_modes
-    shifts, lines = _Shifts(1, 1, config.step_frames), range(height)
+    slices = config.slices if filters % (config.slices * config.block_n) == 0 else 1
+    shifts, lines = _Shifts(1, 1, config.step_frames, slices), range(height)
     if config.shifts_lines and down.stride == 1 and down.taps > 1:
-        shifts, lines = _Shifts(down.taps, down.dilation, config.step_frames), _walked(down, modes[1])
+        shifts, lines = _Shifts(down.taps, down.dilation, config.step_frames, slices), _walked(down, modes[1])
         axes = time, down._replace(taps=1), across
     window = window_over(x, axes, modes, config.diagonal)
     walked = _walked(time, modes[0]) if window.accumulators > 1 else range(frames)
@@ -246,7 +257,7 @@ def _sum_walks(
     )
     launch(
         weight_gradient_kernel,
-        count_tiles(window.length, filters, block) * groups * len(partials),
+        count_tiles(window.length, filters // slices, block) * groups * len(partials),
         source_of(x, axes, batch == 1 or rows // batch % block.k == 0),
         dy.data,
         partials,

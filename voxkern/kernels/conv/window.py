@@ -8,7 +8,7 @@ import triton.language as tl
 
 from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.forms import can_sum_diagonally
+from voxkern.kernels.conv.forms import diagonal_accumulators
 from voxkern.kernels.conv.fusion import Call, call_of
 from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range
 from voxkern.kernels.pack import Packed
@@ -44,9 +44,14 @@ class Window(Constant):
     channels: int  # per group, as padded
     unpadded: int
     pitch: int  # from one position to the next
-    accumulators: int  # one per time tap in the diagonal form, else 1
+    accumulators: int  # one per stride of time taps in the diagonal form, else 1
     taps: int  # that feed one accumulator
     length: int  # the same, in (tap, channel) pairs
+
+    @property
+    def phases(self) -> int:
+        """The input frames in one turn of a diagonal walk."""
+        return self.t.stride if self.accumulators > 1 else 1
 
     @property
     def copies_in_frame(self) -> bool:
@@ -101,8 +106,8 @@ def window_over(
     spelt_out: Sequence[bool] = (False,) * 3,
 ) -> Window:
     t, h, w = map(sliding_of, axes, padding_modes, spelt_out, x.repeats)
-    accumulators = t.taps if diagonal and can_sum_diagonally(axes[0]) else 1
-    taps, groups = t.steps * h.steps * w.steps // accumulators, x.data.shape[4]
+    accumulators = diagonal_accumulators(axes[0], x.across_groups) if diagonal else 1
+    taps, groups = (t.stride if accumulators > 1 else t.steps) * h.steps * w.steps, x.data.shape[4]
     length = taps * (groups if x.across_groups else x.channels)
     return Window(
         t, h, w, x.across_groups, groups, x.channels, x.unpadded, x.pitch, accumulators, taps, length

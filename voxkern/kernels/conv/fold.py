@@ -1,0 +1,82 @@
+"""The reverse of `unfold`, for the input gradient of very few channels: it adds up the taps along w.
+
+    dx[n, c, t, h, o * stride + k - before] += lines[n, k * C + c, t, h, o]
+
+One or three channels would leave most of a matrix tile's columns empty, and a line of taps fills them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from voxkern.geometry.window import Axis
+from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
+from voxkern.kernels.indexing import clamped, decode, encode, in_range, index_dtype, position_of
+from voxkern.kernels.strided import (
+    Access,
+    Strided,
+    load_tile,
+    locate_tile,
+    rows_of,
+    store_tile,
+    strided,
+    whole_access_of,
+)
+from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
+from voxkern.runtime.launch import launch
+
+_TILE_ELEMENTS = 1024
+
+
+@triton.jit
+def fold_kernel(
+    lines: tl.tensor,
+    dx: Strided,
+    epilogues: Chain,
+    sizes: tl.tuple,
+    TAPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PLANAR: tl.constexpr,
+    BLOCK: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """Gathers a tile of positions by channels, from the windows that cover each position."""
+    windows, before = decode(sizes, BLOCK.index)
+    volume = rows_of(dx, BLOCK.index)
+    row, channel = program_tile(first_program, CHANNELS, BLOCK)
+    offset, is_row = locate_tile(dx, row, channel, volume)
+    exists = is_row & (channel < CHANNELS)[None, :]
+    at, channel = position_of(row, volume), clamped(channel, CHANNELS)[None, :]
+    channel_step = volume.t * volume.h * windows
+    line = (at.sample * (TAPS * CHANNELS) + channel) * channel_step + (at.t * volume.h + at.h) * windows
+    total = new_accumulator(lines, BLOCK.m, BLOCK.n)
+    last, first_tap = (at.w + before) // STRIDE, (at.w + before) % STRIDE
+    line += first_tap * CHANNELS * channel_step + last
+    for i in tl.static_range((TAPS + STRIDE - 1) // STRIDE):
+        is_reached = exists & (first_tap + i * STRIDE < TAPS) & in_range(last - i, windows)
+        total += load_tile(lines, line + i * (STRIDE * CHANNELS * channel_step - 1), is_reached, PLANAR)
+    total = apply_epilogues(epilogues, total, at, channel, exists, offset, dx.access)
+    store_tile(dx.data, offset, total, exists, dx.access)
+
+
+def fold(lines: torch.Tensor, dx: torch.Tensor, axis: Axis, epilogues: Sequence[Epilogue]) -> None:
+    """`lines` is contiguous, and `axis` is that of w, which has no dilation."""
+    channels = dx.shape[1]
+    index = index_dtype(lines, dx, *tensors_in(epilogues), counts=[axis.padded_size])
+    block = blocks_for(index, _TILE_ELEMENTS, channels, _TILE_ELEMENTS)
+    launch(
+        fold_kernel,
+        count_tiles(dx.numel() // channels, channels, block),
+        lines,
+        strided(dx, whole_access_of(dx)),
+        chain_of(epilogues),
+        encode((axis.output_size, axis.before)),
+        TAPS=axis.taps,
+        STRIDE=axis.stride,
+        CHANNELS=channels,
+        PLANAR=Access(False, 1),
+        BLOCK=block,
+    )
