@@ -45,6 +45,7 @@ THIN = {
     "folded, transposed": Transposed(
         (2, 16, 2, 1, 4), 2, (2, 1, 4), (1, 1, 3), LINE, output_padding=(0, 0, 2)
     ),
+    "folded forward": Case((2, 24, 2, 3, 5), 2, (2, 1, 3), (1, 2, 1), ((1, 0), (0, 0), (3, 1))),
     "wrapped": Case((1, 1, 2, 3, 6), 8, (1, 2, 3), dilation=(1, 1, 2), padding_mode="circular"),
     "patches": Case((2, 1, 4, 4, 16), 20, (2, 2, 8), (2, 2, 8), NO_PADDING),
     "colour patches": Case((2, 3, 2, 5, 9), 20, (2, 2, 4), (2, 2, 4), NO_PADDING),
@@ -154,8 +155,9 @@ def test_each_pass_is_one_gemm(case, expected):
     assert "unfold_kernel" not in names(compiled)  # one channel's patches are a view
 
 
-def test_few_channels_gradient_is_folded():
-    assert "fold_kernel" in names(compile_passes(THIN["folded"], torch.float16, "sm_90"))
+@pytest.mark.parametrize("name", ["folded", "folded forward"])
+def test_a_result_of_few_channels_is_folded(name):
+    assert "fold_kernel" in names(compile_passes(THIN[name], torch.float16, "sm_90"))
 
 
 def test_the_weight_gradient_of_one_frame_is_pipelined():

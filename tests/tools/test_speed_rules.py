@@ -23,7 +23,14 @@ from voxkern.workloads.conv import LAYOUTS, ConvLayer
 
 pytestmark = [pytest.mark.sweep, pytest.mark.speed_rules]
 WORKLOADS = {workload.name: workload for workload in catalogue.built_in()}
-HELPERS = {"pack_kernel", "unfold_kernel", "split_sum_kernel", "finish_kernel", "zone_table_kernel"}
+HELPERS = {
+    "pack_kernel",
+    "unfold_kernel",
+    "fold_kernel",
+    "split_sum_kernel",
+    "finish_kernel",
+    "zone_table_kernel",
+}
 MATRIX_PASSES = ("forward", "input_gradient", "weight_gradient")
 # The most bound / ideal for each of MATRIX_PASSES that the row runs, channels-last, on the pinned Triton.
 LIMITS = {

@@ -151,12 +151,9 @@ class ConvPass(Pass):
         plain = self._plain_config(gpu)
         if self._launcher == "weight_gradient":
             return cell_configs.with_shifts(plain, self._product(), self.dtype, self.tf32, gpu)
-        channels_last = self.channels_last
-        if self._launcher == "input_gradient":
-            layer = forms.gradient_layer(self.geometry)
-            if forms.phases_fit_a_cell(layer):
-                return cell_configs.with_phases(plain, layer, self.dtype, gpu)
-            channels_last &= layer == self.geometry  # the sums that are folded are contiguous
+        if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self._layer()):
+            return cell_configs.with_phases(plain, self._layer(), self.dtype, gpu)
+        channels_last = self.channels_last and self._layer() == self.geometry  # folded sums are contiguous
         return cell_configs.with_lines(plain, self._product(), self.dtype, self.tf32, gpu, channels_last)
 
     def _plain_config(self, gpu: Gpu) -> Any:
@@ -165,7 +162,7 @@ class ConvPass(Pass):
             "input_gradient": heuristic.input_gradient_config,
             "weight_gradient": heuristic.weight_gradient_config,
         }[self._launcher]
-        return choose(self.geometry, self.dtype, self.tf32, gpu)
+        return choose(self._layer(), self.dtype, self.tf32, gpu)
 
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         default = self.default_config(gpu)
@@ -266,7 +263,13 @@ class ConvPass(Pass):
     def _is_depthwise(self) -> bool:
         return _family(self.name, self.geometry) == "depthwise"
 
+    def _layer(self) -> ConvGeometry:
+        """The geometry, less the taps that are folded afterwards."""
+        if self._launcher == "forward":
+            return forms.forward_layer(self.geometry)
+        return forms.gradient_layer(self.geometry) if self._launcher == "input_gradient" else self.geometry
+
     def _product(self) -> ConvGeometry:
         if self._launcher == "input_gradient":
-            return forms.gradient_product(self.geometry)
-        return forms.forward_product(self.geometry, self.dtype)
+            return forms.gradient_product(self._layer())
+        return forms.forward_product(self._layer(), self.dtype)

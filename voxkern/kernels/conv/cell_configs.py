@@ -59,11 +59,9 @@ def with_lines(
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
     is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
     length = geometry.taps // along.taps * channels
-    block_m, warps = _ROWS, _WARPS
     if ages > 1 and length == ages * _STEP:  # a loop of one step would not be pipelined
-        block_k = 16
-        block_m, warps = _program_for(block_n, block_k)
-    if lines == 1 or block_n * block_k * _WARPS < _LEAST_TILE * warps:
+        block_n, block_k = 32, 16
+    if lines == 1 or block_n * block_k < _LEAST_TILE:
         return plain
     if is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
@@ -78,7 +76,7 @@ def with_lines(
     if not _keeps_busy(tiles * ceil_div(time.output_size, frames), gpu):
         return plain
     return ConvConfig(
-        block_m, block_n, block_k, warps, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
+        _ROWS, block_n, block_k, _WARPS, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
     )
 
 
@@ -112,7 +110,7 @@ def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, g
     rows = ceil_div(math.prod(geometry.input_shape[2:]) * geometry.batch, outputs)
     tiles = ceil_div(rows, _ROWS) * ceil_div(geometry.in_channels, block_n) * geometry.groups
     splits = max(min(gpu.sm_count // tiles, geometry.out_channels // (4 * block_k)), 1)
-    block_m, warps = _program_for(block_n, block_k)
+    block_m, warps = (_ROWS, _WARPS) if block_n * block_k >= _LEAST_TILE else (_ROWS // 2, _WARPS // 2)
     return ConvConfig(block_m, block_n, block_k, warps, stages, False, 1, splits, lines=lines, phases=True)
 
 
@@ -158,11 +156,6 @@ def with_shifts(
 def _suits(dtype: torch.dtype, gpu: Gpu, tf32: bool = False) -> bool:
     """TF32's steps cannot be shortened to spare registers, so it takes only the cells that have room."""
     return (dtype.itemsize == 2 or tf32) and gpu.arch.startswith("sm_9")
-
-
-def _program_for(block_n: int, block_k: int) -> tuple[int, int]:
-    """Its rows and its warps."""
-    return (_ROWS, _WARPS) if block_n * block_k >= _LEAST_TILE else (_ROWS // 2, _WARPS // 2)
 
 
 def _keeps_operands_longer() -> bool:

@@ -1,6 +1,6 @@
-"""The reverse of `unfold`, for the input gradient of very few channels: it adds up the taps along w.
+"""The reverse of `unfold`, for a result of very few channels: it adds up the taps along w.
 
-    dx[n, c, t, h, o * stride + k - before] += lines[n, k * C + c, t, h, o]
+    y[n, c, t, h, o * stride + k - before] += lines[n, k * C + c, t, h, o]
 
 One or three channels would leave most of a matrix tile's columns empty, and a line of taps fills them.
 """
@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.geometry.window import Axis
 from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
 from voxkern.kernels.indexing import clamped, decode, encode, in_range, index_dtype, position_of
 from voxkern.kernels.strided import (
@@ -25,6 +24,7 @@ from voxkern.kernels.strided import (
     whole_access_of,
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.launch import launch
 
 _TILE_ELEMENTS = 1024
@@ -33,7 +33,7 @@ _TILE_ELEMENTS = 1024
 @triton.jit
 def fold_kernel(
     lines: tl.tensor,
-    dx: Strided,
+    y: Strided,
     epilogues: Chain,
     sizes: tl.tuple,
     TAPS: tl.constexpr,
@@ -45,9 +45,9 @@ def fold_kernel(
 ) -> None:
     """Gathers a tile of positions by channels, from the windows that cover each position."""
     windows, before = decode(sizes, BLOCK.index)
-    volume = rows_of(dx, BLOCK.index)
+    volume = rows_of(y, BLOCK.index)
     row, channel = program_tile(first_program, CHANNELS, BLOCK)
-    offset, is_row = locate_tile(dx, row, channel, volume)
+    offset, is_row = locate_tile(y, row, channel, volume)
     exists = is_row & (channel < CHANNELS)[None, :]
     at, channel = position_of(row, volume), clamped(channel, CHANNELS)[None, :]
     channel_step = volume.t * volume.h * windows
@@ -58,24 +58,30 @@ def fold_kernel(
     for i in tl.static_range((TAPS + STRIDE - 1) // STRIDE):
         is_reached = exists & (first_tap + i * STRIDE < TAPS) & in_range(last - i, windows)
         total += load_tile(lines, line + i * (STRIDE * CHANNELS * channel_step - 1), is_reached, PLANAR)
-    total = apply_epilogues(epilogues, total, at, channel, exists, offset, dx.access)
-    store_tile(dx.data, offset, total, exists, dx.access)
+    total = apply_epilogues(epilogues, total, at, channel, exists, offset, y.access)
+    store_tile(y.data, offset, total, exists, y.access)
 
 
-def fold(lines: torch.Tensor, dx: torch.Tensor, axis: Axis, epilogues: Sequence[Epilogue]) -> None:
-    """`lines` is contiguous, and `axis` is that of w, which has no dilation."""
-    channels = dx.shape[1]
-    index = index_dtype(lines, dx, *tensors_in(epilogues), counts=[axis.padded_size])
+def new_lines(y: torch.Tensor, taps: int, windows: int) -> torch.Tensor:
+    batch, channels, frames, height, _ = y.shape
+    return y.new_empty(batch, taps * channels, frames, height, windows, dtype=accumulator_dtype(y.dtype))
+
+
+def fold(
+    lines: torch.Tensor, y: torch.Tensor, stride: int, before: int, epilogues: Sequence[Epilogue]
+) -> None:
+    channels = y.shape[1]
+    index = index_dtype(lines, y, *tensors_in(epilogues), counts=[y.shape[4] + before])
     block = blocks_for(index, _TILE_ELEMENTS, channels, _TILE_ELEMENTS)
     launch(
         fold_kernel,
-        count_tiles(dx.numel() // channels, channels, block),
+        count_tiles(y.numel() // channels, channels, block),
         lines,
-        strided(dx, whole_access_of(dx)),
+        strided(y, whole_access_of(y)),
         chain_of(epilogues),
-        encode((axis.output_size, axis.before)),
-        TAPS=axis.taps,
-        STRIDE=axis.stride,
+        encode((lines.shape[4], before)),
+        TAPS=lines.shape[1] // channels,
+        STRIDE=stride,
         CHANNELS=channels,
         PLANAR=Access(False, 1),
         BLOCK=block,

@@ -3,7 +3,7 @@
 depthwise   groups too small for a matrix tile are multiplied entry by entry
 pointwise   no entry is in two windows, so the pass is one GEMM with no taps in K
 thin        too few channels for a vector, so the taps along w are unfolded into channels
-            (the input gradient computes those channels, and folds them back)
+folded      too few channels in the result for a tile, so each tap along w has its own, added up later
 general     an implicit GEMM, or a diagonal walk
 """
 
@@ -17,7 +17,7 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels
 
-Form: TypeAlias = Literal["depthwise", "pointwise", "thin", "general"]
+Form: TypeAlias = Literal["depthwise", "pointwise", "thin", "folded", "general"]
 
 _MOST_DEPTHWISE_PAIRS = 16  # of an input and an output channel, in a group
 _FEWEST_FINE_GROUPS = 4
@@ -38,7 +38,17 @@ def gradient_form(geometry: ConvGeometry) -> Form:
     """Of the input gradient."""
     if is_depthwise(geometry):
         return "depthwise"
-    return "pointwise" if _has_disjoint_windows(geometry) else "thin" if _folds(geometry) else "general"
+    if _has_disjoint_windows(geometry):
+        return "pointwise"
+    time, down, _ = geometry.axes
+    room = geometry.out_channels // (time.stride * down.stride)
+    return "folded" if _folds(geometry, geometry.in_channels, room) else "general"
+
+
+def folds_forward(geometry: ConvGeometry) -> bool:
+    """The weight gradient of such a layer has the general form."""
+    is_plain = geometry.axes[2].stride == 1 and not geometry.upsample
+    return is_plain and _folds(geometry, geometry.out_channels, geometry.in_channels // 4)
 
 
 def is_depthwise(geometry: ConvGeometry) -> bool:
@@ -98,16 +108,15 @@ def _is_thin(geometry: ConvGeometry, dtype: torch.dtype) -> bool:
     )
 
 
-def _folds(geometry: ConvGeometry) -> bool:
-    """A line of taps fits in a tile's columns, and their sums have no more entries than the output."""
-    time, down, line = geometry.axes
-    columns = line.taps * geometry.in_channels
+def _folds(geometry: ConvGeometry, channels: int, room: int) -> bool:
+    """A line of taps fits in a tile's columns, and their sums take no more than `room` channels."""
+    line = geometry.axes[2]
     return (
         geometry.groups == 1
         and geometry.padding_mode == "zeros"
         and line.span == line.taps > 1
-        and geometry.in_channels <= _MOST_FOLDED_CHANNELS
-        and columns <= min(_MOST_FOLDED_COLUMNS, geometry.out_channels // (time.stride * down.stride))
+        and channels <= _MOST_FOLDED_CHANNELS
+        and line.taps * channels <= min(_MOST_FOLDED_COLUMNS, room)
     )
 
 
@@ -126,12 +135,21 @@ def forward_product(geometry: ConvGeometry, dtype: torch.dtype) -> ConvGeometry:
 
 def gradient_layer(geometry: ConvGeometry) -> ConvGeometry:
     """The layer whose input gradient the matrix kernels compute."""
-    return unfolded(geometry) if gradient_form(geometry) == "thin" else geometry
+    return unfolded(geometry) if gradient_form(geometry) == "folded" else geometry
+
+
+def forward_layer(geometry: ConvGeometry) -> ConvGeometry:
+    """The layer whose forward pass they compute."""
+    if not folds_forward(geometry):
+        return geometry
+    t, h, w = geometry.axes
+    return geometry._replace(
+        out_channels=w.taps * geometry.out_channels, axes=(t, h, Axis(w.size, 1, 1, 1, 0, 0))
+    )
 
 
 def gradient_product(geometry: ConvGeometry) -> ConvGeometry:
     """What the kernel of the input gradient sees, in its largest launch."""
-    geometry = gradient_layer(geometry)
     if not _has_disjoint_windows(geometry):
         return geometry.largest_gradient_phase()
     axes = tuple(Axis(axis.output_size, 1, 1, 1, 0, 0) for axis in geometry.axes)

@@ -25,6 +25,7 @@ from voxkern.kernels.conv import depthwise, forms, pointwise
 from voxkern.kernels.conv.cells import Side, cell_of, lines_of
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import new_partial_outputs, sum_outputs
+from voxkern.kernels.conv.fold import fold, new_lines
 from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
@@ -213,6 +214,12 @@ def forward(
     parts = [x] if isinstance(x, Operand) else x
     x, groups, form = parts[0], geometry.groups, forms.forward_form(geometry, y.dtype)
     is_plain, tf32 = x.is_plain and len(parts) == 1, x.tf32
+    if forms.folds_forward(geometry):
+        line = geometry.axes[2]
+        lines, by_tap = new_lines(y, line.taps, line.size), weight.flip(4).movedim(4, 0).flatten(0, 1)
+        forward(parts, by_tap[..., None], lines, forms.forward_layer(geometry), config)
+        fold(lines, y, 1, line.taps - 1 - line.before, epilogues)
+        return
     if form == "pointwise" and is_plain and isinstance(config, ConvConfig):
         pointwise.scatter(x, pack(weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues)
         return fill_moments(moments, y, None)

@@ -20,7 +20,7 @@ from voxkern.kernels.conv import depthwise, forms, pointwise
 from voxkern.kernels.conv.cells import phases_of
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.finish import Reach, fill_unreached, new_partial_outputs, sum_outputs
-from voxkern.kernels.conv.fold import fold
+from voxkern.kernels.conv.fold import fold, new_lines
 from voxkern.kernels.conv.forward import convolve
 from voxkern.kernels.conv.fusion import Epilogue, chain_of
 from voxkern.kernels.conv.operand import Operand
@@ -42,12 +42,11 @@ def input_gradient(
 ) -> None:
     """Fill `dx`, of any strides."""
     groups, axes, form = geometry.groups, geometry.axes, forms.gradient_form(geometry)
-    if form == "thin":
-        unfolded = forms.unfolded(geometry)
-        shape = len(dx), unfolded.in_channels, *(axis.size for axis in unfolded.axes)
-        lines = dx.new_empty(shape, dtype=accumulator_dtype(dx.dtype))
-        input_gradient(dy, weight.movedim(4, 1).flatten(1, 2)[..., None], lines, unfolded, config)
-        fold(lines, dx, axes[2], epilogues)
+    if form == "folded":
+        line = axes[2]
+        lines, by_tap = new_lines(dx, line.taps, line.output_size), weight.movedim(4, 1).flatten(1, 2)
+        input_gradient(dy, by_tap[..., None], lines, forms.unfolded(geometry), config)
+        fold(lines, dx, line.stride, line.before, epilogues)
         return
     if epilogues and set(geometry.padding_modes) != {"zeros"}:  # no sum is whole until its border is added
         sums = new_partial_outputs(dx, 1)
