@@ -39,18 +39,23 @@ def with_lines(
     ages = time.taps if plain.diagonal and block_n <= 32 else 1
     if slices > 1 and _can_share(time) and time.size < _LEAST_BUSY * time.output_size:
         ages, slices = time.taps, 1  # much of time is padding, which only a walk skips
+    length = geometry.taps // along.taps * channels
+    is_one_step = ages > 1 and length == ages * _STEP  # such a loop would not be pipelined, so it is halved
+    block_n = 32 if is_one_step else block_n
     inner = filters if channels_last else geometry.axes[2].output_size
     # Stores that are not vectors take a register an entry. Partial sums are always vectors.
     is_scattered = inner % 8 != 0 and block_n > 16 and (plain.splits == 1 or filters % 8 != 0)
     is_tight = ages * slices > 1 or is_scattered
     if not _suits(dtype, gpu, tf32 and not is_tight) or not _can_share(along):
         return plain
-    if channels % (16 if is_tight or tf32 else 8) != 0:
+    copies = set(geometry.padding_modes) != {"zeros"} or geometry.upsample
+    # A step that runs across taps takes an address for each column.
+    if channels % (16 if is_tight or tf32 or copies else 8) != 0:
         return plain
     lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
     if is_scattered:
         lines = 2 if slices * block_n <= 64 and at == 1 else 1
-    block_k = 16 if tf32 or channels % _STEP == 16 else _STEP
+    block_k = 16 if tf32 or is_one_step or channels % _STEP == 16 else _STEP
     if ages * slices > 1 and (is_scattered or _keeps_operands_longer()):
         lines, block_k = min(lines, 2), 16
     if plain.splits > 1:
@@ -58,9 +63,6 @@ def with_lines(
     cells = ceil_div(along.output_size, lines)
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
     is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
-    length = geometry.taps // along.taps * channels
-    if ages > 1 and length == ages * _STEP:  # a loop of one step would not be pipelined
-        block_n, block_k = 32, 16
     if lines == 1 or block_n * block_k < _LEAST_TILE:
         return plain
     if is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
