@@ -30,6 +30,7 @@ SOME, NONE = ((1, 0), (1, 0), (0, 0)), ((0, 0),) * 3
 RAGGED = Case((3, 8, 3, 5, 9), 10, (2, 2, 1), padding=SOME)
 WHOLE = replace(RAGGED, input=(2, 8, 2, 8, 16))
 MEASURED = {  # name: (layer, config, whether the output is read again)
+    "folded": (Case((1, 16, 2, 2, 4), 2, (1, 1, 2)), GEMM, True),
     "gemm": (RAGGED, GEMM, False),
     "lines": (RAGGED, replace(GEMM, lines=2), False),
     "walk of lines": (RAGGED, replace(WALK, lines=3), False),

@@ -219,7 +219,7 @@ def forward(
         lines, by_tap = new_lines(y, line.taps, line.size), weight.flip(4).movedim(4, 0).flatten(0, 1)
         forward(parts, by_tap[..., None], lines, forms.forward_layer(geometry), config)
         fold(lines, y, 1, line.taps - 1 - line.before, epilogues)
-        return
+        return fill_moments(moments, y, None)
     if form == "pointwise" and is_plain and isinstance(config, ConvConfig):
         pointwise.scatter(x, pack(weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues)
         return fill_moments(moments, y, None)
