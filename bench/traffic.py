@@ -1,33 +1,31 @@
-"""Counts the bytes that nnU-Net's training step moves, with no GPU: `python -m bench.traffic`.
+"""Counts the bytes that a model's training step moves, with no GPU: `python -m bench.traffic`.
 
 Nothing is computed, and no tensor's memory is touched. torch's ops are modelled. voxkern's run their real
 launchers for sm_90, up to the launch. docs/benchmarks.md has the rules, and what they leave out.
 """
 
 import math
-from collections import Counter
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
 
 import voxkern
+from bench.models import MODELS, Model, nnunet
+from voxkern.graph.backend import rewrite
 from voxkern.runtime import launch
 
-_FREE = {
-    "_unsafe_view",
-    "as_strided_",
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-}
-_OVERWRITE = {"copy_", "zero_", "fill_"}
+_BYTES_PER_SECOND, _FLOPS_PER_SECOND = 3e12, 800e12  # about what an H100 sustains, in half precision
+_PRODUCTS = "conv.forward", "conv.pointwise", "conv.weight_gradient", "conv.depthwise"  # kernels' modules
+_FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_OVERWRITE = {"copy_", "zero_", "fill_", "new_zeros", "zeros_like", "ones_like"}
 # By a part of the name of an op, or of a kernel and its module. The first match counts.
 _KINDS = {
     "Repacks": ("pack", "unfold"),
@@ -44,6 +42,12 @@ class Step(NamedTuple):
     name: str
     bytes: int
     shapes: list[torch.Size]
+    flops: float = 0
+    live: int = 0  # bytes, of all that the run has allocated and still holds
+
+    @property
+    def seconds(self) -> float:
+        return max(self.flops / _FLOPS_PER_SECOND, self.bytes / _BYTES_PER_SECOND)
 
     @property
     def kind(self) -> str:
@@ -56,7 +60,7 @@ def count(run: Callable[[], object]) -> list[Step]:
     with (
         voxkern.testing.compile_for("sm_90"),
         mock.patch.object(launch, "start", counter.launch),
-        mock.patch("voxkern.tuning.lookup.compile_if_new"),
+        mock.patch("voxkern.tuning.lookup.compile_if_new", lambda *_: None),  # noqa: PT008, a Mock holds tensors
         counter,
     ):
         run()
@@ -67,26 +71,55 @@ class _Counter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
+        self._live: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name, keywords = op.overloadpacket.__name__, keywords or {}
+        start, keywords = len(self.steps), keywords or {}
+        result = self._run(op, arguments, keywords)
+        if formula := flop_registry.get(op.overloadpacket):
+            self._share(formula(*arguments, **keywords, out_val=result), start)
+        return result
+
+    def _share(self, flops: float, start: int) -> None:
+        """Among the steps of one op that multiply."""
+        own = [at for at in range(start, len(self.steps)) if "voxkern" not in self.steps[at].name]
+        launches = [
+            at for at in range(start, len(self.steps)) if any(one in self.steps[at].name for one in _PRODUCTS)
+        ]
+        total = sum(self.steps[at].bytes for at in launches or own)
+        for at in launches or own:
+            self.steps[at] = self.steps[at]._replace(flops=flops * self.steps[at].bytes / total)
+
+    def _run(self, op: Any, arguments: Any, keywords: Any) -> Any:
+        name = op.overloadpacket.__name__
         if op.namespace == "voxkern":
+            op.decompose(*arguments, **keywords)  # which declines, and registers the op's FLOPs
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **keywords)
-        if op.is_view or name in _FREE:
+        if op.is_view or name in ("_unsafe_view", "as_strided_", "_local_scalar_dense"):
             return op(*arguments, **keywords)
+        if name in _FREE:
+            return self._held(op(*arguments, **keywords))
         if op._schema.is_mutable:
             result = keywords.get("out", arguments[0])
         else:
             hollow, named = _hollow((arguments, keywords), "meta")
-            result = _hollow(op(*hollow, **named | dict.fromkeys(named.keys() & {"device"}, "meta")), "cpu")
+            named |= dict.fromkeys(named.keys() & {"device"}, "meta")
+            result = self._held(_hollow(op(*hollow, **named), "cpu"))
+            if all(one.numel() <= 1 for one in _tensors((arguments, result))):  # it may be a size
+                return op(*arguments, **keywords)
         if name == "convolution_backward":  # a pass for each gradient
             moved = arguments[:3] * sum(arguments[-1][:2]) + arguments[:1] * arguments[-1][2]
         else:
             moved = [*arguments[name in _OVERWRITE :], result]
         if "norm" in name:  # once more, for the statistics or the sums
             moved += arguments[: 1 + ("backward" in name)]
-        self._note(name, _tensors(moved))
+        is_repack = name in ("clone", "_to_copy") and result.stride() != arguments[0].stride()
+        self._note("repack" if is_repack else name, _tensors(moved))
         return result
 
     def launch(self, kernel: Any, programs: int, arguments: Any, constants: Any) -> None:
@@ -94,7 +127,12 @@ class _Counter(TorchDispatchMode):
         self._note(f"{kernel.fn.__module__}.{kernel.fn.__name__}", list(distinct.values()))
 
     def _note(self, name: str, tensors: Sequence[Tensor]) -> None:
-        self.steps.append(Step(name, sum(map(_bytes, tensors)), [one.shape for one in tensors]))
+        live = sum(storage.nbytes() for storage in self._live)
+        self.steps.append(Step(name, sum(map(_bytes, tensors)), [one.shape for one in tensors], live=live))
+
+    def _held(self, result: Any) -> Any:
+        self._live.update(one.untyped_storage() for one in _tensors(result))
+        return result
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -113,41 +151,54 @@ def _hollow(tree: Any, device: str) -> Any:
     )
 
 
-def nnunet_step(inplace: bool = True, **patch: bool) -> list[Step]:
-    """Forward and backward under float16 autocast, with no loss or optimiser. With no keywords, unpatched."""
-    from dynamic_network_architectures.architectures.unet import PlainConvUNet  # type: ignore[import-untyped]
-
-    blocks = {"norm_op": nn.InstanceNorm3d, "norm_op_kwargs": {"affine": True}, "conv_bias": True}
-    blocks |= {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": inplace}, "deep_supervision": True}
-    with torch.device("meta"):
-        model = PlainConvUNet(
-            1, 6, (32, 64, 128, 256, 320, 320), nn.Conv3d, 3, [1] + [2] * 5, 2, 3, 2, **blocks
-        )
-    model.to_empty(device="cpu")
+def training_step(model: Model, through_back_end: bool = False, **patch: bool) -> list[Step]:
+    """Forward and backward under float16 autocast, with no loss or optimiser. With no keywords, torch's."""
+    network = model.make()
     if patch:
-        voxkern.patch(model, **patch)
+        voxkern.patch(network, **patch)
+    if through_back_end:  # the rewritten graph as it is, so without Inductor's fusions
+        torch.compiler.reset()
+        network.compile(backend=lambda graph, _: rewrite(graph))
+    input = torch.empty(model.shape)
 
     def run() -> None:
         with torch.autocast("cpu", torch.float16):
-            outputs = model(torch.empty(2, 1, 128, 128, 128))
+            outputs = tree_leaves(network(input))
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
 
     return count(run)
 
 
+def totals(steps: Sequence[Step]) -> tuple[float, float, float]:
+    """The GB moved, the milliseconds at the rates above, and the GB at the peak."""
+    moved, seconds = sum(step.bytes for step in steps), sum(step.seconds for step in steps)
+    return moved / 1e9, seconds * 1e3, max(step.live for step in steps) / 1e9
+
+
 def main() -> None:
+    plain = MODELS["PlainConvUNet"]
     print(f"| Counted GB | {' | '.join(_KINDS)} | Total |")
     for title, steps in {
-        "torch": nnunet_step(),
-        "torch, with no activation in place": nnunet_step(inplace=False),
-        "`patch(model)`": nnunet_step(channels_last=False),
-        "`patch(model, channels_last=True)`": nnunet_step(channels_last=True),
+        "torch": training_step(plain),
+        "torch, with no activation in place": training_step(
+            plain._replace(make=partial(nnunet, inplace=False))
+        ),
+        "`patch(model)`": training_step(plain, channels_last=False),
+        "`patch(model, channels_last=True)`": training_step(plain, channels_last=True),
+        '`backend="voxkern"`': training_step(plain, through_back_end=True),
     }.items():
-        totals: Counter[str] = Counter()
-        for step in steps:
-            totals[step.kind] += step.bytes
-        figures = [*(totals[kind] for kind in _KINDS), totals.total()]
-        print(f"| {title} | {' | '.join(f'{one / 1e9:.1f}' for one in figures)} |")
+        figures = [
+            *(sum(step.bytes for step in steps if step.kind == kind) / 1e9 for kind in _KINDS),
+            totals(steps)[0],
+        ]
+        print(f"| {title} | {' | '.join(f'{one:.1f}' for one in figures)} |")
+    print("\n| torch → back end | Input | GB | ms | Peak GB |")
+    for name, model in MODELS.items():
+        pairs = zip(
+            totals(training_step(model)), totals(training_step(model, through_back_end=True)), strict=True
+        )
+        cells = " | ".join(f"{before:.1f} → {after:.1f}" for before, after in pairs)
+        print(f"| {name} | {'x'.join(map(str, model.shape))} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

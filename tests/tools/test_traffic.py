@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import voxkern
-from bench.traffic import count, nnunet_step
+from bench.models import MODELS
+from bench.traffic import count, totals, training_step
 
+PLAIN = MODELS["PlainConvUNet"]
 pytestmark = pytest.mark.xdist_group("models")
 
 
@@ -27,7 +29,34 @@ def repacked_channels(steps):
 
 def test_nnunet_in_channels_last_repacks_nothing_between_layers_and_moves_less_than_torch():
     pytest.importorskip("dynamic_network_architectures")
-    ours = nnunet_step(channels_last=True)
+    ours = training_step(PLAIN, channels_last=True)
     assert max(repacked_channels(ours)) <= 4  # the scan and the classes' gradients, padded to a vector
-    assert max(repacked_channels(nnunet_step(channels_last=False))) >= 32
-    assert sum(step.bytes for step in ours) < 0.8 * sum(step.bytes for step in nnunet_step())
+    assert max(repacked_channels(training_step(PLAIN, channels_last=False))) >= 32
+    assert sum(step.bytes for step in ours) < 0.8 * sum(step.bytes for step in training_step(PLAIN))
+
+
+def test_time_is_the_longer_of_the_products_and_the_bytes_and_the_peak_is_what_is_held():
+    volume, weight = torch.empty(1, 512, 8, 32, 32).half(), torch.empty(512, 512, 3, 3, 3).half()
+    for conv in torch.conv3d, voxkern.conv3d:
+        steps = count(lambda conv=conv: conv(volume, weight, padding=1))
+        assert sum(step.flops for step in steps) == 2 * volume.numel() * 512 * 27
+    assert totals(count(lambda: volume.sin().sin().sin())) == (
+        6 * volume.nbytes / 1e9,
+        pytest.approx(6 * volume.nbytes / 3e9),
+        2 * volume.nbytes / 1e9,
+    )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["PlainConvUNet", "ResidualEncoderUNet"])
+def test_the_back_end_leaves_torch_no_layer_of_an_nnunet_and_repacks_nothing_between_them(name):
+    pytest.importorskip("dynamic_network_architectures")
+    steps = training_step(MODELS[name], through_back_end=True)
+    torchs = {step.name for step in steps if not step.name.startswith("voxkern")}
+    assert not [one for one in torchs if any(part in one for part in ("conv", "norm", "relu", "pool"))]
+    assert max(repacked_channels(steps)) <= 4
+    assert not [
+        step for step in steps if step.name == "cat" and len(step.shapes[0]) > 4 and step.shapes[0][0] == 2
+    ]
+    if name == "PlainConvUNet":
+        assert all(own <= most for own, most in zip(totals(steps), (27, 13.5, 0.7 * 4.8), strict=True))

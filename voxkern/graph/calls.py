@@ -14,7 +14,7 @@ from voxkern.geometry.activation import Activation
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.graph.formats import channels_last
 from voxkern.ops import conv, fused, pool, views
-from voxkern.ops.autocast import autocast_all
+from voxkern.ops.autocast import autocast_dtype
 from voxkern.ops.interpolate import interpolate
 from voxkern.ops.library.fused_conv import fused_conv3d
 from voxkern.ops.library.normed_conv import Norm, Normed, normed_conv3d
@@ -55,13 +55,14 @@ def convolution(
     rank, units = weight.dim() - 2, conv.UNIT_AXES[weight.dim() - 2]
     if fixed_norm is not None:
         weight, bias = _folded(weight, bias, *fixed_norm)
-    if bias_cancels and bias is not None:  # its gradient is 0, which needs no pass over the volume
-        bias = torch.where(torch.ones_like(bias, dtype=torch.bool), bias.detach(), bias)
-    weight, bias = autocast_all(channels_last(weight), bias)
+    if bias_cancels and bias is not None and weight.requires_grad:
+        weight, bias = _WithZeroGradient.apply(weight, bias), bias.detach()
+    dtype = autocast_dtype(weight)
+    bias = None if bias is None else bias.to(dtype)
     settings = conv.settings_of(
         geometry_of(parts, weight, window, upsample), rank > 1, dispatch.current_choice()
     )
-    weight, *parts = (views.as_volume(channels_last(one.to(weight.dtype)), units) for one in (weight, *parts))
+    weight, *parts = (views.as_volume(channels_last(one, dtype), units) for one in (weight, *parts))
     if residual is not None:
         residual = views.as_volume(channels_last(residual), units)
     after = Activation(activation, float(slope))
@@ -76,6 +77,18 @@ def convolution(
     return (output, moments) if gives_moments else output
 
 
+class _WithZeroGradient(torch.autograd.Function):
+    """Gives a bias zeros when the weight gets its gradient, with no pass over the volume."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor) -> Tensor:
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient.new_zeros(len(gradient))
+
+
 def _folded(
     weight: Tensor, bias: Tensor | None, mean: Tensor, variance: Tensor, gain: Any, shift: Any, eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -88,7 +101,8 @@ def _folded(
 def transposed_convolution(
     *, input: Tensor, weight: Tensor, bias: Tensor | None, window: dict[str, Any]
 ) -> Tensor:
-    return conv.conv_transpose(weight.dim() - 2, channels_last(input), channels_last(weight), bias, **window)
+    input, weight = (channels_last(one, autocast_dtype(one)) for one in (input, weight))
+    return conv.conv_transpose(weight.dim() - 2, input, weight, bias, **window)
 
 
 def normalisation(

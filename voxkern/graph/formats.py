@@ -15,22 +15,25 @@ def format_of(tensor: Tensor) -> torch.memory_format:
     return _CHANNELS_LAST[tensor.dim()] if is_last else torch.contiguous_format
 
 
-def channels_last(tensor: Tensor) -> Tensor:
-    wanted = _CHANNELS_LAST.get(tensor.dim())
-    return tensor if wanted is None or tensor.is_contiguous(memory_format=wanted) else copied(tensor, wanted)
+def channels_last(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    wanted, dtype = _CHANNELS_LAST.get(tensor.dim()), dtype or tensor.dtype
+    if wanted is None or tensor.is_contiguous(memory_format=wanted):
+        return tensor.to(dtype)
+    return copied(tensor, wanted, dtype)
 
 
-def copied(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
-    found: Tensor = _Copy.apply(tensor, memory_format)
+def copied(tensor: Tensor, memory_format: torch.memory_format, dtype: torch.dtype | None = None) -> Tensor:
+    found: Tensor = _Copy.apply(tensor, memory_format, dtype or tensor.dtype)
     return found
 
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
-        ctx.memory_format = format_of(tensor)
-        return tensor.clone(memory_format=memory_format)
+    def forward(ctx: Any, tensor: Tensor, memory_format: torch.memory_format, dtype: torch.dtype) -> Tensor:
+        ctx.like = {"dtype": tensor.dtype, "memory_format": format_of(tensor)}
+        return tensor.to(dtype, memory_format=memory_format, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.contiguous(memory_format=ctx.memory_format), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        is_laid_out = gradient.is_contiguous(memory_format=ctx.like["memory_format"])
+        return gradient.to(**ctx.like, copy=not is_laid_out), None, None

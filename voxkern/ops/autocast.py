@@ -20,11 +20,14 @@ class _ThreadState(threading.local):
 _state = _ThreadState()
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    is_cast = autocasts(tensor.device.type) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(tensor.device.type) if is_cast else tensor.dtype
+
+
 def autocast(tensor: Tensor) -> Tensor:
-    device_type = tensor.device.type
-    if not (autocasts(device_type) and tensor.is_floating_point() and tensor.dtype != torch.float64):
+    if (dtype := autocast_dtype(tensor)) == tensor.dtype:
         return tensor
-    dtype = torch.get_autocast_dtype(device_type)
     if not _is_cast_once(tensor):
         return tensor.to(dtype)
     casts, key = _casts(), (id(tensor), dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled())

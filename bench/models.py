@@ -1,0 +1,51 @@
+"""Whole models of other libraries, at the sizes that they are trained on, or cut down for tests."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+def nnunet(
+    widths: Sequence[int] = (32, 64, 128, 256, 320, 320), residual: bool = False, inplace: bool = True
+) -> Any:
+    from dynamic_network_architectures.architectures import unet  # type: ignore[import-untyped]
+
+    stages = len(widths)
+    common = 1, stages, widths, nn.Conv3d, 3, [1] + [2] * (stages - 1)
+    blocks = {"norm_op": nn.InstanceNorm3d, "norm_op_kwargs": {"affine": True}, "conv_bias": True}
+    blocks |= {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": inplace}, "deep_supervision": True}
+    if residual:
+        return unet.ResidualEncoderUNet(*common, [1, 3, 4, 6, 6, 6][:stages], 3, 1, **blocks)
+    return unet.PlainConvUNet(*common, 2, 3, 2, **blocks)
+
+
+def monai(name: str, *arguments: Any, **options: Any) -> Any:
+    from monai.networks import nets
+
+    return getattr(nets, name)(*arguments, **options)
+
+
+def swin_unetr(width: int = 48) -> Any:
+    model = monai("SwinUNETR", 1, 3, feature_size=width)
+    model._check_input_size = lambda size: None  # its NumPy would cut the graph in two
+    return model
+
+
+class Model(NamedTuple):
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]  # of its input
+
+
+_PATCH = 2, 1, 128, 128, 128
+MODELS = {
+    "PlainConvUNet": Model(nnunet, _PATCH),
+    "ResidualEncoderUNet": Model(lambda: nnunet(residual=True), _PATCH),
+    "UNet": Model(lambda: monai("UNet", 3, 1, 3, (16, 32, 64, 128, 256), (2,) * 4, num_res_units=2), _PATCH),
+    "SegResNet": Model(lambda: monai("SegResNet", 3, 32, 1, 3), _PATCH),
+    "MedNeXt": Model(lambda: monai("MedNeXtS", in_channels=1, out_channels=3), _PATCH),
+    "SwinUNETR": Model(swin_unetr, (1, 1, 96, 96, 96)),
+    "ResNet-18": Model(
+        lambda: monai("resnet18", conv1_t_size=3, conv1_t_stride=(1, 2, 2)), (8, 3, 16, 112, 112)
+    ),
+}
