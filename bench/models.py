@@ -26,8 +26,8 @@ def monai(name: str, *arguments: Any, **options: Any) -> Any:
     return getattr(nets, name)(*arguments, **options)
 
 
-def swin_unetr(width: int = 48) -> Any:
-    model = monai("SwinUNETR", 1, 3, feature_size=width)
+def swin_unetr(width: int = 48, **options: Any) -> Any:
+    model = monai("SwinUNETR", 1, 3, feature_size=width, **options)
     model._check_input_size = lambda size: None  # its NumPy would cut the graph in two
     return model
 

@@ -4,9 +4,11 @@ Nothing is computed, and no tensor's memory is touched. torch's ops are modelled
 launchers for sm_90, up to the launch. docs/benchmarks.md has the rules, and what they leave out.
 """
 
+import contextlib
 import math
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -162,11 +164,25 @@ def training_step(model: Model, through_back_end: bool = False, **patch: bool) -
     input = torch.empty(model.shape)
 
     def run() -> None:
-        with torch.autocast("cpu", torch.float16):
+        with _autocast():
             outputs = tree_leaves(network(input))
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
 
     return count(run)
+
+
+@contextlib.contextmanager
+def _autocast() -> Iterator[None]:
+    """A CPU's, but it leaves pooling in half precision, as a GPU's does."""
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        mock.patch("voxkern.ops.pool._autocast", lambda input, _: input),
+        torch.autocast("cpu", torch.float16),
+    ):
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+            for name in "avg_pool3d", "max_pool3d":
+                library.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
+        yield
 
 
 def totals(steps: Sequence[Step]) -> tuple[float, float, float]:

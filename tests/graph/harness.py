@@ -21,11 +21,12 @@ def leaves(*shapes, dtype=torch.float64):
 class Rewritten:
     """A back end that stops short of Inductor, whose C++ takes seconds to build, and that keeps the nodes."""
 
-    def __init__(self):
-        self.nodes = []
+    def __init__(self, traces=True):
+        self.nodes, self._traces = [], traces
 
     def __call__(self, module, examples):
-        return aot_eager(self.kept(rewrite(module)), examples)
+        module = self.kept(rewrite(module))
+        return aot_eager(module, examples) if self._traces else module.forward
 
     def kept(self, module):
         self.nodes += [node for one in module.modules() for node in one.graph.nodes]

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from voxkern import _torch
-from voxkern.graph import calls
 from voxkern.graph.nodes import example, may_delay, name_of, only_reads, shares_memory
 
 _MAYBE_IDENTITIES = {"to", "float", "half", "bfloat16", "contiguous"}
@@ -47,7 +46,6 @@ def write_out_of_place(graph: Graph) -> None:
         target = node.args[0] if name_of(node) in _TWINS and node.args else None
         if not (isinstance(target, Node) and shares_memory(node, target) and set(node.kwargs) <= {"inplace"}):
             continue
-        _narrow_pooled(node, example(target).dtype)
         dtypes = {example(one).dtype for one in node.all_input_nodes if torch.is_tensor(example(one))}
         if len(dtypes) == 1 and only_reads(target) and may_delay(target, node):
             twin, others = _TWINS[name_of(node)]
@@ -56,15 +54,3 @@ def write_out_of_place(graph: Graph) -> None:
             with _torch.faking(example(target)):
                 target.meta["example_value"] = example(target).clone()
             target.replace_all_uses_with(node, lambda reader, node=node: reader > node)  # type: ignore[misc]
-
-
-def _narrow_pooled(node: Node, dtype: torch.dtype) -> None:
-    """A CPU's autocast widens a pooled volume, which a sum in place then rounds again."""
-    for one in node.all_input_nodes[1:]:
-        if (
-            one.target is calls.pooling
-            and len(one.users) == 1
-            and example(one.kwargs["input"]).dtype == dtype
-        ):
-            with _torch.faking(example(one)):
-                one.meta["example_value"] = example(one).to(dtype)
