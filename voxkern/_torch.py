@@ -134,9 +134,14 @@ def needs_gradient(*operands: Tensor | None) -> bool:
     """The wrappers of `is_grads_batched` count, since they hide `requires_grad` and have no public test."""
     if torch.is_grad_enabled():
         for one in operands:
-            if one is not None and (one.requires_grad or torch._C._functorch.is_legacy_batchedtensor(one)):
+            if one is not None and (one.requires_grad or _is_batched_gradient(one)):
                 return True
     return False
+
+
+def _is_batched_gradient(tensor: Tensor) -> bool:
+    """Dynamo cannot trace the test, and never meets such a wrapper."""
+    return not torch.compiler.is_dynamo_compiling() and torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def below_autograd(op: Any, arguments: Any, keyset: Any = None) -> Any:

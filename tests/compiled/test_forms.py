@@ -119,6 +119,7 @@ SWEEP = [
     ("phases", "sm_90"),
     ("slices", "sm_90"),
     ("form/matrix: split", "sm_80"),
+    ("form/GEMM: widening", "sm_90"),
     ("stem", "sm_90"),
     ("up", "sm_90"),
     ("form/depthwise: multiplier", "sm_80"),

@@ -92,7 +92,7 @@ def test_a_new_measurement_and_the_tf32_setting_take_effect(monkeypatch, shipped
 
 def test_a_config_that_did_not_fit_is_not_replayed(shipped_folder):
     def start(kernel, programs, arguments, constants, real=launch.start):
-        if "WINDOW" in constants and constants["BLOCK"].m == 256:
+        if "PARTS" in constants and constants["BLOCK"].m == 256:
             raise BuildError(triton.OutOfResources(2, 1, "shared memory"))
         real(kernel, programs, arguments, constants)
 

@@ -15,6 +15,7 @@ from voxkern.runtime.device import Gpu
 
 _Config = TypeVar("_Config", bound=ConvConfig | WeightGradientConfig)
 
+_MOST_CANDIDATES = 20  # each costs a compile
 _MOST_TIME_TAPS = 5
 _MOST_ACCUMULATORS_PER_THREAD = 192  # of 255 registers
 
@@ -38,7 +39,7 @@ def matrix_candidates(
         return per_thread <= _MOST_ACCUMULATORS_PER_THREAD and pipeline <= gpu.shared_memory
 
     fitting = [config for config in tried if config == plain or fits(config)]
-    return list(dict.fromkeys([default, *fitting[:1], *_cells(default, plain), *fitting]))
+    return list(dict.fromkeys([default, *fitting[:1], *_cells(default, plain), *fitting]))[:_MOST_CANDIDATES]
 
 
 def _cells(default: _Config, plain: _Config) -> Iterator[_Config]:

@@ -87,9 +87,9 @@ def with_long_epilogue(config: ConvConfig) -> ConvConfig:
     if config.lines == 1:
         return config
     lines = 2 if config.slices * config.block_n <= 64 else 1
-    return replace(
-        config, lines=lines, block_k=_LEAST_TILE // config.block_n if config.diagonal else config.block_k
-    )
+    if config.diagonal:  # shorter steps, so more of them are in flight
+        return replace(config, lines=lines, block_k=_LEAST_TILE // config.block_n, num_stages=4)
+    return replace(config, lines=lines)
 
 
 def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
