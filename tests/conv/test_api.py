@@ -199,6 +199,8 @@ def test_bad_arguments_raise_what_torch_raises(arguments, message):
     ("arguments", "message"),
     [
         ({"padding_mode": "constant"}, "padding_mode must be one of .*'constant'"),
+        ({"padding_mode": ("zeros", "reflect")}, "padding_mode must be one mode or have 3 entries"),
+        ({"padding_mode": ("zeros", "wrap", "zeros")}, "padding_mode must be one of .*'wrap'"),
         ({"padding_mode": "reflect", "padding": 3}, r"at most 2 with padding_mode='reflect'.*\(3, 3\)"),
         ({"padding_mode": "circular", "padding": (0, (0, 5), 0)}, r"at most 4 .* axis 1.*\(0, 5\)"),
         ({"padding": ((1, 1, 1), 0, 0)}, r"an int or a \(before, after\) pair"),
@@ -235,6 +237,19 @@ def test_the_module_is_torchs(arguments, padding_mode):
     input = randn(1, 4, 3, 4, 5)
     with kernels():
         assert_close(ours(input), theirs(input))
+
+
+@pytest.mark.parametrize("kind", ["Conv3d", "CoordConv3d", "CausalConv3d"])
+def test_a_module_takes_a_mode_for_each_named_axis(kind):
+    modes = {"W": "circular", "H": "reflect"} | ({} if kind == "CausalConv3d" else {"T": "zeros"})
+    layer = getattr(voxkern.nn, kind)(2, 3, 3, padding=1, padding_mode=modes, spatial="THW").to(DEVICE)
+    assert layer.padding_mode[-2:] == ("reflect", "circular")
+    input = torch.randn(1, 2, 3, 4, 5, device=DEVICE)
+    padded = voxkern.add_coords(input) if kind == "CoordConv3d" else input
+    padded = F.pad(F.pad(padded, (1, 1, 0, 0, 0, 0), "circular"), (0, 0, 1, 1, 0, 0), "reflect")
+    padded = F.pad(padded, (0, 0, 0, 0, *((2, 0) if kind == "CausalConv3d" else (1, 1))))
+    with kernels():
+        assert_close(layer(input), F.conv3d(padded, layer.weight, layer.bias))
 
 
 def test_the_module_takes_any_iterable():

@@ -38,6 +38,9 @@ CASES = {
     "reflected plane": replace(CLIP, padding_mode="reflect", stride=(2, 1, 1)),
     "both replicated": replace(CLIP, padding_mode="replicate", time_padding_mode="replicate"),
     "cache": replace(CLIP, cache=True),
+    "cache, a mode for each axis": Causal(
+        (1, 8, 4, 3, 4), 8, padding=((1, 1), (1, 1)), padding_mode=("reflect", "zeros"), cache=True
+    ),
     "cache, strided": replace(CLIP, cache=True, stride=(2, 1, 1), padding_mode="circular"),
     "cache, depthwise": replace(CLIP, cache=True, groups=8),
     "cache, thin": Causal((2, 1, 4, 3, 4), 8, padding=((1, 1), (1, 1)), cache=True),

@@ -45,6 +45,10 @@ CASES = {
         mode: Case((2, 4, 4, 5, 6), 6, (3, 2, 3), (1, 1, 2), ((2, 1), (0, 3), (2, 2)), padding_mode=mode)
         for mode in ("reflect", "replicate", "circular")
     },
+    "a mode for each axis": Case((2, 4, 3, 4, 5), 6, padding_mode=("replicate", "circular", "zeros")),
+    "a mode for each axis of an image": Case(
+        (2, 4, 4, 5), 6, (3, 3), (1, 2), ((2, 1), (1, 2)), (1, 1), padding_mode=("zeros", "reflect")
+    ),
     "widest reflection": Case((1, 2, 3, 2, 3), 2, padding=((2, 2), (1, 1), (2, 2)), padding_mode="reflect"),
     "widest wrap": Case((1, 2, 2, 1, 3), 2, padding=((2, 2), (1, 1), (3, 3)), padding_mode="circular"),
 }

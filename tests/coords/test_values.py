@@ -250,7 +250,7 @@ def layers(draw):
         each(1, 1, 2, 3),
         tuple(zip(each(0, 1, 3), each(0, 1, 2), strict=True)),
         each(1, 1, 2),
-        padding_mode=draw(st.sampled_from(PADDING_MODES)),
+        padding_mode=draw(st.tuples(*[st.sampled_from(PADDING_MODES)] * rank)),
         radius=draw(st.booleans()),
         extent=draw(st.sampled_from([None, per_sample(rank), per_sample(rank)[1]])),
     )

@@ -16,6 +16,7 @@ from voxkern.geometry.window import Axis
 PerAxis: TypeAlias = int | Sequence[int] | Mapping[str, int]
 _AxisPadding: TypeAlias = int | str | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[_AxisPadding] | Mapping[str, _AxisPadding]
+PaddingMode: TypeAlias = str | Sequence[str] | Mapping[str, str]
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 ParsedPadding: TypeAlias = str | tuple[str | tuple[int, int], ...]
 
@@ -70,6 +71,15 @@ def flag(name: str, value: Any, if_none: bool | None = None) -> bool:
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {choices}, but got {value!r}")
+
+
+def padding_modes(value: Any, rank: int) -> tuple[str, ...]:
+    if isinstance(value, (tuple, list)) and len(value) != rank:
+        raise ArgumentError(f"padding_mode must be one mode or have {rank} entries, but got {value!r}")
+    modes = tuple(value) if isinstance(value, (tuple, list)) else (value,) * rank
+    for mode in modes:
+        check_choice("padding_mode", mode, PADDING_MODES)
+    return modes
 
 
 def per_axis(name: str, value: PerAxis, rank: int, minimum: int = 1) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import PADDING_MODES, Padding, ParsedPadding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, ParsedPadding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
 from voxkern.geometry.window import UNIT_AXIS, Axis, gradient_phases
 
@@ -25,16 +25,16 @@ class ConvGeometry(NamedTuple):
     in_channels: int
     out_channels: int
     axes: tuple[Axis, ...]
-    padding_mode: str
+    padding_mode: str  # of the last axis
     time_padding_mode: str | None = None  # of the first axis, if it differs
     transposed: bool = False
-    upsample: tuple[int, ...] | None = (
-        None  # how often each axis repeats the input's entries; `axes` count them
-    )
+    upsample: tuple[int, ...] | None = None  # how often each axis repeats its entries; `axes` count them
+    height_padding_mode: str | None = None  # of a volume's middle axis, if it differs
 
     @property
     def padding_modes(self) -> tuple[str, ...]:
-        return (self.time_padding_mode or self.padding_mode, *[self.padding_mode] * (len(self.axes) - 1))
+        own = (self.time_padding_mode, self.height_padding_mode)[: len(self.axes) - 1]
+        return tuple(mode or self.padding_mode for mode in (*own, None))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -67,19 +67,22 @@ class ConvGeometry(NamedTuple):
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
-    def with_axes(self, axes: Sequence[Axis], time_padding_mode: str | None = None) -> "ConvGeometry":
-        own_mode = None if time_padding_mode == self.padding_mode else time_padding_mode
-        channels = self.groups, self.in_channels, self.out_channels
-        modes = self.padding_mode, own_mode
-        return ConvGeometry(self.batch, *channels, tuple(axes), *modes, self.transposed, self.upsample)
+    def with_axes(self, axes: Sequence[Axis], modes: Sequence[str]) -> "ConvGeometry":
+        time, height, *_ = *[None if mode == modes[-1] else mode for mode in modes], None
+        return ConvGeometry(*self[:4], tuple(axes), modes[-1], time, self.transposed, self.upsample, height)
+
+    def with_time(self, time: Axis, mode: str) -> "ConvGeometry":
+        return self.with_axes([time, *self.axes[1:]], [mode, *self.padding_modes[1:]])
 
     def as_volume(self, unit_axes: Sequence[int] | None = None) -> "ConvGeometry":
         """With unit axes at these places, or else in front, up to three."""
-        axes, factors = list(self.axes), list(self.upsample or ())
+        axes, modes, factors = list(self.axes), list(self.padding_modes), list(self.upsample or ())
         for place in range(3 - len(axes)) if unit_axes is None else unit_axes:
             axes.insert(place, UNIT_AXIS)
+            modes.insert(place, self.padding_mode)
             factors.insert(place, 1)
-        return ConvGeometry(*self[:4], tuple(axes), *self[5:8], tuple(factors) if self.upsample else None)
+        volume = self.with_axes(axes, modes)
+        return ConvGeometry(*volume[:8], tuple(factors) if self.upsample else None, *volume[9:])
 
     def largest_gradient_phase(self) -> "ConvGeometry":
         """The convolution of the output gradient that has the most taps."""
@@ -94,13 +97,13 @@ def conv_geometry(
     padding: Padding,
     dilation: PerAxis,
     groups: int,
-    padding_mode: str,
+    padding_mode: PaddingMode,
     names: NamedAxes = STANDARD_AXES,
     upsample: PerAxis | None = None,
 ) -> ConvGeometry:
     """Check a user's arguments against the shapes of a batched input and a weight of the same rank."""
     bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
-    arguments.check_choice("padding_mode", padding_mode, PADDING_MODES)
+    modes = arguments.padding_modes(names.in_order("padding_mode", padding_mode), len(bare))
     _check_channels(input_shape[1], weight_shape, groups)
     factors = parse_upsample(upsample, len(bare), names)
     if factors is not None:
@@ -108,10 +111,12 @@ def conv_geometry(
         arguments.check_growth("upsample", bare, input_shape[2:])
     axes = tuple(arguments.padded(axis, pairs, index) for index, axis in enumerate(bare))
     for index, axis in enumerate(axes):
-        check_axis(axis, names.label(index), padding_mode)
+        check_axis(axis, names.label(index), modes[index])
     arguments.check_growth("padding", axes, input_shape[2:])
     channels = weight_shape[1], weight_shape[0] // groups
-    return ConvGeometry(input_shape[0], groups, *channels, axes, padding_mode, upsample=factors)
+    return ConvGeometry(input_shape[0], groups, *channels, (), "zeros", upsample=factors).with_axes(
+        axes, modes
+    )
 
 
 def parse_upsample(upsample: PerAxis | None, rank: int, names: NamedAxes) -> tuple[int, ...] | None:
@@ -173,21 +178,22 @@ def causal_geometry(
     padding: Padding,
     dilation: PerAxis,
     groups: int,
-    padding_mode: str,
+    padding_mode: PaddingMode,
     time_padding_mode: str,
     names: NamedAxes = STANDARD_AXES,
     upsample: PerAxis | None = None,
 ) -> ConvGeometry:
-    """Of one window in time, with no padding there. `padding` is that of H and W."""
+    """Of one window in time, with no padding there. `padding` and its mode are those of H and W."""
     arguments.check_choice("time_padding_mode", time_padding_mode, TIME_PADDING_MODES)
     pairs = parse_plane_padding(padding, names)
     dilation = arguments.per_axis("dilation", names.in_order("dilation", dilation), 3)
     span = max(weight_shape[2] - 1, 0) * dilation[0] + 1
     shape = (*input_shape[:2], span, *input_shape[3:])
     whole = (0, arguments.padding_of(pairs, 0), arguments.padding_of(pairs, 1))
-    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, padding_mode, names, upsample)
+    modes = time_padding_mode, *arguments.padding_modes(names.in_order("padding_mode", padding_mode, 1), 2)
+    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, modes, names, upsample)
     arguments.check_growth("dilation and padding", found.axes, input_shape[2:])
-    return found.with_axes(found.axes, time_padding_mode)
+    return found
 
 
 def parse_plane_padding(padding: Padding, names: NamedAxes) -> ParsedPadding:

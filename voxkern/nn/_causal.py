@@ -7,12 +7,12 @@ from torch import Tensor
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import Names, named_axes
 from voxkern.geometry.conv import TIME_PADDING_MODES, parse_plane_padding
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.nn._conv import compact, per_axis
-from voxkern.nn._parameters import filter_bank, placement
+from voxkern.nn._parameters import filter_bank, ordered_modes, placement
 from voxkern.ops.causal import Cache, causal_conv3d
 
 
@@ -34,7 +34,7 @@ class CausalConv3d(WithNamedAxes, torch.nn.Conv3d):
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: str = "zeros",
+        padding_mode: PaddingMode = "zeros",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
@@ -44,15 +44,15 @@ class CausalConv3d(WithNamedAxes, torch.nn.Conv3d):
     ) -> None:
         axes = named_axes(layout, spatial, 3)
         arguments.check_choice("time_padding_mode", time_padding_mode, TIME_PADDING_MODES)
-        parsed = compact(parse_plane_padding(padding, axes))
+        parsed, modes = compact(parse_plane_padding(padding, axes)), ordered_modes(padding_mode, axes, 3, 1)
         kernel = arguments.per_axis("kernel_size", axes.in_order("kernel_size", kernel_size), 3)
         super().__init__(
-            **filter_bank(in_channels, out_channels, kernel, groups, bias, padding_mode),
+            **filter_bank(in_channels, out_channels, kernel, groups, bias),
             **placement(device, dtype),
             **per_axis(axes, 3, stride=stride, dilation=dilation),
         )
         self._name_axes(axes)
-        self.padding, self.time_padding_mode = parsed, time_padding_mode
+        self.padding, self.padding_mode, self.time_padding_mode = parsed, modes, time_padding_mode
 
     def forward(self, input: Tensor, cache: Cache = None, return_cache: bool = False) -> Any:
         return causal_conv3d(

@@ -9,11 +9,11 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, ParsedPadding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, ParsedPadding, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import transposed_geometry
 from voxkern.nn._axes import WithNamedAxes
-from voxkern.nn._parameters import filter_bank, placement
+from voxkern.nn._parameters import filter_bank, ordered_modes, placement
 from voxkern.ops import views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import conv, conv_transpose
@@ -37,7 +37,8 @@ def per_axis(axes: NamedAxes, rank: int, **values: PerAxis) -> dict[str, Any]:
 class _Windowed(WithNamedAxes, _torch.ConvModule):
     _rank: ClassVar[int]
 
-    def _build(self, axes: NamedAxes, padding: Padding, **settings: Any) -> None:
+    def _build(self, axes: NamedAxes, padding: Padding, padding_mode: PaddingMode, **settings: Any) -> None:
+        modes = ordered_modes(padding_mode, axes, self._rank)
         parsed = compact(arguments.parse_padding(axes.in_order("padding", padding), self._rank))
         # torch's constructor refuses our extra forms, so it sees only those that it knows.
         known = all(isinstance(entry, int) for entry in parsed)
@@ -45,7 +46,7 @@ class _Windowed(WithNamedAxes, _torch.ConvModule):
             known = known or parsed == "valid" or (parsed == "same" and max(settings["stride"]) == 1)
         settings["padding"] = parsed if known else 0
         super().__init__(**settings)
-        self.padding = parsed
+        self.padding, self.padding_mode = parsed, modes
         self._name_axes(axes)
 
     def extra_repr(self) -> str:
@@ -63,7 +64,7 @@ class _Conv(_Windowed):
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: str = "zeros",
+        padding_mode: PaddingMode = "zeros",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
@@ -75,7 +76,8 @@ class _Conv(_Windowed):
         self._build(
             axes,
             padding,
-            **filter_bank(in_channels, out_channels, kernel, groups, bias, padding_mode),
+            padding_mode,
+            **filter_bank(in_channels, out_channels, kernel, groups, bias),
             **placement(device, dtype, takes_complex=True),
             **per_axis(axes, self._rank, stride=stride, dilation=dilation),
         )
@@ -97,7 +99,7 @@ class _ConvTranspose(_Windowed):
         groups: int = 1,
         bias: bool = True,
         dilation: PerAxis = 1,
-        padding_mode: str = "zeros",
+        padding_mode: PaddingMode = "zeros",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
@@ -111,8 +113,9 @@ class _ConvTranspose(_Windowed):
         self._build(
             axes,
             padding,
+            padding_mode,
             output_padding=arguments.per_axis("output_padding", extra, self._rank, 0),
-            **filter_bank(in_channels, out_channels, kernel, groups, bias, padding_mode),
+            **filter_bank(in_channels, out_channels, kernel, groups, bias),
             **placement(device, dtype, takes_complex=True),
             **per_axis(axes, self._rank, stride=stride, dilation=dilation),
         )

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.nn._crop import WithExtent
-from voxkern.nn._parameters import filter_bank, placement
+from voxkern.nn._parameters import filter_bank, ordered_modes, placement
 from voxkern.nn._plain_conv import plain_settings
 from voxkern.ops.coords import Extent, add_coords, checked_coords, coord_conv
 
@@ -72,7 +72,7 @@ class _CoordConv(WithExtent):
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: str = "zeros",
+        padding_mode: PaddingMode = "zeros",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
@@ -97,11 +97,12 @@ class _CoordConv(WithExtent):
         self.stride = arguments.per_axis("stride", axes.in_order("stride", stride), self._rank)
         self.padding = arguments.parse_padding(axes.in_order("padding", padding), self._rank)
         self.dilation = arguments.per_axis("dilation", axes.in_order("dilation", dilation), self._rank)
-        self.padding_mode, self.radius, self.radius_center = padding_mode, coords.radius, coords.radius_center
+        self.padding_mode = ordered_modes(padding_mode, axes, self._rank)
+        self.radius, self.radius_center = coords.radius, coords.radius_center
 
         place = placement(device, dtype)
         shape = (self.out_channels, self.in_channels + coords.channels, *self.kernel_size)
-        bias = filter_bank(shape[1], shape[0], self.kernel_size, 1, bias, padding_mode)["bias"]
+        bias = filter_bank(shape[1], shape[0], self.kernel_size, 1, bias)["bias"]
         self.weight = torch.nn.Parameter(torch.empty(shape, **place))
         self.register_parameter("bias", torch.nn.Parameter(torch.empty(shape[0], **place)) if bias else None)
         self.reset_parameters()

@@ -6,6 +6,8 @@ import torch
 
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
+from voxkern.geometry.arguments import PaddingMode
+from voxkern.geometry.axes import NamedAxes
 
 
 def placement(device: Any, dtype: Any, takes_complex: bool = False) -> dict[str, Any]:
@@ -29,7 +31,6 @@ def filter_bank(
     kernel_size: tuple[int, ...],
     groups: int,
     bias: bool,
-    padding_mode: str,
 ) -> dict[str, Any]:
     """As keywords for torch's convolution modules, which take no channels, and None for no bias."""
     in_channels = arguments.integer("in_channels", in_channels, 0, arguments.WINDOW_BITS)
@@ -37,12 +38,16 @@ def filter_bank(
     groups = arguments.positive_integer("groups", groups)
     shape = out_channels, in_channels // groups, *kernel_size
     arguments.check_elements("out_channels, in_channels and kernel_size", "the weight", shape)
-    arguments.check_choice("padding_mode", padding_mode, arguments.PADDING_MODES)
     return {
         "in_channels": in_channels,
         "out_channels": out_channels,
         "kernel_size": kernel_size,
         "groups": groups,
         "bias": arguments.flag("bias", bias, False),
-        "padding_mode": padding_mode,
     }
+
+
+def ordered_modes(padding_mode: PaddingMode, axes: NamedAxes, rank: int, first: int = 0) -> Any:
+    """As torch keeps it, where every axis has the same."""
+    modes = arguments.padding_modes(axes.in_order("padding_mode", padding_mode, first), rank - first)
+    return modes if len(set(modes)) > 1 else modes[0]

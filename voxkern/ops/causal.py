@@ -9,7 +9,7 @@ from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.activation import Activation
-from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, causal_geometry, parse_upsample
 from voxkern.geometry.window import ceil_div
@@ -53,7 +53,7 @@ def causal_conv3d(
     cache: Cache = None,
     return_cache: bool = False,
     time_padding_mode: str = "zeros",
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
     activation: ActivationLike = None,
@@ -69,7 +69,7 @@ def causal_conv3d(
         cache: what the call for the previous chunk returned, or a tensor of the frames before the input.
         return_cache: return `(output, cache)`.
         time_padding_mode: "zeros" or "replicate", for the frames before the first.
-        padding_mode: of H and W.
+        padding_mode: of H and W, or one for each.
         layout, spatial: as for `conv3d`. The first name in `spatial` is time. A cache has the input's layout.
         activation, residual, upsample: as for `conv3d`. A cache has the channels of all the parts, and is
             upsampled in time alone.
@@ -177,7 +177,7 @@ def _convolve(
     time, batch, frames = geometry.axes[0], parts[0].shape[0], parts[0].shape[2]
 
     def settings(before: int, mode: str) -> ConvSettings:
-        padded = geometry.with_axes([time.with_padding(before, 0), *geometry.axes[1:]], mode)
+        padded = geometry.with_time(time.with_padding(before, 0), mode)
         return settings_of(padded, channels_last, dispatch.current_choice())
 
     first_end = -phase % time.stride  # the frame at which the next window ends

@@ -9,7 +9,7 @@ from torch.overrides import has_torch_function_unary
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry.activation import Activation
-from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
 from voxkern.ops import composed, fused, tensors, views
@@ -34,7 +34,7 @@ def conv1d(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
     activation: ActivationLike = None,
@@ -55,7 +55,7 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
     activation: ActivationLike = None,
@@ -76,7 +76,7 @@ def conv3d(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     layout: Names | None = None,
     spatial: Names | None = None,
     activation: ActivationLike = None,
@@ -95,7 +95,7 @@ def conv3d(
             one of those or a (before, after) pair.
         dilation: an int, or one for each axis.
         groups: the number of independent blocks of channels.
-        padding_mode: "zeros", "reflect", "replicate" or "circular".
+        padding_mode: "zeros", "reflect", "replicate" or "circular", or one of those for each axis.
         layout: a name for each axis of the input, if they are in another order: N for the batch, C for the
             channels, and any others, as in "NTCHW" or ("N", "time", "C"). The output has the same order.
         spatial: the axes to slide along, in the order of the weight's axes and of the per-axis arguments,
@@ -178,7 +178,7 @@ def conv(
     padding: Padding,
     dilation: PerAxis,
     groups: int,
-    padding_mode: str,
+    padding_mode: PaddingMode,
     layout: Names | None = None,
     spatial: Names | None = None,
     activation: ActivationLike = None,
@@ -351,6 +351,7 @@ def settings_of(geometry: ConvGeometry, channels_last: bool, choice: str) -> Con
         geometry.time_padding_mode,
         geometry.transposed,
         None if geometry.upsample is None else list(geometry.upsample),
+        geometry.height_padding_mode,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
-from voxkern.geometry.arguments import Padding, PerAxis
+from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
@@ -68,7 +68,7 @@ def coord_conv1d(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
@@ -88,7 +88,7 @@ def coord_conv2d(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
@@ -108,7 +108,7 @@ def coord_conv3d(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     *,
-    padding_mode: str = "zeros",
+    padding_mode: PaddingMode = "zeros",
     radius: bool = False,
     radius_center: float = 0.0,
     extent: Extent | None = None,
@@ -131,7 +131,7 @@ def coord_conv(
     stride: PerAxis,
     padding: Padding,
     dilation: PerAxis,
-    padding_mode: str,
+    padding_mode: PaddingMode,
     coords: Coords,
     extent: Extent | None,
     axes: NamedAxes = STANDARD_AXES,

@@ -20,6 +20,8 @@ from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
+_OTHER_MODES = ("time_padding_mode", "height_padding_mode")
+
 
 def _check_key(key: Key) -> None:
     layer = dict(key.layer)
@@ -29,8 +31,9 @@ def _check_key(key: Key) -> None:
     geometry = ConvGeometry(1, groups, channels[0] // groups, channels[1] // groups, (), "zeros")
     if layer["precision"] == "tf32" and not takes_tf32(geometry, layer["dtype"] == "float32"):
         raise ValueError('precision must be "ieee" unless the layer is float32 and not depthwise')
-    if layer.get("time_padding_mode") == layer["padding_mode"]:
-        raise ValueError("time_padding_mode must be left out if it is the padding_mode")
+    for field in _OTHER_MODES:
+        if layer.get(field) == layer["padding_mode"]:
+            raise ValueError(f"{field} must be left out if it is the padding_mode")
     family, name = key.pass_name.split(".")
     if family != "coord_conv" and family != (right := _family(name, geometry)):
         raise ValueError(f"this layer's pass is {right}.{name}")
@@ -44,13 +47,13 @@ PLAIN_KEYS = KeyShape(
         "dtype": DTYPES,
         "layout": LAYOUTS,
         "precision": ("ieee", "tf32"),
+        **dict.fromkeys(_OTHER_MODES, (*PADDING_MODES, ABSENT)),
     },
     check_together=_check_key,
 )
 _ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
 _KEYS = PLAIN_KEYS.with_fields(
     transposed=(True, ABSENT),
-    time_padding_mode=(*PADDING_MODES, ABSENT),
     upsampled=(True, ABSENT),
     normed=("none", *_ACTIVATIONS, ABSENT),
 )
@@ -137,6 +140,7 @@ class ConvPass(Pass):
         return {
             "transposed": geometry.transposed,
             "time_padding_mode": geometry.time_padding_mode,
+            "height_padding_mode": geometry.height_padding_mode,
             "history": self.history > 0,
             "upsampled": geometry.upsample is not None,
         }

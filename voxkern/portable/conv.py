@@ -118,7 +118,7 @@ def _plan(geometry: ConvGeometry) -> _Plan:
     return _Plan(
         unit_dims,
         tuple(copied) if any(axis.before or axis.after for axis, _ in copied) else (),
-        geometry.with_axes(inner)._replace(padding_mode="zeros", upsample=None),
+        geometry.with_axes(inner, ["zeros"])._replace(upsample=None),
         (stride, befores, dilation, geometry.transposed, extras, geometry.groups),
     )
 

@@ -152,10 +152,10 @@ def _factors(like: Tensor, extent: Tensor | None, geometry: ConvGeometry, coords
     samples = 1 if extent is None else len(extent)
     factors = []
     for index, axis in enumerate(geometry.axes, -3):
-        mask = _under_taps(like.new_ones(samples, axis.size), axis, geometry.padding_mode)
+        mask = _under_taps(like.new_ones(samples, axis.size), axis, geometry.padding_modes[index])
         placed = mask
         if index >= -coords.rank:
-            placed = _under_taps(_line(like, axis.size, extent, index), axis, geometry.padding_mode)
+            placed = _under_taps(_line(like, axis.size, extent, index), axis, geometry.padding_modes[index])
         if index == -1:
             factors.append(torch.cat([mask, placed, torch.ones_like(mask[:, :1])], 1))
         else:

@@ -15,12 +15,13 @@ def conv(
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
     groups: int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
 ) -> Tensor:
     """y[n, f, o] = bias[f] + sum over c, k of padded[n, c, o * stride + k * dilation] * weight[f, c, k]."""
     padded = input.double()
-    for dim, (before, after) in enumerate(padding, start=2):
-        padded = _pad(padded, dim, before, after, padding_mode)
+    for at, (before, after) in enumerate(padding):
+        mode = padding_mode if isinstance(padding_mode, str) else padding_mode[at]
+        padded = _pad(padded, 2 + at, before, after, mode)
     padded = padded.unflatten(1, (groups, -1))
     filters = weight.double().unflatten(0, (groups, -1))
     kernel = weight.shape[2:]
@@ -90,9 +91,10 @@ def causal_conv(
     padding: Sequence[tuple[int, int]],
     dilation: Sequence[int],
     groups: int = 1,
-    padding_mode: str = "zeros",
+    padding_mode: str | Sequence[str] = "zeros",
     time_padding_mode: str = "zeros",
 ) -> Tensor:
     """Of a whole clip. `padding` is that of H and W."""
     padded = _pad(input.double(), 2, (weight.shape[2] - 1) * dilation[0], 0, time_padding_mode)
-    return conv(padded, weight, bias, stride, [(0, 0), *padding], dilation, groups, padding_mode)
+    modes = padding_mode if isinstance(padding_mode, str) else [time_padding_mode, *padding_mode]
+    return conv(padded, weight, bias, stride, [(0, 0), *padding], dilation, groups, modes)

@@ -11,7 +11,7 @@ from voxkern.ops.causal import causal_conv3d
 from voxkern.reference.conv import causal_conv as reference_causal
 from voxkern.reference.conv import conv as reference_conv
 from voxkern.runtime.device import Gpu
-from voxkern.workloads.conv import ConvLayer
+from voxkern.workloads.conv import ConvLayer, padded
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CausalLayer(ConvLayer):
             self.input, self.weight, *self.window, self.padding_mode, self.time_padding_mode
         )
         time = one.axes[0]._replace(size=self.input[2], before=0 if self.cache else self.reach)
-        return one.with_axes([time, *one.axes[1:]], "zeros" if self.cache else self.time_padding_mode)
+        return one.with_time(time, "zeros" if self.cache else self.time_padding_mode)
 
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
         small = super().with_output(batch, size)
@@ -63,22 +63,14 @@ class CausalLayer(ConvLayer):
                 input, weight, bias, *self.window, self.padding_mode, self.time_padding_mode
             )
         window = self.stride, [(0, 0), *self.padding], self.dilation, self.groups
-        return reference_conv(input, weight, bias, *window, self.padding_mode)
+        return reference_conv(input, weight, bias, *window, self.geometry.padding_modes)
 
     def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """As video autoencoders do it: concatenate, pad and convolve."""
         cache, chunk = self._split(input)
         input = chunk if cache is None else torch.cat([cache, chunk], 2)
-        sides, front = (
-            [side for pair in reversed(self.padding) for side in pair],
-            0 if self.cache else self.reach,
-        )
-        if front and self.time_padding_mode != self.padding_mode:
-            mode = self.time_padding_mode.replace("zeros", "constant")
-            input, front = torch.nn.functional.pad(input, [0, 0, 0, 0, front, 0], mode), 0
-        input = torch.nn.functional.pad(
-            input, [*sides, front, 0], self.padding_mode.replace("zeros", "constant")
-        ).to(weight.dtype)
+        pairs = [(0 if self.cache else self.reach, 0), *self.padding]
+        input = padded(input, pairs, self.geometry.padding_modes).to(weight.dtype)
         return torch.nn.functional.conv3d(input, weight, bias, self.stride, 0, self.dilation, self.groups)
 
     def _split(self, input: Tensor) -> tuple[Tensor | None, Tensor]:

@@ -1,7 +1,7 @@
 """A convolution layer at one size, with the three ways to compute it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,7 +29,7 @@ class ConvLayer:
     padding: Pairs = ((1, 1),) * 3
     dilation: tuple[int, ...] = (1, 1, 1)
     groups: int = 1
-    padding_mode: str = "zeros"
+    padding_mode: str | tuple[str, ...] = "zeros"
 
     is_exact_on_integers = True
 
@@ -122,11 +122,18 @@ class ConvLayer:
         """As a torch user would write it, with a padded copy only where torch needs one."""
         padding = [before for before, _ in self.padding]
         if self.padding_mode != "zeros" or any(before != after for before, after in self.padding):
-            sides = [side for pair in reversed(self.padding) for side in pair]
-            input = torch.nn.functional.pad(input, sides, self.padding_mode.replace("zeros", "constant"))
-            padding = [0] * len(padding)
+            input, padding = padded(input, self.padding, self.geometry.padding_modes), [0] * len(padding)
         torchs: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv{len(padding)}d")
         return torchs(input.to(weight.dtype), weight, bias, self.stride, padding, self.dilation, self.groups)
+
+
+def padded(input: Tensor, pairs: Sequence[tuple[int, int]], modes: Sequence[str]) -> Tensor:
+    """With a copy for each mode."""
+    for mode in dict.fromkeys(modes):
+        own = [pair if its == mode else (0, 0) for pair, its in zip(pairs, modes, strict=True)]
+        if any(sides := [side for pair in reversed(own) for side in pair]):
+            input = torch.nn.functional.pad(input, sides, mode.replace("zeros", "constant"))
+    return input
 
 
 def all_passes(op: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:

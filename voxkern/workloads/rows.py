@@ -127,7 +127,8 @@ def _conv_layer(row: dict[str, Any]) -> ConvLayer:
         raise ArgumentError(f"groups={groups} must divide the {shape[1]} input channels")
     kernel = arguments.per_axis("kernel", row["kernel"], 3)
     stride, dilation = (arguments.per_axis(name, row[name], 3) for name in ("stride", "dilation"))
-    bare = ConvLayer(shape, filters, kernel, stride, ((0, 0),) * 3, dilation, groups, row["padding_mode"])
+    mode = tuple(row["padding_mode"]) if isinstance(row["padding_mode"], list) else row["padding_mode"]
+    bare = ConvLayer(shape, filters, kernel, stride, ((0, 0),) * 3, dilation, groups, mode)
     window = bare.weight, stride, row["padding"], dilation, groups, bare.padding_mode
     if row["op"] == "conv_transpose3d":
         return _transposed_layer(row, bare)

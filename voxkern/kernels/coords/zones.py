@@ -24,7 +24,7 @@ class Zoning(Constant):
     taps: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
-    padding_mode: str
+    padding_modes: tuple[str, ...]
     rank: int
     filters: int
 
@@ -50,7 +50,7 @@ class Extent(NamedTuple):
 
 def zoning_of(geometry: ConvGeometry, coords: Coords) -> Zoning:
     _, taps, stride, dilation, _, _ = zip(*geometry.axes, strict=True)
-    return Zoning(taps, stride, dilation, geometry.padding_mode, coords.rank, geometry.out_channels)
+    return Zoning(taps, stride, dilation, geometry.padding_modes, coords.rank, geometry.out_channels)
 
 
 def encode_layer(geometry: ConvGeometry) -> Zones:
@@ -165,12 +165,12 @@ def affine_coordinates(
             layer.outputs[i] // 2 * ZONING.stride[i] + reach
         )  # at the centre, were the zone to extend there
         step = tl.zeros_like(index) + ZONING.stride[i]
-        if ZONING.padding_mode == "zeros":
+        if ZONING.padding_modes[i] == "zeros":
             is_data &= ~(is_ahead | is_past)
-        elif ZONING.padding_mode == "reflect":
+        elif ZONING.padding_modes[i] == "reflect":
             index = tl.where(is_ahead, -index, tl.where(is_past, 2 * (size - 1) - index, index))
             step = tl.where(is_ahead | is_past, -step, step)
-        elif ZONING.padding_mode == "replicate":
+        elif ZONING.padding_modes[i] == "replicate":
             index = tl.where(is_ahead, 0, tl.where(is_past, size - 1, index))
             step = tl.where(is_ahead | is_past, 0, step)
         else:

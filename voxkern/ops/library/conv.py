@@ -37,6 +37,7 @@ class ConvSettings(NamedTuple):
     time_padding_mode: str | None = None  # if it differs
     transposed: bool = False  # the other settings are then those of the convolution that it transposes
     upsample: list[int] | None = None  # never of time, where there is a history
+    height_padding_mode: str | None = None  # if it differs
 
     def geometry(
         self, input_shape: Sequence[int], weight_shape: Sequence[int], history: int = 0
@@ -48,8 +49,10 @@ class ConvSettings(NamedTuple):
         if self.transposed:
             axes = tuple(axis.with_outputs(axis.size) for axis in axes)
         channels = weight_shape[1], weight_shape[0] // self.groups
-        modes = self.padding_mode, self.time_padding_mode
-        return ConvGeometry(batch, self.groups, *channels, axes, *modes, self.transposed, upsample)
+        modes, height_mode = (self.padding_mode, self.time_padding_mode), self.height_padding_mode
+        return ConvGeometry(
+            batch, self.groups, *channels, axes, *modes, self.transposed, upsample, height_mode
+        )
 
     def passes(
         self, call: Call, names: Iterable[str], input: Tensor, geometry: ConvGeometry, *rest: Any
