@@ -1,4 +1,4 @@
-"""Counts the bytes that a model's training step moves, with no GPU: `python -m bench.traffic`.
+"""Counts the bytes that a training step or a video's decoding moves, with no GPU: `python -m bench.traffic`.
 
 Nothing is computed, and no tensor's memory is touched. torch's ops are modelled. voxkern's run their real
 launchers for sm_90, up to the launch. docs/benchmarks.md has the rules, and what they leave out.
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 import voxkern
+from bench.autoencoders import AUTOENCODERS, Autoencoder
 from bench.models import MODELS, Model, nnunet
 from voxkern.graph.backend import rewrite
 from voxkern.runtime import launch
@@ -27,7 +28,7 @@ from voxkern.runtime import launch
 _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 3e12, 800e12  # about what an H100 sustains, in half precision
 _PRODUCTS = "conv.forward", "conv.pointwise", "conv.weight_gradient", "conv.depthwise"  # kernels' modules
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_OVERWRITE = {"copy_", "zero_", "fill_", "new_zeros", "zeros_like", "ones_like"}
+_OVERWRITE = {"copy_", "zero_", "fill_", "new_zeros", "new_ones", "zeros_like", "ones_like"}
 # By a part of the name of an op, or of a kernel and its module. The first match counts.
 _KINDS = {
     "Repacks": ("pack", "unfold"),
@@ -82,7 +83,10 @@ class _Counter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         start, keywords = len(self.steps), keywords or {}
         result = self._run(op, arguments, keywords)
-        if formula := flop_registry.get(op.overloadpacket):
+        if "attention" in op.name():  # a CPU's has no formula
+            query, key = arguments[:2]
+            self._share(4 * query.numel() * key.shape[-2], start)
+        elif formula := flop_registry.get(op.overloadpacket):
             self._share(formula(*arguments, **keywords, out_val=result), start)
         return result
 
@@ -158,9 +162,8 @@ def training_step(model: Model, through_back_end: bool = False, **patch: bool) -
     network = model.make()
     if patch:
         voxkern.patch(network, **patch)
-    if through_back_end:  # the rewritten graph as it is, so without Inductor's fusions
-        torch.compiler.reset()
-        network.compile(backend=lambda graph, _: rewrite(graph))
+    if through_back_end:
+        _compile(network)
     input = torch.empty(model.shape)
 
     def run() -> None:
@@ -169,6 +172,24 @@ def training_step(model: Model, through_back_end: bool = False, **patch: bool) -
         torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
 
     return count(run)
+
+
+def decoding(autoencoder: Autoencoder, through_back_end: bool = False) -> list[Step]:
+    """In bfloat16, with the model's own chunks and its default tiling."""
+    with torch.device("meta"):
+        network = autoencoder.make()
+    network.to_empty(device="cpu").bfloat16()
+    if through_back_end:
+        _compile(network.decoder)
+    latent = torch.empty(autoencoder.latent, dtype=torch.bfloat16)
+    with torch.no_grad():
+        return count(lambda: network.decode(latent))
+
+
+def _compile(module: torch.nn.Module) -> None:
+    """The rewritten graph runs as it is, so without Inductor's fusions."""
+    torch.compiler.reset()
+    module.compile(backend=lambda graph, _: rewrite(graph))
 
 
 @contextlib.contextmanager
@@ -191,6 +212,11 @@ def totals(steps: Sequence[Step]) -> tuple[float, float, float]:
     return moved / 1e9, seconds * 1e3, max(step.live for step in steps) / 1e9
 
 
+def share_in_products(steps: Sequence[Step]) -> float:
+    """Of the time: in convolutions, attention and linear layers."""
+    return sum(step.seconds for step in steps if step.flops) / sum(step.seconds for step in steps)
+
+
 def main() -> None:
     plain = MODELS["PlainConvUNet"]
     print(f"| Counted GB | {' | '.join(_KINDS)} | Total |")
@@ -208,13 +234,19 @@ def main() -> None:
             totals(steps)[0],
         ]
         print(f"| {title} | {' | '.join(f'{one:.1f}' for one in figures)} |")
-    print("\n| torch → back end | Input | GB | ms | Peak GB |")
+    print("\n| torch → back end | Input | GB | ms | Peak GB | Share of the time in products |")
     for name, model in MODELS.items():
-        pairs = zip(
-            totals(training_step(model)), totals(training_step(model, through_back_end=True)), strict=True
-        )
-        cells = " | ".join(f"{before:.1f} → {after:.1f}" for before, after in pairs)
-        print(f"| {name} | {'x'.join(map(str, model.shape))} | {cells} |", flush=True)
+        _print_row(name, model.shape, training_step(model), training_step(model, through_back_end=True))
+    for name, one in AUTOENCODERS.items():
+        _print_row(name, one.latent, decoding(one), decoding(one, through_back_end=True))
+
+
+def _print_row(name: str, shape: Sequence[int], *runs: list[Step]) -> None:
+    figures = [
+        [f"{one:.1f}" for one in totals(steps)] + [f"{share_in_products(steps):.0%}"] for steps in runs
+    ]
+    cells = " | ".join(map(" → ".join, zip(*figures, strict=True)))
+    print(f"| {name} | {'x'.join(map(str, shape))} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,9 @@ def test_a_cache_compiles_for_other_gpus(arch):
     for case, dtype in *workloads("wan-384", "wan-out").values(), (CASES["cache, depthwise"], torch.float16):
         with voxkern.testing.compile_for(arch) as compiled:
             case.in_voxkern(*case.new_operands(dtype, FORMATS[1], "cpu")[:3])
-        assert compiled[-1].name in ("implicit_gemm_kernel", "diagonal_kernel", "depthwise_kernel")
+        assert {"implicit_gemm_kernel", "diagonal_kernel", "depthwise_kernel"} & {
+            one.name for one in compiled
+        }
 
 
 @pytest.mark.versions

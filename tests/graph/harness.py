@@ -26,7 +26,8 @@ class Rewritten:
 
     def __call__(self, module, examples):
         module = self.kept(rewrite(module))
-        return aot_eager(module, examples) if self._traces else module.forward
+        # Not `module.forward`, in which fx writes (-1) ** x without its brackets.
+        return aot_eager(module, examples) if self._traces else torch.fx.Interpreter(module).run
 
     def kept(self, module):
         self.nodes += [node for one in module.modules() for node in one.graph.nodes]

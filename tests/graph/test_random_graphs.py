@@ -14,6 +14,12 @@ STEPS = [
     "F.conv3d(torch.cat([{a}, {b}], 1), wide)",
     "F.conv3d(F.pad({a}, (0, 0, 2, 0, 0, 0), 'replicate'), w)",
     "F.conv3d(F.interpolate({a}, scale_factor=(1, 1, 2)), w, None, (1, 1, 2), (0, 1, 0))",
+    "F.conv3d(torch.cat([{b}[:, :, -1:], {a}], 2), w.transpose(2, 3)[:, :, :2])",
+    "F.conv3d(torch.cat([{a}[:, :, :1]] * 2 + [{a}], 2), w.transpose(2, 3))",
+    "F.normalize({a}) * v.view(2, 1, 1, 1)",
+    "{a} * torch.rsqrt({a}.pow(2).mean(1, keepdim=True) + 0.1)",
+    "F.group_norm({a}.transpose(1, 2).flatten(0, 1), 2).unflatten(0, (2, 2)).transpose(1, 2)",
+    *["{a}.transpose(3, 4)", "{a}[:, :, :]", "torch.cat({a}.chunk(2, 2)[::-1], 2)"],
     "F.conv_transpose3d({a}, w, padding=(0, 1, 0))",
     "F.instance_norm({a}, weight=v)",
     "F.group_norm({a}, 1, v, v)",
@@ -24,7 +30,8 @@ STEPS = [
     *["{a} + {b}", "{a} * {b}.sigmoid()", "F.silu({a})", "F.leaky_relu({a})", "F.prelu({a}, v)"],
     *["F.leaky_relu({a}, 0.3, True)", "{a}.add_({b})", "{a}.mul_(0.5)", "F.silu({a}, True)"],
     *[
-        "{a}.view(2, -1).view(2, 2, 2, 3, 3)",
+        "{a}.contiguous().view(2, -1).view(2, 2, 2, 3, 3)",
+        "{a}.reshape(2, -1).view(2, 2, 2, 3, 3)",
         "{a}.transpose(3, 4).contiguous()",
         "{a}.contiguous()",
         "{a}.clone()",
@@ -41,7 +48,7 @@ def program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.sweep] * (seed > 3)) for seed in range(40)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.sweep] * (seed > 3)) for seed in range(60)]
 )
 def test_it_gives_eagers_results(seed):
     torch.manual_seed(seed)

@@ -6,16 +6,30 @@ from typing import Any
 from torch.fx import GraphModule
 
 from voxkern import _torch
-from voxkern.graph import batch_norm, blocks, epilogues, in_place, inputs, layout, recognise
+from voxkern.graph import (
+    batch_norm,
+    blocks,
+    chunks,
+    epilogues,
+    handwritten,
+    in_place,
+    inputs,
+    layout,
+    recognise,
+    taps,
+)
 from voxkern.graph.nodes import name_of, note
 
 _REWRITES = (
     recognise.replace_torchs_calls,
     in_place.drop_identities,
     in_place.write_out_of_place,
+    handwritten.gather_norms,
+    chunks.join_chunks,
     batch_norm.fold_into_weights,
     inputs.fold_into_convolutions,
     epilogues.fold_into_producers,
+    taps.merge_after_doubling,
     layout.restore_at_borders,
     blocks.join_norms_and_convolutions,
 )

@@ -19,7 +19,7 @@ from voxkern.runtime import dispatch
 def join_norms_and_convolutions(graph: Graph) -> None:
     for norm in graph.find_nodes(op="call_function", target=calls.normalisation):
         conv, kind = norm.kwargs["input"], norm.kwargs["kind"]
-        if conv.target is not calls.convolution or kind == "fixed" or "activation" in conv.kwargs:
+        if conv.target is not calls.convolution or kind in ("fixed", "rms") or "activation" in conv.kwargs:
             continue
         if kind in ("instance", "batch") and len(conv.users) == 1 and conv.kwargs["bias"] is not None:
             conv.update_kwarg("bias_cancels", norm.kwargs.get("residual") is not conv)
@@ -43,7 +43,7 @@ def _fold_into_reader(norm: Node) -> None:
     own: dict[str, Any] = {"activation": "none", "slope": 0.0, "running_mean": None, **norm.kwargs}
     if others or conv.target is not calls.convolution or conv.kwargs["parts"] != [norm]:
         return
-    is_fused = {"upsample", "residual", "activation"} & set(conv.kwargs) or "residual" in own
+    is_fused = {"upsample", "history", "residual", "activation"} & set(conv.kwargs) or "residual" in own
     are_constants = not any(isinstance(own.get(name), Node) for name in ("eps", "slope", "num_groups"))
     if is_fused or own["running_mean"] is not None or not are_constants or not may_delay(norm, conv):
         return

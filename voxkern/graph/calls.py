@@ -24,9 +24,10 @@ from voxkern.runtime import dispatch
 
 
 def geometry_of(
-    parts: Sequence[Tensor], weight: Tensor, window: dict[str, Any], upsample: Any = None
+    parts: Sequence[Tensor], weight: Tensor, window: dict[str, Any], upsample: Any = None, history: int = 0
 ) -> ConvGeometry:
-    shape = parts[0].shape[0], sum(part.shape[1] for part in parts), *parts[0].shape[2:]
+    batch, _, frames, *plane = parts[0].shape
+    shape = batch, sum(part.shape[1] for part in parts), history + frames, *plane
     return conv_geometry(shape, weight.shape, **window, upsample=upsample).as_volume(
         conv.UNIT_AXES[len(shape) - 2]
     )
@@ -39,6 +40,7 @@ def convolution(
     bias: Tensor | None,
     window: dict[str, Any],
     upsample: Sequence[int] | None = None,
+    history: Tensor | None = None,
     residual: Tensor | None = None,
     activation: str = "none",
     slope: float = 0.0,
@@ -59,9 +61,9 @@ def convolution(
         weight, bias = _WithZeroGradient.apply(weight, bias), bias.detach()
     dtype = autocast_dtype(weight)
     bias = None if bias is None else bias.to(dtype)
-    settings = conv.settings_of(
-        geometry_of(parts, weight, window, upsample), rank > 1, dispatch.current_choice()
-    )
+    geometry = geometry_of(parts, weight, window, upsample, 0 if history is None else history.shape[2])
+    settings = conv.settings_of(geometry, rank > 1, dispatch.current_choice())
+    history = None if history is None else channels_last(history, dtype)
     weight, *parts = (views.as_volume(channels_last(one, dtype), units) for one in (weight, *parts))
     if residual is not None:
         residual = views.as_volume(channels_last(residual), units)
@@ -70,9 +72,11 @@ def convolution(
         waiting = Normed(parts[0], *normed[:3]), weight, bias, Norm(*normed[3:])
         output, moments = normed_conv3d(*waiting, gives_moments, settings)
     elif gives_moments:
-        output, _, moments = fused_conv3d(parts, weight, bias, None, residual, False, True, after, settings)
+        output, _, moments = fused_conv3d(
+            parts, weight, bias, history, residual, False, True, after, settings
+        )
     else:
-        output = fused.convolve(parts, weight, bias, None, residual, after, settings)
+        output = fused.convolve(parts, weight, bias, history, residual, after, settings)
     output = views.with_rank(output, rank, units)
     return (output, moments) if gives_moments else output
 
@@ -113,19 +117,42 @@ def normalisation(
     residual: Tensor | None = None,
     activation: str = "none",
     slope: Any = 0.0,
+    dim: int = 1,
+    gains: Sequence[Any] = (),
     **others: Any,
 ) -> Tensor:
-    """A PReLU's `slope` is its weight."""
+    """A PReLU's `slope` is its weight. An RMS norm's channels are at `dim`.
+
+    Its `gains` and its bias are numbers, or tensors of any rank.
+    """
     slopes, slope = (slope, 0.0) if activation == "prelu" else (None, float(slope))
-    return norm(
-        input=channels_last(input),
+    if others["kind"] == "rms":
+        others |= _vectors(input, input.shape[dim], [others["weight"], *gains], others["bias"])
+    output = norm(
+        input=channels_last(_moved(input, dim, 1)),
         eps=float(eps),
         momentum=float(momentum),
-        residual=None if residual is None else channels_last(residual),
+        residual=None if residual is None else channels_last(_moved(residual, dim, 1)),
         activation=Activation(activation, slope),
         slopes=slopes,
         **others,
     )
+    return _moved(output, 1, dim)
+
+
+def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination)
+
+
+def _vectors(input: Tensor, channels: int, gains: Sequence[Any], bias: Any) -> dict[str, Tensor | None]:
+    weight = ones = input.new_ones(channels, dtype=accumulator_dtype(input.dtype))
+
+    def spread(value: Any) -> Tensor:
+        return ones * (value.flatten().to(ones.dtype) if isinstance(value, Tensor) else value)
+
+    for gain in gains:
+        weight = weight if gain is None else weight * spread(gain)
+    return {"weight": weight, "bias": None if not isinstance(bias, Tensor) and not bias else spread(bias)}
 
 
 def pooling(*, input: Tensor, is_max: bool, window: Sequence[Any]) -> Tensor:

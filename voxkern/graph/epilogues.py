@@ -6,7 +6,17 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from voxkern.graph import calls
-from voxkern.graph.nodes import absorb, example, may_delay, name_of, note, only_reads, parsed
+from voxkern.graph.nodes import (
+    REARRANGEMENTS,
+    absorb,
+    example,
+    is_view,
+    may_delay,
+    name_of,
+    note,
+    only_reads,
+    parsed,
+)
 
 # Each has the signature of torch's, and gives the input, an `Activation`'s name and its slope.
 _ACTIVATIONS: dict[str, Callable[..., tuple[Node, str, Any]]] = {
@@ -41,12 +51,30 @@ def _fold_sum(node: Node) -> None:
 
 
 def _fold_activation(node: Node) -> None:
-    if found := parsed(node, _ACTIVATIONS[name_of(node)]):
-        producer, name, slope = found
-        if name == "prelu" and (producer.target is not calls.normalisation or example(slope).dim() != 1):
+    if not (found := parsed(node, _ACTIVATIONS[name_of(node)])):
+        return
+    input, name, slope = found
+    producer = input
+    while (
+        name != "prelu"
+        and name_of(producer) in REARRANGEMENTS
+        and is_view(producer)
+        and len(producer.users) == 1
+    ):
+        producer = producer.args[0]
+    if name == "prelu":
+        is_by_channel = producer.kwargs.get("dim", 1) == 1 and example(slope).dim() == 1
+        if producer.target is not calls.normalisation or not is_by_channel:
             return
-        if example(producer).dtype == example(node).dtype and _may_join(producer, node, name):
-            absorb(producer, node, activation=name, slope=slope)
+    if example(input).dtype != example(node).dtype or not _may_join(producer, node, name):
+        return
+    if producer is input:
+        absorb(producer, node, activation=name, slope=slope)
+    else:  # the views stay, and the last one stands for the activation
+        producer.kwargs = {**producer.kwargs, "activation": name, "slope": float(example(slope))}
+        input.meta["example_value"] = example(node)
+        node.replace_all_uses_with(input)
+        node.graph.erase_node(node)
 
 
 def _may_join(producer: Node, node: Node, title: str) -> bool:

@@ -1,39 +1,52 @@
-"""Copies between memory formats, whose gradients go back the other way. Inductor fuses most of them."""
+"""Copies into another order of axes, whose gradients go back the other way. Inductor fuses most of them.
+
+An order lists a tensor's axes from the outermost in memory.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from voxkern.ops.tensors import is_channels_last
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    order: tuple[int, ...] = tensor.dim_order()
+    return order
 
 
-def format_of(tensor: Tensor) -> torch.memory_format:
-    is_last = tensor.dim() in _CHANNELS_LAST and is_channels_last(tensor)
-    return _CHANNELS_LAST[tensor.dim()] if is_last else torch.contiguous_format
+def is_dense(tensor: Tensor) -> bool:
+    return _has_order(tensor, order_of(tensor))
+
+
+def _has_order(tensor: Tensor, order: tuple[int, ...]) -> bool:
+    return tensor.permute(order).is_contiguous()
 
 
 def channels_last(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    wanted, dtype = _CHANNELS_LAST.get(tensor.dim()), dtype or tensor.dtype
-    if wanted is None or tensor.is_contiguous(memory_format=wanted):
-        return tensor.to(dtype)
-    return copied(tensor, wanted, dtype)
+    if tensor.dim() not in (4, 5):
+        return tensor.to(dtype or tensor.dtype)
+    return laid_out(tensor, (0, *range(2, tensor.dim()), 1), dtype)
 
 
-def copied(tensor: Tensor, memory_format: torch.memory_format, dtype: torch.dtype | None = None) -> Tensor:
-    found: Tensor = _Copy.apply(tensor, memory_format, dtype or tensor.dtype)
-    return found
+def laid_out(tensor: Tensor, order: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    return tensor.to(dtype or tensor.dtype) if _has_order(tensor, order) else copied(tensor, order, dtype)
+
+
+def copied(tensor: Tensor, order: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+    found: Tensor = _Copy.apply(tensor.permute(order), dtype or tensor.dtype)
+    return found.permute(_inverse(order))
+
+
+def _inverse(order: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, memory_format: torch.memory_format, dtype: torch.dtype) -> Tensor:
-        ctx.like = {"dtype": tensor.dtype, "memory_format": format_of(tensor)}
-        return tensor.to(dtype, memory_format=memory_format, copy=True)
+    def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.order, ctx.dtype = order_of(tensor), tensor.dtype
+        return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        is_laid_out = gradient.is_contiguous(memory_format=ctx.like["memory_format"])
-        return gradient.to(**ctx.like, copy=not is_laid_out), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return laid_out(gradient, ctx.order, ctx.dtype), None

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from voxkern import _torch
-from voxkern.graph.nodes import example, may_delay, name_of, only_reads, shares_memory
+from voxkern.graph.nodes import example, is_view, may_delay, name_of, only_reads, shares_memory
 
-_MAYBE_IDENTITIES = {"to", "float", "half", "bfloat16", "contiguous"}
+_MAYBE_IDENTITIES = {"to", "type_as", "float", "half", "bfloat16", "contiguous"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 # Each is called with the operand, and with as many of the other arguments.
 _TWINS: dict[str, tuple[Any, int]] = {
@@ -47,7 +47,8 @@ def write_out_of_place(graph: Graph) -> None:
         if not (isinstance(target, Node) and shares_memory(node, target) and set(node.kwargs) <= {"inplace"}):
             continue
         dtypes = {example(one).dtype for one in node.all_input_nodes if torch.is_tensor(example(one))}
-        if len(dtypes) == 1 and only_reads(target) and may_delay(target, node):
+        is_viewed = any(reader < node and is_view(reader) for reader in target.users)
+        if len(dtypes) == 1 and only_reads(target) and not is_viewed and may_delay(target, node):
             twin, others = _TWINS[name_of(node)]
             node.op, node.target, node.args, node.kwargs = "call_function", twin, node.args[: 1 + others], {}
             # Later changes in place were of the same memory, and must still seem so.

@@ -1,35 +1,95 @@
-"""Padding, nearest upsampling and concatenation before a convolution become part of how it reads."""
+"""Padding, repeated entries and concatenation before a convolution become part of how it reads."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from voxkern.geometry.arguments import per_axis
 from voxkern.geometry.conv import MOST_PARTS
 from voxkern.graph import calls
-from voxkern.graph.nodes import example, may_delay, name_of, note, parsed
-
-_MOST_REPEATS = 16  # torch's "nearest" misplaces entries for some larger factors
+from voxkern.graph.nodes import (
+    are_numbers,
+    concatenated,
+    erase_unread,
+    example,
+    may_delay,
+    name_of,
+    note,
+    parsed,
+)
+from voxkern.graph.repeats import repeats_of, time_index
 
 
 def fold_into_convolutions(graph: Graph) -> None:
-    folds: dict[str, Callable[[Node, Node], dict[str, Any] | None]]
-    folds = {"padding": _padding, "upsampling": _upsampling, "a concatenation": _concatenation}
+    folds: dict[str, Callable[[Node, Node], dict[str, Any] | None]] = {
+        "padding": _padding,
+        "upsampling or repeated frames": _repeats,
+        "a cache of frames": _history,
+        "a concatenation": _concatenation,
+    }
     for node in graph.find_nodes(op="call_function", target=calls.convolution):
         for title, fold in folds.items():  # from the convolution outwards
             (source,) = node.kwargs["parts"]
             if not (changes := fold(node, source)):
                 continue
+            _slice_the_last_part(source)
             if not all(reader.target is calls.convolution for reader in source.users):
                 note(node, "left %s to Inductor, since it has another reader", title)
-            elif not may_delay(source, node):
+            elif not may_delay(min(source, *changes["parts"][0].users) if fold is _repeats else source, node):
                 note(node, "left %s to Inductor, since its input may change before the convolution", title)
             else:
                 node.kwargs = {**node.kwargs, **changes}
                 note(node, "folded %s", title)
-                if not source.users:
-                    graph.erase_node(source)
+                erase_unread(source)
+
+
+def _slice_the_last_part(whole: Node) -> None:
+    """For the next cache, a model may copy the last frames of the concatenation."""
+    last = (concatenated(whole, 2) or [whole])[-1]
+    for tail in list(whole.users) if last is not whole else ():
+        frames = time_index(*tail.args) if name_of(tail) == "getitem" else None
+        if not (
+            isinstance(frames, slice) and frames == slice(frames.start, None) and are_numbers(frames.start)
+        ):
+            continue
+        is_inside = (
+            0 < -frames.start <= example(last).shape[2] and example(last).dtype == example(whole).dtype
+        )
+        if is_inside and all(name_of(one) == "clone" and may_delay(whole, one) for one in tail.users):
+            tail.update_arg(0, last)
+            tail.meta["has_other_strides"] = True
+
+
+def _padded(conv: Node, sides: list[tuple[int, int]], mode: str) -> dict[str, Any] | None:
+    """Its window, with this padding inside its own. An axis can have only one mode."""
+    window = _window_of(conv)
+    if (own := _sides_of(conv)) is None:
+        return None
+    pairs, modes = [], []
+    for inner, outer, before in zip(sides, own, _modes_of(conv), strict=True):
+        if any(inner) and any(outer) and (before != mode or mode not in ("zeros", "replicate")):
+            return None
+        pairs.append((inner[0] + outer[0], inner[1] + outer[1]))
+        modes.append(mode if any(inner) else before)
+    return {**window, "padding": pairs, "padding_mode": tuple(modes)} if min(map(min, pairs)) >= 0 else None
+
+
+def _window_of(conv: Node) -> Any:
+    return conv.kwargs["window"]
+
+
+def _sides_of(conv: Node) -> list[tuple[int, int]] | None:
+    padding, rank = _window_of(conv)["padding"], example(conv).dim() - 2
+    if are_numbers(padding):
+        return [(one, one) for one in per_axis("padding", padding, rank, 0)]
+    return list(padding) if isinstance(padding, list) and all(map(are_numbers, padding)) else None
+
+
+def _modes_of(conv: Node) -> tuple[str, ...]:
+    mode = _window_of(conv)["padding_mode"]
+    return (mode,) * (example(conv).dim() - 2) if isinstance(mode, str) else tuple(mode)
 
 
 def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> tuple[Node, Any, str] | None:
@@ -37,54 +97,52 @@ def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> tu
 
 
 def _padding(conv: Node, source: Node) -> dict[str, Any] | None:
-    window: Any = conv.kwargs["window"]
-    if not (found := name_of(source) == "pad" and parsed(source, _pad)) or isinstance(window["padding"], str):
+    if not (found := name_of(source) == "pad" and parsed(source, _pad)):
         return None
     (input, sides, mode), rank = found, example(source).dim() - 2
-    if (
-        not _are_numbers(sides)
-        or not _are_numbers(window["padding"])
-        or len(sides) > 2 * rank
-        or min(sides) < 0
-    ):
+    if concatenated(
+        input, 2
+    ):  # it makes up for a short cache, and so takes few enough values to compile each
+        sides = [int(example(one)) if isinstance(example(one), torch.SymInt) else one for one in sides]
+    if not are_numbers(sides) or len(sides) > 2 * rank or min(sides) < 0:
         return None
-    own, sides = per_axis("padding", window["padding"], rank, 0), [*sides, *[0] * (2 * rank - len(sides))]
-    if mode != "zeros" and any(own):
+    sides = [*sides, *[0] * (2 * rank - len(sides))]
+    window = _padded(conv, list(zip(sides[::2], sides[1::2], strict=True))[::-1], mode)
+    return window and {"parts": [input], "window": window}
+
+
+def _repeats(conv: Node, source: Node) -> dict[str, Any] | None:
+    input, factors, before, after, _ = repeats_of(source)
+    if input is source or example(input).dim() != example(source).dim() or -before >= factors[0]:
         return None
-    pairs = [(sides[-2 * at - 2] + more, sides[-2 * at - 1] + more) for at, more in enumerate(own)]
-    return {"parts": [input], "window": {**window, "padding": pairs, "padding_mode": mode}}
+    sides = [(before, after)] + [(0, 0)] * (len(factors) - 1)
+    window = _padded(conv, sides, "replicate") if before or after else _window_of(conv)
+    upsample = factors if max(factors) > 1 else None
+    return {"parts": [input], "window": window, "upsample": upsample} if window else None
 
 
-def _are_numbers(value: Any) -> bool:
-    return all(
-        isinstance(one, (int, float)) for one in (value if isinstance(value, (list, tuple)) else [value])
-    )
-
-
-def _upsampling(conv: Node, source: Node) -> dict[str, Any] | None:
-    if source.target is not calls.interpolation or source.kwargs["mode"] != "nearest":
+def _history(conv: Node, source: Node) -> dict[str, Any] | None:
+    parts, sides, window = concatenated(source, 2), _sides_of(conv), _window_of(conv)
+    if len(parts) != 2 or example(source).dim() != 5 or not sides or conv.kwargs.get("upsample"):
         return None
-    input, factors = source.kwargs["input"], source.kwargs["scale_factor"]
-    sizes = example(input).shape[2:], example(source).shape[2:]
-    if factors is None and _are_numbers([*sizes[0], *sizes[1]]):
-        factors = [after / before for before, after in zip(*sizes, strict=True)]
-    if not _are_numbers(factors):
+    (before, after), taps = sides[0], example(conv.kwargs["weight"]).shape[2]
+    reach = (taps - 1) * per_axis("dilation", window["dilation"], 3)[0]
+    if after or (before and _modes_of(conv)[0] != "zeros") or not _are_plain(parts, source):
         return None
-    each: Any = factors if isinstance(factors, (list, tuple)) else [factors] * len(sizes[0])
-    if not all(factor in range(1, _MOST_REPEATS + 1) for factor in each):
+    if before + example(parts[0]).shape[2] > reach:
         return None
-    return {"parts": [input], "upsample": tuple(map(int, each)) if max(each) > 1 else None}
-
-
-def _cat(tensors: Any, dim: Any = 0, axis: Any = None) -> tuple[Any, Any]:
-    return tensors, dim if axis is None else axis
+    window = {**window, "padding_mode": ("zeros", *_modes_of(conv)[1:])}
+    return {"parts": parts[1:], "history": parts[0], "window": window}
 
 
 def _concatenation(conv: Node, source: Node) -> dict[str, Any] | None:
-    if not (found := name_of(source) in ("cat", "concat", "concatenate") and parsed(source, _cat)):
-        return None
-    (parts, dim), whole, window = found, example(source), conv.kwargs["window"]
-    if not isinstance(parts, (list, tuple)) or len(parts) > MOST_PARTS or dim not in (1, 1 - whole.dim()):
-        return None
-    are_plain = all(type(example(part)) is type(whole) and example(part).numel() > 0 for part in parts)
-    return {"parts": list(parts)} if are_plain and window["groups"] == 1 else None  # type: ignore[index,call-overload]
+    parts, groups = concatenated(source, 1), _window_of(conv)["groups"]
+    return (
+        {"parts": parts}
+        if 0 < len(parts) <= MOST_PARTS and groups == 1 and _are_plain(parts, source)
+        else None
+    )
+
+
+def _are_plain(parts: list[Node], whole: Node) -> bool:
+    return all(type(example(part)) is type(example(whole)) and example(part).numel() > 0 for part in parts)

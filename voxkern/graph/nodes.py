@@ -17,24 +17,19 @@ logger = logging.getLogger("voxkern")
 
 # Their values do not depend on strides. Unless they return an operand's memory, they only read.
 _READERS = {
-    *(
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "div",
-        "neg",
-        "cat",
-        "concat",
-        "concatenate",
-        "pad",
-        "clone",
-        "to",
-        "float",
-    ),
+    *("add", "sub", "mul", "truediv", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "sin", "cos"),
+    *("cat", "concat", "concatenate", "stack", "pad", "repeat", "repeat_interleave", "clone", "zeros_like"),
+    *("to", "type_as", "float", "half", "bfloat16", "sum", "mean", "normalize", "rms_norm", "layer_norm"),
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "silu", "gelu", "mish", "hardswish", "sigmoid", "tanh"),
-    *("dropout", "dropout2d", "dropout3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"),
+    *("dropout", "dropout2d", "dropout3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "linear"),
+    *("scaled_dot_product_attention", "new_zeros", "new_ones", "new_full"),
 }
+# Nor do these, but they may return their operand's memory: all of it, or else a part.
+REARRANGEMENTS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "movedim", "transpose", "contiguous"),
+}
+_VIEWS = {*REARRANGEMENTS, "getitem", "expand", "split", "chunk", "unbind"}
 
 
 def name_of(node: Node) -> str:
@@ -43,7 +38,7 @@ def name_of(node: Node) -> str:
         return str(node.target)
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
     is_torchs = (getattr(node.target, "__module__", None) or "").partition(".")[0] == "torch"
-    if name in _READERS:  # which rules out `torch.ops`
+    if name in _READERS or name in _VIEWS:  # which rules out `torch.ops`
         is_torchs = any(
             node.target is getattr(space, name, None) for space in (torch, F, _torch.native_functional)
         )
@@ -62,7 +57,9 @@ def is_size(node: Node) -> bool:
     """Or a number that is computed from sizes."""
     if name_of(node) == "size" or (node.target is getattr and node.args[1] == "shape"):
         return True
-    is_number = isinstance(example(node), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool))
+    is_number = isinstance(
+        example(node), (torch.Size, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    )
     return is_number and not any(isinstance(example(one), Tensor) for one in node.all_input_nodes)
 
 
@@ -80,12 +77,22 @@ def only_reads(node: Node) -> bool:
     return is_known and not any(shares_memory(node, one) for one in node.all_input_nodes)
 
 
+def is_view(node: Node) -> bool:
+    """Of its first argument, which may be a tuple of such views."""
+    if name_of(node) not in _VIEWS or not node.args or not isinstance(operand := node.args[0], Node):
+        return False
+    if not isinstance(example(operand), Tensor):
+        return is_view(operand)
+    is_retyped = isinstance(example(node), Tensor) and example(node).dtype != example(operand).dtype
+    return not is_retyped and all(one is operand or is_size(one) for one in node.all_input_nodes)
+
+
 def may_delay(node: Node, until: Node) -> bool:
-    """Whether nothing between the two can change or alias a tensor, or switch autocast or gradients."""
+    """Whether nothing between the two can change a tensor, or switch autocast or gradients."""
     between = node.next
     while between is not until:
         is_operand = between.op in ("placeholder", "get_attr") or name_of(between) == "item"
-        if not (is_operand or is_size(between) or only_reads(between)):
+        if not (is_operand or is_size(between) or is_view(between) or only_reads(between)):
             return False
         if _updates_operand(node, between) or _updates_operand(between, node):
             return False
@@ -107,6 +114,37 @@ def parsed(node: Node, signature: Callable[..., Any]) -> Any:
         return signature(*node.args, **node.kwargs)
     except TypeError:
         return None
+
+
+def are_numbers(value: Any) -> bool:
+    """One or several, none of them a symbol."""
+    return all(
+        isinstance(one, (int, float)) for one in (value if isinstance(value, (list, tuple)) else [value])
+    )
+
+
+def _cat(tensors: Any, dim: Any = 0, axis: Any = None) -> tuple[Any, Any]:
+    return tensors, dim if axis is None else axis
+
+
+def concatenated(node: Node, dim: int) -> list[Node]:
+    """Its parts, if it is a concatenation along that axis."""
+    if name_of(node) not in ("cat", "concat", "concatenate") or not (found := parsed(node, _cat)):
+        return []
+    (parts, own), dims = found, example(node).dim()
+    is_plain = isinstance(parts, (list, tuple)) and all(example(part).dim() == dims for part in parts)
+    return list(parts) if is_plain and own in (dim, dim - dims) else []
+
+
+def erase_unread(*nodes: Node) -> None:
+    """And the operands that only they read."""
+    waiting = set(nodes)
+    while waiting:
+        waiting.remove(node := max(waiting))
+        is_pure = is_view(node) or (only_reads(node) and node.kwargs.get("running_mean") is None)
+        if is_pure and not node.users:
+            waiting.update(node.all_input_nodes)
+            node.graph.erase_node(node)
 
 
 def replace(node: Node, function: Callable[..., Any], **arguments: Any) -> Node:

@@ -16,8 +16,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.graph import calls
-from voxkern.graph.formats import format_of
+from voxkern.graph.formats import is_dense
 from voxkern.graph.nodes import example, note, parsed, replace
+from voxkern.graph.repeats import MOST_REPEATS
 from voxkern.ops.tensors import kernels_could_take
 from voxkern.runtime.settings import without_autocast
 
@@ -136,6 +137,9 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> _Call | None:
+    factors = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor]
+    if mode == "nearest-exact" and all(factor in range(1, MOST_REPEATS + 1) for factor in factors):
+        mode = "nearest"
     given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
     return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})
 
@@ -182,7 +186,7 @@ def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
         return "its tensors are not plain, dense and real"
     if any(free_unbacked_symbols(one) for one in operands) or result.numel() == 0:
         return "it is empty, or its size depends on the data"
-    if not result.is_contiguous(memory_format=format_of(result)):
+    if not is_dense(result):
         return "its result has unusual strides"
     try:
         with _torch.faking(result), torch.no_grad(), without_autocast(result.device):

@@ -1,0 +1,160 @@
+"""An RMS norm over channels that is written out in arithmetic becomes a call, with its casts and gains."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from voxkern.graph import calls
+from voxkern.graph.nodes import (
+    absorb,
+    erase_unread,
+    example,
+    may_delay,
+    name_of,
+    note,
+    only_reads,
+    parsed,
+    replace,
+)
+from voxkern.ops.tensors import kernels_could_take
+
+_CASTS = {"to", "type_as", "float", "half", "bfloat16"}
+# `normalize` takes the larger of a length and its eps, and we add their squares. Only a tiny eps hides that.
+_MOST_LENGTH_EPS = 1e-12
+
+
+def gather_norms(graph: Graph) -> None:
+    for node in graph.nodes:
+        name = name_of(node)
+        if only_reads(node) and not _replace_norm(node):
+            if name in _CASTS:
+                _drop_widening(node)
+            elif name in ("mul", "add") and len(node.args) == 2 and not node.kwargs:
+                _fold_factor_or_term(node)
+
+
+def _replace_norm(node: Node) -> bool:
+    name = name_of(node)
+    if name in ("normalize", "rms_norm"):
+        found = parsed(node, _normalize if name == "normalize" else _rms_norm)
+    else:
+        found = not node.kwargs and len(node.args) == 2 and _over_root_mean_square(name, *node.args)
+        found = found or (
+            name == "mul" and _calls(node, name, 2) and _over_root_mean_square(name, *node.args[::-1])
+        )
+    if not found:
+        return False
+    input, dim, first_reader, settings = found
+    volume, dims = example(input), example(input).dim()
+    is_moved = dim in (-1, dims - 1) and name_of(_uncast(input)) in ("movedim", "permute")
+    if dims not in (4, 5) or not (is_moved or dim in (1, 1 - dims)) or volume.numel() == 0:
+        return False
+    if not kernels_could_take(volume) or not may_delay(first_reader or node.prev, node):
+        return False
+    operands = node.all_input_nodes
+    replace(node, calls.normalisation, kind="rms", input=input, dim=-1 if is_moved else 1, **settings)
+    erase_unread(*operands)
+    note(node, "took an RMS norm")
+    return True
+
+
+def _normalize(input: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Any:
+    if p != 2 or not isinstance(dim, int) or not isinstance(eps, float) or eps > _MOST_LENGTH_EPS:
+        return None
+    channels = int(example(input).shape[dim])
+    return (
+        input,
+        dim,
+        None,
+        {"weight": None, "bias": None, "eps": eps**2 / channels, "gains": (channels**-0.5,)},
+    )
+
+
+def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    settings = {"weight": weight, "bias": None, "eps": eps}
+    return (input, -1, None, settings) if eps is not None and len(normalized_shape) == 1 else None
+
+
+def _over_root_mean_square(name: str, input: Any, root: Any) -> Any:
+    """x * rsqrt(mean(x^2) + eps), or x / sqrt of that. The x that is squared may be widened."""
+    inverse = {"mul": "rsqrt", "truediv": "sqrt", "div": "sqrt"}.get(name)
+    if not (inverse and _calls(root, inverse, 1) and _calls(total := root.args[0], "add", 2)):
+        return None
+    mean, eps = total.args
+    if not (_is_number(eps) and isinstance(mean, Node) and name_of(mean) == "mean"):
+        return None
+    square, dim = parsed(mean, _mean) or (mean, None)
+    if not ((_calls(square, "pow", 2) and square.args[1] == 2) or _calls(square, "square", 1)):
+        return None
+    squared: Any = square.args[0]
+    if input is not squared and not (name_of(squared) in _CASTS and squared.args[0] is input):
+        return None
+    widest = max(squared, input, key=lambda one: example(one).element_size())
+    return (
+        widest,
+        dim,
+        min(squared, square, key=lambda one: one is input),
+        {"weight": None, "bias": None, "eps": eps},
+    )
+
+
+def _mean(input: Node, dim: Any, keepdim: bool = False) -> tuple[Node, Any] | None:
+    return (input, dim) if keepdim else None
+
+
+def _calls(node: Any, name: str, arguments: int) -> bool:
+    return isinstance(node, Node) and (name_of(node), len(node.args), node.kwargs) == (name, arguments, {})
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(example(value), (int, float, torch.SymFloat))
+
+
+def _uncast(node: Node) -> Any:
+    """What it widens, or else itself."""
+    if name_of(node) not in _CASTS or not isinstance(operand := example(node.args[0]), Tensor):
+        return node
+    is_wider = operand.is_floating_point() and operand.element_size() < example(node).element_size()
+    return node.args[0] if is_wider and operand.device == example(node).device else node
+
+
+def _drop_widening(cast: Node) -> None:
+    """Around an op that computes in float32 anyway."""
+    layer: Any = cast.args[0]
+    if layer.target not in (calls.normalisation, calls.interpolation) or len(layer.users) > 1:
+        return
+    wide = layer.kwargs["input"]
+    narrow, result = _uncast(wide), example(cast)
+    is_undone = (example(narrow).dtype, example(narrow).device) == (result.dtype, result.device)
+    if is_undone and may_delay(layer, cast) and (narrow is wide or may_delay(wide, layer)):
+        absorb(layer, cast, input=narrow)
+        erase_unread(wide)
+
+
+def _fold_factor_or_term(node: Node) -> None:
+    norm: Any
+    for norm, other in node.args, node.args[::-1]:
+        if (
+            not isinstance(norm, Node)
+            or norm.target is not calls.normalisation
+            or norm.kwargs["kind"] != "rms"
+        ):
+            continue
+        is_alike = (example(norm).dtype, example(norm).shape) == (example(node).dtype, example(node).shape)
+        is_free = len(norm.users) == 1 and other is not norm and norm.kwargs["bias"] is None
+        if is_alike and is_free and _is_per_channel(other, norm) and may_delay(norm, node):
+            gains: Any = norm.kwargs.get("gains", ())
+            absorb(norm, node, **{"gains": (*gains, other)} if name_of(node) == "mul" else {"bias": other})
+            return
+
+
+def _is_per_channel(value: Any, norm: Node) -> bool:
+    vector, volume, dim = example(value), example(norm), example(norm.kwargs["dim"])
+    if not isinstance(vector, Tensor):
+        return _is_number(value)
+    shape = [1] * (volume.dim() - vector.dim()) + list(vector.shape)
+    return (
+        kernels_could_take(volume, vector) and vector.device == volume.device and vector.numel() == shape[dim]
+    )

@@ -1,0 +1,151 @@
+"""Follows slices, repeats and concatenations along time back to one volume, however a model spells them."""
+
+import operator
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from voxkern.graph import calls
+from voxkern.graph.nodes import are_numbers, concatenated, example, name_of, parsed
+
+MOST_REPEATS = 16  # torch's "nearest" misplaces entries for some larger factors
+
+
+class Repeats(NamedTuple):
+    """`source` upsampled by `factors`, between copies of its first and its last frame.
+
+    A negative `before` cuts frames off. With `only_ends`, it is those copies alone.
+    """
+
+    source: Node
+    factors: tuple[int, ...]
+    before: int = 0
+    after: int = 0
+    only_ends: bool = False
+
+    def upsampled(self, factors: Any) -> "Repeats":
+        counts = self.before * factors[0], self.after * factors[0]
+        return Repeats(self.source, tuple(map(operator.mul, self.factors, factors)), *counts, self.only_ends)
+
+
+def repeats_of(node: Node) -> Repeats:
+    """Of the node itself, if it repeats nothing."""
+    found = _followed(node)
+    if found.only_ends and example(found.source).shape[2] == 1:
+        return found._replace(
+            factors=(1, *found.factors[1:]), before=found.before + found.after - 1, after=0, only_ends=False
+        )
+    return _itself(node) if found.only_ends else found
+
+
+def _itself(node: Node) -> Repeats:
+    return Repeats(node, (1,) * (example(node).dim() - 2))
+
+
+def _followed(node: Node) -> Repeats:
+    """A volume's lone frame may have lost its time axis."""
+    name, dims = name_of(node), example(node).dim()
+    found = None
+    if node.target is calls.interpolation and node.kwargs["mode"] == "nearest":
+        found = _upsampled(node.kwargs["input"], _whole_factors(node))
+    elif name == "repeat_interleave" and (
+        call := parsed(node, lambda input, repeats, dim: (input, repeats, dim))
+    ):
+        if are_numbers(call[1:]) and call[2] % dims >= 2:
+            found = _upsampled(call[0], [call[1] if dim == call[2] % dims else 1 for dim in range(2, dims)])
+    elif dims == 5 and (parts := concatenated(node, 2)):
+        found = _joined([_followed(part) for part in parts])
+    elif name == "getitem":
+        found = _indexed(*node.args)
+    elif name == "contiguous":
+        found = _followed(node.args[0])  # type: ignore[arg-type]
+    elif name in ("squeeze", "unsqueeze", "repeat", "expand") and example(node.args[0]).dim() in (4, 5):
+        found = _of_ends(node)
+    is_alike = found is not None and example(found.source).dtype == example(node).dtype
+    return found if found and is_alike else _itself(node)
+
+
+def _whole_factors(interpolation: Node) -> Any:
+    factors = interpolation.kwargs["scale_factor"]
+    sizes = example(interpolation.kwargs["input"]).shape[2:], example(interpolation).shape[2:]
+    if factors is None and are_numbers([*sizes[0], *sizes[1]]):
+        return [after / before for before, after in zip(*sizes, strict=True)]
+    return factors if isinstance(factors, (list, tuple)) else [factors] * len(sizes[0])
+
+
+def _upsampled(input: Any, factors: Any) -> Repeats | None:
+    if not all(factor in range(1, MOST_REPEATS + 1) for factor in factors):
+        return None
+    inner = _followed(input)
+    return inner.upsampled([1] * (len(inner.factors) - len(factors)) + list(map(int, factors)))
+
+
+def _of_ends(node: Node) -> Repeats | None:
+    operand, *others = node.args
+    inner, before, after = _followed(operand), example(operand), example(node)  # type: ignore[arg-type]
+    if inner.before + inner.after != 1 or not inner.only_ends or after.dim() not in (4, 5):
+        return None
+    if name_of(node) in ("squeeze", "unsqueeze"):
+        return inner if (*others, *node.kwargs.values()) == (2,) else None
+    is_of_time = before.dim() == after.dim() == 5 and isinstance(after.shape[2], int)
+    if is_of_time and all(before.shape[dim] == after.shape[dim] for dim in (0, 1, 3, 4)):
+        return inner.upsampled((after.shape[2], 1, 1))
+    return None
+
+
+def time_index(operand: Any, index: Any) -> Any:
+    """The int or the slice that a `getitem` takes of a volume's frames, if it takes all of its other axes."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    if entries.count(...) == 1:
+        entries[(at := entries.index(...)) : at + 1] = [slice(None)] * (6 - len(entries))
+    if (
+        example(operand).dim() != 5
+        or len(entries) < 3
+        or any(one != slice(None) for one in entries[:2] + entries[3:])
+    ):
+        return None
+    return entries[2]
+
+
+def _indexed(operand: Any, index: Any) -> Repeats | None:
+    if name_of(operand) == "split":  # of the first frame from the rest
+        call = parsed(operand, lambda input, sizes, dim=0: (input, sizes, dim))
+        if (
+            not call
+            or not isinstance(call[1], (list, tuple))
+            or (call[1][0], len(call[1]), call[2]) != (1, 2, 2)
+        ):
+            return None
+        operand, index = call[0], (slice(None), slice(None), slice(1, None) if index else slice(1))
+    if not hasattr(example(operand), "dim") or example(operand).dim() not in (4, 5):
+        return None
+    inner = _followed(operand)
+    if inner.only_ends:
+        gains_time = example(operand).dim() == 4 and index == (*[slice(None)] * 2, None, *[slice(None)] * 2)
+        return inner if gains_time else None
+    frames = time_index(operand, index)
+    if frames in (0, slice(1), slice(0, 1)) and -inner.before < inner.factors[0]:
+        return inner._replace(before=1, after=0, only_ends=True)
+    if frames in (-1, slice(-1, None)):
+        return inner._replace(before=0, after=1, only_ends=True)
+    if (
+        isinstance(frames, slice)
+        and frames == slice(frames.start, None)
+        and frames.start in range(MOST_REPEATS)
+    ):
+        return inner._replace(before=inner.before - frames.start)
+    return None
+
+
+def _joined(parts: list[Repeats]) -> Repeats | None:
+    runs = [at for at, part in enumerate(parts) if not part.only_ends]
+    if len(runs) != 1 or len({(part.source, part.factors[1:]) for part in parts}) > 1:
+        return None
+    ahead, run, behind = parts[: runs[0]], parts[runs[0]], parts[runs[0] + 1 :]
+    if (
+        any(part.after for part in ahead)
+        or any(part.before for part in behind)
+        or -run.before > run.factors[0]
+    ):
+        return None
+    return run._replace(before=sum(part.before for part in parts), after=sum(part.after for part in parts))
