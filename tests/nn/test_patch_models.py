@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing import assert_close
 
 import voxkern
+from bench.autoencoders import AUTOENCODERS
 from tests.harness import DEVICE, called_ops, kernels
 from tests.nn.test_drop_in import strides_of
 
@@ -221,6 +222,25 @@ def test_a_version_that_is_not_recognised_gets_the_plain_rerouting(name):
     assert "causal_conv3d" not in str(voxkern.patch(layer))
     assert_close(layer(input), expected)
     assert "voxkern::conv3d" in called_ops(lambda: layer(input))
+
+
+def test_a_copy_of_a_known_layer_is_recognised_under_another_name():
+    pytest.importorskip("diffusers")
+    plain, clip = AUTOENCODERS["Qwen-Image"].make(is_small=True).double(), torch.randn(1, 3, 5, 8, 8).double()
+    report = voxkern.patch(patched := copy.deepcopy(plain))
+    assert "QwenImageCausalConv3d runs causal_conv3d" in report.patched.values()
+    assert_close(run(patched, clip), run(plain, clip))
+    assert "voxkern::continued_conv3d" in called_ops(lambda: run(patched, clip))
+
+
+@pytest.mark.parametrize("name", ["LTX", "Cosmos"])
+def test_the_report_lists_each_layer_that_still_copies(name):
+    pytest.importorskip("diffusers")
+    model = AUTOENCODERS[name].make(is_small=True)
+    causal = {path for path, layer in model.named_modules() if "CausalConv" in type(layer).__name__}
+    assert (
+        {path for path, why in voxkern.patch(model).left.items() if "still copies" in why} == causal != set()
+    )
 
 
 @pytest.mark.parametrize("name", CAUSAL[1:])

@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.graph import calls
-from voxkern.graph.formats import is_dense
 from voxkern.graph.nodes import example, note, parsed, replace
 from voxkern.graph.repeats import MOST_REPEATS
 from voxkern.ops.tensors import kernels_could_take
@@ -186,7 +185,7 @@ def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
         return "its tensors are not plain, dense and real"
     if any(free_unbacked_symbols(one) for one in operands) or result.numel() == 0:
         return "it is empty, or its size depends on the data"
-    if not is_dense(result):
+    if not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):
         return "its result has unusual strides"
     try:
         with _torch.faking(result), torch.no_grad(), without_autocast(result.device):

@@ -20,7 +20,7 @@ class PatchReport:
     """By each layer's name in the model."""
 
     patched: dict[str, str] = field(default_factory=dict)  # what runs it now
-    left: dict[str, str] = field(default_factory=dict)  # why it was not patched
+    left: dict[str, str] = field(default_factory=dict)  # why it was not patched, or still copies
 
     def __repr__(self) -> str:
         lines = [f"voxkern patched {len(self.patched)} layers and left {len(self.left)}."]
@@ -58,6 +58,8 @@ def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
             report.patched[name] = f"{class_name} runs {kind.op_name}"
             if type(layer).forward is not kind.owner.forward:
                 report.patched[name] += ", wherever its own forward calls torch's"
+        if not is_causal and _video_layers.pads_by_copying(layer):
+            report.left.setdefault(name, f"{class_name}: it is not recognised, so it still copies its input")
         if name in report.patched:
             _routes.mark(layer, channels_last)
     return report
@@ -96,11 +98,7 @@ def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None
             return f"it is TorchScript, of a {name}"
         if type(layer).__module__.startswith("torch."):
             return "voxkern has no kernel for it"
-        if not any(layer.children()):
-            return "it is not derived from a layer of torch's"
-        return (
-            "it is not recognised, so it still copies its input to pad it" if "CausalConv" in name else None
-        )
+        return None if any(layer.children()) else "it is not derived from a layer of torch's"
     if getattr(type(layer), kind.method) is not getattr(kind.owner, kind.method):
         return f"its class has a {kind.method} of its own"
     if isinstance(layer, nn.Upsample) and layer.mode not in ("nearest", *LINEAR_MODES):

@@ -1,6 +1,6 @@
 """diffusers' causal convolutions, on `causal_conv3d`.
 
-A class is recognised by digests of its methods, so a version that computes something else is not. Each
+A class is recognised by digests of its methods, whatever its name, so an edited one is not. Each
 function returns None for a call that is not plainly causal, which the layer's own method then serves.
 """
 
@@ -21,41 +21,50 @@ from voxkern.ops.autocast import autocast_all
 from voxkern.ops.causal import causal_conv3d
 from voxkern.ops.tensors import are_plain, wants_torchs_ops
 
-# These are the same in diffusers 0.33 to 0.43.
-_FORWARD_DIGESTS = {
-    "WanCausalConv3d": "41cfb2c5428974c9",
-    "HunyuanVideoCausalConv3d": "392b7b6690b543e2",
-    "CogVideoXCausalConv3d": "b50778e821946e51",
-}
 _PADDING_METHOD = "fake_context_parallel_forward"
-# The methods that CogVideoX's calls. The second only splits large inputs, for cuDNN.
-_COGVIDEOX_DIGESTS = {
-    ("CogVideoXCausalConv3d", _PADDING_METHOD): "ba0a3d5aca1c5c25",
-    ("CogVideoXSafeConv3d", "forward"): "ca30947369ec9f35",
-}
+# The methods that CogVideoX's calls: that one, and a `forward` that only splits large inputs, for cuDNN.
+_COGVIDEOX_DIGESTS = "ba0a3d5aca1c5c25", "ca30947369ec9f35"
+_CONCATENATIONS = ("cat", "concat", "concatenate")
 _MODES = {"constant": "zeros", "replicate": "replicate"}
 # Methods that a switched `forward` may skip. Each call looks for its own here, since a class may change.
 _skippable: set[Any] = set()
+_functions: dict[type, Any] = {}  # of the classes that are switched
 
 
 def install(layer_class: type) -> bool:
     """Whether it has a `forward` that is recognised, and so now switched."""
-    owner = next((one for one in layer_class.__mro__ if one.__name__ in _FORWARD_DIGESTS), None)
-    if (
-        owner is None
-        or _digest(_switch.unswitched(vars(owner).get("forward"))) != _FORWARD_DIGESTS[owner.__name__]
-    ):
+    owner: Any = next((one for one in layer_class.__mro__ if _function_for(one)), None)
+    if owner is None:
         return False
-    _switch.install(owner, "forward", functools.partial(_run, _FUNCTIONS[owner.__name__]))
-    for (name, method), digest in _COGVIDEOX_DIGESTS.items():
-        found = getattr(owner.forward.__globals__.get(name), method, None)  # type: ignore[attr-defined]
-        if _digest(found) == digest:
-            _skippable.add(found)
+    _functions[owner] = _function_for(owner)
+    neighbours = _switch.unswitched(owner.forward).__globals__.values()
+    helpers: list[Any] = [
+        one.forward for one in neighbours if isinstance(one, type) and issubclass(one, nn.Conv3d)
+    ]
+    helpers.append(getattr(owner, _PADDING_METHOD, None))
+    _skippable.update(one for one in helpers if _digest(one) in _COGVIDEOX_DIGESTS)
+    _switch.install(owner, "forward", functools.partial(_run, _functions[owner]))
     CONV3D.install()
     _skippable.update(
         getattr(nn.Conv3d, name) for name in ("forward", "_conv_forward") if CONV3D.is_torchs(name)
     )
     return layer_class.forward is owner.forward  # type: ignore[attr-defined]
+
+
+def _function_for(layer_class: type) -> Any:
+    forward = _switch.unswitched(vars(layer_class).get("forward"))
+    is_candidate = inspect.isfunction(forward) and not layer_class.__module__.startswith("torch.")
+    function = _FUNCTIONS.get(_digest(forward)) if is_candidate else None
+    return function if issubclass(layer_class, nn.Conv3d) == (function is _wan) else None
+
+
+def pads_by_copying(layer: nn.Module) -> bool:
+    """Whether it is, or wraps, one 3D convolution, and its `forward` names a padding or a concatenation."""
+    conv, *others = list(layer.children()) or [layer]
+    if others or not isinstance(conv, nn.Conv3d) or type(layer).forward in _skippable:
+        return False
+    names = getattr(getattr(type(layer).forward, "__code__", None), "co_names", ())
+    return any("pad" in name or name in _CONCATENATIONS for name in names)
 
 
 def is_recognised(layer: Any) -> bool:
@@ -80,7 +89,7 @@ def _inherited_forward(layer_class: Any) -> Any:
     """What `super().forward` means in the recognised class."""
     parents = layer_class.__mro__
     for at, parent in enumerate(parents):
-        if parent.__name__ in _FORWARD_DIGESTS:
+        if parent in _functions:
             return next(one.forward for one in parents[at + 1 :] if "forward" in one.__dict__)
     return None
 
@@ -173,4 +182,9 @@ def _cogvideox(
     return output, torch.cat([earlier[:, :, inputs.shape[2] :], inputs], 2)
 
 
-_FUNCTIONS = dict(zip(_FORWARD_DIGESTS, (_wan, _hunyuan_video, _cogvideox), strict=True))
+# By the digest of a `forward`. These are the same in diffusers 0.33 to 0.43.
+_FUNCTIONS: dict[str | None, Any] = {
+    "41cfb2c5428974c9": _wan,
+    "392b7b6690b543e2": _hunyuan_video,
+    "b50778e821946e51": _cogvideox,
+}
