@@ -69,7 +69,21 @@ class Resized(torch.nn.Module):
 
 
 _BLOCKS = {"blocks": (2, 2, 2), "strides": (2, 1, 1), "use_unshared_regions": False}
+
+
 # name: (its input's rank, a maker). The first of each family also runs through the kernels.
+class Mixture(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.templates = torch.nn.Parameter(torch.randn(5, 2, 2, 1, 2))
+        self.weights = torch.nn.Parameter(torch.rand(5, 2, 2, 1, 2) + 0.5)
+        self.offsets = torch.nn.Parameter(torch.randn(1, 4, 5, 1, 1, 1))
+
+    def forward(self, input):
+        options = {"similarity": {"normalization_term": True}, "mex": {"use_unshared_regions": False}}
+        return voxkern.similarity_mex(input, self.templates, self.weights, self.offsets, **options)
+
+
 FAMILIES = [
     {
         "conv3d": (3, lambda: nn.Conv3d(2, 4, (2, 1, 2), padding=((1, 0), 0, (0, 1)))),
@@ -113,6 +127,7 @@ FAMILIES = [
     {"add_coords": (2, lambda: nn.AddCoords(radius=True))},
     {
         "mex": (2, lambda: nn.Mex(4, **_BLOCKS, normalize_offsets=True, learn_epsilon=True)),
+        "mex-volume": (3, lambda: nn.Mex(4, blocks=(2, 1, 2), unshared_offset_region=2)),
         "mex-max": (2, lambda: nn.Mex(3, **_BLOCKS, epsilon=float("inf"))),
         "mex-regions": (2, lambda: nn.Mex(1, blocks=(1, 2), unshared_offset_region=2, epsilon=-2.0)),
     },
@@ -120,6 +135,7 @@ FAMILIES = [
         "similarity": (2, lambda: nn.Similarity(4, blocks=2, strides=2, padding=1, normalization_term=True)),
         "similarity-l1": (2, lambda: nn.Similarity(3, similarity_function="L1", blocks=2, strides=1)),
     },
+    {"similarity_mex": (3, Mixture)},
 ]
 LAYERS = {name: layer for family in FAMILIES for name, layer in family.items()}
 FIRST = [next(iter(family)) for family in FAMILIES]
@@ -132,10 +148,6 @@ def in_stages(names, quick):
     return pytest.mark.parametrize(
         "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name not in quick)) for name in names]
     )
-
-
-def has_higher_derivatives(name):
-    return not name.startswith(("mex", "similarity"))
 
 
 def sample(name, dtype=torch.float64, batch=3, size=5, device=DEVICE):

@@ -1,6 +1,5 @@
 """Every op's derivatives, of every order and in both modes. One that is not implemented raises."""
 
-import contextlib
 import functools
 from unittest import mock
 
@@ -16,16 +15,12 @@ from tests.contract.catalogue import (
     LAYERS,
     every_family,
     every_op,
-    has_higher_derivatives,
     in_stages,
     layer_and_input,
     results_of,
 )
 from tests.harness import DEVICE, kernels, torch_path
 from voxkern.runtime import dispatch
-
-SMOOTH = [name for name in LAYERS if has_higher_derivatives(name)]
-SMOOTH_FAMILIES = [name for name in FIRST if name in SMOOTH]
 
 
 def as_function(name):
@@ -47,10 +42,9 @@ def gradients_of(run):
 def test_they_agree_with_finite_differences_to_the_third_order(name):
     run, leaves = as_function(name)
     with torch_path():
-        assert gradcheck(run, leaves, check_forward_ad=name in SMOOTH, fast_mode=True)
-        if name in SMOOTH:
-            assert gradgradcheck(run, leaves, check_fwd_over_rev=True, fast_mode=True)
-            assert gradgradcheck(gradients_of(run), leaves, fast_mode=True)
+        assert gradcheck(run, leaves, check_forward_ad=True, fast_mode=True)
+        assert gradgradcheck(run, leaves, check_fwd_over_rev=True, fast_mode=True)
+        assert gradgradcheck(gradients_of(run), leaves, fast_mode=True)
 
 
 @every_op
@@ -61,15 +55,15 @@ def test_a_vectorised_jacobian_and_its_gradient(name):
         def two_outputs(*leaves):
             return run(*leaves).sin().flatten()[:2] * leaves[0].sum()
 
-        rows = jacobian(two_outputs, tuple(leaves), create_graph=name in SMOOTH, vectorize=vectorize)
+        rows = jacobian(two_outputs, tuple(leaves), create_graph=True, vectorize=vectorize)
         penalty = sum(row.square().sum() for row in rows)
-        return rows, torch.autograd.grad(penalty, leaves) if name in SMOOTH else ()
+        return rows, torch.autograd.grad(penalty, leaves)
 
     with torch_path():
         assert_close(derivatives(True), derivatives(False))
 
 
-@pytest.mark.parametrize("name", SMOOTH_FAMILIES)
+@pytest.mark.parametrize("name", FIRST)
 def test_the_kernels_give_the_same_second_derivatives_and_tangents(name):
     run, leaves = as_function(name)
 
@@ -108,26 +102,23 @@ def both(scales):
     return torch.stack([scales, scales.cos()])
 
 
-# name: (the transform, the same by plain autograd, whether first derivatives in reverse mode are enough)
+# name: (the transform, the same by plain autograd)
 TRANSFORMS = {
     "grad of vmap": (
         lambda loss: torch.func.grad(lambda at: torch.vmap(loss)(both(at)).sum()),
         lambda loss, at: jacobian(lambda at: sum(map(loss, both(at))), at),
-        True,
     ),
-    "jacfwd": (torch.func.jacfwd, jacobian, False),
-    "hessian": (torch.func.hessian, hessian, False),
-    "jacrev of jacfwd": (lambda loss: torch.func.jacrev(torch.func.jacfwd(loss)), hessian, False),
-    "jacrev of grad": (lambda loss: torch.func.jacrev(torch.func.grad(loss)), hessian, False),
+    "jacfwd": (torch.func.jacfwd, jacobian),
+    "hessian": (torch.func.hessian, hessian),
+    "jacrev of jacfwd": (lambda loss: torch.func.jacrev(torch.func.jacfwd(loss)), hessian),
+    "jacrev of grad": (lambda loss: torch.func.jacrev(torch.func.grad(loss)), hessian),
 }
 
 
-def assert_transform_is_right_or_raises(name, transform, wrap):
+def assert_transform_is_right(name, transform, wrap):
     loss, at = loss_of(name), torch.tensor([0.7, 1.3], dtype=torch.float64, device=DEVICE)
-    transformed, plainly, is_first_order = TRANSFORMS[transform]
-    refusal = pytest.raises(RuntimeError, match="first derivatives only")
-    with contextlib.nullcontext() if is_first_order or name in SMOOTH else refusal:
-        assert_close(wrap(transformed(loss))(at), plainly(loss, at))
+    transformed, plainly = TRANSFORMS[transform]
+    assert_close(wrap(transformed(loss))(at), plainly(loss, at))
 
 
 def compiled(function):
@@ -139,13 +130,13 @@ def compiled(function):
 @every_family
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_function_transforms(name, transform):
-    assert_transform_is_right_or_raises(name, transform, lambda function: function)
+    assert_transform_is_right(name, transform, lambda function: function)
 
 
 @in_stages(FIRST, quick=["conv3d"])
 @pytest.mark.parametrize("transform", list(TRANSFORMS)[:3])
 def test_function_transforms_compiled(name, transform):
-    assert_transform_is_right_or_raises(name, transform, compiled)
+    assert_transform_is_right(name, transform, compiled)
 
 
 @pytest.mark.versions
@@ -154,13 +145,6 @@ def test_function_transforms_compiled(name, transform):
 def test_nested_forward_mode_raises_rather_than_give_zeros(inner, wrap):
     with pytest.raises(RuntimeError, match="cannot nest forward-mode"):
         wrap(torch.func.jacfwd(inner(loss_of("conv1d"))))(torch.ones(2, dtype=torch.float64, device=DEVICE))
-
-
-@pytest.mark.parametrize("name", [name for name in FIRST if name not in SMOOTH])
-def test_a_double_backward_that_is_not_implemented_raises(name):
-    run, leaves = as_function(name)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        gradients_of(run)(*leaves)[0].square().sum().backward()
 
 
 def assert_transforms_agree_with_loops(name, wrap):
@@ -265,10 +249,8 @@ def with_dual_tensors(layer, primals, tangents):
 
 @every_op
 @pytest.mark.parametrize("jvp", [torch.func.jvp, with_dual_tensors])
-def test_forward_mode_is_right_or_raises(name, jvp):
+def test_forward_mode_is_right(name, jvp):
     layer, input = layer_and_input(name)
     tangent, step = torch.randn_like(input), 1e-7
     expected = (layer(input + step * tangent) - layer(input - step * tangent)) / (2 * step)
-    refusal = pytest.raises(NotImplementedError, match="first derivatives only")
-    with refusal if name not in SMOOTH else contextlib.nullcontext():
-        assert_close(jvp(layer, (input,), (tangent,))[1], expected, rtol=1e-6, atol=1e-6)
+    assert_close(jvp(layer, (input,), (tangent,))[1], expected, rtol=1e-6, atol=1e-6)

@@ -48,7 +48,7 @@ def test_the_catalogue_reaches_every_op_that_is_declared():
 
 
 def opcheck(op, arguments, *checks):
-    is_first_order = "simnet_backward" in str(op) or "norm_backward" in str(op)
+    is_first_order = "norm_backward" in str(op)
     leaves = [
         one.detach().requires_grad_(at == 0 and not is_first_order) if torch.is_tensor(one) else one
         for at, one in enumerate(arguments)

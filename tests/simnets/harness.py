@@ -33,11 +33,11 @@ def in_form(name):
 
 
 def operands_of(layer, dtype=torch.float32, layout="contiguous", epsilon=None):
-    """With `epsilon`, a tensor for it comes after the offsets."""
+    """With `epsilon`, a tensor for it comes after the parameters."""
     operands = layer.random_operands(dtype, layout, torch.Generator(DEVICE).manual_seed(0))
     if epsilon is not None:
         wide = accumulator_dtype(dtype)
-        operands.insert(2, torch.tensor(epsilon, dtype=wide, device=DEVICE))
+        operands.insert(-1, torch.tensor(epsilon, dtype=wide, device=DEVICE))
     return operands
 
 

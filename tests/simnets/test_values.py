@@ -26,6 +26,7 @@ from tests.simnets.harness import (
 from voxkern._errors import ArgumentError
 from voxkern.kernels import indexing
 from voxkern.kernels.simnets import forward, input_gradient, parameter_gradient
+from voxkern.portable.formats import format_of
 from voxkern.portable.simnets import chunks, passes
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.workloads.conv import LAYOUTS, all_passes
@@ -39,6 +40,12 @@ LAYERS = {
     "l2": L2,
     "l1": L1,
     "marginal": MARGINAL,
+    "volume": MexLayer(
+        (2, 3, 3, 2, 3), 5, (3, 2, 1, 2), (1,) * 4, (0, 1, 0, 0), unshared_offset_region=(1, 2, 1, 1)
+    ),
+    "marginal volume": replace(
+        MARGINAL, input=(1, 2, 3, 2, 3), blocks=(2, 1, 2), strides=(2, 1, 1), padding=(1, 0, 0)
+    ),
 }
 slow_kernels = pytest.mark.parametrize(
     "back_end", [pytest.param(kernels, marks=pytest.mark.sweep), torch_path]
@@ -63,7 +70,7 @@ def dtype_runs():
 @pytest.mark.parametrize(("name", "dtype", "layout", "back_end"), list(dtype_runs()), ids=short_id)
 def test_every_dtype_and_layout(name, dtype, layout, back_end):
     output, grad_input, *_ = check(LAYERS[name], operands_of(LAYERS[name], dtype, layout), back_end)
-    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    memory_format = format_of(output.dim(), layout == "channels_last")
     assert output.is_contiguous(memory_format=memory_format)
     assert grad_input.is_contiguous(memory_format=memory_format)
 
@@ -254,13 +261,13 @@ def test_64_bit_offsets_in_every_result(monkeypatch):
 
 @st.composite
 def layers(draw):
-    sizes = st.integers(1, 5)
-    input = (draw(st.integers(1, 3)), draw(sizes), draw(sizes), draw(sizes))
+    axes = draw(st.sampled_from([3, 4]))
+    input = (draw(st.integers(1, 3)), *(draw(st.integers(1, 8 - axes)) for _ in range(axes)))
     instances = draw(st.sampled_from([1, 2, 5, 17]))
-    blocks, strides = (tuple(draw(st.integers(1, 3)) for _ in range(3)) for _ in range(2))
-    padding = tuple(draw(st.sampled_from([0, 0, 1, 2])) for _ in range(3))
+    blocks, strides = (tuple(draw(st.integers(1, 3)) for _ in range(axes)) for _ in range(2))
+    padding = tuple(draw(st.sampled_from([0, 0, 1, 2])) for _ in range(axes))
     if draw(st.integers(0, 3)):
-        region = tuple(draw(st.sampled_from([-1, 1, 2, 3, 9])) for _ in range(3))
+        region = tuple(draw(st.sampled_from([-1, 1, 2, 3, 9])) for _ in range(axes))
         epsilon = draw(st.sampled_from([1.0, -0.5, 3.0, 1e-3, math.inf, -math.inf, 0.0]))
         flags = draw(st.booleans()) and epsilon != 0, draw(st.sampled_from([0.0, 1.5])), draw(st.booleans())
         layer = MexLayer(

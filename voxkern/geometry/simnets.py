@@ -1,6 +1,7 @@
-"""The shape of a SimNets layer: patches that slide over (channel, h, w), and the regions of their offsets.
+"""The shape of a SimNets layer: patches that slide over (channel, [d,] h, w), and their offsets' regions.
 
-Similarity is the case with one region and a patch that spans the channels.
+Similarity is the case with one region and a patch that spans the channels. `rank` is 2 for images
+and 3 for volumes.
 """
 
 import math
@@ -11,7 +12,8 @@ from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.window import Axis, ceil_div
 
-_AXIS_NAMES = ("the channel axis", "the height", "the width")
+SPATIAL_NAMES = {2: "h, w", 3: "d, h, w"}
+_AXIS_NAMES = ("the depth", "the height", "the width")
 
 
 class Regions(NamedTuple):
@@ -62,8 +64,8 @@ class PatchGeometry(NamedTuple):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        channels, height, width = self.positions
-        return self.batch, self.instances * channels, height, width
+        channels, *spatial = self.positions
+        return self.batch, self.instances * channels, *spatial
 
     @property
     def groups(self) -> list[int]:
@@ -71,8 +73,7 @@ class PatchGeometry(NamedTuple):
 
     @property
     def region_count(self) -> int:
-        channels, height, width = self.groups
-        return channels * height * width
+        return math.prod(self.groups)
 
     @property
     def anchors_shape(self) -> tuple[int, ...]:
@@ -81,7 +82,7 @@ class PatchGeometry(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return self.axes[0].taps * self.axes[1].taps * self.axes[2].taps
+        return math.prod([axis.taps for axis in self.axes])
 
     @property
     def cells(self) -> tuple[int, ...]:
@@ -104,14 +105,14 @@ def mex_geometry(
     region: int | Sequence[int],
 ) -> PatchGeometry:
     """Check a user's arguments. `region` is the list that `unshared` picks."""
-    batch, sizes = input_shape[0], input_shape[1:]
+    batch, sizes, rank = input_shape[0], input_shape[1:], len(input_shape) - 2
     instances = arguments.positive_integer("num_instances", num_instances)
     taps, steps = expand("blocks", blocks, sizes), expand("strides", strides, sizes)
-    axes = _axes(sizes, taps, steps, mex_padding(padding), round_down)
+    axes = _axes(sizes, taps, steps, mex_padding(padding, rank), round_down)
     name = "unshared_offset_region" if unshared else "shared_offset_region"
     regions = [
         _regions(size, axis.output_size, unshared)
-        for size, axis in zip(region_sizes(name, region), axes, strict=True)
+        for size, axis in zip(region_sizes(name, region, rank), axes, strict=True)
     ]
     return PatchGeometry(batch, instances, axes, tuple(regions))
 
@@ -122,52 +123,52 @@ def similarity_geometry(
     strides: int | Sequence[int],
     padding: int | Sequence[int],
 ) -> PatchGeometry:
-    sizes = input_shape[1:]
+    sizes, rank = input_shape[1:], len(input_shape) - 2
     if templates_shape[1] != sizes[0]:
         raise ArgumentError(
             f"input must have {templates_shape[1]} channels for templates of shape "
             f"{tuple(templates_shape)}, but has {sizes[0]}"
         )
-    steps, sides = pair("strides", strides, minimum=1), pair("padding", padding, minimum=0)
+    steps, sides = spatial("strides", strides, rank, 1), spatial("padding", padding, rank, 0)
     axes = _axes(sizes, templates_shape[1:], (1, *steps), (0, *sides), round_down=True)
-    regions = (_GROUP_PER_POSITION, _ONE_GROUP, _ONE_GROUP)
+    regions = (_GROUP_PER_POSITION, *[_ONE_GROUP] * rank)
     return PatchGeometry(input_shape[0], templates_shape[0], axes, regions)
 
 
-def pair(name: str, value: int | Sequence[int], minimum: int) -> tuple[int, ...]:
+def spatial(name: str, value: int | Sequence[int], rank: int, minimum: int) -> tuple[int, ...]:
     entries = arguments.integers(name, value, minimum, arguments.WINDOW_BITS)
-    if len(entries) == 1:
-        return entries * 2
-    if len(entries) != 2:
-        raise ArgumentError(f"{name} must be an int or (h, w), but got {value!r}")
-    return entries
+    if len(entries) not in (1, rank):
+        raise ArgumentError(f"{name} must be an int or ({SPATIAL_NAMES[rank]}), but got {value!r}")
+    return entries * (rank // len(entries))
 
 
 def expand(name: str, value: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
     """(h, w) means (-1, h, w), (n,) means (n, n, n), and -1 the input's size on that axis."""
-    entries = _three(name, value, channel=-1, minimum=-1)
+    entries = _with_channels(name, value, len(sizes) - 1, channel=-1, minimum=-1)
     if 0 in entries:
         raise ArgumentError(f"each entry of {name} must be positive or -1, but got {value!r}")
     return tuple([size if entry == -1 else entry for entry, size in zip(entries, sizes, strict=True)])
 
 
-def mex_padding(padding: Sequence[int]) -> tuple[int, ...]:
-    return _three("padding", padding, channel=0, minimum=0)
+def mex_padding(padding: Sequence[int], rank: int) -> tuple[int, ...]:
+    return _with_channels("padding", padding, rank, channel=0, minimum=0)
 
 
-def region_sizes(name: str, value: int | Sequence[int]) -> tuple[int, ...]:
+def region_sizes(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
     entries = arguments.integers(name, value)
-    if len(entries) not in (1, 3) or 0 in entries:
-        raise ArgumentError(f"{name} must be (size,) or (c, h, w), each positive or -1, but got {value!r}")
-    return entries if len(entries) == 3 else (-1, entries[0], entries[0])
+    if len(entries) not in (1, 1 + rank) or 0 in entries:
+        raise ArgumentError(
+            f"{name} must be (size,) or (c, {SPATIAL_NAMES[rank]}), each positive or -1, but got {value!r}"
+        )
+    return entries if len(entries) > 1 else (-1, *entries * rank)
 
 
-def _three(name: str, value: Sequence[int], channel: int, minimum: int) -> tuple[int, ...]:
-    entries = arguments.integers(name, value, minimum, arguments.WINDOW_BITS)
+def _with_channels(name: str, value: Sequence[int], rank: int, channel: int, minimum: int) -> tuple[int, ...]:
+    entries, names = arguments.integers(name, value, minimum, arguments.WINDOW_BITS), SPATIAL_NAMES[rank]
     # A bare int is refused: it would be unclear whether it covers the channels.
-    if len(entries) not in (1, 2, 3) or not arguments.is_sequence(value):
-        raise ArgumentError(f"{name} must be (c, h, w) or (h, w), or [n] for all three, but got {value!r}")
-    return (channel, *entries) if len(entries) == 2 else entries * (3 // len(entries))
+    if len(entries) not in (1, rank, 1 + rank) or not arguments.is_sequence(value):
+        raise ArgumentError(f"{name} must be (c, {names}) or ({names}), or [n] for all, but got {value!r}")
+    return (channel, *entries) if len(entries) == rank else entries * ((1 + rank) // len(entries))
 
 
 def _axes(
@@ -178,13 +179,13 @@ def _axes(
     round_down: bool,
 ) -> tuple[Axis, ...]:
     axes = []
-    for index in range(3):
+    for index, label in enumerate(("the channel axis", *_AXIS_NAMES[1 - len(sizes) :])):
         size, block, stride, side = sizes[index], taps[index], strides[index], padding[index]
         if size == 0:
-            raise ArgumentError(f"input may be empty only in its batch, but {_AXIS_NAMES[index]} has size 0")
+            raise ArgumentError(f"input may be empty only in its batch, but {label} has size 0")
         if block > (size + 2 * side if index else size):
             raise ArgumentError(
-                f"blocks must fit in the input, but on {_AXIS_NAMES[index]} a block spans {block} and input "
+                f"blocks must fit in the input, but on {label} a block spans {block} and input "
                 f"has {size}" + (f", with padding {side}" if index else "")
             )
         axis = Axis(size, block, stride, 1, side, side if round_down else side + stride - 1)

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,9 +16,13 @@ from voxkern.ops.simnets import checked_input
 _VARIANCE_FLOOR = 1e-3
 _PIECE_ELEMENTS = 2**22
 
+_WindowFor: TypeAlias = Callable[
+    [Tensor], tuple[Sequence[int], Sequence[int]]
+]  # a batch's blocks and strides
+
 
 def fitter(method: str) -> Callable[[Tensor, int], tuple[Tensor, Tensor | None]]:
-    """From (patches, C, h, w) and a count, to the means and, if the method has them, the variances."""
+    """From (patches, C, *blocks) and a count, to the means and, if the method has them, the variances."""
     if not isinstance(method, str) or method not in ("kmeans", "gmm"):
         raise ArgumentError(f"method must be 'kmeans' or 'gmm', but got {method!r}")
     if importlib.util.find_spec("sklearn") is None:
@@ -26,14 +30,14 @@ def fitter(method: str) -> Callable[[Tensor, int], tuple[Tensor, Tensor | None]]
     return _kmeans if method == "kmeans" else _gaussian_mixture
 
 
-def sample_patches(
-    data: Tensor | Iterable[Any], blocks: Sequence[int], strides: Sequence[int], least: int, most: int
-) -> Tensor:
+def sample_patches(data: Tensor | Iterable[Any], window_for: _WindowFor, least: int, most: int) -> Tensor:
     """Uniformly over all the batches: each patch draws a key, and those with the largest are kept."""
     if arguments.positive_integer("max_patches", most) < least:
         raise ArgumentError(f"max_patches must be at least num_instances, {least}, but got {most}")
     kept, keys = torch.empty(0, dtype=torch.float64), torch.empty(0, dtype=torch.float64)
-    for patches in _finite_patches(data, blocks, strides):
+    for patches in _finite_patches(data, window_for):
+        if len(kept) and patches.dim() != kept.dim():
+            raise ArgumentError("data must hold images or volumes, but holds both")
         if len(kept) and patches.shape[1] != kept.shape[1]:
             raise ArgumentError(
                 f"every batch must have {kept.shape[1]} channels, but one has {patches.shape[1]}"
@@ -52,19 +56,24 @@ def sample_patches(
     return kept
 
 
-def _finite_patches(
-    data: Tensor | Iterable[Any], blocks: Sequence[int], strides: Sequence[int]
-) -> Iterator[Tensor]:
+def _finite_patches(data: Tensor | Iterable[Any], window_for: _WindowFor) -> Iterator[Tensor]:
     if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise TypeError(f"data must be a Tensor or batches of them, but got {type(data).__name__}")
     for batch in [data] if isinstance(data, Tensor) else data:
         images = checked_input(batch[0] if isinstance(batch, tuple | list) and batch else batch, "data")
+        blocks, strides = window_for(images)
         geometry = similarity_geometry(images.shape, (1, images.shape[1], *blocks), strides, 0)
-        sample_elements = geometry.positions[1] * geometry.positions[2] * geometry.taps
-        for piece in images.split(max(_PIECE_ELEMENTS // sample_elements, 1)):
-            windows = piece.unfold(2, blocks[0], strides[0]).unfold(3, blocks[1], strides[1])
-            patches = windows.movedim(1, 3).flatten(0, 2)
+        for dim, (block, stride) in enumerate(zip(blocks, strides, strict=True), start=2):
+            images = images.unfold(dim, block, stride)
+        for piece in _pieces(images.movedim(1, 1 + len(blocks)), len(blocks), geometry.taps):
+            patches = piece.flatten(0, -2 - len(blocks))
             yield patches[patches.isfinite().flatten(1).all(1)]
+
+
+def _pieces(windows: Tensor, rank: int, taps: int) -> Iterator[Tensor]:
+    """Of some images, or of some planes of a volume."""
+    for some in [windows] if rank == 2 else windows:
+        yield from some.split(max(_PIECE_ELEMENTS // (some.shape[1] * some.shape[2] * taps), 1))
 
 
 def _seed() -> int:

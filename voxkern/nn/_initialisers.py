@@ -31,8 +31,10 @@ def check_initializer(name: str, initializer: Initializer) -> Initializer:
 
 
 @torch.no_grad()
-def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (), alpha: float = 1.0) -> None:
-    """A lazy parameter takes `shape`, and only once its values exist."""
+def fill(
+    parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (), alpha: float = 1.0, first: int = 1
+) -> None:
+    """A lazy parameter takes `shape`, and only once its values exist. A block starts at axis `first`."""
     is_lazy = isinstance(parameter, UninitializedParameter)
     values = torch.zeros(
         shape if is_lazy else parameter.shape, dtype=parameter.dtype, device=parameter.device
@@ -42,7 +44,8 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
         if returned is not None and returned is not values:
             values.copy_(torch.as_tensor(returned))
     elif initializer == "dirichlet":
-        values = values if values.is_meta else _log_dirichlet(values, alpha)  # torch 2.11 has no meta Gamma
+        if not values.is_meta:  # torch 2.11 has no meta Gamma
+            values = _log_dirichlet(values, alpha, first)
     elif initializer == "random_normal":
         values.normal_(std=_NORMAL_DEVIATION)
     else:
@@ -54,12 +57,11 @@ def fill(parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (),
     parameter.copy_(values)
 
 
-def _log_dirichlet(like: Tensor, alpha: float) -> Tensor:
-    """Over the last three axes."""
+def _log_dirichlet(like: Tensor, alpha: float, first: int) -> Tensor:
     dtype = accumulator_dtype(like.dtype)
     arguments.check_fits("dirichlet_alpha or its inverse", max(alpha, 1 / alpha), dtype)
     # Gamma(a) is Gamma(a + 1) * U^(1 / a). In logarithms that cannot underflow, however small a is.
     shapes = torch.full(like.shape, alpha + 1.0, dtype=dtype, device=like.device)
     logs = torch.distributions.Gamma(shapes, 1.0, validate_args=False).sample().log()
     logs -= torch.empty_like(logs).exponential_() / alpha
-    return logs.flatten(-3).log_softmax(-1).view(like.shape)
+    return logs.flatten(first).log_softmax(-1).view(like.shape)

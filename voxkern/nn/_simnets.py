@@ -1,8 +1,9 @@
 """The SimNets modules. Their parameters take their shapes from the first input, or from a checkpoint."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -27,6 +28,29 @@ from voxkern.portable.formats import accumulator_dtype
 
 
 class _LazyModule(LazyModuleMixin, torch.nn.Module):
+    """Until its first input tells, it takes its sizes for an image's, if they can be."""
+
+    strides: tuple[int, ...]
+    blocks: tuple[int, ...]
+    padding: Any
+    _sizes: Callable[..., dict[str, Any]]  # in full, from a rank and the given ones
+    _leading_axes: ClassVar[int]  # of a parameter, before the spatial ones; also the most sizes for an image
+    _given: Mapping[str, Any] = MappingProxyType({})  # a pickle of 0.1.0 has none
+
+    def _take_sizes(self, **given: Any) -> None:
+        self._given = {name: _frozen(value) for name, value in given.items()}
+        entries = max(len(one) if isinstance(one, tuple) else 1 for one in self._given.values())
+        self._rank = 2 if entries <= self._leading_axes else 3
+        vars(self).update(self._sizes(self._rank, **self._given))
+
+    def _fit_rank(self, input: Tensor, name: str = "input") -> None:
+        """Parameters that exist already decide it."""
+        rank, table = checked_input(input, name).dim() - 2, next(self.parameters())
+        if not is_lazy(table):
+            rank = table.dim() - self._leading_axes
+        if self._given and rank != self._rank and rank in simnets.SPATIAL_NAMES:
+            vars(self).update(self._sizes(rank, **self._given), _rank=rank)
+
     def _replicate_for_data_parallel(self) -> Any:
         # torch's lazy modules escape the mixin's refusal by changing their class once they are built.
         owner = LazyModuleMixin if self.has_uninitialized_params() else torch.nn.Module
@@ -49,13 +73,16 @@ class Mex(_LazyModule):
     """
 
     __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+    _leading_axes = 3
+    shared_offset_region: tuple[int, ...]
+    unshared_offset_region: tuple[int, ...]
 
     def __init__(
         self,
         num_instances: int,
-        padding: str | Sequence[int] | None = (0, 0, 0),
-        strides: Sequence[int] | None = (1, 1, 1),
-        blocks: Sequence[int] | None = (1, 1, 1),
+        padding: str | Sequence[int] | None = (0,),
+        strides: Sequence[int] | None = (1,),
+        blocks: Sequence[int] | None = (1,),
         epsilon: float | None = 1.0,
         use_unshared_regions: bool | None = True,
         shared_offset_region: int | Sequence[int] | None = (-1,),
@@ -81,21 +108,14 @@ class Mex(_LazyModule):
         if not 0 < self.dirichlet_alpha < math.inf:
             raise ArgumentError(f"dirichlet_alpha must be positive, but got {dirichlet_alpha}")
         self.num_instances = arguments.integer("num_instances", num_instances, 1, arguments.WINDOW_BITS)
-        self.padding = (
-            _padding_name(padding)
-            if isinstance(padding, str)
-            else simnets.mex_padding(or_default(padding, (0,)))
+        self._take_sizes(
+            padding=or_default(padding, (0,)),
+            strides=or_default(strides, (1,)),
+            blocks=or_default(blocks, (1,)),
+            shared_offset_region=or_default(shared_offset_region, -1),
+            unshared_offset_region=or_default(unshared_offset_region, -1),
         )
-        self.strides = simnets.expand("strides", or_default(strides, (1,)), _UNKNOWN_SIZES)
-        self.blocks = simnets.expand("blocks", or_default(blocks, (1,)), _UNKNOWN_SIZES)
-        _check_size(self.num_instances, *[abs(block) for block in self.blocks])
         self.use_unshared_regions = arguments.flag("use_unshared_regions", use_unshared_regions, True)
-        self.shared_offset_region = simnets.region_sizes(
-            "shared_offset_region", or_default(shared_offset_region, -1)
-        )
-        self.unshared_offset_region = simnets.region_sizes(
-            "unshared_offset_region", or_default(unshared_offset_region, -1)
-        )
         self.softmax_mode = bool(softmax_mode)
         self.blocks_out_of_bounds_value = formula.outside
         self.blocks_round_down = arguments.flag("blocks_round_down", blocks_round_down, True)
@@ -112,16 +132,17 @@ class Mex(_LazyModule):
         )
 
     def initialize_parameters(self, input: Tensor) -> None:
+        self._fit_rank(input)
         if isinstance(self.offsets, UninitializedParameter):
-            shape = [int(size) for size in checked_input(input).shape]
+            shape = [int(size) for size in input.shape]
             blocks = simnets.expand("blocks", self.blocks, shape[1:])
             offsets_shape = mex_offsets_shape(shape, self.num_instances, blocks, **self._window(blocks))
             _check_size(*offsets_shape)
-            fill(self.offsets, self.offsets_initializer, offsets_shape, self.dirichlet_alpha)
+            fill(self.offsets, self.offsets_initializer, offsets_shape, self.dirichlet_alpha, first=2)
 
     def reset_parameters(self) -> None:
         if not is_lazy(self.offsets):
-            fill(self.offsets, self.offsets_initializer, alpha=self.dirichlet_alpha)
+            fill(self.offsets, self.offsets_initializer, alpha=self.dirichlet_alpha, first=2)
         if isinstance(self.epsilon, Tensor):
             fill(self.epsilon, self.initial_epsilon)
 
@@ -129,7 +150,8 @@ class Mex(_LazyModule):
         offsets = self.offsets
         if self.normalize_offsets:
             offsets = offsets.flatten(2).log_softmax(2).view_as(offsets)
-        blocks = simnets.expand("blocks", self.blocks, checked_input(input).shape[1:])
+        _check_rank(input, len(self.blocks) - 1)
+        blocks = simnets.expand("blocks", self.blocks, input.shape[1:])
         return mex(
             input,
             offsets,
@@ -159,6 +181,18 @@ class Mex(_LazyModule):
 
         return super()._apply(convert, recurse)
 
+    def _sizes(self, rank: int, padding: Any, strides: Any, blocks: Any, **regions: Any) -> dict[str, Any]:
+        unknown = (-1,) * (1 + rank)
+        sizes = {
+            "padding": _padding_name(padding)
+            if isinstance(padding, str)
+            else simnets.mex_padding(padding, rank),
+            "strides": simnets.expand("strides", strides, unknown),
+            "blocks": (full := simnets.expand("blocks", blocks, unknown)),
+        }
+        _check_size(self.num_instances, *map(abs, full))
+        return sizes | {name: simnets.region_sizes(name, value, rank) for name, value in regions.items()}
+
     def _window(self, blocks: Sequence[int]) -> dict[str, Any]:
         return {
             "padding": _sides(self.padding, blocks),
@@ -179,13 +213,14 @@ class Similarity(_LazyModule):
     """
 
     __module__ = "voxkern.nn"
+    _leading_axes = 2
 
     def __init__(
         self,
         num_instances: int,
         similarity_function: str | None = "L2",
-        strides: int | Sequence[int] | None = (1, 1),
-        blocks: int | Sequence[int] | None = (3, 3),
+        strides: int | Sequence[int] | None = 1,
+        blocks: int | Sequence[int] | None = 3,
         padding: str | int | Sequence[int] | None = "same",
         normalization_term: bool | None = False,
         normalization_term_fudge: float | None = 0.001,
@@ -207,14 +242,8 @@ class Similarity(_LazyModule):
         )
         self.num_instances = arguments.integer("num_instances", num_instances, 1, arguments.WINDOW_BITS)
         self.similarity_function = formula.name
-        self.strides = simnets.pair("strides", or_default(strides, 1), minimum=1)
-        self.blocks = simnets.pair("blocks", or_default(blocks, 3), minimum=1)
-        _check_size(self.num_instances, *self.blocks)
-        padding = "same" if padding is None else padding
-        self.padding = (
-            _sides(_padding_name(padding), self.blocks)
-            if isinstance(padding, str)
-            else simnets.pair("padding", padding, minimum=0)
+        self._take_sizes(
+            strides=or_default(strides, 1), blocks=or_default(blocks, 3), padding=or_default(padding, "same")
         )
         self.normalization_term = formula.normalised
         self.normalization_term_fudge = formula.fudge
@@ -228,7 +257,8 @@ class Similarity(_LazyModule):
         self.weights: Tensor = UninitializedParameter(**place)
 
     def initialize_parameters(self, input: Tensor) -> None:
-        shape = (self.num_instances, int(checked_input(input).shape[1]), *self.blocks)
+        self._fit_rank(input)
+        shape = (self.num_instances, int(input.shape[1]), *self.blocks)
         for parameter, initializer in self._initialised:
             if isinstance(parameter, UninitializedParameter):
                 simnets.similarity_geometry(input.shape, shape, self.strides, self.padding)
@@ -246,7 +276,7 @@ class Similarity(_LazyModule):
         """Fit the templates to patches of this layer's inputs. It needs scikit-learn.
 
         Args:
-            data: an (N, C, H, W) tensor, or batches of them. Of a batch that is a tuple or a list, as a
+            data: a tensor of images or volumes, or batches. Of a batch that is a tuple or a list, as a
                 DataLoader gives, the first entry is taken.
             method: "kmeans" sets the templates alone. "gmm" fits a mixture of diagonal Gaussians, and
                 also sets the weights to match each component's spread.
@@ -254,7 +284,7 @@ class Similarity(_LazyModule):
                 that reach into the padding, are left out. torch's seed decides the sample and the fit.
         """
         fit = _clustering.fitter(method)
-        patches = _clustering.sample_patches(data, self.blocks, self.strides, self.num_instances, max_patches)
+        patches = _clustering.sample_patches(data, self._window_for, self.num_instances, max_patches)
         if not is_lazy(self.templates) and patches.shape[1] != self.templates.shape[1]:
             raise ArgumentError(
                 f"data must have {self.templates.shape[1]} channels, but has {patches.shape[1]}"
@@ -276,6 +306,7 @@ class Similarity(_LazyModule):
                 f"templates must hold num_instances={self.num_instances}, "
                 f"but has shape {tuple(self.templates.shape)}"
             )
+        _check_rank(input, len(self.blocks))
         return similarity(
             input,
             self.templates,
@@ -301,12 +332,35 @@ class Similarity(_LazyModule):
         )
         return f"{self.num_instances}, {_settings(self, shown)}"
 
+    def _sizes(self, rank: int, strides: Any, blocks: Any, padding: Any) -> dict[str, Any]:
+        strides, blocks = (
+            simnets.spatial("strides", strides, rank, 1),
+            simnets.spatial("blocks", blocks, rank, 1),
+        )
+        _check_size(self.num_instances, *blocks)
+        padding = _sides(_padding_name(padding), blocks) if isinstance(padding, str) else padding
+        return {"strides": strides, "blocks": blocks, "padding": simnets.spatial("padding", padding, rank, 0)}
+
+    def _window_for(self, batch: Tensor) -> tuple[Sequence[int], Sequence[int]]:
+        self._fit_rank(batch, "data")
+        _check_rank(batch, len(self.blocks), "data")
+        return self.blocks, self.strides
+
     @property
     def _initialised(self) -> list[tuple[Tensor, Initializer]]:
         return [(self.templates, self.templates_initializer), (self.weights, self.weights_initializer)]
 
 
-_UNKNOWN_SIZES = (-1, -1, -1)
+def _frozen(value: Any) -> Any:
+    return arguments.listed(value) if arguments.is_sequence(value) else value
+
+
+def _check_rank(input: Tensor, rank: int, name: str = "input") -> None:
+    if checked_input(input, name).dim() != 2 + rank:
+        raise ArgumentError(
+            f"{name} must be (N, C, {simnets.SPATIAL_NAMES[rank].upper()}) for this layer, "
+            f"but has shape {tuple(input.shape)}"
+        )
 
 
 def _check_size(*sizes: int) -> None:

@@ -83,7 +83,7 @@ def simnet(
     dtype = accumulator_dtype(input.dtype)
     _, taps, stride, *_ = zip(*geometry.axes, strict=True)
     padded = F.pad(input.to(dtype), _sides(geometry.axes), value=formula.outside)
-    windows, anchors = simnets.patches(padded, taps, stride, (0, 0, 0), 0.0), anchors.to(dtype)
+    windows, anchors = simnets.patches(padded, taps, stride, [0] * len(taps), 0.0), anchors.to(dtype)
     if not formula.is_mex:
         options = formula.name, formula.normalised, formula.fudge, formula.skips_nan
         return simnets.similarity(windows, anchors[0], gains[0].to(dtype), *options).to(input.dtype)
@@ -92,11 +92,26 @@ def simnet(
         position = torch.arange(length, device=input.device)
         group = position % regions.size if regions.periodic else position // regions.size
         index = index[..., None] * regions.groups(length) + group
-    terms = windows + anchors.flatten(2)[index].movedim(3, 0)
+    terms = windows + anchors.flatten(2)[index].movedim(-2, 0)
+    return _mex(terms, gains, formula).flatten(1, 2).to(input.dtype)
+
+
+def _mex(terms: Tensor, epsilon: Tensor, formula: Formula) -> Tensor:
+    """Measured from the extreme term, so that neither it nor its derivatives overflow or cancel."""
+    if formula.name == "mean":
+        return terms.mean(-1)
+    sign = epsilon.detach().sign()
+    peak = (terms * sign).amax(-1, keepdim=True) * sign
     if formula.name == "max":
-        return ((terms * gains).amax(-1) / gains).flatten(1, 2).to(input.dtype)
-    epsilon = 0.0 if formula.name == "mean" else gains
-    return simnets.plain_mex(terms, epsilon, not formula.normalised).to(input.dtype)
+        return peak.squeeze(-1)
+    peak = peak.detach()
+    gaps = torch.where(terms == peak, terms.nan_to_num(0, 0, 0) - peak.nan_to_num(0, 0, 0), terms - peak)
+    # An infinite gap times a share of 0 would make epsilon's derivatives NaN.
+    exponents = torch.where(gaps.isinf(), -math.inf, epsilon * gaps.nan_to_num(math.nan, 0, 0))
+    if not formula.normalised:
+        return peak.squeeze(-1) + exponents.logsumexp(-1) / epsilon
+    mean, excess = exponents.exp().mean(-1), exponents.expm1().mean(-1).clamp(min=-0.75)
+    return peak.squeeze(-1) + torch.where(mean > 0.5, excess.log1p(), mean.log()) / epsilon
 
 
 def _sides(axes: Sequence[Axis]) -> list[int]:

@@ -1,7 +1,7 @@
 """The public SimNets functions."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from voxkern._errors import ArgumentError
 from voxkern.geometry import arguments
 from voxkern.geometry.formula import Formula
-from voxkern.geometry.simnets import PatchGeometry, mex_geometry, pair, similarity_geometry
+from voxkern.geometry.simnets import SPATIAL_NAMES, PatchGeometry, mex_geometry, similarity_geometry, spatial
 from voxkern.ops import tensors
 from voxkern.ops.autocast import autocast
 from voxkern.ops.checked import checked_once
@@ -19,6 +19,7 @@ from voxkern.portable.simnets.statistics import kept_planes
 from voxkern.runtime import dispatch
 
 _Value = TypeVar("_Value")
+_Fields: TypeAlias = tuple[Tensor, Tensor, Tensor, PatchSettings]  # of the op
 
 # Beyond these, epsilon times a distance leaves float32's range, and the limit is as good as exact.
 _TINY_EPSILON = 1e-30
@@ -30,8 +31,8 @@ def mex(
     offsets: Tensor,
     num_instances: int | None = None,
     softmax_mode: bool | None = False,
-    padding: Sequence[int] | None = (0, 0, 0),
-    strides: Sequence[int] | None = (1, 1, 1),
+    padding: Sequence[int] | None = (0,),
+    strides: Sequence[int] | None = (1,),
     blocks: Sequence[int] | None = None,
     epsilon: float | Tensor | None = 1.0,
     blocks_out_of_bounds_value: float | None = 0.0,
@@ -43,9 +44,10 @@ def mex(
     """The MEX of each block: log(mean(exp(epsilon * (x + offsets)))) / epsilon.
 
     Blocks slide over the channels as well as the height and the width. None means an option's default.
+    For a volume, every tuple of sizes below also has a d, before its h.
 
     Args:
-        input: (N, C, H, W), with any strides.
+        input: (N, C, H, W) or (N, C, D, H, W), with any strides.
         offsets: (regions, instances, *blocks). `mex_offsets_shape` gives the shape.
         num_instances: checked against `offsets`, if given.
         softmax_mode: take the sum in place of the mean.
@@ -64,8 +66,28 @@ def mex(
     Returns:
         (N, instances * C', H', W'), with instance m at channel position c in channel m * C' + c.
     """
+    window = padding, strides, blocks, epsilon, blocks_out_of_bounds_value, blocks_round_down
+    regions = use_unshared_regions, shared_offset_region, unshared_offset_region
+    return simnet(*checked_mex(input, offsets, num_instances, softmax_mode, *window, *regions))[0]
+
+
+def checked_mex(
+    input: Tensor,
+    offsets: Tensor,
+    num_instances: Any = None,
+    softmax_mode: Any = None,
+    padding: Any = None,
+    strides: Any = None,
+    blocks: Any = None,
+    epsilon: Any = None,
+    blocks_out_of_bounds_value: Any = None,
+    blocks_round_down: Any = None,
+    use_unshared_regions: Any = None,
+    shared_offset_region: Any = None,
+    unshared_offset_region: Any = None,
+) -> _Fields:
     input = checked_input(input)
-    offsets = _checked_table("offsets", offsets, ("regions", "instances", "c", "h", "w"), input)
+    offsets = _checked_table("offsets", offsets, ("regions", "instances", "c"), input)
     formula, gain = _mex_formula(epsilon, softmax_mode, blocks_out_of_bounds_value, input)
     arguments.check_fits("blocks_out_of_bounds_value", formula.outside, gain.dtype)
     layer = (
@@ -86,26 +108,29 @@ def mex(
             f"{tuple(offsets.shape)}. The {geometry.positions} output positions fall into {geometry.groups} "
             "regions by axis; use_unshared_regions=False gives them all one"
         )
-    return _apply(input, offsets, gain, geometry, formula, tensors.is_channels_last(input))
+    return _fields(input, offsets, gain, geometry, formula, tensors.is_channels_last(input))
 
 
 def mex_offsets_shape(
     input_shape: Sequence[int],
     num_instances: int,
     blocks: Sequence[int] | None,
-    padding: Sequence[int] | None = (0, 0, 0),
-    strides: Sequence[int] | None = (1, 1, 1),
+    padding: Sequence[int] | None = (0,),
+    strides: Sequence[int] | None = (1,),
     blocks_round_down: bool | None = True,
     use_unshared_regions: bool | None = True,
     shared_offset_region: int | Sequence[int] | None = (-1,),
     unshared_offset_region: int | Sequence[int] | None = (-1,),
 ) -> tuple[int, ...]:
-    """The shape of `mex`'s offsets for an input of (N, C, H, W), where N is ignored, or of (C, H, W)."""
+    """The shape of `mex`'s offsets for an input of (C, H, W), (N, C, H, W) or (N, C, D, H, W)."""
     sizes = arguments.listed(input_shape)
-    if len(sizes) not in (3, 4):
-        raise ArgumentError(f"input_shape must be (N, C, H, W) or (C, H, W), but got {input_shape!r}")
+    if len(sizes) not in (3, 4, 5):
+        raise ArgumentError(
+            f"input_shape must be (N, C, H, W) or (C, H, W), or a volume's (N, C, D, H, W), "
+            f"but got {input_shape!r}"
+        )
     return _mex_geometry(
-        (1, *arguments.integers("input_shape", sizes[-3:], minimum=1)),
+        (1, *arguments.integers("input_shape", sizes[len(sizes) > 3 :], minimum=1)),
         num_instances,
         blocks,
         padding,
@@ -123,8 +148,8 @@ def similarity(
     weights: Tensor,
     similarity_function: str | None = "L2",
     blocks: int | Sequence[int] | None = None,
-    strides: int | Sequence[int] | None = (2, 2),
-    padding: int | Sequence[int] | None = (0, 0),
+    strides: int | Sequence[int] | None = 2,
+    padding: int | Sequence[int] | None = 0,
     normalization_term: bool | None = False,
     normalization_term_fudge: float | None = 0.001,
     ignore_nan_input: bool | None = False,
@@ -132,8 +157,10 @@ def similarity(
 ) -> Tensor:
     """Minus the weighted distance between each patch and each template. None means an option's default.
 
+    For a volume, every tuple of sizes below also has a d, before its h.
+
     Args:
-        input: (N, C, H, W), with any strides.
+        input: (N, C, H, W) or (N, C, D, H, W), with any strides.
         templates: (instances, C, h, w).
         weights: of the same shape, and used as they are, whatever their sign.
         similarity_function: "L1" for -sum(w * |x - t|), or "L2" for -sum(w * (x - t)^2).
@@ -148,15 +175,33 @@ def similarity(
     Returns:
         (N, instances, H', W'). It is channels-last if the input or the templates are.
     """
+    window = similarity_function, blocks, strides, padding
+    density = normalization_term, normalization_term_fudge, ignore_nan_input, out_of_bounds_value
+    return simnet(*checked_similarity(input, templates, weights, *window, *density))[0]
+
+
+def checked_similarity(
+    input: Tensor,
+    templates: Tensor,
+    weights: Tensor,
+    similarity_function: Any = None,
+    blocks: Any = None,
+    strides: Any = None,
+    padding: Any = None,
+    normalization_term: Any = None,
+    normalization_term_fudge: Any = None,
+    ignore_nan_input: Any = None,
+    out_of_bounds_value: Any = None,
+) -> _Fields:
     input = checked_input(input)
-    templates = _checked_table("templates", templates, ("instances", "C", "h", "w"), input)
-    weights = _checked_table("weights", weights, ("instances", "C", "h", "w"), input)
+    templates = _checked_table("templates", templates, ("instances", "C"), input)
+    weights = _checked_table("weights", weights, ("instances", "C"), input)
     if weights.shape != templates.shape:
         raise ArgumentError(
             f"weights must have the templates' shape, {tuple(templates.shape)}, "
             f"but has {tuple(weights.shape)}"
         )
-    if blocks is not None and pair("blocks", blocks, minimum=1) != tuple(templates.shape[2:]):
+    if blocks is not None and spatial("blocks", blocks, input.dim() - 2, 1) != tuple(templates.shape[2:]):
         raise ArgumentError(
             f"blocks must be the templates' size, {tuple(templates.shape[2:])}, but got {blocks!r}"
         )
@@ -168,11 +213,11 @@ def similarity(
         out_of_bounds_value,
     )
     arguments.check_fits("out_of_bounds_value", formula.outside, accumulator_dtype(input.dtype))
-    window = (2, 2) if strides is None else strides, (0, 0) if padding is None else padding
+    window = or_default(strides, 2), or_default(padding, 0)
     layer = tuple(input.shape), tuple(templates.shape), *window
     geometry = checked_once(similarity_geometry, (), layer)
     channels_last = tensors.is_channels_last(input) or tensors.is_channels_last(templates)
-    return _apply(input, templates.unsqueeze(0), weights.unsqueeze(0), geometry, formula, channels_last)
+    return _fields(input, templates.unsqueeze(0), weights.unsqueeze(0), geometry, formula, channels_last)
 
 
 def _mex_geometry(
@@ -207,14 +252,14 @@ def or_default(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
 
 
-def _apply(
+def _fields(
     input: Tensor,
     anchors: Tensor,
     gains: Tensor,
     geometry: PatchGeometry,
     formula: Formula,
     channels_last: bool,
-) -> Tensor:
+) -> _Fields:
     wanted = [torch.is_grad_enabled() and operand.requires_grad for operand in (input, anchors, gains)]
     settings = PatchSettings(
         [axis.stride for axis in geometry.axes],
@@ -227,7 +272,7 @@ def _apply(
         dispatch.current_choice(),
         shows_order=True,
     )
-    return simnet(input, anchors, gains, settings)[0]
+    return input, anchors, gains, settings
 
 
 def similarity_formula(
@@ -297,17 +342,20 @@ def _mex_formula(
 
 def checked_input(input: Any, name: str = "input") -> Tensor:
     tensors.check_is_dense(name, input)
-    if input.dim() != 4:
-        raise ArgumentError(f"{name} must be (N, C, H, W), but has shape {tuple(input.shape)}")
+    if input.dim() not in (4, 5):
+        raise ArgumentError(
+            f"{name} must be (N, C, H, W) or (N, C, D, H, W), but has shape {tuple(input.shape)}"
+        )
     tensors.check_is_real(name, input)
     return autocast(input)
 
 
 def _checked_table(name: str, table: Tensor, axes: tuple[str, ...], input: Tensor) -> Tensor:
     tensors.check_is_dense(name, table)
-    if table.dim() != len(axes) or table.numel() == 0:
+    if table.dim() != len(axes) + input.dim() - 2 or table.numel() == 0:
         raise ArgumentError(
-            f"{name} must be ({', '.join(axes)}) and not empty, but has shape {tuple(table.shape)}"
+            f"{name} must be ({', '.join(axes)}, {SPATIAL_NAMES[input.dim() - 2]}) and not empty, "
+            f"for an input of shape {tuple(input.shape)}, but has shape {tuple(table.shape)}"
         )
     table = autocast(table)
     tensors.check_matches_input(name, table, input)

@@ -1,5 +1,6 @@
 """The passes of MEX and similarity."""
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -19,29 +20,32 @@ from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import distinct, inexact_allowance, widened
-from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, SIZES
+from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, Fields
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.lookup import config_for
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
-_KEYS = KeyShape(
-    {
+
+def key_shape(rank: int) -> KeyShape:
+    fields: Fields = {
         **dict.fromkeys(["channels", "instances"], int),
-        **dict.fromkeys(["blocks", "strides", "region"], SIZES),
+        **{name: [int] * (1 + rank) for name in ("blocks", "strides", "region")},
         **dict.fromkeys(["normalised", "skips_nan"], FLAG),
-        "periodic": [FLAG, FLAG, FLAG],
+        "periodic": [FLAG] * (1 + rank),
         "dtype": DTYPES,
         "layout": LAYOUTS,
         "precision": ("ieee", "tf32", "tf32x3"),
-    },
-    rank=2,
-)
+    }
+    return KeyShape(fields, rank)
 
-for _op, _formulas in ("mex", ("logsumexp", "max", "mean")), ("similarity", ("L1", "L2")):
+
+SUFFIXES = {2: "", 3: "3d"}  # of a family's name in a file, by rank
+FORMULAS = {"mex": ("logsumexp", "max", "mean"), "similarity": ("L1", "L2")}
+for _op, _rank in itertools.product(FORMULAS, SUFFIXES):
     register(
-        _op,
+        _op + SUFFIXES[_rank],
         REVISION,
-        _KEYS.with_fields(formula=_formulas),
+        key_shape(_rank).with_fields(formula=FORMULAS[_op]),
         forward=PatchConfig,
         input_gradient=PatchConfig,
         parameter_gradient=ParameterGradientConfig,
@@ -96,7 +100,8 @@ class PatchPass(Pass):
             "layout": layout_name(self.input_channels_last, self.channels_last),
             "precision": self.precision,
         }
-        return Key.of(f"{self.formula.op}.{self.name}", layer, geometry.batch, size[1:])
+        family = self.formula.op + SUFFIXES[len(size) - 1]
+        return Key.of(f"{family}.{self.name}", layer, geometry.batch, size[1:])
 
     @property
     def failure_key(self) -> Hashable:
@@ -127,14 +132,18 @@ class PatchPass(Pass):
         regions, *rest = geometry.anchors_shape
         return [new_tensor((regions if self.formula.is_mex else 2, *rest), self.dtype, device, False)]
 
+    def plan(self, operands: Operands) -> Any:
+        from voxkern.kernels.simnets.plan import Plan
+
+        assert self.precision is not None
+        return Plan(operands, self.geometry, self.formula, self.precision, self.channels_last)
+
     def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
         from voxkern.kernels.simnets.forward import forward
         from voxkern.kernels.simnets.input_gradient import input_gradient
         from voxkern.kernels.simnets.parameter_gradient import parameter_gradient
-        from voxkern.kernels.simnets.plan import Plan
 
-        assert self.precision is not None
-        plan = Plan(operands[:3], self.geometry, self.formula, self.precision, self.channels_last)
+        plan = self.plan(operands[:3])
         if self.name == "forward":
             forward(plan, results[0], Statistics(*results[1:]), config)
             return

@@ -18,26 +18,26 @@ def patches(
     outside: float,
     round_down: bool = True,
 ) -> Tensor:
-    """(N, 1, C', H', W', K)."""
+    """(N, 1, C', [D',] H', W', K)."""
     sides: list[int] = []
     for side, stride in zip(padding, strides, strict=True):
         sides = [side, side if round_down else side + stride - 1, *sides]
     windows = torch.nn.functional.pad(input, sides, value=outside) if any(sides) else input
     for dim, (block, stride) in enumerate(zip(blocks, strides, strict=True), start=1):
         windows = windows.unfold(dim, block, stride)
-    return windows.flatten(4).unsqueeze(1)
+    return windows.flatten(input.dim()).unsqueeze(1)
 
 
 def mex_terms(windows: Tensor, offsets: Tensor, unshared: bool, region: Sequence[int]) -> Tensor:
-    """x + o, as (N, M, C', H', W', K). A size in `region` may exceed its axis."""
+    """x + o, as (N, M, C', [D',] H', W', K). A size in `region` may exceed its axis."""
     index = torch.zeros((), dtype=torch.long, device=offsets.device)
-    for length, size in zip(windows.shape[2:5], region, strict=True):
+    for length, size in zip(windows.shape[2:-1], region, strict=True):
         position = torch.arange(length, device=offsets.device)
         group = position % size if unshared else position // size
         index = index[..., None] * (min(size, length) if unshared else math.ceil(length / size)) + group
     if len(offsets) == 1:
-        index = index[:1, :1, :1]
-    return windows + offsets.flatten(2)[index].movedim(3, 0)
+        index = index.new_zeros([1] * index.dim())
+    return windows + offsets.flatten(2)[index].movedim(-2, 0)
 
 
 def plain_mex(terms: Tensor, epsilon: float | Tensor, softmax_mode: bool) -> Tensor:
@@ -81,7 +81,9 @@ def similarity(
     ignore_nan: bool,
 ) -> Tensor:
     windows = windows.squeeze(2)
-    templates, weights = (table.flatten(1)[:, None, None] for table in (templates, weights))
+    templates, weights = (
+        table.reshape(len(table), *[1] * (table.dim() - 2), -1) for table in (templates, weights)
+    )
     differences = (windows.masked_fill(windows.isnan(), 0) if ignore_nan else windows) - templates
     terms = -weights * (differences.abs() if function == "L1" else differences.square())
     if normalised:

@@ -76,7 +76,7 @@ def patch_shares_of_bound(
     wide = [operand.detach().cpu().double() for operand in operands]
     exact = all_passes(layer.in_reference, wide)
     tolerance = _FLOAT64_PATCH_TOLERANCE if operands[0].dtype == torch.float64 else _PATCH_TOLERANCE
-    names = _MEX_RESULTS if layer.formula.is_mex else _SIMILARITY_RESULTS
+    names = _MEX_RESULTS if layer.formula.is_mex else (*_SIMILARITY_RESULTS, *_MEX_RESULTS[2:])
     shares = {}
     for name, result, expected in zip(names[: len(exact)], results, exact, strict=True):
         actual = result.cpu().double()

@@ -25,7 +25,7 @@ from voxkern.workloads.fused import FusedLayer
 from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
-from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
+from voxkern.workloads.simnets import MexLayer, MixtureLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
 
 _SMALL_OUTPUT = (3, 10, 16)  # a full tile and a ragged one
@@ -114,7 +114,7 @@ class Check:
         for operand in operands[:2]:
             operand.mul_(self.spread)
         if self.learns_epsilon:
-            operands.insert(2, torch.ones((), device=target.device))
+            operands.insert(-1, torch.ones((), device=target.device))
         with tf32_allowed(matmul=False), backend("triton"):
             results = all_passes(small.in_voxkern, operands)
         return patch_shares_of_bound(small, operands, results)
@@ -222,6 +222,10 @@ def _patch_checks() -> list[Check]:
     pointwise = MexLayer((2, 32, 8, 8), 70, (32, 1, 1), softmax_mode=True, unshared_offset_region=(2,))
     pool = MexLayer(image, 1, (1, 3, 3), (1, 2, 2), unshared_offset_region=(1, 2, 2), epsilon=-2.0)
     l2 = SimilarityLayer(image, 20, (2, 3), (1, 1))
+    volume = MexLayer(
+        (2, 4, 8, 16, 16), 20, (4, 2, 1, 3), (1,) * 4, (0, 1, 0, 1), unshared_offset_region=(2,)
+    )
+    mixture = MixtureLayer((2, 2, 8, 16, 16), 40, (2, 2, 2), (1, 1, 1), (0, 0, 1), outputs=5)
     marginal = replace(
         l2, padding=(1, 1), normalization_term=True, ignore_nan_input=True, out_of_bounds_value=math.nan
     )
@@ -234,6 +238,8 @@ def _patch_checks() -> list[Check]:
         check("mex-pool", pool, torch.float64, "contiguous"),
         check("l2", l2, torch.float32, "contiguous"),
         check("l2-marginal", marginal, torch.float32, "channels_last"),
+        check("mex-volume", volume, torch.float32, "channels_last"),
+        check("mixture", mixture, torch.float32, "contiguous"),
         check("l1", replace(l2, num_instances=5, similarity_function="L1"), torch.float16, "contiguous"),
     ]
 

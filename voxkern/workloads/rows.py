@@ -29,7 +29,7 @@ from voxkern.workloads.fused import FusedLayer
 from voxkern.workloads.interpolate import InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
-from voxkern.workloads.simnets import MexLayer, PatchLayer, SimilarityLayer
+from voxkern.workloads.simnets import MexLayer, MixtureLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
@@ -52,7 +52,12 @@ _NORMS = {
     "batch_norm": _NORM | {"training": True},
     "channel_rms_norm": _NORM,
 }
-_PATCH_LAYERS: dict[str, type[PatchLayer]] = {"mex": MexLayer, "similarity": SimilarityLayer}
+_ANY_RANK = {"mex": {"strides": [1], "padding": [0]}, "similarity": {"strides": [2], "padding": [0]}}
+_PATCH_LAYERS: dict[str, type[PatchLayer]] = {
+    "mex": MexLayer,
+    "similarity": SimilarityLayer,
+    "similarity_mex": MixtureLayer,
+}
 _FIELDS: dict[str, dict[str, Any]] = {
     "conv3d": _CONV | _FUSED,
     "conv_transpose3d": _CONV | {"output_padding": 0},
@@ -64,6 +69,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "interpolate": {field.name: field.default for field in dataclasses.fields(InterpolationLayer)},
     **{
         op: {field.name: field.default for field in dataclasses.fields(kind)}
+        | _ANY_RANK[op.removesuffix("_mex")]
         for op, kind in _PATCH_LAYERS.items()
     },
 }
@@ -220,19 +226,22 @@ def _interpolation_layer(row: dict[str, Any]) -> InterpolationLayer:
 
 def _patch_layer(row: dict[str, Any]) -> PatchLayer:
     fields = {name: row[name] for name in _FIELDS[row["op"]]}
-    fields["input"] = shape = _input_shape(row, 4, "four sizes N, C, H and W")
+    rank = 3 if isinstance(row["input"], list) and len(row["input"]) == 5 else 2
+    fields["input"] = shape = _input_shape(row, 2 + rank, "four sizes N, C, H and W, or a volume's five")
     fields["num_instances"] = arguments.positive_integer("num_instances", row["num_instances"])
     for name, value in fields.items():
         if value in ("inf", "-inf", "nan"):  # which JSON has no numbers for
             fields[name] = float(value)
         elif name.endswith("_region"):
-            fields[name] = simnets.region_sizes(name, value)
+            fields[name] = simnets.region_sizes(name, value, rank)
     if row["op"] == "mex":
         fields |= {name: simnets.expand(name, row[name], shape[1:]) for name in ("blocks", "strides")}
-        fields["padding"] = simnets.mex_padding(row["padding"])
+        fields["padding"] = simnets.mex_padding(row["padding"], rank)
     else:
-        fields |= {name: simnets.pair(name, row[name], 1) for name in ("blocks", "strides")}
-        fields["padding"] = simnets.pair("padding", row["padding"], 0)
+        fields |= {name: simnets.spatial(name, row[name], rank, 1) for name in ("blocks", "strides")}
+        fields["padding"] = simnets.spatial("padding", row["padding"], rank, 0)
     layer = _PATCH_LAYERS[row["op"]](**fields)
-    _ = layer.geometry, layer.formula  # each raises for bad arguments
+    if isinstance(layer, MixtureLayer):
+        _ = arguments.positive_integer("outputs", layer.outputs), layer.mex.formula
+    _ = layer.shapes, layer.formula  # each raises for bad arguments
     return layer

@@ -2,16 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry, mex_geometry, region_sizes, similarity_geometry
+from voxkern.ops.mixture import similarity_mex
 from voxkern.ops.simnets import mex, mex_formula, similarity, similarity_formula
+from voxkern.passes.mixture import MixturePass
 from voxkern.passes.simnets import PASS_NAMES, PatchPass, precision_for
 from voxkern.portable.formats import new_tensor
 from voxkern.portable.simnets.statistics import kept_planes
@@ -63,6 +65,7 @@ class PatchLayer(ABC):
 
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
         """The same layer, on no more input than an output of about this height and width needs."""
+        size = (2, *size)[2 - len(self.input) :]  # a volume keeps two planes
         needed = (
             min(max((count - 1) * axis.stride + axis.taps - 2 * axis.before, 1), axis.size)
             for count, axis in zip(size, self.geometry.axes[1:], strict=True)
@@ -156,9 +159,9 @@ class MexLayer(PatchLayer):
             self.blocks_out_of_bounds_value,
             self.blocks_round_down,
         )
-        sizes = region_sizes("region", self._region)
+        sizes = region_sizes("region", self._region, input.dim() - 2)
         region = [
-            length if size < 0 else size for size, length in zip(sizes, windows.shape[2:5], strict=True)
+            length if size < 0 else size for size, length in zip(sizes, windows.shape[2:-1], strict=True)
         ]
         terms = reference.mex_terms(windows, offsets, self.use_unshared_regions, region)
         return reduce(terms, epsilon[0] if epsilon else float(self.epsilon), self.softmax_mode)
@@ -176,7 +179,9 @@ class SimilarityLayer(PatchLayer):
 
     @property
     def geometry(self) -> PatchGeometry:
-        return similarity_geometry(self.input, self.parameter_shapes[0], self.strides, self.padding)
+        return similarity_geometry(
+            self.input, (self.num_instances, self.input[1], *self.blocks), self.strides, self.padding
+        )
 
     @property
     def formula(self) -> Formula:
@@ -209,3 +214,57 @@ class SimilarityLayer(PatchLayer):
     @property
     def _density(self) -> tuple[bool, float, bool]:
         return self.normalization_term, self.normalization_term_fudge, self.ignore_nan_input
+
+
+@dataclass(frozen=True)
+class MixtureLayer(SimilarityLayer):
+    """Then a MEX of `outputs` instances over all the templates. Epsilon may follow its offsets."""
+
+    outputs: int = 1
+    epsilon: float = 1.0
+    softmax_mode: bool = True
+    use_unshared_regions: bool = False
+    shared_offset_region: tuple[int, ...] = (-1,)
+    unshared_offset_region: tuple[int, ...] = (-1,)
+
+    @property
+    def mex(self) -> MexLayer:
+        axes = len(self.blocks)
+        window = (self.num_instances, *[1] * axes), (1,) * (1 + axes), (0,) * (1 + axes)
+        return MexLayer(self.geometry.output_shape, self.outputs, *window, **self._of(_MEX_FIELDS))
+
+    @property
+    def parameter_shapes(self) -> list[tuple[int, ...]]:
+        return [*super().parameter_shapes, *self.mex.parameter_shapes]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.input, *self.parameter_shapes, self.mex.shapes[-1]]
+
+    @property
+    def terms(self) -> int:
+        return super().terms + self.mex.terms
+
+    def in_voxkern(self, input: Tensor, *parameters: Tensor) -> Tensor:
+        templates, weights, offsets, *epsilon = parameters
+        mex = self._of(_MEX_FIELDS) | {"epsilon": epsilon[0] if epsilon else self.epsilon}
+        similarity = self._of([field.name for field in fields(SimilarityLayer)[2:]])
+        return similarity_mex(input, templates, weights, offsets, similarity=similarity, mex=mex)
+
+    def in_torch(self, input: Tensor, *parameters: Tensor) -> Tensor:
+        return self.mex.in_torch(super().in_torch(input, *parameters[:2]), *parameters[2:])
+
+    def in_reference(self, input: Tensor, *parameters: Tensor) -> Tensor:
+        wide = [one.double() for one in (input, *parameters[:2])]
+        return self.mex.in_reference(super().in_torch(*wide), *parameters[2:])
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[Any]:
+        """The backward pass is the two layers' own."""
+        similarity = super().passes(dtype, layout, gpu, False)
+        return [MixturePass(similarity[0], self.mex.passes(dtype, layout, gpu, False)[0])]
+
+    def _of(self, names: Sequence[str]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+
+_MEX_FIELDS = [field.name for field in fields(MixtureLayer)[len(fields(SimilarityLayer)) + 1 :]]

@@ -24,3 +24,10 @@ class PatchConfig(Config):
 @dataclass(frozen=True)
 class ParameterGradientConfig(PatchConfig):
     programs: int  # about that many share the sum
+
+
+@dataclass(frozen=True)
+class MixtureConfig(PatchConfig):
+    """The blocks above are the similarity's."""
+
+    block_outputs: int  # the MEX's instances

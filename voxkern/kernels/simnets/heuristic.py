@@ -12,7 +12,7 @@ import torch
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry
 from voxkern.geometry.window import ceil_div, next_power_of_two
-from voxkern.kernels.simnets.config import ParameterGradientConfig, PatchConfig
+from voxkern.kernels.simnets.config import MixtureConfig, ParameterGradientConfig, PatchConfig
 from voxkern.runtime.device import Gpu
 
 LEAST_MATRIX_BLOCK = 16
@@ -127,3 +127,10 @@ def candidates(
             yield from (replace(default, programs=default.programs * halves // 2) for halves in (1, 4))
 
     return list(neighbours())
+
+
+def mixture_candidates(dtype: torch.dtype) -> list[MixtureConfig]:
+    """A wider tile of outputs computes each similarity fewer times, and takes more registers."""
+    default = MixtureConfig(32 if dtype == torch.float64 else 64, 16, 16, 4, 1, 32)
+    changes: list[dict[str, int]] = [{}, {"block_outputs": 64}, {"block_instances": 32}, {"block_taps": 32}]
+    return [replace(default, **one, num_warps=warps) for warps in (4, 8) for one in changes]

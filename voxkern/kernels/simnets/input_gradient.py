@@ -33,6 +33,7 @@ from voxkern.kernels.simnets.patches import (
     region_of,
     scatter,
     table_offset,
+    unravelled,
 )
 from voxkern.kernels.simnets.plan import Incoming, Operands, Plan, TableOrder, Tables
 from voxkern.kernels.simnets.terms import (
@@ -56,7 +57,7 @@ _EXACT_PHASES = tl.constexpr(16)  # at a time, so that the rare route does not s
 
 
 class _Cells(Constant):
-    """How the input is cut into cells. Each member has an entry for (c, h, w)."""
+    """How the input is cut into cells. Each member has an entry for each axis."""
 
     phases: tuple[int, ...]  # that lie under a tap
     shifts: tuple[int, ...]
@@ -80,10 +81,8 @@ class _CellTile(NamedTuple):
 
 @triton.jit
 def _split_phases(column: tl.tensor, CELLS: tl.constexpr) -> tl.tuple:
-    """The (c, h, w) phase of each column. Columns past the last repeat it."""
-    column = clamped(column, CELLS.columns)
-    line = column // CELLS.phases[2]
-    return line // CELLS.phases[1], line % CELLS.phases[1], column % CELLS.phases[2]
+    """The phase of each column, by axis. Columns past the last repeat it."""
+    return unravelled(clamped(column, CELLS.columns), CELLS.phases, 0)
 
 
 @triton.jit
@@ -95,7 +94,7 @@ def _shifted(tile: _CellTile, step: tl.tensor, LAYER: tl.constexpr, CELLS: tl.co
     position: tl.tuple = ()
     in_region: tl.tuple = ()  # a position that stands for the tile
     tap, is_tap = 0, tl.full((1, 1), True, tl.int1)
-    for i in tl.static_range(3):
+    for i in tl.static_range(LAYER.axes):
         shift, side = step % CELLS.shifts[i], step // CELLS.shifts[i] % CELLS.sides[i]
         step //= CELLS.shifts[i] * CELLS.sides[i]
         at = cell[i] - shift

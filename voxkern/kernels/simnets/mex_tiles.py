@@ -26,12 +26,12 @@ from voxkern.kernels.simnets.terms import (
     product,
 )
 
-_LEAST_TRUSTED_SUM = tl.constexpr(formula.LEAST_TRUSTED_SUM)
+LEAST_TRUSTED_SUM = tl.constexpr(formula.LEAST_TRUSTED_SUM)
 _LEAST_TRUSTED_DIVERGENCE = tl.constexpr(formula.LEAST_TRUSTED_DIVERGENCE)
 
 
 @triton.jit
-def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -46,7 +46,7 @@ def _terms(tile: OutputTile, tap: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _log_mean(total: tl.tensor, excess: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+def log_mean(total: tl.tensor, excess: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     """`excess` is `total` less the number of taps, summed without that cancellation."""
     return tl.where(
         total > LAYER.length / 2, log1p(excess * (1 / LAYER.length)), tl.log(total * (1 / LAYER.length))
@@ -79,7 +79,7 @@ def mex_exactly(tile: OutputTile, LAYER: tl.constexpr, RESULTS: tl.constexpr) ->
         output = total / LAYER.length
     else:
         for tap in range(LAYER.length):
-            peak = _maximum(peak, _terms(tile, tap, LAYER))
+            peak = maximum(peak, _terms(tile, tap, LAYER))
         output = peak
 
     if LAYER.name == "max" and RESULTS > 1:
@@ -95,7 +95,7 @@ def mex_exactly(tile: OutputTile, LAYER: tl.constexpr, RESULTS: tl.constexpr) ->
             elif RESULTS > 3:
                 slope += power * tl.maximum(exponent, LEAST_EXPONENT)
                 excess += tl.where(exponent < 0, power, 0.0)  # over the peak's own term
-        log = _log_mean(total, excess, LAYER) if LAYER.normalised else tl.log(total)
+        log = log_mean(total, excess, LAYER) if LAYER.normalised else tl.log(total)
         output += log / rate
         if LAYER.normalised and RESULTS > 3:
             for tap in range(LAYER.length):
@@ -121,16 +121,20 @@ def _operands(tile: OutputTile, step: tl.tensor, LAYER: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def find_peaks(tile: OutputTile, steps: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
-    """The peaks a [rows, 1] and b [instances, 1]. A NaN makes its peak infinite."""
+    """The peaks a [rows, 1] and b [instances, 1]."""
     source, rows, _, _, instance = tile
     top_x = tl.full((rows.sample.shape[0], LAYER.block_taps), -INFINITY, source.outside.dtype)
     top_offsets = tl.full((instance.shape[1], LAYER.block_taps), -INFINITY, source.outside.dtype)
     for step in range(steps):
         x, offsets, _is_tap = _operands(tile, step, LAYER)
-        top_x, top_offsets = _maximum(top_x, x), _maximum(top_offsets, offsets)
-    top_x = tl.where(top_x == top_x, top_x, INFINITY)
-    top_offsets = tl.where(top_offsets == top_offsets, top_offsets, INFINITY)
-    return tl.max(top_x, 1)[:, None], tl.max(top_offsets, 1)[:, None]
+        top_x, top_offsets = maximum(top_x, x), maximum(top_offsets, offsets)
+    return peaks_of(top_x), peaks_of(top_offsets)
+
+
+@triton.jit
+def peaks_of(values: tl.tensor) -> tl.tensor:
+    """Of each row. A NaN makes its peak infinite."""
+    return tl.max(tl.where(values == values, values, INFINITY), 1)[:, None]
 
 
 @triton.jit
@@ -172,11 +176,11 @@ def mex_by_products(
     x_peaks, offset_peaks = peaks
     sign, rate = load_epsilon(tile.tables)
     total = _sum_over_taps(tile, peaks, steps, LAYER, "powers")
-    trusted = tl.where(any_of(exists & (total < _LEAST_TRUSTED_SUM)), 0, RESULTS)
+    trusted = tl.where(any_of(exists & (total < LEAST_TRUSTED_SUM)), 0, RESULTS)
     if LAYER.normalised:
         cancels = any_of(exists & (total > LAYER.length / 2))
         excess = _sum_over_taps(tile, peaks, tl.where(cancels, steps, 0), LAYER, "excess")
-        log = _log_mean(total, excess, LAYER)
+        log = log_mean(total, excess, LAYER)
     else:
         log = tl.log(total)
     scale, slope = 1 / total, log

@@ -20,7 +20,7 @@ class Images(NamedTuple):
 
     x: tl.tensor
     batch: tl.tensor
-    size: tl.tuple  # (C, H, W)
+    size: tl.tuple  # (C, [D,] H, W)
     strides: tl.tuple
     positions: tl.tuple
     outside: tl.tensor  # the value beyond the input, in the working dtype
@@ -30,7 +30,7 @@ class Patches(NamedTuple):
     """The rows of a tile."""
 
     sample: tl.tensor
-    position: tl.tuple  # (c, h, w)
+    position: tl.tuple  # (c, [d,] h, w)
     exists: tl.tensor
 
 
@@ -46,10 +46,10 @@ class OutputTile(NamedTuple):
 
 @triton.jit
 def open_source(operands: Operands, outside: tl.tensor, LAYER: tl.constexpr) -> Images:
-    batch, channels, height, width = decode(operands.shape, LAYER.index)
+    shape = decode(operands.shape, LAYER.index)
     outside = outside.to(tl.float64 if operands.x.dtype.element_ty == tl.float64 else tl.float32)
     strides, positions = decode(operands.strides, LAYER.index), decode(operands.positions, LAYER.index)
-    return Images(operands.x, batch, (channels, height, width), strides, positions, outside)
+    return Images(operands.x, shape[0], shape[1:], strides, positions, outside)
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def locate_rows(
     """The patches of some rows of a group, which is one region or else all of a grid of `lengths`."""
     position: tl.tuple = ()
     exists = row >= 0
-    for i in tl.static_range(2, -1, -1):
+    for i in tl.static_range(LAYER.axes - 1, -1, -1):
         if not LAYER.by_region:
             members = lengths[i]
             at = row % members
@@ -83,7 +83,7 @@ def locate_rows(
 def region_of(position: tl.tuple, positions: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
     """The region of a position. Always one that exists, even for a position that does not."""
     region = 0
-    for i in tl.static_range(3):
+    for i in tl.static_range(LAYER.axes):
         at = tl.minimum(tl.maximum(position[i], 0), positions[i] - 1)
         if LAYER.periodic[i]:
             region = region * LAYER.region[i] + at % LAYER.region[i]
@@ -115,11 +115,11 @@ def scatter(
 def locate_taps(
     rows: Patches, tap: tl.tuple, size: tl.tuple, strides: tl.tuple, LAYER: tl.constexpr, CELLS: tl.constexpr
 ) -> tl.tuple:
-    """Offsets into the input of the (c, h, w) `tap` of each row, and whether they are inside it."""
+    """Offsets into the input of each row's `tap`, given by axis, and whether they are inside it."""
     sample, position, inside = rows
     # The rows' term and the taps' term stay apart, so that one of them can leave a loop.
     row_offset, tap_offset = sample * strides[0], 0
-    for i in tl.static_range(3):
+    for i in tl.static_range(LAYER.axes):
         start = position[i] * LAYER.stride[i] - LAYER.before[i]
         row_offset += start * strides[i + 1]
         tap_offset += tap[i] * strides[i + 1]
@@ -129,15 +129,24 @@ def locate_taps(
 
 
 @triton.jit
+def unravelled(index: tl.tensor, SIZES: tl.constexpr, FIRST: tl.constexpr) -> tl.tuple:
+    """Its place on each of the axes from FIRST on."""
+    places: tl.tuple = ()
+    for i in tl.static_range(len(SIZES) - 1, FIRST, -1):
+        places = (index % SIZES[i],) + places
+        index //= SIZES[i]
+    return (index,) + places
+
+
+@triton.jit
 def _split_taps(first: tl.tensor, lane: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
-    """The (c, h, w) of the taps `first + lane`, in the tables' order. Taps past the last repeat it."""
+    """The taps `first + lane`, in the tables' order, by axis. Taps past the last repeat it."""
     if LAYER.order == "channels":
-        # A whole block lies under one (h, w), which is then a scalar, and the mask is per row.
-        c, place = first % LAYER.taps[0] + lane, first // LAYER.taps[0]
+        # A whole block lies under one place, which is then a scalar, and the mask is per row.
+        tap = (first % LAYER.taps[0] + lane,) + unravelled(first // LAYER.taps[0], LAYER.taps, 1)
     else:
-        tap = clamped(first + lane, LAYER.length)
-        c, place = tap // (LAYER.taps[1] * LAYER.taps[2]), tap % (LAYER.taps[1] * LAYER.taps[2])
-    return c, place // LAYER.taps[2], place % LAYER.taps[2]
+        tap = unravelled(clamped(first + lane, LAYER.length), LAYER.taps, 0)
+    return tap
 
 
 @triton.jit
@@ -170,16 +179,16 @@ def locate_entries(
     """Offsets [rows, instances] into a tensor that is shaped like the output, and which exist."""
     sample, position, exists = rows
     offset = sample * strides[0]
-    for i in tl.static_range(3):
+    for i in tl.static_range(LAYER.axes):
         offset += position[i] * strides[i + 1]
     return offset + instance * (positions[0] * strides[1]), exists & (instance < LAYER.instances)
 
 
 @triton.jit
 def patch_index(rows: Patches, positions: tl.tuple) -> tl.tensor:
-    """Into a contiguous (N, C', H', W') tensor."""
+    """Into a contiguous (N, *positions) tensor."""
     index, position, _ = rows
-    for i in tl.static_range(3):
+    for i in tl.static_range(len(positions)):
         index = index * positions[i] + position[i]
     return index
 

@@ -25,7 +25,7 @@ _Config = TypeVar("_Config", bound=PatchConfig)
 
 
 class CompiledLayer(Constant):
-    """What a kernel knows of its layer when it is compiled. Tuples have an entry for (c, h, w)."""
+    """What a kernel knows of its layer when it is compiled. Tuples have an entry for (c, [d,] h, w)."""
 
     taps: tuple[int, ...]
     stride: tuple[int, ...]
@@ -36,7 +36,7 @@ class CompiledLayer(Constant):
     by_region: bool  # the rows of a tile share a region; otherwise they are in the output's order
     length: int  # taps in a patch
     instances: int
-    order: TableOrder  # with "channels", taps count through (h, w, c), and blocks divide c
+    order: TableOrder  # with "channels", taps count through ([d,] h, w, c), and blocks divide c
     name: str  # of the formula
     is_mex: bool
     normalised: bool
@@ -50,6 +50,10 @@ class CompiledLayer(Constant):
     block_instances: int
     block_taps: int
     index: Any  # the type of offsets
+
+    @property
+    def axes(self) -> int:
+        return len(self.taps)
 
     @property
     def most_cancellation(self) -> int:
@@ -67,7 +71,7 @@ class Operands(NamedTuple):
     x: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    positions: tuple[int, ...]  # (C', H', W')
+    positions: tuple[int, ...]  # (C', [D',] H', W')
 
 
 class Tables(NamedTuple):
@@ -93,7 +97,7 @@ class Incoming(NamedTuple):
 
 
 def is_channels_inner(tensor: Tensor) -> bool:
-    return access_of(tensor.unsqueeze(2)).channels_inner
+    return access_of(tensor if tensor.dim() == 5 else tensor.unsqueeze(2)).channels_inner
 
 
 class Plan:
@@ -112,9 +116,9 @@ class Plan:
         self.by_region = tiles_by_region(geometry, formula)
         self.precision, self.factorised = precision, formula.factorises(geometry)
 
-    def fitted(self, config: _Config, taps: int) -> _Config:
+    def fitted(self, config: _Config, taps: int, as_matrix: bool = False) -> _Config:
         """With blocks that are no larger than the layer needs, and no smaller than a matrix product does."""
-        least = LEAST_MATRIX_BLOCK if self.factorised else 1
+        least = LEAST_MATRIX_BLOCK if self.factorised or as_matrix else 1
         instances = min(config.block_instances, next_power_of_two(self.geometry.instances))
         taps = min(config.block_taps, next_power_of_two(taps))
         rows, instances, taps = (max(block, least) for block in (config.block_rows, instances, taps))
@@ -135,7 +139,7 @@ class Plan:
     def arguments(
         self,
         config: PatchConfig,
-        statistics: Statistics,
+        statistics: Statistics | None,
         others: Sequence[Tensor],
         order: TableOrder,
         channels_inner: tuple[bool, bool],
@@ -187,11 +191,11 @@ class Plan:
             "num_stages": config.num_stages,
         }
 
-    def _tables(self, order: TableOrder, with_logs: bool, statistics: Statistics) -> Tables:
+    def _tables(self, order: TableOrder, with_logs: bool, statistics: Statistics | None) -> Tables:
         inner = {"instances": 1, "channels": 2, "taps": -1}[order]
         anchors = self._anchors.movedim(inner, -1).contiguous()
         if self.formula.is_mex:
-            peaks = statistics[3:] if statistics.patch_peaks.numel() else ()
+            peaks = statistics[3:] if statistics and statistics.patch_peaks.numel() else ()
             return Tables(anchors, self._gains, *peaks)
         weights, dtype = self._gains.movedim(inner, -1).contiguous(), accumulator_dtype(anchors.dtype)
         has_logs = with_logs and self.formula.normalised

@@ -1,7 +1,7 @@
-"""The two ops that serve MEX and similarity alike. They have first derivatives only, in reverse mode."""
+"""The two ops that serve MEX and similarity alike. Further derivatives are composed of torch's ops."""
 
 import itertools
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from voxkern import _torch
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry, Regions
 from voxkern.geometry.window import Axis
-from voxkern.ops import composed
+from voxkern.ops import composed, derived
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.tensors import is_channels_last
@@ -21,7 +21,6 @@ from voxkern.runtime import dispatch
 from voxkern.runtime.settings import matmul_uses_tf32
 
 _OPERANDS = ("input", "anchors", "gains")
-_FIRST_ONLY = "voxkern.mex and voxkern.similarity have first derivatives only, in reverse mode"
 
 
 class PatchSettings(NamedTuple):
@@ -48,9 +47,14 @@ class PatchSettings(NamedTuple):
 
     def geometry(self, input: Tensor, anchors: Tensor) -> PatchGeometry:
         sizes, taps, padding = input.shape[1:], anchors.shape[2:], self.padding
-        axes = map(Axis, sizes, taps, self.stride, (1, 1, 1), padding[::2], padding[1::2])
+        axes = map(Axis, sizes, taps, self.stride, [1] * len(sizes), padding[::2], padding[1::2])
         regions = map(Regions, self.region, self.periodic)
         return PatchGeometry(input.shape[0], anchors.shape[1], tuple(axes), tuple(regions))
+
+    def composed(self, input: Tensor, anchors: Tensor, gains: Tensor) -> Tensor:
+        with _torch.as_numbers():
+            geometry = self.geometry(input, anchors)
+        return composed.simnet(input, anchors, gains, geometry, self.formula)
 
     def as_columns(self, input: Tensor) -> bool:
         return self.shows_order and dispatch.is_surely_torch(self.backend, input)
@@ -61,14 +65,14 @@ class PatchSettings(NamedTuple):
         call = Call(formula.op + title, operands, self.backend, names, tf32, *self, float64_kernels=True)
         if found := call.replay():
             return found
-        geometry = self.geometry(input, anchors)
-        precision = (
-            precision_for(geometry, formula, input.dtype, call.target.gpu, tf32) if call.target else None
-        )
+        return call.run([self.pass_of(name, input, anchors, call) for name in names])
+
+    def pass_of(self, name: str, input: Tensor, anchors: Tensor, call: Call | None) -> PatchPass:
+        layer, precision = (self.geometry(input, anchors), self.formula, input.dtype), None
+        if call and call.target:
+            precision = precision_for(*layer, call.target.gpu, matmul_uses_tf32())
         formats = is_channels_last(input), self.channels_last, self.planes, self.as_columns(input)
-        return call.run(
-            [PatchPass(name, geometry, formula, input.dtype, precision, *formats) for name in names]
-        )
+        return PatchPass(name, layer[0], self.formula, input.dtype, precision, *formats)
 
 
 class _Forward(NamedTuple):
@@ -91,9 +95,7 @@ class _Forward(NamedTuple):
         return tuple(self.settings.run("", ["forward"], self.input, self.anchors, self.gains)[0])
 
     def composed(self) -> tuple[Tensor]:
-        with _torch.as_numbers():
-            geometry = self.settings.geometry(self.input, self.anchors)
-        return (composed.simnet(self.input, self.anchors, self.gains, geometry, self.settings.formula),)
+        return (self.settings.composed(self.input, self.anchors, self.gains),)
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         return self._asdict() | Statistics(*results[1:])._asdict()
@@ -108,8 +110,8 @@ class _Forward(NamedTuple):
         return dict(zip(_OPERANDS, found, strict=True))
 
     @staticmethod
-    def jvp(*_: Any) -> NoReturn:
-        raise NotImplementedError(_FIRST_ONLY)
+    def jvp(saved: Any, tangents: Any) -> Any:
+        return derived.tangent(saved.settings.composed, _OPERANDS, saved, tangents)
 
     def vmap(self, mapped: Mapped) -> Any:
         """Statistics are in a back end's own order, so a call that keeps any cannot be parted by sample."""
@@ -167,15 +169,15 @@ class _Backward(NamedTuple):
         )
 
     def save(self, results: Any) -> Saved:
-        return {}
+        return self._asdict() | {"statistics": None}
 
     @staticmethod
-    def vjp(*_: Any) -> NoReturn:
-        raise NotImplementedError(_FIRST_ONLY)
+    def vjp(saved: Any, needs: set[str], *gradients: Tensor | None) -> Gradients:
+        return derived.second_gradients(saved.settings.composed, _OPERANDS, saved, needs, gradients)
 
     @staticmethod
-    def jvp(*_: Any) -> NoReturn:
-        raise NotImplementedError(_FIRST_ONLY)
+    def jvp(saved: Any, tangents: Any) -> Any:
+        return derived.gradient_tangents(saved.settings.composed, _OPERANDS, saved, tangents)
 
 
 simnet = define("simnet", _Forward, extras=len(Statistics._fields))

@@ -43,7 +43,7 @@ class Chunk:
 
     def table(self, anchors: Tensor) -> Tensor:
         """The (region, instance, tap) part of a contiguous tensor that is shaped like the anchors."""
-        return self._table_view(anchors).flatten(0, 2)
+        return self._table_view(anchors).flatten(0, -3)
 
     def set_entries(self, tensor: Tensor, values: Tensor) -> None:
         view = self._entry_view(tensor)
@@ -62,7 +62,8 @@ class Chunk:
             for axis in self.geometry.axes
         ]
         for taps in itertools.product(*boxes):
-            view[:, :, :, *taps].add_(values[:, :, :, *taps])
+            box = *[slice(None)] * len(taps), *taps
+            view[box].add_(values[box])
 
     def _table_view(self, anchors: Tensor) -> Tensor:
         grid = anchors.view(*self.geometry.groups, self.geometry.instances, -1)
@@ -80,7 +81,7 @@ class Chunk:
     def _view(
         self, tensor: Tensor, position_steps: Sequence[int], sizes: Sequence[int], steps: Sequence[int]
     ) -> Tensor:
-        """(three groups, `sizes`, sample, three members)."""
+        """(a group for each axis, `sizes`, sample, a member for each axis)."""
         group_steps, member_steps = (
             [
                 regions.steps[i] * step
@@ -94,7 +95,8 @@ class Chunk:
         return tensor.as_strided([len(each) for each in ranges], strides, tensor.storage_offset() + start)
 
     def _flat(self, view: Tensor) -> Tensor:
-        return view.reshape(math.prod(view.shape[:3]), -1, math.prod(view.shape[-4:])).contiguous()
+        regions, _, rows = self.entries_shape
+        return view.reshape(regions, -1, rows).contiguous()
 
 
 def chunks(geometry: PatchGeometry, row_elements: int) -> Iterator[Chunk]:
@@ -102,7 +104,7 @@ def chunks(geometry: PatchGeometry, row_elements: int) -> Iterator[Chunk]:
     runs = [
         regions.runs(length) for regions, length in zip(geometry.regions, geometry.positions, strict=True)
     ]
-    first_entry = 0
+    first_entry, axes = 0, len(runs)
     for box in itertools.product(*runs):
         groups, members = zip(*box, strict=True)
         room, pieces = max(_CHUNK_ELEMENTS // row_elements, 1), []
@@ -110,7 +112,7 @@ def chunks(geometry: PatchGeometry, row_elements: int) -> Iterator[Chunk]:
             pieces.append([whole[first : first + room] for first in range(0, len(whole), room)])
             room = max(room // max(len(whole), 1), 1)
         for ranges in itertools.product(*reversed(pieces)):
-            chunk = Chunk(geometry, ranges[:3], ranges[3], ranges[4:], first_entry)
+            chunk = Chunk(geometry, ranges[:axes], ranges[axes], ranges[axes + 1 :], first_entry)
             first_entry += math.prod(chunk.entries_shape)
             yield chunk
 

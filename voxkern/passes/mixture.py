@@ -1,0 +1,100 @@
+"""The forward pass of a similarity and a MEX over all of its templates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.simnets import PatchGeometry
+from voxkern.kernels.simnets import heuristic
+from voxkern.kernels.simnets.config import REVISION, MixtureConfig
+from voxkern.passes.simnets import FORMULAS, SUFFIXES, PatchPass, key_shape
+from voxkern.portable.simnets.mixture import Pieces
+from voxkern.runtime.config import Config
+from voxkern.runtime.device import Gpu
+from voxkern.runtime.settings import tf32_allowed
+from voxkern.tuning.exactness import distinct, inexact_allowance, widened
+from voxkern.tuning.fields import FLAG
+from voxkern.tuning.interface import Operands, Pass, Work
+from voxkern.tuning.records import Key, register
+
+for _rank, _suffix in SUFFIXES.items():
+    _keys = key_shape(_rank).with_fields(
+        formula=FORMULAS["similarity"], outputs=int, mex_formula=FORMULAS["mex"], mex_normalised=FLAG
+    )
+    register(f"similarity_mex{_suffix}", REVISION, _keys, forward=MixtureConfig)
+
+
+@dataclass(frozen=True)
+class MixturePass(Pass):
+    """It takes (input, templates, weights, offsets, epsilon). Its parts keep no statistics."""
+
+    similarity: PatchPass
+    mex: PatchPass
+
+    name = "forward"
+    torch_may_win = False  # the torch path synchronises
+
+    @property
+    def geometry(self) -> PatchGeometry:
+        return self.similarity.geometry._replace(regions=self.mex.geometry.regions)
+
+    @property
+    def key(self) -> Key:
+        key, formula = replace(self.similarity, geometry=self.geometry).key, self.mex.formula
+        own = {"outputs": self.mex.geometry.instances, "mex_formula": formula.name}
+        layer = {**dict(key.layer), **own, "mex_normalised": formula.normalised}
+        return Key.of(key.pass_name.replace("similarity", "similarity_mex"), layer, key.batch, key.volume)
+
+    def candidates(self, gpu: Gpu) -> Sequence[Config]:
+        return heuristic.mixture_candidates(self.mex.dtype)
+
+    def new_results(self, device: torch.device | str) -> list[Tensor]:
+        return self.mex.new_results(device)[:1]
+
+    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+        from voxkern.kernels.simnets.mixture import mixture
+
+        similarity = replace(self.similarity, geometry=self.geometry).plan(operands[:3])
+        mixture(similarity, self.mex.plan([operands[0], *operands[3:]]), results[0], config)
+
+    @classmethod
+    def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
+        (one,), (input, templates, weights, offsets, epsilon) = passes, operands
+        (output,) = replace(one, mex=replace(one.mex, dtype=input.dtype)).new_results(input.device)
+        for piece, x, its_offsets in Pieces(input, offsets, one.geometry, one.similarity.formula.outside):
+            output[piece.outputs] = _unpadded(
+                one.mex, _unpadded(one.similarity, x, templates, weights), its_offsets, epsilon
+            )
+        return [[output]]
+
+    def new_operands(self, device: torch.device | str) -> list[Any]:
+        return self.similarity.new_operands(device) + self.mex.new_operands(device)[1:]
+
+    def prepare_check(
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+    ) -> tuple[Tensor, float]:
+        for operand in operands[:2] + operands[3:4]:
+            distinct(operand).normal_(generator=generator)
+        distinct(operands[2]).uniform_(0.5, 2, generator=generator)
+        operands[4].fill_(1)
+        with tf32_allowed(matmul=False):
+            ((expected,),) = self.in_torch([self], widened(operands))
+        return expected, inexact_allowance(expected, self.mex.dtype, self.mex.precision == "tf32")
+
+    def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:
+        """The check's operands serve."""
+
+    def useful_work(self) -> Work:
+        first, second = self.similarity.useful_work(), self.mex.useful_work()
+        return Work(super().useful_work().bytes, first.flops + second.flops, first.unit)
+
+
+def _unpadded(one: PatchPass, input: Tensor, *tables: Tensor) -> Tensor:
+    """Its output for a piece, through the torch path."""
+    axes = zip(one.geometry.axes, input.shape[1:], strict=True)
+    resized = tuple(axis._replace(size=size, before=0, after=0) for axis, size in axes)
+    piece = replace(one, geometry=one.geometry._replace(batch=len(input), axes=resized), channels_last=False)
+    return piece.in_torch([piece], [input, *tables])[0][0]

@@ -1,0 +1,36 @@
+"""The pieces in which a mixture's similarity map is made, so that memory stays bounded."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from voxkern.geometry.pieces import Piece, pieces
+from voxkern.geometry.simnets import PatchGeometry
+from voxkern.portable.formats import accumulator_dtype
+
+# Of a piece's map. A CPU's should stay in cache, and a GPU's must outlast its launches.
+_CPU_ELEMENTS = 2**19
+_GPU_ELEMENTS = 2**24
+
+
+class Pieces:
+    """The operands in the working dtype. The input is padded, so that every piece is the same layer."""
+
+    def __init__(self, input: Tensor, offsets: Tensor, geometry: PatchGeometry, outside: float) -> None:
+        """`geometry` is the similarity's, with the regions of the MEX."""
+        self.dtype, self._geometry = accumulator_dtype(input.dtype), geometry
+        sides = [side for axis in reversed(geometry.axes) for side in (axis.before, axis.after)]
+        input = input.to(self.dtype)
+        self.padded = torch.nn.functional.pad(input, sides, value=outside) if any(sides) else input
+        self.offsets = offsets.to(self.dtype).unflatten(0, geometry.groups[1:])
+
+    def __iter__(self) -> Iterator[tuple[Piece, Tensor, Tensor]]:
+        """With its input and its offsets."""
+        elements = _CPU_ELEMENTS if self.padded.is_cpu else _GPU_ELEMENTS
+        for piece in pieces(self._geometry, max(elements // self._geometry.instances, 1)):
+            offsets = self.offsets[piece.groups].flatten(0, len(piece.groups) - 1)
+            yield piece, self.padded[piece.inputs], offsets
+
+    def unpadded(self, padded: Tensor) -> Tensor:
+        return padded[:, *(slice(axis.before, axis.before + axis.size) for axis in self._geometry.axes)]
