@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
@@ -39,7 +40,8 @@ def similarity_mex(
     """
     *operands, first = checked_similarity(input, templates, weights, **_checked("similarity", similarity))
     input, templates, weights = operands
-    stand_in = input.new_empty(()).expand(first.geometry(input, templates).output_shape)
+    stand_in = torch.empty((), dtype=input.dtype, device=input.device)
+    stand_in = stand_in.expand(first.geometry(input, templates).output_shape)
     _, offsets, epsilon, second = checked_mex(stand_in, offsets, **_checked("mex", mex))
     channels, *spatial = second.geometry(stand_in, offsets).axes
     spans_templates = channels.taps == channels.size and channels.before == 0 and channels.output_size == 1

@@ -131,6 +131,6 @@ def candidates(
 
 def mixture_candidates(dtype: torch.dtype) -> list[MixtureConfig]:
     """A wider tile of outputs computes each similarity fewer times, and takes more registers."""
-    default = MixtureConfig(32 if dtype == torch.float64 else 64, 16, 16, 4, 1, 32)
-    changes: list[dict[str, int]] = [{}, {"block_outputs": 64}, {"block_instances": 32}, {"block_taps": 32}]
+    default = MixtureConfig(32 if dtype == torch.float64 else 64, 32, 16, 4, 1, 32)
+    changes: list[dict[str, int]] = [{}, {"block_outputs": 64}, {"block_instances": 16}, {"block_taps": 32}]
     return [replace(default, **one, num_warps=warps) for warps in (4, 8) for one in changes]

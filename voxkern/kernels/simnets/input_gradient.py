@@ -94,7 +94,7 @@ def _shifted(tile: _CellTile, step: tl.tensor, LAYER: tl.constexpr, CELLS: tl.co
     position: tl.tuple = ()
     in_region: tl.tuple = ()  # a position that stands for the tile
     tap, is_tap = 0, tl.full((1, 1), True, tl.int1)
-    for i in tl.static_range(LAYER.axes):
+    for i in tl.static_range(len(LAYER.taps)):
         shift, side = step % CELLS.shifts[i], step // CELLS.shifts[i] % CELLS.sides[i]
         step //= CELLS.shifts[i] * CELLS.sides[i]
         at = cell[i] - shift

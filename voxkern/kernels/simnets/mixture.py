@@ -60,7 +60,8 @@ def _merged(one: _Sum, other: _Sum, rate: tl.tensor, MIX: tl.constexpr) -> _Sum:
 @triton.jit
 def _similarities(tile: OutputTile, across: Patches, steps: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     """[rows, templates]. Templates past the last repeat it."""
-    values, trusted = tl.zeros((LAYER.block_rows, LAYER.block_instances), tile.source.outside.dtype), 0
+    values = tl.zeros((tile.rows.sample.shape[0], tile.instance.shape[1]), tile.source.outside.dtype)
+    trusted = 0
     if LAYER.factorised:
         exists = tile.rows.exists & (tile.instance < LAYER.instances)
         results, trusted = similarity_by_products(tile, exists, steps, LAYER, 1)
@@ -119,7 +120,7 @@ def mixture_kernel(
     for block in range(blocks):
         first = tl.cast(block, LAYER.index) * LAYER.block_instances
         template = first + tl.arange(0, LAYER.block_instances)[None, :]
-        s = sign * _similarities(OutputTile(source, rows, tables, 0, template), across, steps, LAYER)
+        s = sign * _similarities(OutputTile(source, rows, tables, 0 * region, template), across, steps, LAYER)
         is_trusted = False
         if MIX.name == "logsumexp":
             offsets = tl.load(mixing.anchors + table_offset(region, tl.trans(instance), template, MIX))
@@ -131,7 +132,7 @@ def mixture_kernel(
             for one in range(first, tl.minimum(first + LAYER.block_instances, MIX.length)):
                 own = tl.load(mixing.anchors + table_offset(region, instance, tl.cast(one, LAYER.index), MIX))
                 terms = tl.sum(tl.where(template == one, s, 0.0), 1)[:, None] + sign * own.to(s.dtype)
-                whole = _merged(whole, _Sum(terms, 1.0, 0.0, 1), rate, MIX)
+                whole = _merged(whole, _Sum(terms, zeros + 1, zeros, tl.full((), 1, tl.int32)), rate, MIX)
 
     value = whole.total / MIX.length if MIX.name == "mean" else whole.peak
     if MIX.name == "logsumexp":

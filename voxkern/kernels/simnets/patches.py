@@ -59,7 +59,7 @@ def locate_rows(
     """The patches of some rows of a group, which is one region or else all of a grid of `lengths`."""
     position: tl.tuple = ()
     exists = row >= 0
-    for i in tl.static_range(LAYER.axes - 1, -1, -1):
+    for i in tl.static_range(len(LAYER.taps) - 1, -1, -1):
         if not LAYER.by_region:
             members = lengths[i]
             at = row % members
@@ -83,7 +83,7 @@ def locate_rows(
 def region_of(position: tl.tuple, positions: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
     """The region of a position. Always one that exists, even for a position that does not."""
     region = 0
-    for i in tl.static_range(LAYER.axes):
+    for i in tl.static_range(len(LAYER.taps)):
         at = tl.minimum(tl.maximum(position[i], 0), positions[i] - 1)
         if LAYER.periodic[i]:
             region = region * LAYER.region[i] + at % LAYER.region[i]
@@ -119,7 +119,7 @@ def locate_taps(
     sample, position, inside = rows
     # The rows' term and the taps' term stay apart, so that one of them can leave a loop.
     row_offset, tap_offset = sample * strides[0], 0
-    for i in tl.static_range(LAYER.axes):
+    for i in tl.static_range(len(LAYER.taps)):
         start = position[i] * LAYER.stride[i] - LAYER.before[i]
         row_offset += start * strides[i + 1]
         tap_offset += tap[i] * strides[i + 1]
@@ -179,7 +179,7 @@ def locate_entries(
     """Offsets [rows, instances] into a tensor that is shaped like the output, and which exist."""
     sample, position, exists = rows
     offset = sample * strides[0]
-    for i in tl.static_range(LAYER.axes):
+    for i in tl.static_range(len(LAYER.taps)):
         offset += position[i] * strides[i + 1]
     return offset + instance * (positions[0] * strides[1]), exists & (instance < LAYER.instances)
 

@@ -52,10 +52,6 @@ class CompiledLayer(Constant):
     index: Any  # the type of offsets
 
     @property
-    def axes(self) -> int:
-        return len(self.taps)
-
-    @property
     def most_cancellation(self) -> int:
         return MOST_TF32_CANCELLATION if self.precision == "tf32" else MOST_CANCELLATION
 
