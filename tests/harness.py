@@ -36,14 +36,22 @@ ARCHS = ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942"]
 EMULATED_ARCH = None  # set by `pytest --emulate`
 
 
-def sampled(*columns):
-    """Every combination, as parameters. The sweep takes one for each entry of the first column."""
+def sampled(*columns, every=1):
+    """Every combination, as parameters. The sweep takes one for `every` few entries of the first column."""
     rests = list(itertools.product(*columns[1:]))
     return [
-        pytest.param(first, *rest, marks=SLOWEST[: 1 if at == row % len(rests) else 2])
+        pytest.param(
+            first, *rest, marks=SLOWEST[: 1 if (at, 0) == (row // every % len(rests), row % every) else 2]
+        )
         for row, first in enumerate(columns[0])
         for at, rest in enumerate(rests)
     ]
+
+
+def examples(in_sweep, in_all):
+    """The `count` of a slow random test's examples."""
+    runs = [pytest.param(in_sweep, marks=SLOWEST[0]), pytest.param(in_all, marks=SLOWEST)]
+    return pytest.mark.parametrize("count", runs)
 
 
 def short_id(value):

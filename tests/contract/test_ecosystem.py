@@ -79,7 +79,7 @@ def test_one_compiled_graph_serves_every_size(name):
 
 @pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
-@pytest.mark.parametrize("back_end", [kernels, torch_path])
+@pytest.mark.parametrize("back_end", [pytest.param(kernels, marks=pytest.mark.exhaustive), torch_path])
 def test_inductor_compiles_every_family_in_one_graph_for_every_size(back_end):
     layers = torch.nn.ModuleList(layer_and_input(name, torch.float32)[0] for name in FIRST)
 

@@ -15,6 +15,7 @@ from tests.harness import (
     compile_passes,
     kernels,
     poisoned,
+    sampled,
     short_id,
 )
 from voxkern.kernels.conv import depthwise_configs
@@ -92,12 +93,10 @@ def test_a_sample_in_float64(name):
     check(CASES[name], CASES[name].operands(torch.float64))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", CASES)
-def test_every_case_in_float32_and_through_the_compiler(name):
-    for memory_format in FORMATS:
-        check(CASES[name], CASES[name].operands(torch.float32, memory_format))
-    assert compile_passes(CASES[name], torch.float16, "sm_90", FORMATS[len(name) % 2])
+@pytest.mark.parametrize(("name", "memory_format"), sampled(CASES, FORMATS, every=2), ids=short_id)
+def test_every_case_in_float32_and_through_the_compiler(name, memory_format):
+    check(CASES[name], CASES[name].operands(torch.float32, memory_format))
+    assert compile_passes(CASES[name], torch.float16, "sm_90", memory_format)
 
 
 @pytest.mark.sweep

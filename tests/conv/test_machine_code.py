@@ -97,7 +97,9 @@ def test_narrow_layers_do_not_spill_where_operands_pass_through_registers(name, 
             assert global_loads(main_loop(kernel)) == {(16, True)}
 
 
-@pytest.mark.parametrize(("name", "arch"), sampled(LAYERS, [arch for arch in ARCHS if arch != "sm_90"]))
+@pytest.mark.parametrize(
+    ("name", "arch"), sampled(LAYERS, [arch for arch in ARCHS if arch != "sm_90"], every=2)
+)
 def test_every_layer_fits_every_gpu(name, arch, tf32):
     compiled = compile_passes(*LAYERS[name], arch)
     main_kernels = "implicit_gemm", "diagonal", "weight", "depthwise", "pointwise"

@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import voxkern
-from tests.harness import DEVICE, DTYPES, Transposed, check, kernels, torch_path
+from tests.harness import DEVICE, DTYPES, Transposed, check, examples, kernels, torch_path
 from voxkern.workloads.conv import all_passes
 
 both_back_ends = pytest.mark.parametrize("back_end", [kernels, torch_path])
@@ -98,11 +98,9 @@ def test_random_problems_on_the_torch_path(problem):
     check(*problem, torch_path)
 
 
-@pytest.mark.sweep
-@settings(max_examples=60)
-@given(problems())
-def test_random_problems_through_the_kernels(problem):
-    check(*problem)
+@examples(15, 60)
+def test_random_problems_through_the_kernels(count):
+    settings(max_examples=count)(given(problems())(lambda problem: check(*problem)))()
 
 
 def test_derivatives_of_every_order_and_mode():

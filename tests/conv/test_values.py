@@ -16,6 +16,7 @@ from tests.harness import (
     check,
     compile_passes,
     emulated,
+    examples,
     kernels,
     poisoned,
     sampled,
@@ -69,16 +70,15 @@ def test_arguments(name, back_end):
     check(CASES[name], CASES[name].operands(torch.float64), back_end)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
-@pytest.mark.parametrize("dtype", DTYPES[:3], ids=short_id)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "dtype", "memory_format"), sampled(CASES, DTYPES[:3], FORMATS), ids=short_id
+)
 def test_arguments_in_every_dtype(name, dtype, memory_format):
     check(CASES[name], CASES[name].operands(dtype, memory_format))
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "memory_format"), sampled(CASES, DTYPES[:3], FORMATS), ids=short_id
+    ("name", "dtype", "memory_format"), sampled(CASES, DTYPES[:3], FORMATS, every=3), ids=short_id
 )
 def test_arguments_compile(name, dtype, memory_format):
     assert compile_passes(CASES[name], dtype, "sm_90", memory_format)
@@ -193,18 +193,19 @@ def test_random_problems_on_the_torch_path(problem):
     check(*problem, torch_path)
 
 
-@pytest.mark.sweep
-@settings(max_examples=105)
-@given(problems())
-def test_random_problems_through_the_kernels(problem):
-    check(*problem)
+@examples(15, 105)
+def test_random_problems_through_the_kernels(count):
+    settings(max_examples=count)(given(problems())(lambda problem: check(*problem)))()
 
 
-@pytest.mark.sweep
-@settings(max_examples=30)
-@given(cases(), st.sampled_from(DTYPES), st.sampled_from(FORMATS), st.integers(1, 512))
-def test_random_problems_compile(case, dtype, memory_format, batch):
-    assert compile_passes(replace(case, input=(batch, *case.input[1:])), dtype, "sm_90", memory_format)
+@examples(6, 30)
+def test_random_problems_compile(count):
+    @settings(max_examples=count)
+    @given(cases(), st.sampled_from(DTYPES), st.sampled_from(FORMATS), st.integers(1, 512))
+    def run(case, dtype, memory_format, batch):
+        assert compile_passes(replace(case, input=(batch, *case.input[1:])), dtype, "sm_90", memory_format)
+
+    run()
 
 
 @pytest.mark.parametrize("arch", [pytest.param("sm_80", marks=pytest.mark.sweep), "sm_90"])

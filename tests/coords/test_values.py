@@ -19,6 +19,7 @@ from tests.harness import (
     DTYPES,
     FORMATS,
     ROOT,
+    SLOWEST,
     Case,
     assert_accurate,
     check,
@@ -145,7 +146,7 @@ def value_runs():
     for index, name in enumerate(LAYERS):
         for dtype, memory_format in itertools.product(DTYPES, FORMATS):
             is_quick = (dtype, memory_format) == (DTYPES[index % 4], FORMATS[index % 2])
-            marks = pytest.mark.sweep if not is_quick else pytest.mark.versions if index < 2 else ()
+            marks = SLOWEST if not is_quick else pytest.mark.versions if index < 2 else ()
             yield name, dtype, memory_format, torch_path
             yield pytest.param(name, dtype, memory_format, kernels, marks=marks)
 
@@ -262,7 +263,12 @@ def layers(draw):
 
 
 @pytest.mark.parametrize(
-    ("back_end", "examples"), [(torch_path, 150), pytest.param(kernels, 60, marks=pytest.mark.sweep)]
+    ("back_end", "examples"),
+    [
+        (torch_path, 150),
+        pytest.param(kernels, 15, marks=SLOWEST[0]),
+        pytest.param(kernels, 60, marks=SLOWEST),
+    ],
 )
 def test_random_layers(back_end, examples):
     @hypothesis.settings(max_examples=examples)

@@ -115,7 +115,7 @@ def test_outputs_and_gradients_match_and_no_convolution_is_left(name):
     plain, patched, report, input = twins(name)
     assert_close(results_of(run, patched, input), results_of(run, plain, input))
     assert patched.state_dict().keys() == plain.state_dict().keys()
-    assert all(reason.startswith("WanUpsample") for reason in report.left.values())
+    assert not report.left
     called = called_ops(lambda: run(patched, input))
     assert "voxkern::conv3d" in called
     assert not {"aten::convolution", "aten::instance_norm", "aten::group_norm"} & set(called)

@@ -32,7 +32,10 @@ sweep = pytest.mark.sweep
 
 def compile_passes(layer, arch="sm_90", dtype=torch.float32, channels_last=False, learnt=False):
     """The kernels of the three passes."""
-    operands = [new_tensor(shape, dtype, "cpu", channels_last and len(shape) == 4) for shape in layer.shapes]
+    operands = [
+        new_tensor(shape, dtype, "cpu", channels_last and len(shape) == len(layer.input))
+        for shape in layer.shapes
+    ]
     if learnt:
         operands.insert(2, torch.ones(()))
     with voxkern.testing.compile_for(arch) as compiled:
@@ -45,7 +48,7 @@ def machine_code_runs():
         yield pytest.param(name, False, False, marks=pytest.mark.versions if name == "mex-1x1" else sweep)
         yield pytest.param(name, True, False, marks=sweep)
         if ROWS[name].formula.factorises(ROWS[name].geometry):
-            yield pytest.param(name, False, True, marks=sweep)
+            yield pytest.param(name, False, True, marks=SLOWEST)
 
 
 @pytest.mark.parametrize(("name", "channels_last", "tf32"), list(machine_code_runs()))
@@ -58,7 +61,9 @@ def test_on_sm_90_matrix_forms_use_hgmma_and_nothing_spills(name, channels_last,
         report = machine_code.ptxas_report(kernel)
         assert (report.spilled_bytes, report.serialises_wgmma) == (0, False), kernel.name
         uses_hgmma = any(line.startswith("HGMMA") for line in machine_code.main_loop(kernel))
-        assert uses_hgmma == (name in ("mex-1x1", "mex-local", "mex-3x3", "similarity-l2")), kernel.name
+        assert uses_hgmma == (name in ("mex-1x1", "mex-local", "mex-3x3", "mex-3x3x3", "similarity-l2")), (
+            kernel.name
+        )
 
 
 VARIANTS = {
@@ -78,7 +83,7 @@ def variant_runs():
     for column, arch in enumerate(ARCHS):
         for row, name in enumerate(VARIANTS):
             is_short = (name, arch) in (("local pool", "sm_90"), ("marginal", "gfx942"))
-            marks = sweep if arch == "sm_90" or column == row % len(ARCHS) else SLOWEST
+            marks = sweep if column == row % len(ARCHS) else SLOWEST
             yield pytest.param(name, arch, marks=pytest.mark.versions if is_short else marks)
 
 

@@ -15,11 +15,14 @@ from tests.simnets.harness import both_back_ends, check, operands_of
 from voxkern.kernels.simnets import mixture
 from voxkern.portable.simnets import mixture as portable
 from voxkern.runtime import launch
+from voxkern.runtime.resources import resources
+from voxkern.workloads import catalogue
 from voxkern.workloads.conv import all_passes
 from voxkern.workloads.simnets import MixtureLayer
 
 PLAIN = MixtureLayer((2, 2, 3, 4), 19, (2, 2), (1, 1), normalization_term=True, outputs=5)
 VOLUME = replace(PLAIN, input=(1, 1, 4, 3, 5), blocks=(2, 1, 2), strides=(2, 1, 1), padding=(1, 0, 0))
+(ROW,) = (one.layer for one in catalogue.select(catalogue.built_in(), ["mixture"]))
 LAYERS = {
     "plain": PLAIN,
     "a marginal volume": replace(VOLUME, ignore_nan_input=True, out_of_bounds_value=math.nan),
@@ -34,15 +37,16 @@ LAYERS = {
 }
 
 
-@both_back_ends
+@pytest.mark.parametrize("back_end", [pytest.param(kernels, marks=pytest.mark.sweep), torch_path])
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_result(name, back_end):
     check(LAYERS[name], operands_of(LAYERS[name]), back_end)
 
 
-@pytest.mark.versions
 @both_back_ends
-@pytest.mark.parametrize("dtype", DTYPES, ids=short_id)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(DTYPES[0], marks=pytest.mark.versions), *DTYPES[1:]], ids=short_id
+)
 def test_every_dtype_in_channels_last_with_a_learnt_epsilon(dtype, back_end):
     output, grad_input, *_ = check(VOLUME, operands_of(VOLUME, dtype, "channels_last", 0.7), back_end)
     assert output.stride(1) == grad_input.stride(-1) == 1
@@ -115,3 +119,17 @@ def test_other_blocks_compose_the_two_ops(mex):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         voxkern.similarity_mex(*operands_of(PLAIN)[:-1], **options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "arch"),
+    [
+        pytest.param(ROW, torch.float32, "sm_90", marks=pytest.mark.versions),
+        pytest.param(LAYERS["a mean"], torch.bfloat16, "gfx942", marks=pytest.mark.sweep),
+        pytest.param(LAYERS["a maximum"], torch.float64, "sm_80", marks=pytest.mark.sweep),
+    ],
+)
+def test_it_compiles_without_spilling(layer, dtype, arch):
+    with voxkern.testing.compile_for(arch) as compiled:
+        layer.in_voxkern(*(torch.empty(shape, dtype=dtype) for shape in layer.shapes[:-1]))
+    assert [(kernel.name, resources(kernel).spilled_bytes) for kernel in compiled] == [("mixture_kernel", 0)]

@@ -164,6 +164,7 @@ def run_suite(tmp_path, shapes, before=""):
 
 def test_the_suite_measures_this_machine_and_fails_a_row_that_disagrees(tmp_path, shapes):
     fault = """
+from voxkern.workloads.checks import standard_checks
 from voxkern.workloads.conv import ConvLayer
 right = ConvLayer.in_voxkern
 ConvLayer.in_voxkern = lambda *arguments: right(*arguments) + 1
@@ -217,7 +218,8 @@ def test_a_rehearsal_of_the_gpu_command(tmp_path, shapes, monkeypatch):
     failures = [step["found"].split()[0] for step in first.values() if step["status"] != "done"]
     assert failures == ["crashed", "hung"], (tmp_path / "first/log.txt").read_text()
     assert "crashed its process" in (tmp_path / "first/report.md").read_text()
-    assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * 11
+    later = sum(check.layout == "channels_last" for check in standard_checks()) - 1  # with the trials
+    assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * later
     assert first["check trials"]["found"] == "torch won 0 of 6"
     timed = [step["found"] for name, step in first.items() if name.startswith(("tune", "bench"))]
     assert all("us (estimated for an H100: bound" in one for one in timed if " us" in one)

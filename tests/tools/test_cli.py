@@ -17,6 +17,7 @@ from voxkern.runtime import dispatch
 from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.tuning import search, store, tables
 from voxkern.workloads import catalogue
+from voxkern.workloads.checks import standard_checks
 
 pytestmark = pytest.mark.usefixtures("shipped_folder")
 ROW = {
@@ -162,7 +163,7 @@ def test_check_passes_and_catches_a_broken_kernel(shapes, monkeypatch):
 
 @pytest.mark.sweep
 def test_the_standard_checks_pass():
-    assert "31 of 31 checks passed" in voxkern("check")
+    assert "{0} of {0} checks passed".format(len(standard_checks())) in voxkern("check")
 
 
 @pytest.mark.versions

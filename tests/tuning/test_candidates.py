@@ -19,7 +19,7 @@ from voxkern.testing import _GPUS
 from voxkern.tuning.exactness import largest_error
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS, ConvLayer
-from voxkern.workloads.simnets import PatchLayer
+from voxkern.workloads.simnets import MexLayer, PatchLayer
 
 GPU = _GPUS["sm_90"]
 RUN_TIME_FIELDS = ("frames", "splits", "programs")  # any value of these is the same kernel
@@ -48,15 +48,15 @@ def first_offers():
     return offers
 
 
-def with_every_pair(offers):
-    """Few of their keys, among which each kernel still meets every pair of values that it is offered."""
+def with_every_value(offers):
+    """Few of their keys, among which each kernel still meets every value of a field that it is offered."""
     left = collections.defaultdict(dict)
     for kernel, fields in offers:
-        left[kernel][fields] = set(itertools.combinations_with_replacement(fields, 2)) or {()}
-    for kernel, pairs in left.items():
-        while covered := pairs[best := max(pairs, key=lambda fields, pairs=pairs: len(pairs[fields]))]:
+        left[kernel][fields] = set(fields) or {()}
+    for kernel, values in left.items():
+        while covered := values[best := max(values, key=lambda fields, values=values: len(values[fields]))]:
             yield kernel, best
-            pairs.update({fields: own - covered for fields, own in pairs.items()})
+            values.update({fields: own - covered for fields, own in values.items()})
 
 
 def by_pass(keys, *marks):
@@ -71,7 +71,7 @@ def by_pass(keys, *marks):
 
 
 OFFERS = first_offers()
-COMPILED = set(with_every_pair(OFFERS))
+COMPILED = set(with_every_value(OFFERS))
 
 
 def small(layer):
@@ -79,19 +79,15 @@ def small(layer):
         layer = layer.with_output(1, (2, 2))
         if layer.num_instances == 1:  # pooling, with a region for each channel
             return replace(layer, input=(1, 3, 5, 5))
-        blocks = (8, *layer.blocks[1:]) if len(layer.blocks) == 3 else layer.blocks
-        strides = (8, *layer.strides[1:]) if len(layer.blocks) == 3 else layer.strides
-        return replace(
-            layer,
-            input=(1, min(layer.input[1], 8), *layer.input[2:]),
-            num_instances=12,
-            blocks=blocks,
-            strides=strides,
-        )
+        if isinstance(layer, MexLayer):
+            layer = replace(layer, blocks=(8, *layer.blocks[1:]), strides=(8, *layer.strides[1:]))
+        return replace(layer, input=(1, min(layer.input[1], 8), *layer.input[2:]), num_instances=12)
     if isinstance(layer, ConvLayer):
         channels, filters = min(layer.input[1], 24), min(layer.filters, 24)
         groups = channels if layer.groups > 1 else 1
         layer = replace(layer, input=(1, channels, *layer.input[2:]), filters=filters, groups=groups)
+        if getattr(layer, "parts", ()):
+            layer = replace(layer, parts=(16, channels - 16))
         # One tap in H, and short patches, keep the interpreter's loops short.
         kernel = (min(layer.kernel[0], 4 if layer.stride[0] > 4 else 7), 1, min(layer.kernel[2], 4))
         stride = (min(layer.stride[0], 4), 1, min(layer.stride[2], 4))

@@ -9,6 +9,13 @@ from voxkern._errors import ArgumentError, UnsupportedError
 from voxkern.geometry import arguments
 
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
+MOST_REPEATS = 16  # torch's "nearest" misplaces entries for some larger factors
+
+
+def is_whole_nearest_exact(mode: str, scale_factor: Any) -> bool:
+    """Then it repeats each entry, as "nearest" does."""
+    factors = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor]
+    return mode == "nearest-exact" and all(factor in range(1, MOST_REPEATS + 1) for factor in factors)
 
 
 class ScaledAxis(NamedTuple):

@@ -15,9 +15,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
+from voxkern.geometry.interpolate import is_whole_nearest_exact
 from voxkern.graph import calls
 from voxkern.graph.nodes import example, note, parsed, replace
-from voxkern.graph.repeats import MOST_REPEATS
 from voxkern.ops.tensors import kernels_could_take
 from voxkern.runtime.settings import without_autocast
 
@@ -136,8 +136,7 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> _Call | None:
-    factors = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor]
-    if mode == "nearest-exact" and all(factor in range(1, MOST_REPEATS + 1) for factor in factors):
+    if is_whole_nearest_exact(mode, scale_factor):
         mode = "nearest"
     given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
     return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})

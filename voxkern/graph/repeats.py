@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from voxkern.geometry.interpolate import MOST_REPEATS
 from voxkern.graph import calls
 from voxkern.graph.nodes import are_numbers, concatenated, example, name_of, parsed
-
-MOST_REPEATS = 16  # torch's "nearest" misplaces entries for some larger factors
 
 
 class Repeats(NamedTuple):

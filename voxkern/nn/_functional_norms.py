@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern.distributed.shards import is_sharded
+from voxkern.geometry.interpolate import is_whole_nearest_exact
 from voxkern.ops import interpolate as interpolate_ops
 from voxkern.ops.norm import norm
 from voxkern.ops.tensors import is_channels_last
@@ -94,8 +96,10 @@ def interpolate(
 ) -> Tensor | None:
     if not _has_known_rules(input) or antialias or (recompute_scale_factor and scale_factor is None):
         return None
+    if is_whole_nearest_exact(mode, scale_factor):
+        mode = "nearest"
     if (
-        not channels_last
+        not (channels_last or is_sharded(input))
         and mode == "nearest"
         and input.dim() == 5
         and is_channels_last(input)

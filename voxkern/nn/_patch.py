@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from voxkern.geometry import arguments
-from voxkern.geometry.interpolate import LINEAR_MODES
+from voxkern.geometry.interpolate import LINEAR_MODES, is_whole_nearest_exact
 from voxkern.nn import _routes, _switch, _video_layers
 from voxkern.nn._torch_layers import Kind, kind_of
 
@@ -99,9 +99,16 @@ def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None
         if type(layer).__module__.startswith("torch."):
             return "voxkern has no kernel for it"
         return None if any(layer.children()) else "it is not derived from a layer of torch's"
-    if getattr(type(layer), kind.method) is not getattr(kind.owner, kind.method):
+    own = getattr(type(layer), kind.method)
+    wraps_upsampling = kind.owner is nn.Upsample and "super" in getattr(
+        getattr(own, "__code__", None), "co_names", ()
+    )
+    if own is not getattr(kind.owner, kind.method) and not wraps_upsampling:  # as models do, to cast
         return f"its class has a {kind.method} of its own"
-    if isinstance(layer, nn.Upsample) and layer.mode not in ("nearest", *LINEAR_MODES):
+    is_upsampling = isinstance(layer, nn.Upsample) and not is_whole_nearest_exact(
+        layer.mode, layer.scale_factor
+    )
+    if is_upsampling and layer.mode not in ("nearest", *LINEAR_MODES):
         return f"voxkern has no kernel for mode {layer.mode!r}"
     if not kind.is_torchs(kind.method):
         return f"something else has replaced the {kind.method} of torch's class"

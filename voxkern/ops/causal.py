@@ -7,13 +7,14 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
+from voxkern.distributed.shards import Shards, is_sharded, refuse
 from voxkern.geometry import arguments
 from voxkern.geometry.activation import Activation
 from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, causal_geometry, parse_upsample
 from voxkern.geometry.window import ceil_div
-from voxkern.ops import fused, tensors, views
+from voxkern.ops import fused, sharded, tensors, views
 from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.autocast import autocast, autocast_all
 from voxkern.ops.checked import checked_once
@@ -92,6 +93,8 @@ def causal_conv3d(
     )
     earlier, phase = _checked_cache(cache, whole, parts[0], time.stride, axes)
     frames = parts[0].shape[2] * (factors[0] if factors else 1)
+    if is_sharded(parts[0]) and (return_cache or earlier is not None) and Shards(*parts, earlier).dim == 2:
+        refuse("time in a causal convolution with a cache: shard the height or the width")
     if residual is not None:
         _, filters, _, *plane = geometry.output_shape
         count = ceil_div(phase + frames, time.stride) - ceil_div(phase, time.stride)
@@ -197,4 +200,6 @@ def _convolve(
         if reach > 0 and mode == "replicate":
             history, reach = torch.cat([history[:, :, :1].expand(-1, -1, reach, -1, -1), history], 2), 0
         mode = "zeros"
-    return fused.convolve(parts, weight, bias, history, residual, activation, settings(reach, mode))
+    return (sharded.convolve if is_sharded(parts[0]) else fused.convolve)(
+        parts, weight, bias, history, residual, activation, settings(reach, mode)
+    )

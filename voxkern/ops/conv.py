@@ -8,11 +8,12 @@ from torch.overrides import has_torch_function_unary
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
-from voxkern.geometry.activation import Activation
+from voxkern.distributed.shards import is_sharded
+from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
-from voxkern.ops import composed, fused, tensors, views
+from voxkern.ops import composed, fused, sharded, tensors, views
 from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
@@ -212,6 +213,8 @@ def conv_transpose(
 
 def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
     if _must_compose(weight, bias, input):
+        if is_sharded(input):
+            return _run_fused([input], weight, bias, None, NO_ACTIVATION, arguments)
         return _composed(input, weight, bias, arguments)
     input, weight, bias = autocast_all(input, weight, bias)
     axes, settings, _ = checked_once(_checked, (input, weight, bias), arguments)
@@ -236,14 +239,16 @@ def _run_fused(
     first, rank = parts[0], arguments[0]
     if activation.name != "none":
         tensors.check_is_real("the input of an activation", first)
-    if first.is_complex() or _must_compose(weight, bias, residual, *parts):
+    if is_sharded(first):
+        tensors.check_is_real("a sharded input", first)
+    elif first.is_complex() or _must_compose(weight, bias, residual, *parts):
         sums = _run(fused.joined(parts, fused.channel_dim(rank, axes)), weight, bias, arguments)
         return fused.finished(sums, residual, activation)
     units = UNIT_AXES[rank]
     parts = [views.as_volume(views.batched(part, rank, axes), units) for part in parts]
     if residual is not None:
         residual = views.as_volume(views.batched(residual, rank, axes), units)
-    output = fused.convolve(
+    output = (sharded if is_sharded(first) else fused).convolve(
         parts, views.as_volume(cast_weight, units), cast_bias, None, residual, activation, settings
     )
     return views.like_input(views.with_rank(output, rank, units), first, axes)

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
+from voxkern.distributed.shards import is_sharded
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
-from voxkern.ops import tensors, views
+from voxkern.ops import sharded, tensors, views
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import check_bias, settings_of
@@ -56,7 +57,8 @@ def add_coords(
     coords = checked_coords(rank, radius, radius_center)
     ends = _checked_extent(extent, input, x, axes)
     channels_last = views.wants_channels_last(axes, x)
-    output = library.add_coords(views.as_volume(x), ends, coords, channels_last, dispatch.current_choice())
+    ops = sharded if is_sharded(input) else library
+    output = ops.add_coords(views.as_volume(x), ends, coords, channels_last, dispatch.current_choice())
     return views.like_input(views.with_rank(output, coords.rank), input, axes)
 
 
@@ -141,7 +143,7 @@ def coord_conv(
     axes, settings = checked_once(_checked, (input, weight, bias), (rank, coords.radius, *axes, *window))
     batched = views.batched(input, rank, axes)
     ends = _checked_extent(extent, input, batched, axes)
-    output = library.coord_conv(
+    output = (sharded if is_sharded(input) else library).coord_conv(
         views.as_volume(batched), views.as_volume(weight), bias, ends, coords, settings
     )
     return views.like_input(views.with_rank(output, rank), input, axes)

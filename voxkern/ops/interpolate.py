@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from voxkern.distributed.shards import is_sharded
 from voxkern.geometry.axes import STANDARD_AXES
 from voxkern.geometry.interpolate import interpolation_geometry
-from voxkern.ops import tensors, views
+from voxkern.ops import sharded, tensors, views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import interpolate as library
 from voxkern.ops.library.interpolate import InterpolationSettings
@@ -34,7 +35,8 @@ def interpolate(
         (N, C, *size), in the input's memory format and dtype, under autocast too.
     """
     settings = checked_once(_checked, (input,), (size, scale_factor, mode, align_corners))
-    return views.with_rank(library.interpolate(views.as_volume(input), settings), input.dim() - 2)
+    output = (sharded if is_sharded(input) else library).interpolate(views.as_volume(input), settings)
+    return views.with_rank(output, input.dim() - 2)
 
 
 def _checked(input: Tensor, *arguments: Any) -> InterpolationSettings:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
+from voxkern.distributed.shards import is_sharded
+from voxkern.ops import sharded
 from voxkern.ops.library import mixture as library
-from voxkern.ops.library.simnets import simnet
-from voxkern.ops.simnets import checked_mex, checked_similarity
+from voxkern.ops.simnets import checked_mex, checked_similarity, run
 
 _WINDOW = "blocks", "strides", "padding"
 _KEYWORDS = {
@@ -48,8 +49,10 @@ def similarity_mex(
     if spans_templates and all(axis[1:] == (1, 1, 1, 0, 0) for axis in spatial):
         mixing = library.Mixing(second.region, second.periodic, second.name, second.normalised)
         fused = library.MixtureOperands(input, templates, weights, offsets, epsilon)
-        return library.similarity_mex(fused, mixing, first._replace(planes=0))
-    return simnet(*checked_mex(simnet(input, templates, weights, first)[0], offsets, **mex or {}))[0]
+        return (sharded.similarity_mex if is_sharded(input) else library.similarity_mex)(
+            fused, mixing, first._replace(planes=0)
+        )
+    return run(*checked_mex(run(input, templates, weights, first), offsets, **mex or {}))
 
 
 def _checked(name: str, keywords: Any) -> Mapping[str, Any]:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
+from voxkern.distributed.shards import is_sharded, whole
 from voxkern.geometry import arguments
-from voxkern.ops import tensors
+from voxkern.ops import sharded_norm, tensors
 from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import norm as library
@@ -134,10 +135,11 @@ def norm(
             moments = torch.stack([running_mean, running_var], 1)[None].to(accumulator_dtype(input.dtype))
     formats = is_channels_last if channels_last is None else channels_last, backend
     settings = NormSettings("group" if kind == "instance" else kind, groups, eps, name, slope, *formats)
-    output, moments = library.norm(NormOperands(input, moments, weight, bias, slopes, residual), settings)
+    operands = NormOperands(input, moments, weight, bias, slopes, residual)
+    output, moments = (sharded_norm.norm if is_sharded(input) else library.norm)(operands, settings)
     if running_mean is not None and running_var is not None and kind != "fixed" and input.numel() > 0:
         count = settings.geometry(input.shape).set_size
-        update_running(running_mean, running_var, moments, count, momentum)
+        update_running(whole(running_mean), whole(running_var), whole(moments), count, momentum)
     return output
 
 

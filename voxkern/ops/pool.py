@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern.distributed.shards import is_sharded, refuse
 from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.pool import pool_geometry
-from voxkern.ops import tensors, views
+from voxkern.ops import sharded, tensors, views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import pool as library
 from voxkern.ops.library.pool import PoolSettings
@@ -166,12 +167,14 @@ def max_pool(
     volume = views.as_volume(batched if return_indices else _autocast(batched, rank))
     winners_dtype = None
     if return_indices:
+        if is_sharded(input):
+            refuse("max pooling with return_indices=True")
         winners_dtype = torch.int64
     elif _torch.is_transformed() or (torch.is_grad_enabled() and input.requires_grad):
         # torch's pooling works in indices, and converting them would make it slower.
         in_torch = dispatch.is_surely_torch(settings.backend, input)
         winners_dtype = torch.int64 if in_torch else tap_dtype(math.prod(settings.kernel))
-    output, winners = library.max_pool(volume, winners_dtype, settings)
+    output, winners = (sharded if is_sharded(input) else library).max_pool(volume, winners_dtype, settings)
     output = _like_input(output, input, rank, axes)
     return (output, _like_input(winners, input, rank, axes)) if return_indices else output
 
@@ -190,7 +193,9 @@ def avg_pool(
     window = kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override
     axes, settings = checked_once(_checked, (input,), (rank, *axes, *window))
     volume = views.as_volume(_autocast(views.batched(input, rank, axes), rank))
-    return _like_input(library.avg_pool(volume, settings), input, rank, axes)
+    return _like_input(
+        (sharded if is_sharded(input) else library).avg_pool(volume, settings), input, rank, axes
+    )
 
 
 def _autocast(input: Tensor, rank: int) -> Tensor:

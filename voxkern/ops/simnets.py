@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
+from voxkern.distributed.shards import is_sharded
 from voxkern.geometry import arguments
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import SPATIAL_NAMES, PatchGeometry, mex_geometry, similarity_geometry, spatial
-from voxkern.ops import tensors
+from voxkern.ops import sharded, tensors
 from voxkern.ops.autocast import autocast
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library.simnets import PatchSettings, simnet
@@ -68,7 +69,7 @@ def mex(
     """
     window = padding, strides, blocks, epsilon, blocks_out_of_bounds_value, blocks_round_down
     regions = use_unshared_regions, shared_offset_region, unshared_offset_region
-    return simnet(*checked_mex(input, offsets, num_instances, softmax_mode, *window, *regions))[0]
+    return run(*checked_mex(input, offsets, num_instances, softmax_mode, *window, *regions))
 
 
 def checked_mex(
@@ -177,7 +178,7 @@ def similarity(
     """
     window = similarity_function, blocks, strides, padding
     density = normalization_term, normalization_term_fudge, ignore_nan_input, out_of_bounds_value
-    return simnet(*checked_similarity(input, templates, weights, *window, *density))[0]
+    return run(*checked_similarity(input, templates, weights, *window, *density))
 
 
 def checked_similarity(
@@ -218,6 +219,10 @@ def checked_similarity(
     geometry = checked_once(similarity_geometry, (), layer)
     channels_last = tensors.is_channels_last(input) or tensors.is_channels_last(templates)
     return _fields(input, templates.unsqueeze(0), weights.unsqueeze(0), geometry, formula, channels_last)
+
+
+def run(input: Tensor, anchors: Tensor, gains: Tensor, settings: PatchSettings) -> Tensor:
+    return (sharded.simnet if is_sharded(input) else simnet)(input, anchors, gains, settings)[0]
 
 
 def _mex_geometry(

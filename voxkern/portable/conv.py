@@ -128,7 +128,7 @@ def _implicit_padding(axis: Axis, mode: str, transposed: bool) -> tuple[int, int
     if _reads_only_padding(axis):  # oneDNN can crash on that
         return 0, 0
     if transposed:
-        fits = 0 <= axis.before - axis.after < max(axis.stride, axis.dilation)
+        fits = axis.before >= 0 and 0 <= axis.before - axis.after < max(axis.stride, axis.dilation)
         return (axis.before, axis.after) if fits else (0, 0)
     both = min(axis.before, axis.after) if mode == "zeros" else 0
     return both, both
@@ -161,6 +161,11 @@ def _with_unit_axes(result: Tensor, plan: _Plan) -> Tensor:
 def _with_zeros(tensor: Tensor, plan: _Plan, sign: int = 1) -> Tensor:
     """A transposed layer's padding may be negative, on either side."""
     sides = [sign * side for axis, _ in reversed(plan.copied) for side in (axis.before, axis.after)]
+    if min(sides) < 0 < max(sides):  # torch cuts first, and may not have that many entries to cut
+        tensor, sides = (
+            torch.nn.functional.pad(tensor, [max(one, 0) for one in sides]),
+            [min(one, 0) for one in sides],
+        )
     return torch.nn.functional.pad(tensor, sides)
 
 

@@ -1,0 +1,92 @@
+"""The norms on `DTensor`s. Only each set's moments cross the ranks, and two sums in the backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from voxkern.distributed.shards import Shards
+from voxkern.ops.library import norm as library
+from voxkern.ops.library.norm import NormSettings
+from voxkern.portable.formats import accumulator_dtype
+from voxkern.portable.norm.formulas import NormOperands
+
+
+def norm(operands: NormOperands, settings: NormSettings) -> tuple[Tensor, Tensor]:
+    """As the library's op."""
+    input, *vectors, residual = operands
+    shards = Shards(input, residual)
+    local = NormOperands(shards.local(input), *shards.parameters(*vectors), shards.local(residual))  # type: ignore[call-arg]
+    if settings.kind in ("fixed", "rms"):
+        output, moments = library.norm(local, settings)
+    else:
+        output, moments = _OfTheWhole.apply(shards, settings, settings.geometry(input.shape).set_size, *local)
+    output = shards.joined(output, input.shape[shards.dim], settings.channels_last)
+    return output, shards.by_sample(moments) if settings.kind == "group" else moments
+
+
+class _OfTheWhole(torch.autograd.Function):
+    """`count` is the size of a whole set."""
+
+    @staticmethod
+    def forward(ctx: Any, shards: Shards, settings: NormSettings, count: int, *given: Any) -> Any:
+        operands, over_batch = NormOperands(*given), settings.kind == "batch"
+        share = settings.geometry(operands.input.shape).set_size / count
+        bare = NormOperands(operands.input, None, None, None, None, None)
+        own_mean, own_variance = library.norm(bare, settings._replace(activation="none"))[1].unbind(2)
+        mean = shards.summed(share * own_mean, over_batch)
+        variance = shards.summed(share * (own_variance + (own_mean - mean).square()), over_batch)
+        operands = operands._replace(moments=torch.stack([mean, variance], 2))
+        ctx.save_for_backward(*operands)
+        ctx.mark_non_differentiable(operands.moments)
+        ctx.layer = shards, settings, count
+        return library.norm(operands, settings)[0], operands.moments
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> Any:
+        """With g the gradient of the normalised input u, dx = (g - mean(g) - u * mean(g * u)) / deviation.
+
+        Under fixed moments the op gives the first term, and the two sums as its parameters' gradients.
+        """
+        (shards, settings, count), saved = ctx.layer, NormOperands(*ctx.saved_tensors)
+        input, moments, weight, bias, slopes, residual = ctx.saved_tensors
+        if len(moments) == 0:  # this rank has no sample, and nor have those that it shares sets with
+            return None, None, None, *(None if one is None else torch.zeros_like(one) for one in saved)
+        channels, groups = input.shape[1], settings.groups
+        ones = input.new_ones(channels, dtype=accumulator_dtype(input.dtype))
+        gain, shift = ones * (1 if weight is None else weight), ones * (0 if bias is None else bias)
+        fixed = settings._replace(kind="fixed", groups=channels)
+        # A call has one set of moments, so samples that have their own take a call each.
+        samples = [slice(at, at + 1) for at in range(len(input))] if len(moments) > 1 else [slice(None)]
+        moments = moments.repeat_interleave(channels // groups, 1)
+        calls = [
+            NormOperands(
+                input[one], moments[one], gain, shift, slopes, None if residual is None else residual[one]
+            )
+            for one in samples
+        ]
+        found = [
+            library.norm_gradients(grad_output[one], call, fixed, NormOperands._fields)
+            for one, call in zip(samples, calls, strict=True)
+        ]
+        sums = torch.stack([torch.stack([one["weight"], one["bias"]]) for one in found])  # type: ignore[list-item]
+        means = (
+            shards.summed((sums * gain).unflatten(2, (groups, -1)).sum(3), settings.kind == "batch") / count
+        )
+        scale = (moments[:, None, :, 1] + settings.eps).rsqrt()
+        terms = -means.repeat_interleave(channels // groups, 2) * scale
+        plain = fixed._replace(activation="none")
+        for call, one, (of_u, constant) in zip(calls, found, terms, strict=True):
+            one["input"] = library.norm(NormOperands(*call[:2], of_u, constant, None, one["input"]), plain)[0]
+        return None, None, None, *(_combined(name, found, saved) for name in NormOperands._fields)
+
+
+def _combined(name: str, found: list[Any], saved: NormOperands) -> Any:
+    if name == "moments" or getattr(saved, name) is None:
+        return None
+    parts = [one[name] for one in found]
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts) if name in ("input", "residual") else torch.stack(parts).sum(0)
