@@ -28,8 +28,11 @@ TIMED_ROUNDS = 7
 
 
 class UNet(torch.nn.Module):
-    def __init__(self, conv: type[torch.nn.Conv3d] = voxkern.nn.Conv3d) -> None:
+    def __init__(
+        self, conv: type[torch.nn.Conv3d] = voxkern.nn.Conv3d, interpolate: Any = F.interpolate
+    ) -> None:
         super().__init__()
+        self.interpolate = interpolate
         self.stem = conv(1, 16, 3, padding=1)
         self.down = conv(16, 16, 3, stride=2, padding=1)
         self.bottom = conv(16, 16, 3, padding=1)
@@ -39,7 +42,7 @@ class UNet(torch.nn.Module):
     def forward(self, volume: Tensor) -> Tensor:
         fine = self.stem(volume).relu()
         coarse = self.bottom(self.down(fine).relu()).relu()
-        both = torch.cat([fine, F.interpolate(coarse, fine.shape[2:])], dim=1)
+        both = torch.cat([fine, self.interpolate(coarse, fine.shape[2:])], dim=1)
         logits: Tensor = self.head(self.merge(both).relu())
         return logits
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import voxkern
@@ -34,7 +35,8 @@ class Decoder(nn.Module):
         del self.model.encoder.down_blocks
 
     def forward(self, latent):
-        return self.model.decode(latent).sample
+        with sdpa_kernel(SDPBackend.MATH):  # on a CPU, DTensor has no rule for the others' gradients
+            return self.model.decode(latent).sample
 
 
 def models(mesh, back_end):
@@ -44,7 +46,10 @@ def models(mesh, back_end):
     twin = patched(model, channels_last=mesh.size() == 3)
     assert_like_one_process(model, [volume], [], mesh, [2], twin, back_end)
     model, latent = Decoder(), torch.randn(1, 4, 2, mesh.size(), 1 if is_small else 2)
-    assert_like_one_process(model, [latent], [], mesh, [3], distribute_module(patched(model), mesh), back_end)
+    float32 = {"rtol": 1.3e-6, "atol": 1e-5}  # in which Wan upsamples, whatever the dtype
+    assert_like_one_process(
+        model, [latent], [], mesh, [3], distribute_module(patched(model), mesh), back_end, **float32
+    )
 
 
 @pytest.mark.parametrize(

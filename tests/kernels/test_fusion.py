@@ -29,8 +29,7 @@ class Floor(Constant):
 
 
 @triton.jit
-def affine(tile, sample, channel, scale, shift, absent, CHANNELS: tl.constexpr):
-    tl.static_assert(absent is None)
+def affine(tile, sample, channel, scale, shift, CHANNELS: tl.constexpr):
     at = sample * CHANNELS + channel
     return tile * tl.load(scale + at) + tl.load(shift + at)
 
@@ -134,7 +133,7 @@ def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
             input_gradient(Operand(source, False), weight, y, case.geometry, form.config, epilogues=epilogues)
             return
         history = x[:, :, : form.history] if form.history else None
-        prologue = Prologue(affine, (scale, shift, None), (x.shape[1],)) if with_prologue else None
+        prologue = Prologue(affine, (scale, shift), (x.shape[1],)) if with_prologue else None
         operand = Operand(x[:, :, form.history :], False, history, prologue=prologue)
         forward(operand, weight, y, case.geometry, form.config, epilogues=epilogues)
 

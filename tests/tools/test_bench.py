@@ -15,6 +15,7 @@ from bench import cpu_path, on_gpu, report, results
 from bench.journal import Journal
 from bench.random_layers import draw
 from tests.harness import DEVICE, python
+from voxkern.workloads.checks import standard_checks
 
 ROW = {"name": "tiny", "input": [1, 8, 2, 4, 4], "out_channels": 8, "kernel": 1}
 MACHINE = {
@@ -164,7 +165,6 @@ def run_suite(tmp_path, shapes, before=""):
 
 def test_the_suite_measures_this_machine_and_fails_a_row_that_disagrees(tmp_path, shapes):
     fault = """
-from voxkern.workloads.checks import standard_checks
 from voxkern.workloads.conv import ConvLayer
 right = ConvLayer.in_voxkern
 ConvLayer.in_voxkern = lambda *arguments: right(*arguments) + 1

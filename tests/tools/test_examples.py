@@ -90,3 +90,44 @@ def test_coord_conv_classifies_a_held_out_quadrant(tmp_path):
     assert finished.returncode == 0, finished.stderr
     assert float(re.search(r"test (\S+)%", finished.stdout)[1]) > 90
     assert (tmp_path / "canvas.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.sweep
+def test_the_mixture_fits_as_scikit_learns_does_and_fills_in_voxels():
+    pytest.importorskip("nilearn")
+    finished = python("-m", "examples.fill_in_brain", "--components", 16, "--steps", 4)
+    assert finished.returncode == 0, finished.stderr
+    ours, theirs = map(float, re.findall(r"log-likelihood +(\S+)", finished.stdout))
+    assert ours == pytest.approx(theirs, abs=0.02)
+    error, of_the_mean = map(
+        float, re.search(r"error is (\S+); their mean gives (\S+)", finished.stdout).groups()
+    )
+    assert error < 0.7 * of_the_mean
+
+
+@pytest.mark.sweep
+def test_two_processes_give_the_labels_of_one():
+    pytest.importorskip("nilearn")
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+    )
+    finished = python(*torchrun, "-m", "examples.segment_sharded", "--steps", 10)
+    assert finished.returncode == 0, finished.stderr
+    assert (
+        int(re.search(r"(\d+) of \S+ labels differ", finished.stdout)[1]) < 10
+    )  # a tie may round either way
+
+
+@pytest.mark.sweep
+@pytest.mark.exhaustive
+def test_a_clips_round_trip_agrees_with_stock_diffusers():
+    pytest.importorskip("av")
+    finished = python("examples/video_round_trip.py", "--size", 5, 16, 24)
+    assert finished.returncode == 0, finished.stderr
+    assert float(re.findall(r"at most (\S+) from", finished.stdout)[1]) < (1e-4 if DEVICE == "cpu" else 0.1)

@@ -24,7 +24,7 @@ class Prologue(NamedTuple):
     """
 
     function: Any
-    arguments: tuple[Any, ...] = ()  # tensors, numbers, None and tuples of them
+    arguments: tuple[Any, ...] = ()  # tensors, numbers and tuples. After a None, Triton 3.6 loses a constant
     constants: tuple[Any, ...] = ()  # numbers, strings and `Constant`s
 
 
@@ -35,7 +35,7 @@ class Epilogue(NamedTuple):
     """
 
     function: Any
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[Any, ...] = ()  # as a prologue's, or None
     constants: tuple[Any, ...] = ()
     # It only adds a term that does not depend on the tile. At the head of a chain, a diagonal walk then
     # applies it to each new accumulator, when registers are freest.
