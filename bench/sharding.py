@@ -42,7 +42,7 @@ def _measure(rank: int, ranks: int, folder: str, results: Any) -> None:
         reduce(tensor, group=group)
 
     def step() -> None:
-        torch.stack([one.square().sum() for one in model(volume)]).sum().backward()  # type: ignore[no-untyped-call]
+        torch.stack([one.square().sum() for one in model(volume)]).sum().backward()
 
     with mock.patch.multiple(dist, batch_isend_irecv=sending, all_reduce=reducing):
         results.put((peak_bytes(step, torch.device("cpu")), sum(halos), sum(sums)))
