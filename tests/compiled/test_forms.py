@@ -133,6 +133,7 @@ SWEEP = [
     ("matrix/mex", "sm_90"),
     ("matrix/l2", "sm_80"),
     ("mex-pool", "sm_80"),
+    ("mex-windowed", "sm_90"),
     ("mixture", "sm_90"),
     ("trilinear", "sm_90"),
     ("resize", "sm_80"),

@@ -33,6 +33,12 @@ GOOD = {
     voxkern.mex: {"input": IMAGE, "offsets": torch.ones(1, 2, 1, 2, 2), "use_unshared_regions": False},
     voxkern.mex_offsets_shape: {"input_shape": IMAGE.shape, "num_instances": 2, "blocks": (1, 2, 2)},
     voxkern.similarity: {"input": IMAGE, "templates": FILTERS, "weights": FILTERS},
+    voxkern.similarity_mex: {
+        "input": IMAGE,
+        "templates": FILTERS,
+        "weights": FILTERS,
+        "offsets": torch.ones(9, 2, 2, 1, 1),
+    },
     theano.conv2d: {"input": IMAGE, "filters": FILTERS},
     theano.conv3d: {"signals": VOLUME, "filters": torch.ones(2, 2, 2, 3, 3)},
     theano.get_conv_output_shape: {

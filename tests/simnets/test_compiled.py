@@ -40,7 +40,8 @@ def compile_passes(layer, arch="sm_90", dtype=torch.float32, channels_last=False
         operands.insert(2, torch.ones(()))
     with voxkern.testing.compile_for(arch) as compiled:
         all_passes(layer.in_voxkern, operands)
-    return [kernel for kernel in compiled if kernel.name.startswith("patch_")]
+    windowed = [kernel for kernel in compiled if kernel.name.startswith("windowed_")]
+    return windowed or [kernel for kernel in compiled if kernel.name.startswith("patch_")]
 
 
 def machine_code_runs():
@@ -64,6 +65,8 @@ def test_on_sm_90_matrix_forms_use_hgmma_and_nothing_spills(name, channels_last,
         assert uses_hgmma == (name in ("mex-1x1", "mex-local", "mex-3x3", "mex-3x3x3", "similarity-l2")), (
             kernel.name
         )
+        if name in ("mex-3x3", "mex-3x3x3"):  # the tiles; the peaks are a word for each voxel
+            assert (16, True) in machine_code.global_loads(machine_code.main_loop(kernel)), kernel.name
 
 
 VARIANTS = {
@@ -74,6 +77,7 @@ VARIANTS = {
     "mean": (replace(POOL, epsilon=0.0), torch.float64, False),
     "marginal": (replace(MARGINAL, num_instances=64), torch.bfloat16, False),
     "direct marginal": (replace(MARGINAL, num_instances=2), torch.float32, False),
+    "windowed": (replace(ROWS["mex-3x3"], input=(1, 64, 8, 8)), torch.bfloat16, False),
     "l2": (L2, torch.float64, False),
     "l1": (L1, torch.float16, False),
 }
@@ -133,7 +137,9 @@ def test_the_kernel_path_stores_no_patches_and_never_synchronises(name):
     input, *tables, output = (4 * math.prod(shape) for shape in layer.shapes)
     allocated = sum(max(call.self_cpu_memory_usage, 0) for call in recorded.events())
     statistics = 2 * output + output // layer.num_instances
-    assert allocated <= 2 * (input + output) + statistics + 6 * sum(tables) + MOST_PARTIAL_BYTES // 4
+    # A window's powers are two TF32 parts of the padded volume: the input's in both passes, and dy's.
+    packed = 2 * (2 * input + output) * (34 / 32) ** 2 if name == "mex-3x3" else 0
+    assert allocated <= 2 * (input + output) + packed + statistics + 6 * sum(tables) + MOST_PARTIAL_BYTES // 4
 
 
 @pytest.mark.usefixtures("shipped_folder")

@@ -4,6 +4,7 @@ These are proxies for speed. A config that is measured faster on a GPU overrules
 """
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from voxkern.passes.normed_conv import NormedPass
 from voxkern.runtime import dispatch
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
+from voxkern.runtime.settings import tf32_allowed
 from voxkern.testing._bound import DRAM_BYTES_PER_US, H100, estimate_pass
 from voxkern.testing._machine_code import global_loads, main_loop, ptxas_report
 from voxkern.workloads import catalogue
@@ -155,6 +157,28 @@ def test_each_pass_is_within_its_limit_of_the_ideal_time(name):
         ):
             broken.append(f"{one.name}, with a limit of {limit}: {found}")
     assert not broken, "\n".join(broken)
+
+
+def mex_and_conv_us(name):
+    """Forward and both gradients, which share what they pack, in one TF32 product."""
+    workload = WORKLOADS[name]
+    (batch, channels, *size), taps = workload.layer.input, workload.layer.blocks[1:]
+    if len(size) == 2:
+        size, taps = (size[0], 1, size[1]), (taps[0], 1, taps[1])
+    padding = tuple((one // 2,) * 2 for one in taps)
+    conv = ConvLayer((batch, channels, *size), workload.layer.num_instances, taps, padding=padding)
+    with tf32_allowed(True, matmul=True):
+        for layer in workload.layer, conv:
+            (first, *rest), shared = replace(workload, layer=layer).passes("channels_last", H100), {}
+            gradients = [estimate_pass(one, samples=1, shared=shared) for one in rest[:2]]
+            yield sum(one.bound_us for one in (estimate_pass(first, samples=1), *gradients))
+
+
+@pytest.mark.skipif(not IS_PINNED, reason="an estimate takes seconds")
+@pytest.mark.parametrize(("name", "limit"), [("mex-1x1", 1.83), ("mex-3x3", 1.43), ("mex-3x3x3", 1.67)])
+def test_a_mex_step_is_within_its_limit_of_the_convolution_of_its_shape(name, limit):
+    mex, conv = mex_and_conv_us(name)
+    assert mex <= limit * conv
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -13,6 +13,7 @@ import torch
 
 import voxkern
 from voxkern.kernels.conv import forms
+from voxkern.kernels.simnets.heuristic import is_windowed
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime.launch import compile_only
 from voxkern.testing import _GPUS
@@ -29,7 +30,7 @@ def kernel_of(pass_):
     """Passes that launch the same kernel have the same name here."""
     name = pass_.key.pass_name
     if not isinstance(pass_, ConvPass):
-        return name
+        return name, getattr(pass_, "is_windowed", False)
     return name.replace("input_gradient", "forward"), forms.is_pointwise(pass_._product())
 
 
@@ -79,9 +80,12 @@ def small(layer):
         layer = layer.with_output(1, (2, 2))
         if layer.num_instances == 1:  # pooling, with a region for each channel
             return replace(layer, input=(1, 3, 5, 5))
+        channels = 16 if is_windowed(layer.geometry, layer.formula, "tf32") else min(layer.input[1], 8)
         if isinstance(layer, MexLayer):
-            layer = replace(layer, blocks=(8, *layer.blocks[1:]), strides=(8, *layer.strides[1:]))
-        return replace(layer, input=(1, min(layer.input[1], 8), *layer.input[2:]), num_instances=12)
+            layer = replace(
+                layer, blocks=(channels, *layer.blocks[1:]), strides=(channels, *layer.strides[1:])
+            )
+        return replace(layer, input=(1, channels, *layer.input[2:]), num_instances=12)
     if isinstance(layer, ConvLayer):
         channels, filters = min(layer.input[1], 24), min(layer.filters, 24)
         groups = channels if layer.groups > 1 else 1

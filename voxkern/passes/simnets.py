@@ -112,10 +112,18 @@ class PatchPass(Pass):
     def is_tunable(self) -> bool:
         return self.name in PASS_NAMES
 
+    @property
+    def is_windowed(self) -> bool:
+        """A learnt epsilon's slope takes more products than its forward kernel has."""
+        is_learnt = self.name == "forward" and self.planes > 2
+        return heuristic.is_windowed(self.geometry, self.formula, self.precision) and not is_learnt
+
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         if not self.is_tunable:
             return [Config()]
         layer = self.name, self.geometry, self.formula
+        if self.is_windowed:
+            return heuristic.candidates(heuristic.windowed_config(*layer[:2], self.precision, gpu), *layer)
         return heuristic.candidates(
             heuristic.default_config(*layer, self.dtype, self.channels_last, gpu), *layer
         )
@@ -132,28 +140,32 @@ class PatchPass(Pass):
         regions, *rest = geometry.anchors_shape
         return [new_tensor((regions if self.formula.is_mex else 2, *rest), self.dtype, device, False)]
 
-    def plan(self, operands: Operands) -> Any:
+    def plan(self, operands: Operands, is_windowed: bool = False) -> Any:
         from voxkern.kernels.simnets.plan import Plan
 
         assert self.precision is not None
-        return Plan(operands, self.geometry, self.formula, self.precision, self.channels_last)
+        return Plan(operands, self.geometry, self.formula, self.precision, self.channels_last, is_windowed)
 
     def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+        from voxkern.kernels.simnets import windowed
         from voxkern.kernels.simnets.forward import forward
         from voxkern.kernels.simnets.input_gradient import input_gradient
         from voxkern.kernels.simnets.parameter_gradient import parameter_gradient
 
-        plan = self.plan(operands[:3])
-        if self.name == "forward":
-            forward(plan, results[0], Statistics(*results[1:]), config)
-            return
-        grad_output, statistics = operands[3], Statistics(*operands[4:])
+        plan, result = self.plan(operands[:3]), results[0]
+        statistics = Statistics(*(results[1:] if self.name == "forward" else operands[4:]))
         if self.name == "epsilon_gradient":
-            in_order = grad_output.movedim(1, -1) if self.channels_last else grad_output
-            results[0].copy_((in_order * statistics.slope.view(in_order.shape)).sum())
-        else:
-            launcher = input_gradient if self.name == "input_gradient" else parameter_gradient
-            launcher(plan, grad_output, statistics, results[0], config)
+            in_order = operands[3].movedim(1, -1) if self.channels_last else operands[3]
+            result.copy_((in_order * statistics.slope.view(in_order.shape)).sum())
+            return
+        arguments = [result, statistics] if self.name == "forward" else [operands[3], statistics, result]
+        partials = []
+        if self.is_windowed:
+            launcher = getattr(windowed, self.name)
+            plan.doubt, *partials = launcher(self.plan(operands[:3], True), *arguments, config, shared)
+            config = heuristic.redoing_config(self.name, self.formula)
+        launchers: Any = forward, input_gradient, parameter_gradient
+        launchers[PASS_NAMES.index(self.name)](plan, *arguments, config, *partials)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

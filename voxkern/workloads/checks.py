@@ -225,6 +225,7 @@ def _patch_checks() -> list[Check]:
     volume = MexLayer(
         (2, 4, 8, 16, 16), 20, (4, 2, 1, 3), (1,) * 4, (0, 1, 0, 1), unshared_offset_region=(2,)
     )
+    windowed = replace(mex, input=(2, 20, 32, 32), blocks=(20, 2, 3))
     mixture = MixtureLayer((2, 2, 8, 16, 16), 40, (2, 2, 2), (1, 1, 1), (0, 0, 1), outputs=5)
     marginal = replace(
         l2, padding=(1, 1), normalization_term=True, ignore_nan_input=True, out_of_bounds_value=math.nan
@@ -239,6 +240,8 @@ def _patch_checks() -> list[Check]:
         check("l2", l2, torch.float32, "contiguous"),
         check("l2-marginal", marginal, torch.float32, "channels_last"),
         check("mex-volume", volume, torch.float32, "channels_last"),
+        check("mex-windowed", windowed, torch.float32, "channels_last"),
+        check("mex-redone", windowed, torch.float32, "contiguous", spread=256),
         check("mixture", mixture, torch.float32, "contiguous"),
         check("l1", replace(l2, num_instances=5, similarity_function="L1"), torch.float16, "contiguous"),
     ]

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from voxkern.runtime.config import Config
 
-REVISION = 1  # raise it when a change to these kernels makes stored timings misleading
+REVISION = 2  # raise it when a change to these kernels makes stored timings misleading
 
 
 @dataclass(frozen=True)

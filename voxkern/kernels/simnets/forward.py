@@ -22,19 +22,19 @@ from voxkern.kernels.simnets.patches import (
     patch_index,
     region_of,
     scatter,
+    turns_end,
 )
 from voxkern.kernels.simnets.plan import Operands, Plan, TableOrder, Tables, is_channels_inner
 from voxkern.kernels.simnets.similarity_tiles import similarity_by_products, similarity_exactly
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
-from voxkern.runtime.launch import launch
 
 _EXACT_INSTANCES = tl.constexpr(16)  # at a time, so that the rare route does not set the register count
 
 
 @triton.jit
-def patch_forward_kernel(
+def _tile(
     results: tl.tuple,
     tables: Tables,
     operands: Operands,
@@ -44,7 +44,6 @@ def patch_forward_kernel(
     LAYER: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Computes a tile of rows by instances. `results` are the output, then the statistics that are kept."""
     source, y_strides = open_source(operands, outside, LAYER), decode(y_strides, LAYER.index)
     batch, positions = source.batch, source.positions
     groups, steps = decode(work, LAYER.index)
@@ -95,6 +94,26 @@ def patch_forward_kernel(
                 )
 
 
+@triton.jit
+def patch_forward_kernel(
+    results: tl.tuple,
+    tables: Tables,
+    operands: Operands,
+    y_strides: tl.tuple,
+    work: tl.tuple,
+    outside: tl.float64,
+    redo: tl.tuple,
+    LAYER: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """Computes a tile of rows by instances. `results` are the output, then the statistics that are kept."""
+    if len(redo) == 0:
+        _tile(results, tables, operands, y_strides, work, outside, LAYER, first_program)
+    else:
+        for first in range(0, turns_end(redo), tl.num_programs(0)):
+            _tile(results, tables, operands, y_strides, work, outside, LAYER, first)
+
+
 def forward(plan: Plan, output: torch.Tensor, statistics: Statistics, config: PatchConfig) -> None:
     """Fill `output` and those statistics that have elements."""
     geometry = plan.geometry
@@ -104,11 +123,14 @@ def forward(plan: Plan, output: torch.Tensor, statistics: Statistics, config: Pa
     if plan.factorised:
         order = "channels" if geometry.axes[0].taps % config.block_taps == 0 else "taps"
     channels_inner = is_channels_inner(plan.input), is_channels_inner(output)
-    launch(
+    vectors = plan.input if order == "channels" else None, output
+    plan.launch(
         patch_forward_kernel,
         ceil_div(rows, config.block_rows) * groups * ceil_div(geometry.instances, config.block_instances),
         results=(output, *statistics.per_entry),
         y_strides=encode(significant_strides(output)),
         work=encode((groups, ceil_div(geometry.taps, config.block_taps))),
-        **plan.arguments(config, statistics, [output], order, channels_inner, with_logs=True),
+        **plan.arguments(
+            config, statistics, [output], order, channels_inner, with_logs=True, vectors=vectors
+        ),
     )

@@ -134,3 +134,40 @@ def mixture_candidates(dtype: torch.dtype) -> list[MixtureConfig]:
     default = MixtureConfig(32 if dtype == torch.float64 else 64, 32, 16, 4, 1, 32)
     changes: list[dict[str, int]] = [{}, {"block_outputs": 64}, {"block_instances": 16}, {"block_taps": 32}]
     return [replace(default, **one, num_warps=warps) for warps in (4, 8) for one in changes]
+
+
+def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None) -> bool:
+    """Whether it is a MEX on tensor cores whose windows are those of a dense convolution, and overlap."""
+    channels, *spatial = geometry.axes
+    is_dense = (
+        channels.taps == channels.size >= LEAST_MATRIX_BLOCK
+        and not channels.before
+        and geometry.positions[0] == 1
+    )
+    overlap = (
+        all(axis.stride == 1 or axis.output_size == 1 for axis in spatial) and geometry.taps > channels.taps
+    )
+    return (
+        formula.is_mex
+        and precision in ("tf32", "tf32x3")
+        and geometry.region_count == 1
+        and is_dense
+        and overlap
+    )
+
+
+def windowed_config(name: str, geometry: PatchGeometry, precision: str | None, gpu: Gpu) -> PatchConfig:
+    """The larger tiles follow the time bound. Three products take twice the registers and the loads."""
+    step, has_room = (32, gpu.arch == "sm_90") if precision == "tf32" else (16, False)
+    columns = _fitted(128, geometry.axes[0].size if name == "input_gradient" else geometry.instances)
+    if name == "parameter_gradient":
+        scale = 2 if has_room and columns > 64 else 1
+        return ParameterGradientConfig(step, columns, 64 * scale, 4 * scale, 3, 2 * gpu.sm_count // scale)
+    is_long = geometry.batch * math.prod(geometry.positions) >= 200 * gpu.sm_count
+    rows = 256 if has_room and is_long and columns <= 64 else 128
+    return PatchConfig(rows, *((columns, step) if name == "forward" else (step, columns)), 8, 3)
+
+
+def redoing_config(name: str, formula: Formula) -> ParameterGradientConfig:
+    """Of the gathering kernel, after `windowed`. It is seldom run, so it is not tuned."""
+    return ParameterGradientConfig(*_matrix_blocks(name, formula, torch.float32, True), 8, 1, 1)

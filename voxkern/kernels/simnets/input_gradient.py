@@ -33,6 +33,7 @@ from voxkern.kernels.simnets.patches import (
     region_of,
     scatter,
     table_offset,
+    turns_end,
     unravelled,
 )
 from voxkern.kernels.simnets.plan import Incoming, Operands, Plan, TableOrder, Tables
@@ -51,7 +52,6 @@ from voxkern.kernels.simnets.terms import (
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
-from voxkern.runtime.launch import launch
 
 _EXACT_PHASES = tl.constexpr(16)  # at a time, so that the rare route does not set the register count
 
@@ -188,7 +188,7 @@ def _exactly(
 
 
 @triton.jit
-def patch_input_gradient_kernel(
+def _tile(
     operands: Operands,
     tables: Tables,
     incoming: Incoming,
@@ -201,7 +201,6 @@ def patch_input_gradient_kernel(
     CELLS: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Computes a tile of cells by phases, of which it takes `block_taps`."""
     source = open_source(operands, outside, LAYER)
     x, batch, size, x_strides, _positions, outside = source
     cell_counts, dx_strides = decode(cell_counts, LAYER.index), decode(dx_strides, LAYER.index)
@@ -243,6 +242,41 @@ def patch_input_gradient_kernel(
             scatter(dx, tl.trans(place), tl.trans(exact), is_due, LAYER.x_access)
 
 
+@triton.jit
+def patch_input_gradient_kernel(
+    operands: Operands,
+    tables: Tables,
+    incoming: Incoming,
+    dx: tl.tensor,
+    dx_strides: tl.tuple,
+    cell_counts: tl.tuple,
+    work: tl.tuple,
+    outside: tl.float64,
+    redo: tl.tuple,
+    LAYER: tl.constexpr,
+    CELLS: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """Computes a tile of cells by phases, of which it takes `block_taps`."""
+    if len(redo) == 0:
+        _tile(
+            operands,
+            tables,
+            incoming,
+            dx,
+            dx_strides,
+            cell_counts,
+            work,
+            outside,
+            LAYER,
+            CELLS,
+            first_program,
+        )
+    else:
+        for first in range(0, turns_end(redo), tl.num_programs(0)):
+            _tile(operands, tables, incoming, dx, dx_strides, cell_counts, work, outside, LAYER, CELLS, first)
+
+
 def input_gradient(
     plan: Plan, dy: torch.Tensor, statistics: Statistics, dx: torch.Tensor, config: PatchConfig
 ) -> None:
@@ -263,7 +297,8 @@ def input_gradient(
     # x and dx are touched once, so coalescing matters less than the indices that channels-last lanes spill.
     channels_inner = False, plan.channels_last
     order: TableOrder = "instances" if plan.factorised else "taps"
-    launch(
+    vectors = None, dy
+    plan.launch(
         patch_input_gradient_kernel,
         ceil_div(rows, config.block_rows) * groups * ceil_div(cells.columns, config.block_taps),
         incoming=plan.incoming(dy, statistics),
@@ -274,5 +309,5 @@ def input_gradient(
             (groups, math.prod(shifts + cells.sides), ceil_div(geometry.instances, config.block_instances))
         ),
         CELLS=cells,
-        **plan.arguments(config, statistics, [dy, dx], order, channels_inner),
+        **plan.arguments(config, statistics, [dy, dx], order, channels_inner, vectors=vectors),
     )

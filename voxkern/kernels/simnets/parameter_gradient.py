@@ -26,6 +26,7 @@ from voxkern.kernels.simnets.patches import (
     locate_rows,
     open_source,
     table_offset,
+    turns_end,
 )
 from voxkern.kernels.simnets.plan import Incoming, Operands, Plan, Tables, is_channels_inner
 from voxkern.kernels.simnets.terms import (
@@ -43,7 +44,6 @@ from voxkern.kernels.simnets.terms import (
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
-from voxkern.runtime.launch import launch
 
 # Instances and taps at a time, so that the rare route does not set the register count.
 _EXACT_BLOCK = tl.constexpr(4)
@@ -179,7 +179,7 @@ def _store(
 
 
 @triton.jit
-def patch_parameter_gradient_kernel(
+def _tile(
     operands: Operands,
     tables: Tables,
     incoming: Incoming,
@@ -190,7 +190,6 @@ def patch_parameter_gradient_kernel(
     LAYER: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Sums a tile of instances by taps over this program's share of one region's rows."""
     source = open_source(operands, outside, LAYER)
     regions, rows, each, split_step = decode(work, LAYER.index)
 
@@ -230,12 +229,34 @@ def patch_parameter_gradient_kernel(
                     _store(share, _exactly(share, some, taps, LAYER, _EXACT_ROWS), some, taps, True, LAYER)
 
 
+@triton.jit
+def patch_parameter_gradient_kernel(
+    operands: Operands,
+    tables: Tables,
+    incoming: Incoming,
+    partials: tl.tensor,
+    work: tl.tuple,
+    outside: tl.float64,
+    fudge: tl.float64,
+    redo: tl.tuple,
+    LAYER: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """Sums a tile of instances by taps over this program's share of one region's rows."""
+    if len(redo) == 0:
+        _tile(operands, tables, incoming, partials, work, outside, fudge, LAYER, first_program)
+    else:
+        for first in range(0, turns_end(redo), tl.num_programs(0)):
+            _tile(operands, tables, incoming, partials, work, outside, fudge, LAYER, first)
+
+
 def parameter_gradient(
     plan: Plan,
     dy: torch.Tensor,
     statistics: Statistics,
     result: torch.Tensor,
     config: ParameterGradientConfig,
+    partials: torch.Tensor | None = None,
 ) -> None:
     """Fill the contiguous `result`: the offsets' gradient, or the templates' and then the weights'."""
     geometry = plan.geometry
@@ -248,15 +269,19 @@ def parameter_gradient(
     )
     steps = ceil_div(rows, config.block_rows)
     result = result.view(-1, geometry.instances, geometry.taps)
-    partials = new_partials(result, min(max(config.programs // tiles, 1), steps))
+    if partials is None:
+        partials = new_partials(result, min(max(config.programs // tiles, 1), steps))
     channels_inner = is_channels_inner(plan.input), plan.channels_last
-    launch(
+    vectors = plan.input if geometry.taps == geometry.axes[0].taps else None, dy
+    plan.launch(
         patch_parameter_gradient_kernel,
         tiles * len(partials),
         incoming=plan.incoming(dy, statistics),
         partials=partials,
         work=encode((regions, rows, ceil_div(steps, len(partials)) * config.block_rows, result.numel())),
         fudge=plan.formula.fudge,
-        **plan.arguments(config, statistics, [dy, partials], "taps", channels_inner, by_region=True),
+        **plan.arguments(
+            config, statistics, [dy, partials], "taps", channels_inner, by_region=True, vectors=vectors
+        ),
     )
     sum_partials(partials, result)

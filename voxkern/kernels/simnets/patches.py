@@ -12,7 +12,7 @@ import triton.language as tl
 
 from voxkern.kernels.indexing import clamped, decode, in_range
 from voxkern.kernels.simnets.plan import Incoming, Operands, Tables
-from voxkern.kernels.strided import load_tile, store_tile
+from voxkern.kernels.strided import aligned, load_tile, store_tile
 
 
 class Images(NamedTuple):
@@ -122,9 +122,13 @@ def locate_taps(
     for i in tl.static_range(len(LAYER.taps)):
         start = position[i] * LAYER.stride[i] - LAYER.before[i]
         row_offset += start * strides[i + 1]
-        tap_offset += tap[i] * strides[i + 1]
+        if i > 0 or LAYER.x_access.run == 1:
+            tap_offset += tap[i] * strides[i + 1]
         if CELLS or LAYER.is_padded[i]:
             inside &= in_range(start + tap[i], size[i])
+    if LAYER.x_access.run > 1:
+        row_offset = aligned(row_offset, LAYER.x_access)
+        tap_offset = aligned(tap_offset, LAYER.x_access) + tap[0]
     return row_offset + tap_offset, inside
 
 
@@ -181,7 +185,11 @@ def locate_entries(
     offset = sample * strides[0]
     for i in tl.static_range(len(LAYER.taps)):
         offset += position[i] * strides[i + 1]
-    return offset + instance * (positions[0] * strides[1]), exists & (instance < LAYER.instances)
+    if LAYER.y_access.run > 1:
+        offset = aligned(offset, LAYER.y_access) + instance
+    else:
+        offset += instance * (positions[0] * strides[1])
+    return offset, exists & (instance < LAYER.instances)
 
 
 @triton.jit
@@ -222,3 +230,9 @@ def load_anchor_peaks(
     tables: Tables, region: tl.tensor, instance: tl.tensor, LAYER: tl.constexpr
 ) -> tl.tensor:
     return tl.load(tables.anchor_peaks + (region * LAYER.instances + clamped(instance, LAYER.instances)))
+
+
+@triton.jit
+def turns_end(redo: tl.tuple) -> tl.tensor:
+    """Of the programs that are left from this one on, or none if the pass is not doubted."""
+    return tl.load(redo[0]) * (redo[1] >> 2) - tl.program_id(0)

@@ -18,9 +18,11 @@ from voxkern.kernels.strided import Access, access_of, significant_strides
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.simnets.similarity import log_terms
 from voxkern.portable.simnets.statistics import Statistics
+from voxkern.runtime.launch import launch
 
 # What is innermost in the tables. With "taps" they are as the user has them, and need no copy.
 TableOrder: TypeAlias = Literal["taps", "channels", "instances"]
+_REDOING_PROGRAMS = 128
 _Config = TypeVar("_Config", bound=PatchConfig)
 
 
@@ -43,7 +45,7 @@ class CompiledLayer(Constant):
     skips_nan: bool
     factorised: bool  # it has a matrix form
     precision: str  # of its dots
-    # Patches are gathered, so no access is a vector. They coalesce along the axis that is innermost.
+    # Only channels-last ones can be vectors. The others coalesce along the axis that is innermost.
     x_access: Access
     y_access: Access
     block_rows: int
@@ -106,10 +108,12 @@ class Plan:
         formula: Formula,
         precision: str,
         channels_last: bool,
+        is_windowed: bool = False,
     ) -> None:
         self.input, self._anchors, self._gains = operands
         self.geometry, self.formula, self.channels_last = geometry, formula, channels_last
-        self.by_region = tiles_by_region(geometry, formula)
+        self.by_region = tiles_by_region(geometry, formula) and not is_windowed
+        self.doubt: Tensor | None = None  # where `windowed` has run the pass: 1 if it must be redone
         self.precision, self.factorised = precision, formula.factorises(geometry)
 
     def fitted(self, config: _Config, taps: int, as_matrix: bool = False) -> _Config:
@@ -127,6 +131,23 @@ class Plan:
         groups = map(Regions.groups, self.geometry.regions, lengths)
         return math.prod(groups), self.geometry.region_rows(lengths)
 
+    def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
+        """After `windowed`, a few programs take turns at the tiles, so that doing nothing costs little."""
+        if self.doubt is None:
+            launch(kernel, programs, redo=(), **arguments)
+        else:
+            launch(
+                kernel, min(programs, _REDOING_PROGRAMS), redo=(self.doubt, *encode([programs])), **arguments
+            )
+
+    def _run_of(self, tensor: Tensor | None) -> int:
+        """How many channels are one vector, in it and in float32 values that are laid out like it."""
+        channels = self.geometry.axes[0]
+        if tensor is None or not self.factorised or channels.padded_size != channels.taps or channels.before:
+            return 1
+        access = access_of(tensor if tensor.dim() == 5 else tensor.unsqueeze(2))
+        return min(access.run, 4) if access.channels_inner else 1
+
     def incoming(self, dy: Tensor, statistics: Statistics) -> Incoming:
         output = new_tensor(dy.shape, dy.dtype, "meta", self.channels_last)
         dy_strides, strides = (encode(significant_strides(tensor)) for tensor in (dy, output))
@@ -142,10 +163,14 @@ class Plan:
         *,
         with_logs: bool = False,
         by_region: bool = False,
+        vectors: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> dict[str, Any]:
-        """`others` are the launch's tensors beside the operands. `channels_inner` is for x and for y."""
+        """`others` are the launch's tensors beside the operands. `channels_inner` is for x and for y.
+
+        So is `vectors`, which has the tensor if a tile's columns are its neighbouring channels.
+        """
         geometry, formula = self.geometry, self.formula
-        tables = self._tables(order, with_logs, statistics)
+        tables = self.tables(order, with_logs, statistics)
         counts = [
             *(2 * (axis.padded_size + axis.stride) for axis in geometry.axes),
             *map(geometry.region_rows, (geometry.positions, geometry.cells)),
@@ -170,8 +195,8 @@ class Plan:
             skips_nan=formula.skips_nan,
             factorised=self.factorised,
             precision=self.precision,
-            x_access=Access(channels_inner[0], 1),
-            y_access=Access(channels_inner[1], 1),
+            x_access=Access(channels_inner[0], self._run_of(vectors[0])),
+            y_access=Access(channels_inner[1], self._run_of(vectors[1]) if self.channels_last else 1),
             block_rows=config.block_rows,
             block_instances=config.block_instances,
             block_taps=config.block_taps,
@@ -187,7 +212,9 @@ class Plan:
             "num_stages": config.num_stages,
         }
 
-    def _tables(self, order: TableOrder, with_logs: bool, statistics: Statistics | None) -> Tables:
+    def tables(
+        self, order: TableOrder, with_logs: bool = False, statistics: Statistics | None = None
+    ) -> Tables:
         inner = {"instances": 1, "channels": 2, "taps": -1}[order]
         anchors = self._anchors.movedim(inner, -1).contiguous()
         if self.formula.is_mex:

@@ -66,7 +66,7 @@ def any_of(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _split(tile: tl.tensor) -> tl.tuple:
+def split_tf32(tile: tl.tensor) -> tl.tuple:
     """Two TF32 parts. The low one is NaN if the value is not finite."""
     high = round_finite_to_tf32(tile)
     return high, tile - high
@@ -76,8 +76,8 @@ def _split(tile: tl.tensor) -> tl.tuple:
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     if LAYER.precision == "tf32x3":
         # Triton's own tf32x3 spends instructions on keeping infinities, which the guards reject anyway.
-        a_high, a_low = _split(a)
-        b_high, b_low = _split(b)
+        a_high, a_low = split_tf32(a)
+        b_high, b_low = split_tf32(b)
         part = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
         total += tl.dot(a_high, b_high, part, input_precision="tf32")  # tensor cores truncate as they add
     elif LAYER.precision == "tf32":

@@ -1,0 +1,354 @@
+"""The three passes of a MEX whose window is a convolution's, as implicit GEMMs of what `powers` packs.
+
+    total[v, m] = sum over places p of  f[v, p] * sum over c of voxels[v + p, c] * table[m, p, c]
+    f[v, p] = exp(rate * (peak of voxel v + p - peak of patch v))
+
+This is the matrix form, with its guards and its statistics. A factor f is per row, so it scales a product and
+no operand. Where a guard fails, a doubt is raised on the device, and the gathering kernel redoes the pass.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from voxkern.geometry.window import ceil_div
+from voxkern.kernels.indexing import clamped, decode, encode
+from voxkern.kernels.simnets.config import ParameterGradientConfig, PatchConfig
+from voxkern.kernels.simnets.mex_tiles import LEAST_TRUSTED_SUM
+from voxkern.kernels.simnets.patches import (
+    locate_entries,
+    locate_rows,
+    patch_index,
+    scatter,
+    unravelled,
+)
+from voxkern.kernels.simnets.plan import Plan, Tables
+from voxkern.kernels.simnets.powers import (
+    Factors,
+    frame_of,
+    table_powers,
+    voxel_powers,
+    window_weights,
+)
+from voxkern.kernels.simnets.terms import any_of, exp, exponents, load_epsilon, split_tf32
+from voxkern.kernels.split_sum import new_partials
+from voxkern.kernels.strided import significant_strides
+from voxkern.kernels.tiling import program_number
+from voxkern.portable.simnets.statistics import Statistics
+from voxkern.runtime.launch import launch
+
+
+@triton.jit
+def _shift(place: tl.tensor, frame: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
+    """From a window's first voxel to the one at that place."""
+    taps = unravelled(place, LAYER.taps, 1)
+    shift = taps[0]
+    for i in tl.static_range(2, len(LAYER.taps)):
+        shift = shift * frame[i] + taps[i - 1]
+    return shift
+
+
+@triton.jit
+def _load(factors: Factors, offset: tl.tensor) -> tl.tuple:
+    high = tl.load(factors.high + offset)
+    return high, high if factors.low is None else tl.load(factors.low + offset)
+
+
+@triton.jit
+def _product(a: tl.tuple, b: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
+    """Of their high and low parts."""
+    total = None
+    if LAYER.precision == "tf32x3":
+        total = tl.dot(a[0], b[1], tl.dot(a[1], b[0], input_precision="tf32"), input_precision="tf32")
+    return tl.dot(a[0], b[0], total, input_precision="tf32")
+
+
+@triton.jit
+def _sum_over_places(
+    rows: Factors,
+    table: Factors,
+    voxel: tl.tensor,
+    column: tl.tensor,
+    own_peaks: tl.tensor,
+    rate: tl.tensor,
+    frame: tl.tuple,
+    voxels: tl.tensor,
+    steps: tl.tensor,
+    LAYER: tl.constexpr,
+    SUM: tl.constexpr,
+) -> tl.tensor:
+    """[voxels, columns]. SUM is the width of `rows`, its block, and 1 to read ahead or -1 behind."""
+    WIDTH: tl.constexpr = SUM[0]
+    BLOCK: tl.constexpr = SUM[1]
+    total = tl.zeros((voxel.shape[0], column.shape[1]), tl.float32)
+    for step in range(steps):
+        first = tl.cast(step, voxel.dtype) * BLOCK
+        other = voxel + SUM[2] * _shift(first // WIDTH, frame, LAYER)
+        if SUM[2] < 0:
+            other = tl.where(other < 0, voxels - 1, other)  # where no window starts either
+        a = _load(rows, other * WIDTH + (step % (WIDTH // BLOCK) * BLOCK + tl.arange(0, BLOCK))[None, :])
+        b = _load(
+            table, column * (LAYER.length // LAYER.taps[0] * WIDTH) + (first + tl.arange(0, BLOCK))[:, None]
+        )
+        factor = exp(exponents(SUM[2] * tl.load(rows.peaks + other), SUM[2] * own_peaks, rate))
+        total += factor * _product(a, b, LAYER)
+    return total
+
+
+@triton.jit
+def _open_tile(
+    work: tl.tuple,
+    lengths: tl.tuple,
+    frame: tl.tuple,
+    first_program: tl.tensor | None,
+    LAYER: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """Its program, rows, voxels and columns. TILE is the columns, their block, and 1 to skip the padding."""
+    batch = decode(work, LAYER.index)[0]
+    program = program_number(first_program, LAYER.index)
+    TILES: tl.constexpr = (TILE[0] + TILE[1] - 1) // TILE[1]
+    row = program // TILES * LAYER.block_rows + tl.arange(0, LAYER.block_rows)[:, None]
+    rows = locate_rows(row, 0, batch, lengths, LAYER)
+    voxel = rows.sample
+    for i in tl.static_range(1, len(LAYER.taps)):
+        voxel = voxel * frame[i] + rows.position[i] + TILE[2] * LAYER.before[i]
+    column = program % TILES * TILE[1] + tl.arange(0, TILE[1])[None, :]
+    return program, rows, tl.where(rows.exists, voxel, 0), column
+
+
+@triton.jit
+def windowed_forward_kernel(
+    results: tl.tuple,
+    doubts: tl.tensor,
+    powers: Factors,
+    table: Factors,
+    tables: Tables,
+    positions: tl.tuple,
+    frame: tl.tuple,
+    y_strides: tl.tuple,
+    work: tl.tuple,
+    LAYER: tl.constexpr,
+    SUM: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """M is windows, N is instances, and K is (place, channel)."""
+    positions, frame = decode(positions, LAYER.index), decode(frame, LAYER.index)
+    _, voxels, steps = decode(work, LAYER.index)
+    TILE: tl.constexpr = (LAYER.instances, LAYER.block_instances, 0)
+    program, rows, voxel, instance = _open_tile(work, positions, frame, first_program, LAYER, TILE)
+    sign, rate = load_epsilon(tables)
+    peaks = tl.load(powers.peaks + voxel)
+    for place in range(1, LAYER.length // LAYER.taps[0]):
+        peaks = tl.maximum(peaks, tl.load(powers.peaks + voxel + _shift(place, frame, LAYER)))
+    if tables.patch_peaks is not None:
+        is_first = rows.exists & (tl.min(instance) == 0)
+        tl.store(tables.patch_peaks + patch_index(rows, positions), peaks, is_first)
+    column = clamped(instance, LAYER.instances)
+    total = _sum_over_places(powers, table, voxel, column, peaks, rate, frame, voxels, steps, LAYER, SUM)
+
+    offset, exists = locate_entries(rows, instance, positions, decode(y_strides, LAYER.index), LAYER)
+    is_doubted = total < LEAST_TRUSTED_SUM
+    if LAYER.normalised:  # its logarithm would cancel
+        is_doubted |= total > LAYER.length / 2
+    tl.store(doubts + program, any_of(exists & is_doubted).to(tl.int32))
+    for index in tl.static_range(1, len(results)):
+        scatter(
+            results[index], offset, 1 / total if index == 1 else tl.zeros_like(total), exists, LAYER.y_access
+        )
+    log = tl.log(total * (1 / LAYER.length) if LAYER.normalised else total)
+    y = sign * (peaks + tl.load(table.peaks + column) + log * (1 / rate))
+    scatter(results[0], offset, y, exists, LAYER.y_access)
+
+
+@triton.jit
+def windowed_input_gradient_kernel(
+    dx: tl.tensor,
+    weights: Factors,
+    table: Factors,
+    powers: Factors,
+    tables: Tables,
+    lengths: tl.tuple,
+    frame: tl.tuple,
+    dx_strides: tl.tuple,
+    work: tl.tuple,
+    LAYER: tl.constexpr,
+    SUM: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """M is the input's voxels, N is channels, and K is (place, instance)."""
+    lengths, frame, dx_strides = (
+        decode(lengths, LAYER.index),
+        decode(frame, LAYER.index),
+        decode(dx_strides, LAYER.index),
+    )
+    _, voxels, steps = decode(work, LAYER.index)
+    CHANNELS: tl.constexpr = LAYER.taps[0]
+    TILE: tl.constexpr = (CHANNELS, LAYER.block_taps, 1)
+    _, rows, voxel, channel = _open_tile(work, lengths, frame, first_program, LAYER, TILE)
+    _, rate = load_epsilon(tables)
+    column, peaks = clamped(channel, CHANNELS), tl.load(powers.peaks + voxel)
+    total = _sum_over_places(weights, table, voxel, column, peaks, rate, frame, voxels, steps, LAYER, SUM)
+    high, low = _load(powers, voxel * ((CHANNELS + 15) // 16 * 16) + column)
+    offset, _ = locate_entries(rows, channel, lengths, dx_strides, LAYER)
+    gradient = total * (high if powers.low is None else high + low)
+    scatter(dx, offset, gradient, rows.exists & (channel < CHANNELS), LAYER.y_access)
+
+
+@triton.jit
+def windowed_parameter_gradient_kernel(
+    partials: tl.tensor,
+    weights: Factors,
+    powers: Factors,
+    tables: Tables,
+    frame: tl.tuple,
+    work: tl.tuple,
+    LAYER: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    """M is (place, channel), N is instances, and K is this program's share of the frame. f lies along K."""
+    frame = decode(frame, LAYER.index)
+    voxels, each = decode(work, LAYER.index)
+    sign, rate = load_epsilon(tables)
+    PLACES: tl.constexpr = LAYER.length // LAYER.taps[0]
+    TAP_TILES: tl.constexpr = (PLACES * WIDTHS[0] + LAYER.block_taps - 1) // LAYER.block_taps
+    INSTANCE_TILES: tl.constexpr = (LAYER.instances + LAYER.block_instances - 1) // LAYER.block_instances
+    program = program_number(first_program, LAYER.index)
+    tap = program % TAP_TILES * LAYER.block_taps + tl.arange(0, LAYER.block_taps)[:, None]
+    instance = (
+        program // TAP_TILES % INSTANCE_TILES * LAYER.block_instances
+        + tl.arange(0, LAYER.block_instances)[None, :]
+    )
+    split = program // (TAP_TILES * INSTANCE_TILES)
+    place, channel = tl.minimum(tap // WIDTHS[0], PLACES - 1), tap % WIDTHS[0]
+    shift = _shift(place, frame, LAYER)
+    # Each 16 taps lie at one place, and so share their factors.
+    group = program % TAP_TILES * LAYER.block_taps + 16 * tl.arange(0, LAYER.block_taps // 16)[:, None, None]
+    group_shift = _shift(tl.minimum(group // WIDTHS[0], PLACES - 1), frame, LAYER)
+
+    total = tl.zeros((tap.shape[0], instance.shape[1]), tl.float32)
+    for first in range(split * each, tl.minimum((split + 1) * each, voxels), LAYER.block_rows):
+        voxel = tl.minimum(first + tl.arange(0, LAYER.block_rows), voxels - 1)  # where no window starts
+        other = tl.minimum(voxel[None, :] + shift, voxels - 1)
+        high, low = _load(powers, other * WIDTHS[0] + channel)
+        own = tl.load(powers.peaks + tl.minimum(voxel[None, None, :] + group_shift, voxels - 1))
+        factor = exp(exponents(own, tl.load(weights.peaks + voxel)[None, None, :], rate))
+        factor = tl.reshape(tl.broadcast_to(factor, (group.shape[0], 16, voxel.shape[0])), high.shape)
+        a = split_tf32(factor * (high if powers.low is None else high + low))
+        total += _product(a, _load(weights, voxel[:, None] * WIDTHS[1] + clamped(instance, WIDTHS[1])), LAYER)
+
+    exists = (tap < PLACES * WIDTHS[0]) & (channel < LAYER.taps[0]) & (instance < LAYER.instances)
+    offset = instance * LAYER.length + channel * PLACES + place
+    offsets = sign * tl.load(tables.anchors + offset, exists, 0.0).to(tl.float32)
+    peaks = tl.load(tables.anchor_peaks + clamped(instance, LAYER.instances))
+    partials += split * (LAYER.instances * LAYER.length)
+    tl.store(partials + offset, total * exp(exponents(offsets, peaks, rate)), exists)
+
+
+def _arguments(
+    plan: Plan, config: PatchConfig, statistics: Statistics, result: torch.Tensor, *others: Any
+) -> dict[str, Any]:
+    vectors = None, result if result.dim() > 3 else None
+    found = plan.arguments(
+        config, statistics, [result, *others], "taps", (False, plan.channels_last), vectors=vectors
+    )
+    return {name: found[name] for name in ("tables", "LAYER", "num_warps", "num_stages")} | {
+        "frame": encode(frame_of(plan))
+    }
+
+
+def _sum_of(plan: Plan, rows: Factors, block: int, direction: int) -> dict[str, Any]:
+    (voxels, width), geometry = rows.high.shape, plan.geometry
+    block = math.gcd(block, width)
+    steps = geometry.taps // geometry.axes[0].size * width // block
+    return {"work": encode((geometry.batch, voxels, steps)), "SUM": (width, block, direction)}
+
+
+def forward(
+    plan: Plan, output: torch.Tensor, statistics: Statistics, config: PatchConfig, shared: dict[str, Any]
+) -> tuple[torch.Tensor]:
+    """Each pass first gives a scalar that is 1 if it must be redone."""
+    geometry, config = plan.geometry, plan.fitted(config, plan.geometry.taps)
+    powers = voxel_powers(plan)
+    table = table_powers(plan, False, statistics.anchor_peaks if statistics.anchor_peaks.numel() else None)
+    rows = geometry.batch * math.prod(geometry.positions)
+    programs = ceil_div(rows, config.block_rows) * ceil_div(geometry.instances, config.block_instances)
+    doubts = output.new_empty(programs, dtype=torch.int32)
+    launch(
+        windowed_forward_kernel,
+        programs,
+        (output, *statistics.per_entry),
+        doubts,
+        powers,
+        table,
+        positions=encode(geometry.positions),
+        y_strides=encode(significant_strides(output)),
+        **_sum_of(plan, powers, config.block_taps, 1),
+        **_arguments(plan, config, statistics, output, powers.high, table.high),
+    )
+    return (doubts.amax(),)
+
+
+def _packed(plan: Plan, dy: torch.Tensor, statistics: Statistics, shared: dict[str, Any]) -> Any:
+    if "powers" not in shared:
+        shared["powers"] = voxel_powers(plan), *window_weights(plan, dy, statistics)
+    return shared["powers"]
+
+
+def input_gradient(
+    plan: Plan,
+    dy: torch.Tensor,
+    statistics: Statistics,
+    dx: torch.Tensor,
+    config: PatchConfig,
+    shared: dict[str, Any],
+) -> Any:
+    (batch, channels, *size), (powers, weights, doubt) = dx.shape, _packed(plan, dy, statistics, shared)
+    config, table = plan.fitted(config, channels), table_powers(plan, True)
+    launch(
+        windowed_input_gradient_kernel,
+        ceil_div(batch * math.prod(size), config.block_rows) * ceil_div(channels, config.block_taps),
+        dx,
+        weights,
+        table,
+        powers,
+        lengths=encode([1, *size]),
+        dx_strides=encode(significant_strides(dx)),
+        **_sum_of(plan, weights, config.block_instances, -1),
+        **_arguments(plan, config, statistics, dx, powers.high, weights.high, table.high),
+    )
+    return (doubt,)
+
+
+def parameter_gradient(
+    plan: Plan,
+    dy: torch.Tensor,
+    statistics: Statistics,
+    result: torch.Tensor,
+    config: ParameterGradientConfig,
+    shared: dict[str, Any],
+) -> tuple[Any, torch.Tensor]:
+    """With the partial sums of `result`, which are not yet added up."""
+    result = result.view(1, plan.geometry.instances, -1)
+    geometry, (powers, weights, doubt) = plan.geometry, _packed(plan, dy, statistics, shared)
+    voxels, widths = len(powers.high), (powers.high.shape[1], weights.high.shape[1])
+    taps = geometry.taps // geometry.axes[0].size * widths[0]
+    config = plan.fitted(config, taps)
+    tiles = ceil_div(taps, config.block_taps) * ceil_div(geometry.instances, config.block_instances)
+    steps = ceil_div(voxels, config.block_rows)
+    partials = new_partials(result, min(max(config.programs // tiles, 1), steps))
+    launch(
+        windowed_parameter_gradient_kernel,
+        tiles * len(partials),
+        partials,
+        weights,
+        powers,
+        work=encode((voxels, ceil_div(steps, len(partials)) * config.block_rows)),
+        WIDTHS=widths,
+        **_arguments(plan, config, statistics, result, partials, powers.high, weights.high),
+    )
+    return doubt, partials
