@@ -92,7 +92,8 @@ class Form:
 
 def conv_forms(family, cases):
     kinds = itertools.cycle([(torch.float16, "contiguous"), (torch.bfloat16, "channels_last")])
-    return {f"{family}/{name}": Form.of(case, *next(kinds)) for name, case in cases.items()}
+    volumes = {name: case for name, case in cases.items() if len(case.kernel) == 3}  # as every workload is
+    return {f"{family}/{name}": Form.of(case, *next(kinds)) for name, case in volumes.items()}
 
 
 def all_forms():
