@@ -32,6 +32,8 @@ def test_every_workloads_keys_are_accepted(gpu, tf32):
         {"op": "max_pool3d", "input": [1, 8, 40, 40, 40], "kernel": 7},
         {"op": "max_pool3d", "input": [1, 8, 40, 40, 40], "kernel": 40},
         {"op": "mex", "input": [1, 8, 4, 4], "num_instances": 4, "blocks": [1, 1], "epsilon": 0},
+        {"op": "similarity", "input": [1, 2, 4, 4, 4], "num_instances": 4, "blocks": [2, 2, 2]},
+        {"op": "similarity_mex", "input": [1, 2, 4, 4], "num_instances": 4, "blocks": [2, 2]},
     ]
     workloads = [*catalogue.built_in(), *map(catalogue.from_row, rows)]
     with tf32_allowed(tf32, tf32):

@@ -119,7 +119,11 @@ def pack(
     packed = source.new_empty(batch, *size, groups, padded, dtype=dtype)
     pitch = groups * padded
     access = whole_access_of(source, groups, interleaved)
-    block = blocks_for(index_dtype(source, packed), _TILE_ELEMENTS, pitch, _MOST_TILE_CHANNELS)
+    # Such as filters, which are few tiles, and take a load for each entry.
+    share = 2 if access.run == 1 and not access.channels_inner else 1
+    block = blocks_for(
+        index_dtype(source, packed), _TILE_ELEMENTS // share, pitch, _MOST_TILE_CHANNELS // share
+    )
     launch(
         pack_kernel,
         count_tiles(packed.numel() // pitch, pitch, block),
