@@ -63,3 +63,9 @@ def test_a_doubted_pass_is_redone(fault):
     if fault == "nan":
         operands[0][0, 3, 0, 0] = math.nan
     check(layer, operands)
+
+
+def test_a_window_that_spans_an_axis():
+    """Its stride along that axis counts as the window's length."""
+    layer = replace(IMAGE, input=(1, 16, 2, 3), padding=(0, 0, 0), blocks=(16, 2, 2))
+    check(layer, operands_of(layer))

@@ -123,10 +123,10 @@ class PatchPass(Pass):
             return [Config()]
         layer = self.name, self.geometry, self.formula
         if self.is_windowed:
-            return heuristic.candidates(heuristic.windowed_config(*layer[:2], self.precision, gpu), *layer)
-        return heuristic.candidates(
-            heuristic.default_config(*layer, self.dtype, self.channels_last, gpu), *layer
-        )
+            default = heuristic.windowed_config(*layer[:2], self.precision, self.channels_last, gpu)
+        else:
+            default = heuristic.default_config(*layer, self.dtype, self.channels_last, gpu)
+        return heuristic.candidates(default, *layer)
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         geometry = self.geometry

@@ -144,9 +144,7 @@ def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None
         and not channels.before
         and geometry.positions[0] == 1
     )
-    overlap = (
-        all(axis.stride == 1 or axis.output_size == 1 for axis in spatial) and geometry.taps > channels.taps
-    )
+    overlap = all(axis.stride == 1 for axis in spatial) and geometry.taps > channels.taps
     return (
         formula.is_mex
         and precision in ("tf32", "tf32x3")
@@ -156,15 +154,19 @@ def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None
     )
 
 
-def windowed_config(name: str, geometry: PatchGeometry, precision: str | None, gpu: Gpu) -> PatchConfig:
+def windowed_config(
+    name: str, geometry: PatchGeometry, precision: str | None, channels_last: bool, gpu: Gpu
+) -> PatchConfig:
     """The larger tiles follow the time bound. Three products take twice the registers and the loads."""
     step, has_room = (32, gpu.arch == "sm_90") if precision == "tf32" else (16, False)
     columns = _fitted(128, geometry.axes[0].size if name == "input_gradient" else geometry.instances)
     if name == "parameter_gradient":
         scale = 2 if has_room and columns > 64 else 1
         return ParameterGradientConfig(step, columns, 64 * scale, 4 * scale, 3, 2 * gpu.sm_count // scale)
+    if precision != "tf32" or not channels_last:
+        columns = min(columns, 64)  # or the stores would spill
     is_long = geometry.batch * math.prod(geometry.positions) >= 200 * gpu.sm_count
-    rows = 256 if has_room and is_long and columns <= 64 else 128
+    rows = 256 if has_room and channels_last and is_long and columns <= 64 else 128
     return PatchConfig(rows, *((columns, step) if name == "forward" else (step, columns)), 8, 3)
 
 
