@@ -75,6 +75,11 @@ def kernels():
     return _without_fallback(voxkern.backend("triton") if DEVICE == "cuda" else voxkern.testing.interpret())
 
 
+def without_float32_casts():
+    """Wan upsamples in float32 whatever its dtype, which would show the order of a gradient's sums."""
+    return mock.patch.object(torch.Tensor, "float", lambda tensor: tensor)
+
+
 def emulated(arch="sm_90", **options):
     """The compiled kernels, in the emulator, with the options of `emulate`. A fallback fails."""
     from tests import emulator  # imports Triton

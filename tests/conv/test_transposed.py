@@ -100,7 +100,12 @@ def test_random_problems_on_the_torch_path(problem):
 
 @examples(15, 60)
 def test_random_problems_through_the_kernels(count):
-    settings(max_examples=count)(given(problems())(lambda problem: check(*problem)))()
+    @settings(max_examples=count)
+    @given(problems())
+    def run(problem):
+        check(*problem)
+
+    run()
 
 
 def test_derivatives_of_every_order_and_mode():

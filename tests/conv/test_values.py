@@ -195,7 +195,12 @@ def test_random_problems_on_the_torch_path(problem):
 
 @examples(15, 105)
 def test_random_problems_through_the_kernels(count):
-    settings(max_examples=count)(given(problems())(lambda problem: check(*problem)))()
+    @settings(max_examples=count)
+    @given(problems())
+    def run(problem):
+        check(*problem)
+
+    run()
 
 
 @examples(6, 30)

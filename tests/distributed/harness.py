@@ -53,13 +53,11 @@ def observed(function, volumes, parameters):
     return outputs, list(map(whole, [*gradients, *(function.buffers() if is_module else ())]))
 
 
-def assert_like_one_process(
-    function, volumes, parameters, mesh, dims, twin=None, back_end=torch.enable_grad, **tolerances
-):
+def assert_like_one_process(function, volumes, parameters, mesh, dims, twin=None, back_end=torch.enable_grad):
     twin = twin or copy.deepcopy(function)
     expected = observed(function, [one.detach() for one in volumes], [one.detach() for one in parameters])
     with back_end():
         actual = observed(
             twin, [sharded(one, mesh, dims) for one in volumes], [one.detach() for one in parameters]
         )
-    assert_close(actual, expected, **tolerances)
+    assert_close(actual, expected)

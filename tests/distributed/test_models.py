@@ -15,7 +15,7 @@ import voxkern
 from bench.autoencoders import AUTOENCODERS
 from bench.models import nnunet
 from tests.distributed.harness import assert_like_one_process, on_ranks, sharded, whole
-from tests.harness import DEVICE, kernels, torch_path
+from tests.harness import DEVICE, kernels, torch_path, without_float32_casts
 
 pytestmark = [
     pytest.mark.sweep,
@@ -46,10 +46,10 @@ def models(mesh, back_end):
     twin = patched(model, channels_last=mesh.size() == 3)
     assert_like_one_process(model, [volume], [], mesh, [2], twin, back_end)
     model, latent = Decoder(), torch.randn(1, 4, 2, mesh.size(), 1 if is_small else 2)
-    float32 = {"rtol": 1.3e-6, "atol": 1e-5}  # in which Wan upsamples, whatever the dtype
-    assert_like_one_process(
-        model, [latent], [], mesh, [3], distribute_module(patched(model), mesh), back_end, **float32
-    )
+    with without_float32_casts():
+        assert_like_one_process(
+            model, [latent], [], mesh, [3], distribute_module(patched(model), mesh), back_end
+        )
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from tests.distributed.harness import assert_like_one_process, observed, on_rank
 from tests.harness import DEVICE, kernels, torch_path
 from voxkern._errors import ArgumentError
 from voxkern.ops import fused
+from voxkern.portable import interpolate as portable_interpolate
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="the processes use gloo and the CPU")
 
@@ -107,9 +108,22 @@ def test_every_op_with_a_second_mesh_axis_for_the_batch():
     on_ranks(4, every_op, [((0, 3), (2, 2, 3, 9, 4))], torch_path)
 
 
+@contextlib.contextmanager
+def kernels_but_for_plans():
+    """An interpolation plans its halos on the host, with one line of the entries' numbers."""
+    forward = portable_interpolate.forward
+
+    def lines_only(input, *rest):
+        assert input.shape[:4] == (1, 1, 1, 1), "the op fell back to torch"
+        return forward(input, *rest)
+
+    with kernels(), mock.patch.object(portable_interpolate, "forward", lines_only):
+        yield
+
+
 @pytest.mark.sweep
 def test_every_op_through_the_kernels():
-    on_ranks(2, every_op, [((3,), (2, 2, 3, 5, 3))], kernels)
+    on_ranks(2, every_op, [((3,), (2, 2, 3, 5, 3))], kernels_but_for_plans)
 
 
 def random_layer(chosen):

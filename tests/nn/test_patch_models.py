@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import voxkern
 from bench.autoencoders import AUTOENCODERS
-from tests.harness import DEVICE, called_ops, kernels
+from tests.harness import DEVICE, called_ops, kernels, without_float32_casts
 from tests.nn.test_drop_in import strides_of
 
 pytestmark = pytest.mark.xdist_group("models")  # their libraries are slow to import
@@ -150,6 +150,7 @@ def test_a_u_net_through_the_kernels():
 
 
 @pytest.mark.sweep
+@without_float32_casts()
 def test_the_wan_decoder_through_the_kernels():
     plain, patched, _, _ = twins("Wan")
     latents = torch.randn(1, 4, 3, 1, 2, dtype=torch.float64, device=DEVICE)

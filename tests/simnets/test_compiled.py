@@ -106,9 +106,8 @@ def test_outputs_past_2_31_elements_compile_with_64_bit_offsets(name):
     operands = [torch.empty(shape, dtype=torch.float16) for shape in layer.shapes[:-1]]
     with voxkern.testing.compile_for("sm_90") as compiled:
         layer.in_voxkern(*operands)
-    stores = [
-        line for line in compiled[0].asm["ttir"].splitlines() if "tt.addptr" in line and "ptr<f16>" in line
-    ]
+    writers = "\n".join(kernel.asm["ttir"] for kernel in compiled if "forward" in kernel.name)
+    stores = [line for line in writers.splitlines() if "tt.addptr" in line and "ptr<f16>" in line]
     assert stores
     assert all("i64" in line for line in stores)
 
