@@ -16,6 +16,8 @@ def fold_into_weights(graph: Graph) -> None:
             continue
         conv = node.kwargs["input"]
         if conv.target is calls.convolution and len(conv.users) == 1 and may_delay(conv, node):
+            if calls.is_mostly_weight(example(conv.kwargs["weight"]), example(conv).shape):
+                continue
             names = "running_mean", "running_var", "weight", "bias", "eps"
             absorb(conv, node, fixed_norm=tuple(node.kwargs[name] for name in names))
             note(node, "folded a norm into the weights")

@@ -4,15 +4,17 @@ They take keywords only, which are what the rewrites edit. Each gives a channels
 that has such a format. A float may arrive as a symbol, and is made a constant.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from voxkern.geometry.activation import Activation
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
-from voxkern.graph.formats import channels_last
+from voxkern.graph.formats import channels_last, contiguous
 from voxkern.ops import conv, fused, pool, views
 from voxkern.ops.autocast import autocast_dtype
 from voxkern.ops.interpolate import interpolate
@@ -22,6 +24,8 @@ from voxkern.ops.norm import norm
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime import dispatch
 
+_LEAST_HEAVY_WEIGHT = 2**18  # a smaller one is copied within the cache
+
 
 def geometry_of(
     parts: Sequence[Tensor], weight: Tensor, window: dict[str, Any], upsample: Any = None, history: int = 0
@@ -30,6 +34,18 @@ def geometry_of(
     shape = batch, sum(part.shape[1] for part in parts), history + frames, *plane
     return conv_geometry(shape, weight.shape, **window, upsample=upsample).as_volume(
         conv.UNIT_AXES[len(shape) - 2]
+    )
+
+
+def is_mostly_weight(weight: Tensor, output_shape: Sequence[int]) -> bool:
+    """On a CPU, a pass over such a weight costs more than copies of the layer's volumes."""
+    is_heavy = statically_known_true(weight.numel() >= _LEAST_HEAVY_WEIGHT)
+    outweighs = statically_known_true(weight.numel() > 4 * math.prod(output_shape))
+    return (
+        is_heavy
+        and outweighs
+        and weight.is_cpu
+        and dispatch.is_surely_torch(dispatch.current_choice(), weight)
     )
 
 
@@ -62,11 +78,13 @@ def convolution(
     dtype = autocast_dtype(weight)
     bias = None if bias is None else bias.to(dtype)
     geometry = geometry_of(parts, weight, window, upsample, 0 if history is None else history.shape[2])
-    settings = conv.settings_of(geometry, rank > 1, dispatch.current_choice())
-    history = None if history is None else channels_last(history, dtype)
-    weight, *parts = (views.as_volume(channels_last(one, dtype), units) for one in (weight, *parts))
+    stays = weight.is_contiguous() and is_mostly_weight(weight, geometry.output_shape)
+    arranged = contiguous if stays else channels_last
+    settings = conv.settings_of(geometry, rank > 1 and not stays, dispatch.current_choice())
+    history = None if history is None else arranged(history, dtype)
+    weight, *parts = (views.as_volume(arranged(one, dtype), units) for one in (weight, *parts))
     if residual is not None:
-        residual = views.as_volume(channels_last(residual), units)
+        residual = views.as_volume(arranged(residual), units)
     after = Activation(activation, float(slope))
     if normed is not None:
         waiting = Normed(parts[0], *normed[:3]), weight, bias, Norm(*normed[3:])
@@ -78,6 +96,7 @@ def convolution(
     else:
         output = fused.convolve(parts, weight, bias, history, residual, after, settings)
     output = views.with_rank(output, rank, units)
+    output = channels_last(output) if stays else output
     return (output, moments) if gives_moments else output
 
 

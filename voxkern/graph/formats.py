@@ -28,6 +28,10 @@ def channels_last(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return laid_out(tensor, (0, *range(2, tensor.dim()), 1), dtype)
 
 
+def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return laid_out(tensor, tuple(range(tensor.dim())), dtype)
+
+
 def laid_out(tensor: Tensor, order: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     return tensor.to(dtype or tensor.dtype) if _has_order(tensor, order) else copied(tensor, order, dtype)
 
