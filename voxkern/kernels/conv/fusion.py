@@ -59,8 +59,8 @@ class Place(NamedTuple):
 class Call(NamedTuple):
     """A prologue or an epilogue, as a kernel takes it."""
 
-    function: Any = None
     arguments: tuple[Any, ...] = ()
+    function: Any = None  # last, or Triton 3.6 loses the constants in `arguments`
 
 
 class Chain(NamedTuple):
@@ -73,7 +73,7 @@ class Chain(NamedTuple):
 
 
 def call_of(fused: Prologue | Epilogue) -> Call:
-    return Call(fused.function, (*fused.arguments, *map(tl.constexpr, fused.constants)))
+    return Call((*fused.arguments, *map(tl.constexpr, fused.constants)), fused.function)
 
 
 def chain_of(epilogues: Sequence[Epilogue], entries: Sequence[slice] = ()) -> Chain:

@@ -126,7 +126,7 @@ def candidates(
         if isinstance(default, ParameterGradientConfig):
             yield from (replace(default, programs=default.programs * halves // 2) for halves in (1, 4))
 
-    return list(neighbours())
+    return list(dict.fromkeys(neighbours()))
 
 
 def mixture_candidates(dtype: torch.dtype) -> list[MixtureConfig]:

@@ -82,7 +82,8 @@ class _CellTile(NamedTuple):
 @triton.jit
 def _split_phases(column: tl.tensor, CELLS: tl.constexpr) -> tl.tuple:
     """The phase of each column, by axis. Columns past the last repeat it."""
-    return unravelled(clamped(column, CELLS.columns), CELLS.phases, 0)
+    PHASES: tl.constexpr = CELLS.phases
+    return unravelled(clamped(column, CELLS.columns), PHASES, 0)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import triton.language as tl
 from voxkern.kernels.indexing import clamped, decode, in_range
 from voxkern.kernels.simnets.plan import Incoming, Operands, Tables
 from voxkern.kernels.strided import aligned, load_tile, store_tile
+from voxkern.kernels.tiling import program_number
 
 
 class Images(NamedTuple):
@@ -145,11 +146,12 @@ def unravelled(index: tl.tensor, SIZES: tl.constexpr, FIRST: tl.constexpr) -> tl
 @triton.jit
 def _split_taps(first: tl.tensor, lane: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
     """The taps `first + lane`, in the tables' order, by axis. Taps past the last repeat it."""
+    TAPS: tl.constexpr = LAYER.taps  # Triton 3.6 cannot pass on a bare tuple
     if LAYER.order == "channels":
         # A whole block lies under one place, which is then a scalar, and the mask is per row.
-        tap = (first % LAYER.taps[0] + lane,) + unravelled(first // LAYER.taps[0], LAYER.taps, 1)
+        tap = (first % TAPS[0] + lane,) + unravelled(first // TAPS[0], TAPS, 1)
     else:
-        tap = unravelled(clamped(first + lane, LAYER.length), LAYER.taps, 0)
+        tap = unravelled(clamped(first + lane, LAYER.length), TAPS, 0)
     return tap
 
 
@@ -235,4 +237,4 @@ def load_anchor_peaks(
 @triton.jit
 def turns_end(redo: tl.tuple) -> tl.tensor:
     """Of the programs that are left from this one on, or none if the pass is not doubted."""
-    return tl.load(redo[0]) * (redo[1] >> 2) - tl.program_id(0)
+    return tl.load(redo[0]) * (redo[1] >> 2) - program_number(None, tl.int32)

@@ -44,7 +44,8 @@ from voxkern.runtime.launch import launch
 @triton.jit
 def _shift(place: tl.tensor, frame: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
     """From a window's first voxel to the one at that place."""
-    taps = unravelled(place, LAYER.taps, 1)
+    TAPS: tl.constexpr = LAYER.taps
+    taps = unravelled(place, TAPS, 1)
     shift = taps[0]
     for i in tl.static_range(2, len(LAYER.taps)):
         shift = shift * frame[i] + taps[i - 1]
