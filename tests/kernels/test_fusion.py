@@ -121,7 +121,7 @@ def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
     visits = torch.zeros_like(y, dtype=torch.int32)
     scale, shift = torch.randn(2, *x.shape[:2], 1, 1, 1, dtype=dtype, device=device)
     epilogues = [
-        Epilogue(add_residual, (residual, residual.stride()), is_addend=True),
+        Epilogue(add_residual, (residual, residual.stride())),
         *add_bias(bias),
         Epilogue(add_residual, (residual, residual.stride())),
         Epilogue(relu, constants=(Floor(0.0),)),

@@ -36,9 +36,7 @@ from voxkern.kernels.conv.loops import FilterLayout, Filters, Parts, matrix_loop
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.statistics import Partials, fill_moments, new_partials, new_tally
 from voxkern.kernels.conv.tiles import (
-    Corners,
     Target,
-    finish_output,
     locate_corners,
     open_tile,
     store_moments,
@@ -55,7 +53,6 @@ from voxkern.kernels.indexing import Rows, Spatial, decode, encode, index_dtype
 from voxkern.kernels.pack import Packed, pack
 from voxkern.kernels.split_sum import splits_under_cap
 from voxkern.kernels.strided import (
-    aligned,
     significant_strides,
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
@@ -123,7 +120,6 @@ def diagonal_kernel(
     epilogues: Chain,
     work: tl.tuple,
     steps: tl.tuple,
-    addends: Chain,
     PARTS: tl.constexpr,
     CELL: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -151,12 +147,9 @@ def diagonal_kernel(
     corners = locate_corners(y.corners, tile, cells, filters.layout, CELL, BLOCK)
     before = Spatial(*decode(x[0].before, BLOCK.index))
     first_frame = walk * share
-    end_frame = tl.minimum(first_frame + share, frames)
 
     zeros = new_accumulator(filters.data, BLOCK.m, BLOCK.n)
-    totals = [zeros] * (LAG * OUTPUTS) + _new_totals(
-        addends, zeros, y, corners, first_frame, corners.exists, CELL
-    )
+    totals = [zeros] * ((LAG + 1) * OUTPUTS)
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
     one = (steps[0] > 0).to(zeros.dtype)
     tally = new_tally(zeros)
@@ -172,29 +165,8 @@ def diagonal_kernel(
         is_due, done = walked >= LAG, tl.maximum(frame - LAG, 0)
         tally = store_outputs(y.corners.data, epilogues, totals, tally, y, corners, done, is_due, CELL)
         moved = [younger * one for younger in totals[OUTPUTS:]]
-        is_due = corners.exists & (frame + 1 < end_frame)
-        totals = moved + _new_totals(
-            addends, zeros, y, corners, tl.minimum(frame + 1, frames - 1), is_due, CELL
-        )
+        totals = moved + [zeros] * OUTPUTS
     store_moments(tally, y, tile, corners, walk, filters.layout)
-
-
-@triton.jit
-def _new_totals(
-    addends: Chain,
-    zeros: tl.tensor,
-    y: Target,
-    corners: Corners,
-    frame: tl.tensor,
-    exists: tl.tensor,
-    CELL: tl.constexpr,
-) -> tl.tuple:
-    OUTPUTS: tl.constexpr = CELL.outputs
-    shift = frame * aligned(decode(y.strides, corners.offset.dtype)[0], y.corners.access)
-    totals: tl.tuple = []
-    for i in tl.static_range(OUTPUTS):
-        totals += [finish_output(addends, zeros, y, corners, frame, shift, exists, i, CELL)[0]]
-    return totals
 
 
 def forward(
@@ -299,17 +271,16 @@ def convolve(
     index = index_dtype(filters, y, *fused_tensors, counts=[entries, *(axis.padded_size for axis in axes)])
     block = Blocks(index, config.block_m, config.block_n, config.block_k, x.precision)
 
-    result, partials = y, None
+    result, partials, fused = y, None, epilogues
     own: dict[str, Any]
     if window.accumulators > 1:
-        addends = list(itertools.takewhile(lambda epilogue: epilogue.is_addend, epilogues))
-        kernel, fused, own = diagonal_kernel, epilogues[len(addends) :], {"addends": chain_of(addends, phase)}
+        kernel, own = diagonal_kernel, {}
         turns = ceil_div(frames, config.frames)
         work = rows, ceil_div(frames, turns)
     else:
         turns = ceil_div(min(steps), ceil_div(min(steps), splits_under_cap(y, config.splits)))
         work = rows * ceil_div(frames, cell.size[0]), turns
-        kernel, fused, own = implicit_gemm_kernel, epilogues, {"SPLIT": turns > 1}
+        kernel, own = implicit_gemm_kernel, {"SPLIT": turns > 1}
         if turns > 1:
             partials = new_partial_outputs(y, turns)
             result, fused = partials[0], ()

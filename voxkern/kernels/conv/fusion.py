@@ -37,9 +37,6 @@ class Epilogue(NamedTuple):
     function: Any
     arguments: tuple[Any, ...] = ()  # as a prologue's, or None
     constants: tuple[Any, ...] = ()
-    # It only adds a term that does not depend on the tile. At the head of a chain, a diagonal walk then
-    # applies it to each new accumulator, when registers are freest.
-    is_addend: bool = False
 
 
 class Place(NamedTuple):

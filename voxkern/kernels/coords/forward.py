@@ -143,5 +143,5 @@ def forward(
     launch(zone_table_kernel, samples * count * ceil_div(len(weight), block.m), *arguments, zoning, block)
     radius = radius_share(weight, extent, geometry, coords) if coords.radius else None
     steps = encode((count, output[0, 0].numel()) if samples > 1 else (0, 0))  # between samples
-    share = Epilogue(_add_share, (table, radius, layer, steps), (zoning,), is_addend=True)
+    share = Epilogue(_add_share, (table, radius, layer, steps), (zoning,))
     conv.forward(Operand(input, tf32), own, output, geometry, config, epilogues=[share])
