@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import voxkern
 from tests.harness import DEVICE, FORMATS, Case, emulated, kernels, poisoned, short_id, torch_path
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.kernels.conv import statistics
@@ -88,6 +89,16 @@ def test_a_prologue_normalises_each_sample_and_leaves_the_padding_zero(config, l
     assert_close(
         actual, (torch.autograd.grad(expected, weight, third)[0] if at else expected).half(), rtol=0, atol=0
     )
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("at", [0, 2], ids=["forward", "weight_gradient"])
+def test_the_prologue_compiles(at):
+    with voxkern.testing.compile_for("sm_90") as compiled, (target := dispatch.current_target()).launching():
+        plain = WHOLE.passes(torch.float16, "channels_last", target.gpu)[at]
+        one = NormedPass.of(plain, Activation("silu", 0.0), False)
+        one.run(one.default_config(target.gpu), one.new_operands("cpu"))
+    assert any("ex2" in kernel.asm["ptx"] for kernel in compiled)
 
 
 def settings(channels_last=False):

@@ -16,6 +16,7 @@ from voxkern.kernels.simnets import mixture
 from voxkern.portable.simnets import mixture as portable
 from voxkern.runtime import launch
 from voxkern.runtime.resources import resources
+from voxkern.testing._machine_code import ptxas_report
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import all_passes
 from voxkern.workloads.simnets import MixtureLayer
@@ -132,4 +133,5 @@ def test_bad_arguments(options, error, message):
 def test_it_compiles_without_spilling(layer, dtype, arch):
     with voxkern.testing.compile_for(arch) as compiled:
         layer.in_voxkern(*(torch.empty(shape, dtype=dtype) for shape in layer.shapes[:-1]))
-    assert [(kernel.name, resources(kernel).spilled_bytes) for kernel in compiled] == [("mixture_kernel", 0)]
+    read = ptxas_report if arch.startswith("sm") else resources  # a stack may be reserved and never used
+    assert [(kernel.name, read(kernel).spilled_bytes) for kernel in compiled] == [("mixture_kernel", 0)]

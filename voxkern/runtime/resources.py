@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 class Resources(NamedTuple):
     registers: int  # per thread
-    spilled_bytes: int  # per thread
+    spilled_bytes: int  # per thread, and at most: it is the stack's size
     shared_memory: int
 
 
