@@ -264,6 +264,14 @@ def faking(example: Tensor) -> contextlib.AbstractContextManager[Any]:
     return example.fake_mode  # type: ignore[attr-defined,no-any-return]
 
 
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With all that it calls. `torch.compiler.disable` would import Dynamo, and slow every call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     """Beyond it Dynamo leaves a function eager. All back ends share the count, and only its config has it."""
     import torch._dynamo as dynamo

@@ -254,3 +254,29 @@ def test_export_on_torchs_back_end_shows_torchs_own_ops(name, strict):
         program = torch.export.export(layer, (input,), strict=strict).module()
     assert not any("voxkern" in str(node.target) for node in program.graph.nodes)
     assert_close(results_of(program, program, input), results_of(layer, layer, input))
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_dynamo_does_not_trace_inside_an_op_that_it_falls_back_on(mode):
+    input, calls, graphs = torch.randn(1, 2, 3, 3, 3, device=DEVICE), [], []
+
+    class Noted(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            calls.append((function, arguments))
+            return function(*arguments, **keywords or {})
+
+    @torch.compiler.disable(recursive=False)
+    def eagerly(op, arguments):
+        return op(*arguments)
+
+    with mode():
+        with Noted():
+            expected = voxkern.conv3d(input, torch.randn(2, 2, 2, 2, 2, device=DEVICE, requires_grad=True))
+        (call,) = [one for one in calls if getattr(one[0], "namespace", None) == "voxkern"]
+        torch.compiler.reset()
+        found = torch.compile(
+            lambda: eagerly(*call), backend=lambda graph, _: graphs.append(graph) or graph
+        )()
+    assert_close(found, expected)
+    assert not graphs

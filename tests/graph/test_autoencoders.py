@@ -37,6 +37,8 @@ class RoundTrip(torch.nn.Module):
 
 
 def compiled_twin(eager, backend):
+    if torch.__version__ < "2.12" and type(eager.model).__name__.endswith(("Wan", "QwenImage")):
+        pytest.skip("Dynamo breaks the graph where these compare a cache with a string")
     torch.compiler.reset()
     twin = copy.deepcopy(eager)
     for part in twin.model.encoder, twin.model.decoder:

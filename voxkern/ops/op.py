@@ -60,9 +60,9 @@ class Op:
         returned = ", ".join(["Tensor"] * (results + extras))
         _library.define(f"{name}({', '.join(arguments)}) -> ({returned})", tags=[torch.Tag.pt2_compliant_tag])
         self.overload = overload = getattr(torch.ops.voxkern, name).default
-        _library.impl(
-            overload, lambda *flat: self._parsed(self._plain(flat)).run(), "CompositeExplicitAutograd"
-        )
+        # Where Dynamo falls back on calling an op, it would go on to trace the op's own Python.
+        run = _torch.hidden_from_dynamo(lambda *flat: self._parsed(self._plain(flat)).run())
+        _library.impl(overload, run, "CompositeExplicitAutograd")
         _library.impl(overload, self._autograd_kernel(name), "Autograd", with_keyset=True)
         torch.library.register_fake(overload, lambda *flat: self._parsed(flat).fake(), lib=_library)
         if not self._has_list:
@@ -139,7 +139,7 @@ class Op:
                 return function.apply(*spread(arguments[: len(self.operands)]), (arguments, keyset))
             return _torch.below_autograd(self.overload, arguments, keyset)
 
-        return kernel
+        return _torch.hidden_from_dynamo(kernel)
 
     def _vmap(self, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
         call = self._parsed(arguments)
