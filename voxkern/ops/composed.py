@@ -51,9 +51,9 @@ def conv(
     for mode in dict.fromkeys(modes):
         chosen = [own == mode and not skip for own, skip in zip(modes, is_torchs, strict=True)]
         if any(chosen):
-            sides = [side * chosen[-1 - at // 2] for at, side in enumerate(_sides(axes))]
+            sides = [side if chosen[-1 - at // 2] else 0 for at, side in enumerate(_sides(axes))]
             input = F.pad(input, sides, mode.replace("zeros", "constant"))
-    padding = [side * own for side, own in zip(before, is_torchs, strict=True)]
+    padding = [side if own else 0 for side, own in zip(before, is_torchs, strict=True)]
     function = getattr(F, f"conv{len(axes)}d")
     return function(input, weight, bias, stride, padding, dilation, geometry.groups)  # type: ignore[no-any-return]
 

@@ -67,7 +67,9 @@ def _squeezed(result: Tensor, dims: list[int]) -> Tensor:
     """Autograd must not see a view, or an in-place op that follows would cost copies, or be refused."""
     # Indices are saved for the backward pass, so their changes must show. A trace would keep the shape.
     if result.dtype == torch.int64 or tensors.need_torchs_ops(result):
-        return result.squeeze(dims)
+        for dim in sorted(dims, reverse=True):  # torch 2.11 has no rule for a DTensor and several at once
+            result = result.squeeze(dim)
+        return result
     shape = [size for dim, size in enumerate(result.shape) if dim not in dims]
     squeezed: Tensor = _torch.untracked_view(result, shape)
     return squeezed
