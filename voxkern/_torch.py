@@ -43,6 +43,11 @@ def is_transformed() -> bool:
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the public test is true under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether its class computes each of torch's ops itself, and so would not know ours."""
     kind = type(tensor)

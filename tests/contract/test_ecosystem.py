@@ -280,3 +280,12 @@ def test_dynamo_does_not_trace_inside_an_op_that_it_falls_back_on(mode):
         )()
     assert_close(found, expected)
     assert not graphs
+
+
+@pytest.mark.versions
+def test_compiling_on_torchs_back_end_is_not_taken_for_exporting():
+    (layer, input), counter = layer_and_input("conv3d"), CompileCounterWithBackend("eager")
+    torch.compiler.reset()
+    with torch_path():
+        torch.compile(layer, backend=counter, fullgraph=True)(input)
+    assert any("voxkern" in str(node.target) for node in counter.graphs[0].graph.nodes)

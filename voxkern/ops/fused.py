@@ -93,7 +93,7 @@ def convolve(
     operands = *parts, weight, bias, history, residual
     is_plain = len(parts) == 1 and residual is None and activation.name == "none"
     if not (is_plain or _torch.is_transformed() or tensors.need_torchs_ops(*operands)):
-        is_trained = _torch.needs_gradient(*operands) and not torch.compiler.is_exporting()
+        is_trained = _torch.needs_gradient(*operands) and not _torch.is_exporting()
         keeps_sums = is_trained and not activation.keeps_sign
         return fused_conv3d(parts, weight, bias, history, residual, keeps_sums, False, activation, settings)[
             0

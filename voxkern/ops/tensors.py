@@ -74,7 +74,7 @@ def need_torchs_ops(*operands: Any) -> bool:
     for one in operands:
         if type(one) not in _torch.PLAIN_TENSORS and isinstance(one, Tensor) and _torch.is_wrapper(one):
             return True
-    if torch.compiler.is_exporting():
+    if _torch.is_exporting():
         return torch.onnx.is_in_onnx_export() or dispatch.current_choice().startswith("torch")
     return bool(is_tracing())
 
