@@ -51,8 +51,9 @@ def user_folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def shipped_folder(tmp_path, monkeypatch):
+    """Empty, so that a default config is the heuristic's."""
     monkeypatch.setattr(store, "SHIPPED_FOLDER", tmp_path / "shipped")
     return tmp_path / "shipped"
 

@@ -61,7 +61,7 @@ def short_id(value):
 @contextlib.contextmanager
 def poisoned():
     """`torch.empty` gives NaN, so an entry that nothing wrote shows."""
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # some of torch's GPU kernels are not
     try:
         yield
     finally:

@@ -23,9 +23,9 @@ from tests.harness import DEVICE, kernels, torch_path
 from voxkern.runtime import dispatch
 
 
-def as_function(name):
+def as_function(name, device=DEVICE):
     """The layer as a function of its input and its parameters, and those."""
-    layer, input = layer_and_input(name)
+    layer, input = layer_and_input(name, device=device)
     names = [key for key, _ in layer.named_parameters()]
 
     def run(input, *parameters):
@@ -40,7 +40,7 @@ def gradients_of(run):
 
 @every_op
 def test_they_agree_with_finite_differences_to_the_third_order(name):
-    run, leaves = as_function(name)
+    run, leaves = as_function(name, "cpu")  # gradcheck refuses the atomics of torch's GPU kernels
     with torch_path():
         assert gradcheck(run, leaves, check_forward_ad=True, fast_mode=True)
         assert gradgradcheck(run, leaves, check_fwd_over_rev=True, fast_mode=True)

@@ -68,7 +68,8 @@ def test_a_patched_model_gives_the_same_graph():
         entry._torch, "compile_with_inductor", lambda graph, *_: stand_in.kept(graph).forward
     ):
         assert_like_eager(model, *leaves(SHAPE), backend="voxkern")
-    assert stand_in.names == FUSED
+    moments = {"getitem": 4} if DEVICE == "cuda" else {}  # there a convolution gives them too
+    assert stand_in.names == FUSED | moments
 
 
 def test_a_hook_sees_eagers_tensor_and_may_replace_it():

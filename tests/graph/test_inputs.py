@@ -40,7 +40,7 @@ LEFT = {
     "a cut": ("pad", lambda a, b, w: F.conv2d(F.pad(cat(a, b), (1, -1)), w)),
     "of channels": ("pad", lambda a, b, w: F.conv2d(F.pad(b, (0, 0, 0, 0, 1, 0)), w)),
     "two modes": ("pad", lambda a, b, w: F.conv2d(F.pad(cat(a, b), (1, 1, 0, 0), "reflect"), w, padding=1)),
-    "a fraction": ("interpolation", lambda a, b, w: F.conv2d(F.interpolate(cat(a, b), scale_factor=2.3), w)),
+    "a fraction": ("interpolation", lambda a, b, w: F.conv2d(F.interpolate(cat(a, b), scale_factor=2.6), w)),
 }
 
 

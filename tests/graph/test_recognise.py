@@ -38,6 +38,7 @@ def test_every_kind_of_layer_in_every_rank():
             "interpolation": 3,
         },
         **{"add_": 3, "copied": 3},
+        **({"getitem": 6} if DEVICE == "cuda" else {}),  # there a convolution gives its moments too
     }
 
 
@@ -68,3 +69,10 @@ def test_the_log_names_the_layer(caplog):
         "took conv1d",
         "folded relu",
     ]
+
+
+def test_a_fraction_that_doubles_a_length_keeps_torchs_own_kernel():
+    names = assert_like_eager(
+        lambda x: F.interpolate(x, scale_factor=2.3), leaves((1, 2, 3))[0].detach()
+    ).names
+    assert names == {"interpolate": 1}

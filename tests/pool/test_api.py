@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import voxkern
-from tests.harness import DEVICE, kernels
+from tests.harness import DEVICE, kernels, torch_path
 from tests.pool.harness import both_back_ends
 from voxkern.geometry.pool import pool_geometry
 from voxkern.portable import pool as torch_pool
@@ -37,7 +37,10 @@ def test_the_functions_match_torch(kind, rank, form):
     )
     operands = [input, torch.randn_like(theirs(input))]
     found = all_passes(ours, operands)
-    assert_close(found, all_passes(theirs, operands))
+    # On a GPU, torch's own gradient of a padded channels-last average is wrong.
+    assert_close(found, all_passes(theirs, [one.cpu() for one in operands]), check_device=False)
+    with torch_path():
+        assert_close(all_passes(ours, operands), found)
     assert_close(ours(input), theirs(input))
     if form == "channels-last":
         assert all(result.stride(1) == 1 for result in found)

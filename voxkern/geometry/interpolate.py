@@ -18,6 +18,16 @@ def is_whole_nearest_exact(mode: str, scale_factor: Any) -> bool:
     return mode == "nearest-exact" and all(factor in range(1, MOST_REPEATS + 1) for factor in factors)
 
 
+def is_disputed(lengths: Sequence[int], scale_factor: Any, recomputes: bool | None) -> bool:
+    """torch's kernels disagree on a fraction that keeps or doubles a length, so a drop-in leaves it."""
+    factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * len(lengths)
+    for length, factor in zip(lengths, factors, strict=False):
+        is_fraction = factor is not None and factor != int(factor)
+        if is_fraction and (recomputes or _scaled(length, factor) in (length, 2 * length)):
+            return True
+    return False
+
+
 class ScaledAxis(NamedTuple):
     """Output `o` lies at `o * scale` of the input, or at `(o + 0.5) * scale - 0.5` if it is centred."""
 

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
-from voxkern.geometry.interpolate import is_whole_nearest_exact
+from voxkern.geometry.interpolate import is_disputed, is_whole_nearest_exact
 from voxkern.graph import calls
 from voxkern.graph.nodes import example, note, parsed, replace
 from voxkern.ops.tensors import kernels_could_take
@@ -138,6 +138,9 @@ def _interpolate(
 ) -> _Call | None:
     if is_whole_nearest_exact(mode, scale_factor):
         mode = "nearest"
+    factors = torch.fx.node.map_arg(scale_factor, example)
+    if is_disputed(example(input).shape[2:], factors, recompute_scale_factor):
+        return None
     given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
     return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})
 

@@ -38,7 +38,8 @@ def activation_gradient(gradient: tl.tensor, x: tl.tensor, NAME: tl.constexpr, s
         if NAME == "gelu":
             rise = _NORMAL_PEAK * tl.exp(-0.5 * x * x)
         elif NAME == "gelu_tanh":
-            rise = gate * (1 - gate) * (_LINEAR + 3 * _CUBIC * x * x)
+            # The gate at -x is 1 - gate without its cancellation, which the cubic would magnify.
+            rise = gate * _gate(-x, NAME) * (_LINEAR + 3 * _CUBIC * x * x)
         else:
             rise = gate * (1 - gate)
         gradient *= gate + x * rise

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.distributed.shards import is_sharded
-from voxkern.geometry.interpolate import is_whole_nearest_exact
+from voxkern.geometry.interpolate import is_disputed, is_whole_nearest_exact
 from voxkern.ops import interpolate as interpolate_ops
 from voxkern.ops.norm import norm
 from voxkern.ops.tensors import is_channels_last
@@ -79,6 +79,12 @@ def batch_norm(
     is_usual = input.is_contiguous() or (input.dim() in (4, 5) and is_channels_last(input))
     if not _has_known_rules(input) or not (is_usual or channels_last):
         return None
+    if (
+        input.is_cuda
+        and not (training or channels_last or input.is_contiguous())
+        and _torch.needs_gradient(input)
+    ):
+        return None  # torch's gradient drops the format
     kind = "batch" if training else "fixed"
     return norm(kind, input, weight, bias, eps, None, None, 1, running_mean, running_var, momentum)
 
@@ -106,12 +112,8 @@ def interpolate(
         and _torch.needs_gradient(input)
     ):
         return None  # the one kernel of torch's that drops the format, and in the gradient alone
-    factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * input.dim()
-    for length, factor in zip(input.shape[2:], factors, strict=False):
-        # torch's kernels disagree on a fraction that keeps or doubles a length.
-        is_fraction = factor is not None and factor != int(factor)
-        if is_fraction and (recompute_scale_factor or int(length * factor) in (length, 2 * length)):
-            return None
+    if is_disputed(input.shape[2:], scale_factor, recompute_scale_factor):
+        return None
     return interpolate_ops.interpolate(
         _widened("upsample_trilinear3d", input), size, scale_factor, mode, align_corners
     )

@@ -38,8 +38,9 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
         return _viewed(backward(_as_lines(lines, along.output_shape), along, False), geometry.input_shape)
     name, units, options = _kernel(source, geometry, channels_last)
     sizes = geometry.size[units:], (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
-    # Left to allocate, torch's 3D nearest kernel copies a channels-last result twice.
-    gradient = new_like(source, sizes[1], channels_last)
+    # Left to allocate, torch's 3D nearest kernel copies a channels-last result twice. On a GPU it would
+    # write such a result in contiguous order.
+    gradient = new_like(source, sizes[1], channels_last and source.is_cpu)
     run = getattr(torch.ops.aten, f"{name}_backward").grad_input
     run(_without(units, source), *sizes, *options, grad_input=gradient)
     return _viewed(gradient, geometry.input_shape)

@@ -52,7 +52,10 @@ def avg_forward(input: Tensor, geometry: PoolGeometry) -> Tensor:
 def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
     # On a CPU torch's 3D kernel is contiguous only, and reordering its result takes longer than the kernel.
     reorders = channels_last and grad_output.is_cpu and _rank(geometry) == 3 and geometry.channels > 1
-    if _torch_averages(geometry) and _may_use_torch_backward(grad_output) and not reorders:
+    # On a GPU its channels-last 2D kernel gives a wrong gradient if there is padding.
+    is_padded = any(axis.before for axis in geometry.axes)
+    is_wrong = channels_last and not grad_output.is_cpu and _rank(geometry) < 3 and is_padded
+    if _torch_averages(geometry) and _may_use_torch_backward(grad_output) and not (reorders or is_wrong):
         operands = _backward_operands(_for_average(grad_output, geometry), geometry, channels_last)
         return _in_torch("avg_pool{}d_backward", operands, geometry)[0]
     # A box is separable, so each axis in turn spreads the gradient over its taps. W has the shortest runs of
