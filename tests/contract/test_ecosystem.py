@@ -259,7 +259,7 @@ def test_export_on_torchs_back_end_shows_torchs_own_ops(name, strict):
 @pytest.mark.versions
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_dynamo_does_not_trace_inside_an_op_that_it_falls_back_on(mode):
-    input, calls, graphs = torch.randn(1, 2, 3, 3, 3, device=DEVICE), [], []
+    input, calls, counter = torch.randn(1, 2, 3, 3, 3, device=DEVICE), [], CompileCounterWithBackend("eager")
 
     class Noted(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), keywords=None):
@@ -275,11 +275,9 @@ def test_dynamo_does_not_trace_inside_an_op_that_it_falls_back_on(mode):
             expected = voxkern.conv3d(input, torch.randn(2, 2, 2, 2, 2, device=DEVICE, requires_grad=True))
         (call,) = [one for one in calls if getattr(one[0], "namespace", None) == "voxkern"]
         torch.compiler.reset()
-        found = torch.compile(
-            lambda: eagerly(*call), backend=lambda graph, _: graphs.append(graph) or graph
-        )()
+        found = torch.compile(lambda: eagerly(*call), backend=counter)()
     assert_close(found, expected)
-    assert not graphs
+    assert not counter.graphs
 
 
 @pytest.mark.versions
