@@ -5,6 +5,7 @@ Modules also override `_conv_forward`, `_save_to_state_dict`, `_load_from_state_
 """
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,6 +37,8 @@ without_torch_function = torch._C.DisableTorchFunction
 native_functional = torch._C._nn
 # A reshape that autograd does not track as a view, which torch's own ops use for their fresh results.
 untracked_view = torch.ops.aten._unsafe_view.default
+# Inductor's setting of {function's name: text}. It is part of the key of every graph that torch caches.
+_CACHE_KEYS = "unsafe_marked_cacheable_functions"
 
 
 def is_transformed() -> bool:
@@ -284,14 +287,56 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     return dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
 
 
-def compile_with_inductor(graph: Any, examples: Sequence[Any], mode: str | None, options: Any) -> Any:
-    """A back end has no public way to go on to Inductor."""
+def compile_with_inductor(
+    graph: Any, examples: Sequence[Any], mode: str | None, options: Any, cache_keys: dict[str, str]
+) -> Any:
+    """A back end has no public way to go on to Inductor, nor to say which functions it may cache."""
     import torch._inductor as inductor
 
-    settings = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    return inductor.compile(
-        graph, list(examples), {**inductor.list_mode_options(mode or "default"), **settings}
-    )
+    settings = inductor.list_mode_options(mode or "default")
+    settings = settings | {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    settings[_CACHE_KEYS] = settings.get(_CACHE_KEYS, getattr(inductor.config, _CACHE_KEYS)) | cache_keys
+    return inductor.compile(graph, list(examples), settings)
+
+
+def add_to_compile_cache_keys(cache_keys: dict[str, str]) -> None:
+    """The public `cache_key_tag` is the user's, and changing it would discard Inductor's autotuning too."""
+    if config := sys.modules.get("torch._inductor.config"):
+        getattr(config, _CACHE_KEYS).update(cache_keys)
+
+
+def restarts_dynamo(error: Exception) -> bool:
+    """Whether it is how Inductor asks Dynamo to trace again, and so is no failure."""
+    from torch._dynamo.exc import RestartAnalysis
+
+    return isinstance(error, RestartAnalysis)
+
+
+def checkpoint_graphs(module: torch.fx.GraphModule) -> Callable[[], None]:
+    """Give a function that undoes all edits of its graphs. A plain copy lacks the inputs' sources."""
+    copies = {
+        one: copy.deepcopy(one.graph) for one in module.modules() if isinstance(one, torch.fx.GraphModule)
+    }
+    for original, duplicate in zip(module.graph.nodes, copies[module].nodes, strict=True):
+        if hasattr(original, "_dynamo_source"):
+            duplicate._dynamo_source = original._dynamo_source
+
+    def restore() -> None:
+        for owner, graph in copies.items():
+            owner.graph = graph
+
+    return restore
+
+
+def marked_dynamic(value: Any) -> set[Any]:
+    """The symbols of the sizes that the user marked dynamic, in the graph that has this symbolic value."""
+    return {
+        size.node.expr
+        for input in value.node.shape_env.tracked_fakes or ()
+        if (constraints := getattr(input.symbolic_context, "constraint_sizes", None))
+        for size, constraint in zip(input.fake.shape, constraints, strict=True)
+        if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only
+    }
 
 
 def current_back_end() -> Any:

@@ -44,7 +44,7 @@ def channels_last(input):
 def test_the_catalogue_reaches_every_op_that_is_declared():
     reached = {op for name in FIRST for op, _ in calls_of(*layer_and_input(name))}
     # Only graph rewrites call the normed ones, which have tests of their own.
-    assert reached == {op.overload for name, op in OPS.items() if not name.startswith("normed")}
+    assert reached == {op.overload for name, op in OPS.items() if not name.startswith(("normed", "affine"))}
 
 
 def opcheck(op, arguments, *checks):

@@ -18,6 +18,11 @@ def leaves(*shapes, dtype=torch.float64):
     return [torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True) for shape in shapes]
 
 
+def on_hidden_tensors(function):
+    """Negate its operands first. In training, nothing is folded that would save one of a graph's inputs."""
+    return lambda *operands: function(*[-one for one in operands])
+
+
 class Rewritten:
     """A back end that stops short of Inductor, whose C++ takes seconds to build, and that keeps the nodes."""
 
@@ -35,8 +40,8 @@ class Rewritten:
 
     @property
     def names(self):
-        """How often each function is called, ours by their own names."""
-        called = (node for node in self.nodes if node.op.startswith("call"))
+        """How often each function is called, ours by their own names, apart from `on_hidden_tensors`."""
+        called = (node for node in self.nodes if node.op.startswith("call") and name_of(node) != "neg")
         return Counter(name_of(node) or node.target.__name__ for node in called)
 
     def keywords(self, function=calls.convolution):

@@ -33,7 +33,7 @@ class Net(nn.Module):
         self.to(DEVICE, torch.float64)
 
     def forward(self, x):
-        return self.call(self.second, torch.cat([self.first(x), x], 1))
+        return self.call(self.second, torch.cat([self.first(x), -x], 1))
 
 
 SHAPE = (2, 2, 3, 4, 5)
@@ -57,7 +57,8 @@ def test_inductor_builds_the_rewritten_graph_and_is_given_the_mode_and_the_optio
             assert "voxkern::fused_conv3d" in called_ops(lambda: model(x))
     first, second = (call.args[2] for call in inductor.call_args_list)
     assert first["max_autotune"]
-    assert second == {"epilogue_fusion": False}
+    assert second["epilogue_fusion"] is False
+    assert "max_autotune" not in second
 
 
 @pytest.mark.versions

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph.harness import Rewritten, assert_like_eager, leaves
+from tests.graph.harness import Rewritten, assert_like_eager, leaves, on_hidden_tensors
 from tests.harness import kernels
 
 CLIP, CACHE, WEIGHT = (1, 2, 3, 2, 3), (1, 2, 2, 2, 3), (2, 2, 3, 3, 1)
@@ -42,7 +42,7 @@ def test_nothing_is_built(name):
         return F.conv3d(FOLDED[name](x, cache), w, padding=(0, 1, 0))
 
     with kernels():
-        names = assert_like_eager(run, *leaves(CLIP, CACHE, WEIGHT)).names
+        names = assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names
     assert set(names) - {"getitem"} == {"convolution", "copied"}
 
 
@@ -59,7 +59,8 @@ LEFT = {
 @pytest.mark.parametrize("name", LEFT)
 def test_others_stay(name):
     backend = assert_like_eager(
-        lambda x, c, w: F.conv3d(LEFT[name](x, c), w[..., :1, :]), *leaves(CLIP, CACHE, WEIGHT)
+        on_hidden_tensors(lambda x, c, w: F.conv3d(LEFT[name](x, c), w[..., :1, :])),
+        *leaves(CLIP, CACHE, WEIGHT),
     )
     assert backend.names["cat"] == 1
 
@@ -70,7 +71,7 @@ def test_the_next_cache_is_cut_from_the_chunk_if_that_holds_it(kept, cats):
         whole = along_time(cache, x)
         return whole[:, :, -kept:].clone(), F.conv3d(whole, w, padding=(0, 1, 0))
 
-    assert assert_like_eager(run, *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == cats
+    assert assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == cats
 
 
 def test_a_cache_that_is_overwritten_is_read_first():
@@ -79,7 +80,7 @@ def test_a_cache_that_is_overwritten_is_read_first():
         cache.copy_(x[:, :, -2:])
         return F.conv3d(whole, w, padding=(0, 1, 0)), cache
 
-    assert assert_like_eager(run, *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == 1
+    assert assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == 1
 
 
 STEPS = [
@@ -88,6 +89,8 @@ STEPS = [
     *["along_time(x[:, :, :1], x)", "along_time(x, x[:, :, -1:])", "along_time(x[:, :, -1:], x)"],
     *["along_time(x, x[:, :, :1])", "along_time(clip[:, :, :1], x)", "along_time(x, clip[:, :, -1:])"],
     *[
+        "along_time(x, x[:, :, 1:][:, :, -1:])",
+        "along_time(x[:, :, 2:][:, :, :1], x)",
         "along_time(clip[:, :, :1], x[:, :, 1:])",
         "along_time(x[:, :, :1], x[:, :, 1:].repeat_interleave(2, 2))",
     ],
@@ -108,4 +111,4 @@ def test_random_edits_along_time_give_eagers_results(seed):
             continue
         lines.append(line)
     exec("\n    ".join([*lines, "return found"]), scope)
-    assert_like_eager(scope["run"], *operands, backend=Rewritten(traces=False))
+    assert_like_eager(on_hidden_tensors(scope["run"]), *operands, backend=Rewritten(traces=False))

@@ -1,11 +1,14 @@
 """RMS and pixel norms that are written out in arithmetic."""
 
+import contextlib
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph.harness import assert_like_eager, leaves
-from tests.harness import kernels
+from tests.graph.harness import assert_like_eager, leaves, on_hidden_tensors
+from tests.harness import DEVICE, SLOWEST, emulated, kernels
 
 SHAPES = (2, 3, 2, 2, 3), (3, 1, 1, 1)
 
@@ -36,18 +39,45 @@ def test_the_casts_around_it_go():
         return F.silu(F.normalize(x.float()).to(x.dtype) * gain)
 
     operands = leaves(*SHAPES, dtype=torch.float16)
-    assert assert_like_eager(run, *operands, rtol=0, atol=2e-2).names == {"normalisation": 1, "copied": 1}
+    assert assert_like_eager(on_hidden_tensors(run), *operands, rtol=0, atol=2e-2).names == {
+        "normalisation": 1,
+        "copied": 1,
+    }
 
 
-def test_a_voxel_of_zeros_stays_zero():
-    x = torch.zeros(SHAPES[0])
-    assert assert_like_eager(lambda x: F.normalize(x), x).names["normalisation"] == 1
+@pytest.mark.parametrize(
+    "back_end", [kernels, contextlib.nullcontext, pytest.param(emulated, marks=SLOWEST[0])]
+)
+@pytest.mark.parametrize(
+    ("eps", "dtype"), [(1e-12, torch.float32), (1e-12, torch.float64), (0.5, torch.float32)]
+)
+def test_normalize_divides_by_eps_exactly_where_a_vector_is_shorter(back_end, eps, dtype):
+    lengths = eps * torch.tensor(
+        [0, 1e-9, 0.5, 0.9, 1.1, 2, 1e3, 1 / eps, math.nan], dtype=dtype, device=DEVICE
+    )
+    x = (F.normalize(torch.randn(2, 5, 3, 9, dtype=dtype, device=DEVICE)) * lengths).requires_grad_()
+    # The factor brings every gradient to about 1, so that the tolerance means the same for each.
+    factor = lengths.clamp(min=eps)
+    with back_end():
+        backend = assert_like_eager(lambda x: F.normalize(x * factor, eps=eps), x / factor, equal_nan=True)
+    assert backend.names["normalisation"] == 1
+
+
+def test_a_cast_to_float64_is_kept():
+    def run(x):
+        return F.group_norm(x.double(), 1, eps=0.0).float()
+
+    x = torch.randn(SHAPES[0], device=DEVICE) * 1e-30  # its squares underflow in float32
+    assert assert_like_eager(run, x).names["normalisation"] == 1
+    weight = torch.randn(3, dtype=torch.float64, device=DEVICE)
+    assert_like_eager(lambda x: F.group_norm(x.to(torch.float64), 1, weight, eps=0.0).to(x.dtype), x)
 
 
 LEFT = {
     "another axis": ("normalize", lambda x, g: F.normalize(x, dim=2)),
     "another power": ("normalize", lambda x, g: F.normalize(x, p=1)),
-    "a floor that shows": ("normalize", lambda x, g: F.normalize(x, eps=1.0)),
+    "a floor whose square underflows": ("normalize", lambda x, g: F.normalize(x, eps=1e-38)),
+    "a negative eps": ("rsqrt", lambda x, g: x * torch.rsqrt(x.pow(2).mean(1, True) + -1e-9)),
     "two axes": ("rsqrt", lambda x, g: x * torch.rsqrt(x.pow(2).mean((1, 2), keepdim=True) + 0.1)),
     "another's length": ("rsqrt", lambda x, g: x * torch.rsqrt((x + g).pow(2).mean(1, True) + 0.1)),
     "a gain along w": ("mul", lambda x, g: F.normalize(x) * g.flatten()),

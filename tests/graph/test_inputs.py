@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.graph.harness import assert_like_eager, leaves
+from tests.graph.harness import assert_like_eager, leaves, on_hidden_tensors
 
 SHAPES = (2, 1, 2, 3), (2, 2, 2, 3), (2, 3, 2, 2)
 
@@ -17,7 +17,10 @@ def test_all_three_fold(mode, own):
         whole = F.interpolate(torch.cat([a, b], 1), **{"scale_factor": (2, 1)} if own else {"size": (6, 6)})
         return F.conv2d(F.pad(whole, (1, 2, 0, 1), mode), w, padding=own)
 
-    assert assert_like_eager(run, *leaves(*SHAPES)).names == {"convolution": 1, "copied": 1}
+    assert assert_like_eager(on_hidden_tensors(run), *leaves(*SHAPES)).names == {
+        "convolution": 1,
+        "copied": 1,
+    }
 
 
 def test_a_concatenation_folds_into_each_of_its_convolutions():
@@ -25,7 +28,7 @@ def test_a_concatenation_folds_into_each_of_its_convolutions():
         whole = torch.cat((a, b), dim=-3)
         return F.conv2d(whole, w) * F.conv2d(whole, w, padding="valid")
 
-    assert "cat" not in assert_like_eager(run, *leaves(*SHAPES)).names
+    assert "cat" not in assert_like_eager(on_hidden_tensors(run), *leaves(*SHAPES)).names
 
 
 def cat(a, b):
@@ -47,4 +50,4 @@ LEFT = {
 @pytest.mark.parametrize("case", LEFT)
 def test_others_stay(case):
     name, run = LEFT[case]
-    assert assert_like_eager(run, *leaves(*SHAPES)).names[name] == 1
+    assert assert_like_eager(on_hidden_tensors(run), *leaves(*SHAPES)).names[name] == 1

@@ -22,6 +22,7 @@ class NormGeometry(NamedTuple):
     groups: int  # C, unless the kind is "group"
     eps: float
     activation: Activation = NO_ACTIVATION
+    eps_is_floor: bool = False  # an RMS norm then takes max(mean square, eps), as `F.normalize` does
 
     @property
     def channels(self) -> int:

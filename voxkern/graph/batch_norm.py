@@ -1,4 +1,8 @@
-"""In inference, a norm with fixed statistics is a change of the weight and the bias before it."""
+"""In inference, a norm with fixed statistics becomes the epilogue of the convolution before it.
+
+Scaling the weights instead would round them again, which in half precision or TF32 spoils a filter whose taps
+cancel, and can overflow or underflow.
+"""
 
 from torch.fx import Graph
 
@@ -6,18 +10,15 @@ from voxkern.graph import calls
 from voxkern.graph.nodes import absorb, example, may_delay, note
 
 
-def fold_into_weights(graph: Graph) -> None:
-    for node in graph.nodes:
-        if (
-            node.target is not calls.normalisation
-            or node.kwargs["kind"] != "fixed"
-            or example(node).requires_grad
-        ):
+def fold_into_convolutions(graph: Graph) -> None:
+    for norm in graph.find_nodes(op="call_function", target=calls.normalisation):
+        conv = norm.kwargs["input"]
+        if norm.kwargs["kind"] != "fixed" or example(norm).requires_grad:
             continue
-        conv = node.kwargs["input"]
-        if conv.target is calls.convolution and len(conv.users) == 1 and may_delay(conv, node):
-            if calls.is_mostly_weight(example(conv.kwargs["weight"]), example(conv).shape):
-                continue
+        is_free = (
+            conv.target is calls.convolution and len(conv.users) == 1 and "fixed_norm" not in conv.kwargs
+        )
+        if is_free and example(conv).dtype == example(norm).dtype and may_delay(conv, norm):
             names = "running_mean", "running_var", "weight", "bias", "eps"
-            absorb(conv, node, fixed_norm=tuple(node.kwargs[name] for name in names))
-            note(node, "folded a norm into the weights")
+            absorb(conv, norm, fixed_norm=tuple(norm.kwargs[name] for name in names))
+            note(norm, "folded a norm with fixed statistics")

@@ -10,16 +10,20 @@ from torch.fx import Graph, Node
 
 from voxkern.geometry.activation import Activation
 from voxkern.graph import calls
-from voxkern.graph.nodes import example, may_delay, note
+from voxkern.graph.nodes import example, has_constant_window, may_delay, note
 from voxkern.passes.conv import ConvPass
 from voxkern.passes.normed_conv import NormedPass
 from voxkern.runtime import dispatch
+
+_OTHER_FUSIONS = {"upsample", "history", "residual", "activation", "fixed_norm"}  # none takes a prologue
 
 
 def join_norms_and_convolutions(graph: Graph) -> None:
     for norm in graph.find_nodes(op="call_function", target=calls.normalisation):
         conv, kind = norm.kwargs["input"], norm.kwargs["kind"]
-        if conv.target is not calls.convolution or kind in ("fixed", "rms") or "activation" in conv.kwargs:
+        if conv.target is not calls.convolution or kind in ("fixed", "rms"):
+            continue
+        if conv.kwargs.keys() & {"activation", "fixed_norm"}:
             continue
         if kind in ("instance", "batch") and len(conv.users) == 1 and conv.kwargs["bias"] is not None:
             conv.update_kwarg("bias_cancels", norm.kwargs.get("residual") is not conv)
@@ -43,7 +47,7 @@ def _fold_into_reader(norm: Node) -> None:
     own: dict[str, Any] = {"activation": "none", "slope": 0.0, "running_mean": None, **norm.kwargs}
     if others or conv.target is not calls.convolution or conv.kwargs["parts"] != [norm]:
         return
-    is_fused = {"upsample", "history", "residual", "activation"} & set(conv.kwargs) or "residual" in own
+    is_fused = conv.kwargs.keys() & _OTHER_FUSIONS or "residual" in own
     are_constants = not any(isinstance(own.get(name), Node) for name in ("eps", "slope", "num_groups"))
     if is_fused or own["running_mean"] is not None or not are_constants or not may_delay(norm, conv):
         return
@@ -61,7 +65,7 @@ def _fold_into_reader(norm: Node) -> None:
 
 def _prologue_wins(conv: Node, input: Node, activation: Activation) -> bool:
     volume, target, window = example(input), dispatch.current_target(), conv.kwargs["window"]
-    is_static = all(isinstance(size, int) for size in volume.shape) and len(conv.all_input_nodes) <= 3
+    is_static = all(isinstance(size, int) for size in volume.shape) and has_constant_window(conv)
     if target is None or not is_static or volume.dtype != example(conv).dtype:
         return False
     geometry = calls.geometry_of([volume], example(conv.kwargs["weight"]), window)  # type: ignore[arg-type]

@@ -18,7 +18,7 @@ from voxkern.graph.formats import channels_last, contiguous
 from voxkern.ops import conv, fused, pool, views
 from voxkern.ops.autocast import autocast_dtype
 from voxkern.ops.interpolate import interpolate
-from voxkern.ops.library.fused_conv import fused_conv3d
+from voxkern.ops.library.fused_conv import affine_conv3d, fused_conv3d
 from voxkern.ops.library.normed_conv import Norm, Normed, normed_conv3d
 from voxkern.ops.norm import norm
 from voxkern.portable.formats import accumulator_dtype
@@ -37,7 +37,7 @@ def geometry_of(
     )
 
 
-def is_mostly_weight(weight: Tensor, output_shape: Sequence[int]) -> bool:
+def _is_mostly_weight(weight: Tensor, output_shape: Sequence[int]) -> bool:
     """On a CPU, a pass over such a weight costs more than copies of the layer's volumes."""
     is_heavy = statically_known_true(weight.numel() >= _LEAST_HEAVY_WEIGHT)
     outweighs = statically_known_true(weight.numel() > 4 * math.prod(output_shape))
@@ -67,18 +67,16 @@ def convolution(
 ) -> Any:
     """With `gives_moments`, a pair of the output and its moments.
 
-    `fixed_norm` follows it, as `_folded` takes it. With `bias_cancels`, a norm takes the bias off again.
+    `fixed_norm` follows it, as `_affine` takes it. With `bias_cancels`, a norm takes the bias off again.
     `normed` is the rest of a `Normed`, then the fields of the `Norm` that the input waits for.
     """
     rank, units = weight.dim() - 2, conv.UNIT_AXES[weight.dim() - 2]
-    if fixed_norm is not None:
-        weight, bias = _folded(weight, bias, *fixed_norm)
     if bias_cancels and bias is not None and weight.requires_grad:
         weight, bias = _WithZeroGradient.apply(weight, bias), bias.detach()
     dtype = autocast_dtype(weight)
     bias = None if bias is None else bias.to(dtype)
     geometry = geometry_of(parts, weight, window, upsample, 0 if history is None else history.shape[2])
-    stays = weight.is_contiguous() and is_mostly_weight(weight, geometry.output_shape)
+    stays = weight.is_contiguous() and _is_mostly_weight(weight, geometry.output_shape)
     arranged = contiguous if stays else channels_last
     settings = conv.settings_of(geometry, rank > 1 and not stays, dispatch.current_choice())
     history = None if history is None else arranged(history, dtype)
@@ -86,7 +84,10 @@ def convolution(
     if residual is not None:
         residual = views.as_volume(arranged(residual), units)
     after = Activation(activation, float(slope))
-    if normed is not None:
+    if fixed_norm is not None:
+        affine = _affine(accumulator_dtype(dtype), *fixed_norm)
+        output = affine_conv3d(parts, weight, bias, history, residual, affine, after, settings)
+    elif normed is not None:
         waiting = Normed(parts[0], *normed[:3]), weight, bias, Norm(*normed[3:])
         output, moments = normed_conv3d(*waiting, gives_moments, settings)
     elif gives_moments:
@@ -112,13 +113,10 @@ class _WithZeroGradient(torch.autograd.Function):
         return gradient, gradient.new_zeros(len(gradient))
 
 
-def _folded(
-    weight: Tensor, bias: Tensor | None, mean: Tensor, variance: Tensor, gain: Any, shift: Any, eps: float
-) -> tuple[Tensor, Tensor]:
-    wide = accumulator_dtype(weight.dtype)
-    scale = (variance.to(wide) + eps).rsqrt() * (1 if gain is None else gain)
-    offset = ((0 if bias is None else bias) - mean.to(wide)) * scale + (0 if shift is None else shift)
-    return (weight * scale.view(-1, *[1] * (weight.dim() - 1))).to(weight.dtype), offset.to(weight.dtype)
+def _affine(dtype: torch.dtype, mean: Tensor, variance: Tensor, gain: Any, shift: Any, eps: float) -> Tensor:
+    """A norm with these statistics, as a row of scales and a row of offsets."""
+    scale = (variance.to(dtype) + eps).rsqrt() * (1 if gain is None else gain)
+    return torch.stack([scale, (0 if shift is None else shift) - mean * scale])
 
 
 def transposed_convolution(

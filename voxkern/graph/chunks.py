@@ -6,8 +6,19 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from voxkern.graph import calls
-from voxkern.graph.nodes import concatenated, erase_unread, example, may_delay, name_of, note, parsed, replace
+from voxkern.graph.nodes import (
+    concatenated,
+    erase_unread,
+    example,
+    has_constant_window,
+    may_delay,
+    name_of,
+    note,
+    parsed,
+    replace,
+)
 from voxkern.graph.repeats import time_index
+from voxkern.graph.sizes import holds
 
 
 def join_chunks(graph: Graph) -> None:
@@ -30,6 +41,8 @@ def _are_alike(layers: list[Node], function: Any, operand: str) -> bool:
 
 def _without_overlaps(convs: list[Node]) -> list[Any]:
     """Their inputs, if each after the first starts with what its windows need of the one before."""
+    if not has_constant_window(convs[0]):
+        return []
     weight, window = example(convs[0].kwargs["weight"]), convs[0].kwargs["window"]
     inputs: list[Any] = [conv.kwargs["parts"][0] for conv in convs]  # type: ignore[index]
     _, taps, *rest = calls.geometry_of([example(inputs[0])], weight, window).axes[0]  # type: ignore[arg-type]
@@ -42,7 +55,7 @@ def _without_overlaps(convs: list[Node]) -> list[Any]:
         if (
             not is_tail
             or time_index(*tail.args) != slice(1 - taps, None)
-            or example(tail).shape[2] < taps - 1
+            or not holds(example(tail).shape[2] >= taps - 1)
         ):
             return []
         chunks += own

@@ -17,6 +17,8 @@ from voxkern.graph.nodes import (
     only_reads,
     parsed,
 )
+from voxkern.graph.saving import may_save
+from voxkern.graph.sizes import are_equal
 
 # Each has the signature of torch's, and gives the input, an `Activation`'s name and its slope.
 _ACTIVATIONS: dict[str, Callable[..., tuple[Node, str, Any]]] = {
@@ -38,10 +40,10 @@ def fold_into_producers(graph: Graph) -> None:
 
 def _fold_sum(node: Node) -> None:
     terms: list[Any] = [one for one in node.args if type(example(one)) is type(example(node))]
-    if len(terms) != 2 or node.kwargs or terms[0] is terms[1]:
+    if not len(node.args) == len(terms) == 2 or node.kwargs or terms[0] is terms[1]:
         return
-    kinds = [(example(one).shape, example(one).dtype) for one in (node, *terms)]
-    if kinds[0] == kinds[1] == kinds[2]:
+    total = example(node)
+    if all(one.dtype == total.dtype and are_equal(one.shape, total.shape) for one in map(example, terms)):
         for producer, residual in sorted([terms, terms[::-1]], reverse=True):  # the later one first
             # Under autocast torch's norms may give float32, where ours would round the residual.
             is_exact = example(producer.kwargs.get("input", producer)).dtype == example(node).dtype
@@ -66,6 +68,11 @@ def _fold_activation(node: Node) -> None:
         is_by_channel = producer.kwargs.get("dim", 1) == 1 and example(slope).dim() == 1
         if producer.target is not calls.normalisation or not is_by_channel:
             return
+    # A norm's backward pass computes the activation again, and so needs the residual.
+    residual = producer.kwargs.get("residual") if producer.target is calls.normalisation else None
+    if residual is not None and not may_save(node, residual):
+        note(producer, "left %s to Inductor, since the residual may change before the backward pass", name)
+        return
     if example(input).dtype != example(node).dtype or not _may_join(producer, node, name):
         return
     if producer is input:

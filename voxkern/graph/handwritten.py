@@ -18,11 +18,14 @@ from voxkern.graph.nodes import (
     parsed,
     replace,
 )
+from voxkern.graph.recognise import why_not_ours
+from voxkern.graph.saving import may_save, may_save_parameter
+from voxkern.graph.sizes import are_equal, holds, may_guard
 from voxkern.ops.tensors import kernels_could_take
 
 _CASTS = {"to", "type_as", "float", "half", "bfloat16"}
-# `normalize` takes the larger of a length and its eps, and we add their squares. Only a tiny eps hides that.
-_MOST_LENGTH_EPS = 1e-12
+# We compare squared lengths with the square of `normalize`'s eps, which must be a normal float32.
+_LEAST_LENGTH_EPS, _MOST_LENGTH_EPS = 1e-12, 1
 
 
 def gather_norms(graph: Graph) -> None:
@@ -49,9 +52,15 @@ def _replace_norm(node: Node) -> bool:
     input, dim, first_reader, settings = found
     volume, dims = example(input), example(input).dim()
     is_moved = dim in (-1, dims - 1) and name_of(_uncast(input)) in ("movedim", "permute")
-    if dims not in (4, 5) or not (is_moved or dim in (1, 1 - dims)) or volume.numel() == 0:
+    if dims not in (4, 5) or not (is_moved or dim in (1, 1 - dims)) or not may_guard(volume.shape[dim]):
         return False
-    if not kernels_could_take(volume) or not may_delay(first_reader or node.prev, node):
+    tensors = [one for one in map(example, node.all_input_nodes) if isinstance(one, Tensor)]
+    if why_not_ours(volume, *tensors) or not may_delay(first_reader or node.prev, node):
+        return False
+    if name == "normalize":  # a length is the root mean square times the root of the number of channels
+        channels = int(volume.shape[dim])
+        settings |= {"eps": settings["eps"] ** 2 / channels, "gains": (channels**-0.5,)}
+    elif not holds(example(settings["eps"]) >= 0):
         return False
     operands = node.all_input_nodes
     replace(node, calls.normalisation, kind="rms", input=input, dim=-1 if is_moved else 1, **settings)
@@ -61,15 +70,9 @@ def _replace_norm(node: Node) -> bool:
 
 
 def _normalize(input: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Any:
-    if p != 2 or not isinstance(dim, int) or not isinstance(eps, float) or eps > _MOST_LENGTH_EPS:
+    if p != 2 or not isinstance(eps, float) or not _LEAST_LENGTH_EPS <= eps <= _MOST_LENGTH_EPS:
         return None
-    channels = int(example(input).shape[dim])
-    return (
-        input,
-        dim,
-        None,
-        {"weight": None, "bias": None, "eps": eps**2 / channels, "gains": (channels**-0.5,)},
-    )
+    return input, dim, None, {"weight": None, "bias": None, "eps": eps, "eps_is_floor": True}
 
 
 def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
@@ -128,7 +131,13 @@ def _drop_widening(cast: Node) -> None:
     wide = layer.kwargs["input"]
     narrow, result = _uncast(wide), example(cast)
     is_undone = (example(narrow).dtype, example(narrow).device) == (result.dtype, result.device)
-    if is_undone and may_delay(layer, cast) and (narrow is wide or may_delay(wide, layer)):
+    if not is_undone or not may_delay(layer, cast):
+        return
+    # A norm saves its input, which was a copy.
+    may_read_narrow = layer.target is calls.interpolation or may_save(layer, narrow)
+    if narrow is wide or (
+        example(wide).dtype == torch.float32 and may_read_narrow and may_delay(wide, layer)
+    ):
         absorb(layer, cast, input=narrow)
         erase_unread(wide)
 
@@ -142,9 +151,11 @@ def _fold_factor_or_term(node: Node) -> None:
             or norm.kwargs["kind"] != "rms"
         ):
             continue
-        is_alike = (example(norm).dtype, example(norm).shape) == (example(node).dtype, example(node).shape)
+        before, after = example(norm), example(node)
+        is_alike = before.dtype == after.dtype and are_equal(before.shape, after.shape)
         is_free = len(norm.users) == 1 and other is not norm and norm.kwargs["bias"] is None
-        if is_alike and is_free and _is_per_channel(other, norm) and may_delay(norm, node):
+        is_vector = is_alike and _is_per_channel(other, norm) and may_save_parameter(node, other)
+        if is_free and is_vector and may_delay(norm, node):
             gains: Any = norm.kwargs.get("gains", ())
             absorb(norm, node, **{"gains": (*gains, other)} if name_of(node) == "mul" else {"bias": other})
             return
@@ -155,6 +166,5 @@ def _is_per_channel(value: Any, norm: Node) -> bool:
     if not isinstance(vector, Tensor):
         return _is_number(value)
     shape = [1] * (volume.dim() - vector.dim()) + list(vector.shape)
-    return (
-        kernels_could_take(volume, vector) and vector.device == volume.device and vector.numel() == shape[dim]
-    )
+    is_plain = kernels_could_take(volume, vector) and vector.device == volume.device
+    return is_plain and holds(vector.numel() == shape[dim])

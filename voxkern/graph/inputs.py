@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from voxkern.geometry.arguments import per_axis
@@ -14,12 +13,15 @@ from voxkern.graph.nodes import (
     concatenated,
     erase_unread,
     example,
+    has_constant_window,
     may_delay,
     name_of,
     note,
     parsed,
 )
 from voxkern.graph.repeats import repeats_of, time_index
+from voxkern.graph.saving import may_save
+from voxkern.graph.sizes import holds, is_nonempty, may_guard
 
 
 def fold_into_convolutions(graph: Graph) -> None:
@@ -30,15 +32,20 @@ def fold_into_convolutions(graph: Graph) -> None:
         "a concatenation": _concatenation,
     }
     for node in graph.find_nodes(op="call_function", target=calls.convolution):
-        for title, fold in folds.items():  # from the convolution outwards
+        for title, fold in folds.items() if has_constant_window(node) else ():  # from the layer outwards
             (source,) = node.kwargs["parts"]
             if not (changes := fold(node, source)):
+                continue
+            operands = [*changes["parts"], *filter(None, [changes.get("history")])]
+            if not all(is_nonempty(example(one)) for one in operands):
                 continue
             _slice_the_last_part(source)
             if not all(reader.target is calls.convolution for reader in source.users):
                 note(node, "left %s to Inductor, since it has another reader", title)
             elif not may_delay(min(source, *changes["parts"][0].users) if fold is _repeats else source, node):
                 note(node, "left %s to Inductor, since its input may change before the convolution", title)
+            elif not may_save(node, *operands):
+                note(node, "left %s to Inductor, since its input may change before the backward pass", title)
             else:
                 node.kwargs = {**node.kwargs, **changes}
                 note(node, "folded %s", title)
@@ -54,10 +61,13 @@ def _slice_the_last_part(whole: Node) -> None:
             isinstance(frames, slice) and frames == slice(frames.start, None) and are_numbers(frames.start)
         ):
             continue
-        is_inside = (
-            0 < -frames.start <= example(last).shape[2] and example(last).dtype == example(whole).dtype
-        )
-        if is_inside and all(name_of(one) == "clone" and may_delay(whole, one) for one in tail.users):
+        is_inside = frames.start < 0 and holds(-frames.start <= example(last).shape[2])
+        is_alike = example(last).dtype == example(whole).dtype
+        if (
+            is_inside
+            and is_alike
+            and all(name_of(one) == "clone" and may_delay(whole, one) for one in tail.users)
+        ):
             tail.update_arg(0, last)
             tail.meta["has_other_strides"] = True
 
@@ -84,7 +94,7 @@ def _sides_of(conv: Node) -> list[tuple[int, int]] | None:
     padding, rank = _window_of(conv)["padding"], example(conv).dim() - 2
     if are_numbers(padding):
         return [(one, one) for one in per_axis("padding", padding, rank, 0)]
-    return list(padding) if isinstance(padding, list) and all(map(are_numbers, padding)) else None
+    return list(padding) if isinstance(padding, list) else None
 
 
 def _modes_of(conv: Node) -> tuple[str, ...]:
@@ -100,11 +110,12 @@ def _padding(conv: Node, source: Node) -> dict[str, Any] | None:
     if not (found := name_of(source) == "pad" and parsed(source, _pad)):
         return None
     (input, sides, mode), rank = found, example(source).dim() - 2
-    if concatenated(
-        input, 2
-    ):  # it makes up for a short cache, and so takes few enough values to compile each
-        sides = [int(example(one)) if isinstance(example(one), torch.SymInt) else one for one in sides]
-    if not are_numbers(sides) or len(sides) > 2 * rank or min(sides) < 0:
+    if not isinstance(sides, (list, tuple)):
+        return None
+    # Such padding makes up for a short cache, and so takes few enough values to compile each.
+    if concatenated(input, 2) and all(may_guard(example(one)) for one in sides):
+        sides = [int(example(one)) for one in sides]
+    if not are_numbers(sides) or len(sides) > 2 * rank or min(sides, default=0) < 0:
         return None
     sides = [*sides, *[0] * (2 * rank - len(sides))]
     window = _padded(conv, list(zip(sides[::2], sides[1::2], strict=True))[::-1], mode)
@@ -129,7 +140,7 @@ def _history(conv: Node, source: Node) -> dict[str, Any] | None:
     reach = (taps - 1) * per_axis("dilation", window["dilation"], 3)[0]
     if after or (before and _modes_of(conv)[0] != "zeros") or not _are_plain(parts, source):
         return None
-    if before + example(parts[0]).shape[2] > reach:
+    if not holds(before + example(parts[0]).shape[2] <= reach):
         return None
     window = {**window, "padding_mode": ("zeros", *_modes_of(conv)[1:])}
     return {"parts": parts[1:], "history": parts[0], "window": window}
@@ -145,4 +156,4 @@ def _concatenation(conv: Node, source: Node) -> dict[str, Any] | None:
 
 
 def _are_plain(parts: list[Node], whole: Node) -> bool:
-    return all(type(example(part)) is type(example(whole)) and example(part).numel() > 0 for part in parts)
+    return all(type(example(part)) is type(example(whole)) for part in parts)

@@ -5,6 +5,7 @@ from torch.fx import Graph, Node
 
 from voxkern.graph import calls, formats
 from voxkern.graph.nodes import example, is_ours, is_size, is_view, name_of, note, only_reads, replace
+from voxkern.graph.sizes import is_empty_or_data_dependent
 
 
 def restore_at_borders(graph: Graph) -> None:
@@ -20,7 +21,7 @@ def restore_at_borders(graph: Graph) -> None:
         if is_ours(node) and node.target not in (calls.convolution, calls.transposed_convolution):
             _restore_dtype(node)
         elif name_of(node) == "view":
-            node.target = "reshape"
+            node.target, node.args, node.kwargs = "reshape", (*node.args, *node.kwargs.values()), {}
         elif name_of(node) == "contiguous":
             node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
             graph.erase_node(node)
@@ -29,7 +30,10 @@ def restore_at_borders(graph: Graph) -> None:
 def _is_indifferent(node: Node) -> bool:
     if is_view(node):
         return _is_only_read(node) and _is_only_read(node.args[0], or_returned=True)  # type: ignore[arg-type]
-    return only_reads(node) and formats.is_dense(example(node))
+    # Whether a cast to a memory format copies, or returns its operand, depends on the strides.
+    if not only_reads(node) or (name_of(node) != "clone" and "memory_format" in node.kwargs):
+        return False
+    return not is_empty_or_data_dependent(example(node)) and formats.is_dense(example(node))
 
 
 def _is_only_read(node: Node, or_returned: bool = False) -> bool:

@@ -37,12 +37,18 @@ def name_of(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-    is_torchs = (getattr(node.target, "__module__", None) or "").partition(".")[0] == "torch"
-    if name in _READERS or name in _VIEWS:  # which rules out `torch.ops`
+    home = getattr(node.target, "__module__", None) or ""
+    # Anyone can add a function of any name to `torch.ops`.
+    is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch._ops")
+    if name in _READERS or name in _VIEWS:
         is_torchs = any(
             node.target is getattr(space, name, None) for space in (torch, F, _torch.native_functional)
         )
     return name if is_torchs or node.target is getattr(operator, name, None) else ""
+
+
+def is_known(node: Node) -> bool:
+    return name_of(node) in _READERS or name_of(node) in _VIEWS
 
 
 def example(value: Any) -> Any:
@@ -83,7 +89,7 @@ def is_view(node: Node) -> bool:
         return False
     if not isinstance(example(operand), Tensor):
         return is_view(operand)
-    is_retyped = isinstance(example(node), Tensor) and example(node).dtype != example(operand).dtype
+    is_retyped = any(isinstance(one, torch.dtype) for one in (*node.args, *node.kwargs.values()))
     return not is_retyped and all(one is operand or is_size(one) for one in node.all_input_nodes)
 
 
@@ -97,7 +103,7 @@ def may_delay(node: Node, until: Node) -> bool:
         if _updates_operand(node, between) or _updates_operand(between, node):
             return False
         between = between.next
-    return True
+    return not _updates_operand(node, until)
 
 
 def _updates_operand(norm: Node, other: Node) -> bool:
@@ -121,6 +127,13 @@ def are_numbers(value: Any) -> bool:
     return all(
         isinstance(one, (int, float)) for one in (value if isinstance(value, (list, tuple)) else [value])
     )
+
+
+def has_constant_window(conv: Node) -> bool:
+    """Whether none of a convolution's stride, padding, dilation and groups is computed by the graph."""
+    computed: list[Node] = []
+    torch.fx.node.map_arg(conv.kwargs["window"], computed.append)
+    return not computed
 
 
 def _cat(tensors: Any, dim: Any = 0, axis: Any = None) -> tuple[Any, Any]:

@@ -11,14 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry.interpolate import is_disputed, is_whole_nearest_exact
 from voxkern.graph import calls
-from voxkern.graph.nodes import example, note, parsed, replace
+from voxkern.graph.nodes import example, is_known, note, parsed, replace
+from voxkern.graph.saving import may_save_parameter
+from voxkern.graph.sizes import is_empty_or_data_dependent, may_guard
 from voxkern.ops.tensors import kernels_could_take
+from voxkern.runtime import dispatch
+from voxkern.runtime.device import why_no_kernels
 from voxkern.runtime.settings import without_autocast
 
 _Call: TypeAlias = tuple[Callable[..., Any], dict[str, Any]]
@@ -138,8 +141,10 @@ def _interpolate(
 ) -> _Call | None:
     if is_whole_nearest_exact(mode, scale_factor):
         mode = "nearest"
-    factors = torch.fx.node.map_arg(scale_factor, example)
-    if is_disputed(example(input).shape[2:], factors, recompute_scale_factor):
+    factors: Any = torch.fx.node.map_arg(scale_factor, example)
+    lengths = example(input).shape[2:]
+    # A length of 0 is disputed at any fraction, so a size that cannot be compared passes only whole factors.
+    if is_disputed([one if may_guard(one) else 0 for one in lengths], factors, recompute_scale_factor):
         return None
     given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
     return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})
@@ -165,6 +170,15 @@ _SIGNATURES: dict[Any, tuple[Callable[..., _Call | None], tuple[int, ...]]] = {
 }
 
 
+def pass_inputs_by_position(graph: Graph) -> None:
+    """The other rewrites read a known function's first operand from `args`."""
+    for node in graph.nodes:
+        if not node.args and is_known(node):
+            for keyword in node.kwargs.keys() & {"input", "tensor", "tensors"}:
+                others = dict(node.kwargs)
+                node.args, node.kwargs = (others.pop(keyword),), others
+
+
 def replace_torchs_calls(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _SIGNATURES:
@@ -178,15 +192,28 @@ def replace_torchs_calls(graph: Graph) -> None:
                 replace(node, call[0], **call[1])
 
 
+def why_not_ours(volume: Tensor, *others: Tensor) -> str | None:
+    """Why none of our ops should get these tensors, if there is a reason."""
+    choice = dispatch.current_choice()
+    if not kernels_could_take(volume, *others):
+        return "its tensors are not plain, dense and real"
+    if any(map(is_empty_or_data_dependent, (volume, *others))):
+        return "it is empty, or its size depends on the data"
+    if volume.is_cpu or dispatch.requires_triton(choice):
+        return None
+    # On an accelerator, Inductor's fused code beats our ops' torch fallback.
+    return "the torch back end was asked for" if choice == "torch" else why_no_kernels(volume.device)
+
+
 def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
     result = example(node)
     operands = [one for one in map(example, node.all_input_nodes) if isinstance(one, Tensor)]
     if not isinstance(result, Tensor) or result.dim() not in dims:
         return "its result is not one batch of sequences, images or volumes"
-    if not kernels_could_take(result, *operands):
-        return "its tensors are not plain, dense and real"
-    if any(free_unbacked_symbols(one) for one in operands) or result.numel() == 0:
-        return "it is empty, or its size depends on the data"
+    if reason := why_not_ours(result, *operands):
+        return reason
+    if call[0] is calls.normalisation and not may_save_parameter(node, call[1]["bias"]):
+        return "the graph changes its bias in place"
     if not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):
         return "its result has unusual strides"
     try:

@@ -8,6 +8,7 @@ from torch.fx import Node
 from voxkern.geometry.interpolate import MOST_REPEATS
 from voxkern.graph import calls
 from voxkern.graph.nodes import are_numbers, concatenated, example, name_of, parsed
+from voxkern.graph.sizes import holds, is_nonempty
 
 
 class Repeats(NamedTuple):
@@ -30,7 +31,7 @@ class Repeats(NamedTuple):
 def repeats_of(node: Node) -> Repeats:
     """Of the node itself, if it repeats nothing."""
     found = _followed(node)
-    if found.only_ends and example(found.source).shape[2] == 1:
+    if found.only_ends and holds(example(found.source).shape[2] == 1):
         return found._replace(
             factors=(1, *found.factors[1:]), before=found.before + found.after - 1, after=0, only_ends=False
         )
@@ -45,6 +46,8 @@ def _followed(node: Node) -> Repeats:
     """A volume's lone frame may have lost its time axis."""
     name, dims = name_of(node), example(node).dim()
     found = None
+    if not is_nonempty(example(node)):  # a slice of no frames has neither a first nor a last one
+        return _itself(node)
     if node.target is calls.interpolation and node.kwargs["mode"] == "nearest":
         found = _upsampled(node.kwargs["input"], _whole_factors(node))
     elif name == "repeat_interleave" and (
@@ -87,7 +90,7 @@ def _of_ends(node: Node) -> Repeats | None:
     if name_of(node) in ("squeeze", "unsqueeze"):
         return inner if (*others, *node.kwargs.values()) == (2,) else None
     is_of_time = before.dim() == after.dim() == 5 and isinstance(after.shape[2], int)
-    if is_of_time and all(before.shape[dim] == after.shape[dim] for dim in (0, 1, 3, 4)):
+    if is_of_time and all(holds(before.shape[dim] == after.shape[dim]) for dim in (0, 1, 3, 4)):
         return inner.upsampled((after.shape[2], 1, 1))
     return None
 

@@ -22,12 +22,7 @@ def merge_after_doubling(graph: Graph) -> None:
             continue
         (input, *others), window = own["parts"], own["window"]
         is_wide = all(one.element_size() >= 4 for one in map(example, (node, input)))
-        if (
-            others
-            or not is_wide
-            or window["groups"] != 1
-            or len(node.all_input_nodes) > 3 - (own["bias"] is None)
-        ):
+        if others or not is_wide or window["groups"] != 1:
             continue
         geometry = calls.geometry_of([example(input)], example(own["weight"]), window, own["upsample"])
         windows = [axis[1:] for axis in geometry.axes]
@@ -35,7 +30,7 @@ def merge_after_doubling(graph: Graph) -> None:
             "zeros"
         }:
             with graph.inserting_before(node):
-                weight = graph.call_function(_merged, (own["weight"],))
+                weight = graph.call_function(merged_taps, (own["weight"],))
             window = {"stride": 2, "padding": 1, "output_padding": 0, "groups": 1, "dilation": 1}
             replace(
                 node,
@@ -48,7 +43,7 @@ def merge_after_doubling(graph: Graph) -> None:
             note(node, "merged the taps that meet the same entry")
 
 
-def _merged(weight: Tensor) -> Tensor:
+def merged_taps(weight: Tensor) -> Tensor:
     for dim in range(2, weight.dim()):
         first, second, third = weight.unbind(dim)
         weight = torch.stack([third, second + third, first + second, first], dim)

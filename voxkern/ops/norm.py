@@ -113,6 +113,7 @@ def norm(
     channels_last: bool | None = None,
     slopes: Tensor | None = None,
     moments: Tensor | None = None,
+    eps_is_floor: bool = False,
 ) -> Tensor:
     """`kind` is "instance", or a `NormGeometry`'s. `channels_last` is the output's, or else the input's.
 
@@ -133,8 +134,8 @@ def norm(
             raise ArgumentError("running_mean and running_var have no gradient, so must not require one")
         if kind == "fixed":
             moments = torch.stack([running_mean, running_var], 1)[None].to(accumulator_dtype(input.dtype))
-    formats = is_channels_last if channels_last is None else channels_last, backend
-    settings = NormSettings("group" if kind == "instance" else kind, groups, eps, name, slope, *formats)
+    options = is_channels_last if channels_last is None else channels_last, backend, eps_is_floor
+    settings = NormSettings("group" if kind == "instance" else kind, groups, eps, name, slope, *options)
     operands = NormOperands(input, moments, weight, bias, slopes, residual)
     output, moments = (sharded_norm.norm if is_sharded(input) else library.norm)(operands, settings)
     if running_mean is not None and running_var is not None and kind != "fixed" and input.numel() > 0:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.ops.batching import Mapped
+from voxkern.runtime import compile_cache
 
 Size: TypeAlias = Annotated[int, "may be symbolic"]
 
@@ -64,7 +65,7 @@ class Op:
         run = _torch.hidden_from_dynamo(lambda *flat: self._parsed(self._plain(flat)).run())
         _library.impl(overload, run, "CompositeExplicitAutograd")
         _library.impl(overload, self._autograd_kernel(name), "Autograd", with_keyset=True)
-        torch.library.register_fake(overload, lambda *flat: self._parsed(flat).fake(), lib=_library)
+        torch.library.register_fake(overload, self._fake, lib=_library)
         if not self._has_list:
             torch.library.register_vmap(overload, self._vmap, lib=_library)
         if hasattr(declaration, "flops"):
@@ -98,6 +99,10 @@ class Op:
             _saved(ctx), SimpleNamespace(**dict(zip(self.operands, tangents, strict=False)))
         )
         return (found, *[None] * self._extras) if self._extras else found
+
+    def _fake(self, *flat: Any) -> Any:
+        compile_cache.add_source_to_keys()
+        return self._parsed(flat).fake()
 
     def _plain(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
         count = len(self.operands)

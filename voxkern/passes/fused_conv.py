@@ -15,7 +15,7 @@ from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.passes.conv import ConvPass
 from voxkern.portable import conv as torch_path
 from voxkern.portable.activation import activate
-from voxkern.portable.formats import new_tensor
+from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.replay import ALIGNMENT
@@ -25,13 +25,18 @@ from voxkern.tuning.interface import Operands, Work
 
 @dataclass(frozen=True)
 class FusedPass(ConvPass):
-    """It takes (*parts, weight, bias, history, residual). The history has the channels of all the parts."""
+    """It takes (*parts, weight, bias, history, residual), and then `affine` if it has one.
+
+    The history has the channels of all the parts.
+    """
 
     parts: tuple[int, ...] = ()  # the channels of each
     residual: bool = False
     activation: Activation = NO_ACTIVATION
     keeps_sums: bool = False  # what the activation was given is the next result
     gives_moments: bool = False  # those of the output, [N, C, 2], are the last
+    # Scales and offsets, [2, C], follow the bias. They cost as little as that, so the key leaves them out.
+    affine: bool = False
 
     @classmethod
     def of(cls, plain: ConvPass, *fields: Any) -> Self:
@@ -60,12 +65,15 @@ class FusedPass(ConvPass):
         volumes = [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
         return [*volumes, new_channel_moments(volumes[0])] if self.gives_moments else volumes
 
+    def _all(self, operands: Operands) -> Sequence[Any]:
+        return operands if self.affine else (*operands, None)
+
     def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
         from voxkern.kernels.conv import fusion
         from voxkern.kernels.conv.forward import forward
         from voxkern.kernels.conv.operand import Operand
 
-        (*inputs, weight, bias, history, residual), output = operands, results[0]
+        (*inputs, weight, bias, history, residual, affine), output = self._all(operands), results[0]
         histories = [None] * len(inputs) if history is None else history.split(self.parts, 1)
         parts = [
             Operand(part, self.tf32, frames, self.geometry.upsample)
@@ -73,6 +81,7 @@ class FusedPass(ConvPass):
         ]
         epilogues = [
             *fusion.add_bias(bias),
+            *fusion.scale_and_offset(affine),
             *fusion.add_residual(None if residual is None else _laid_out_like(output, residual)),
             *fusion.keep(results[1] if self.keeps_sums else None),
             *fusion.activated(self.activation),
@@ -82,10 +91,14 @@ class FusedPass(ConvPass):
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        (one,), (*inputs, weight, bias, history, residual) = passes, operands
+        (one,) = passes
+        *inputs, weight, bias, history, residual, affine = one._all(operands)
         whole = inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1)
         whole = whole if history is None else torch.cat([history, whole], 2)
         sums = torch_path.forward(whole, weight, bias, one.geometry)
+        if affine is not None:
+            scale, offset = affine[:, :, None, None, None]
+            torch.addcmul(offset, sums, scale, out=sums)
         if residual is not None:
             sums += residual
         output = activate(sums, one.activation, inplace=not one.keeps_sums)
@@ -99,9 +112,9 @@ class FusedPass(ConvPass):
             for part in whole.split(self.parts, 1)
         ]
         residual = self.new_results("meta")[0] if self.residual else None
-        return [
-            None if one is None else torch.empty_like(one, device=device) for one in (*parts, *rest, residual)
-        ]
+        affine = torch.empty(2, self.geometry.filters, dtype=accumulator_dtype(self.dtype), device="meta")
+        operands = *parts, *rest, residual, *[affine] * self.affine
+        return [None if one is None else torch.empty_like(one, device=device) for one in operands]
 
     def prepare_check(
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator

@@ -20,7 +20,8 @@ def norm(
 ) -> Tensor:
     x = input.reshape(len(input), geometry.groups, -1)
     mean, variance = statistics(input, moments, geometry)
-    y = ((x - mean) / (variance + geometry.eps).sqrt()).reshape(input.shape).movedim(1, -1)
+    variance = variance.clamp(min=geometry.eps) if geometry.eps_is_floor else variance + geometry.eps
+    y = ((x - mean) / variance.sqrt()).reshape(input.shape).movedim(1, -1)
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     y = y if residual is None else y + residual.movedim(1, -1)

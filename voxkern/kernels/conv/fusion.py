@@ -141,6 +141,16 @@ def add_bias(bias: torch.Tensor | None) -> tuple[Epilogue, ...]:
 
 
 @triton.jit
+def _scale_and_offset(tile: tl.tensor, place: Place, scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return tile * tl.load(scale + place.channel) + tl.load(offset + place.channel)
+
+
+def scale_and_offset(affine: torch.Tensor | None) -> tuple[Epilogue, ...]:
+    """`affine` is [2, C], in the accumulator's dtype: a scale and an offset for each channel."""
+    return () if affine is None else (Epilogue(_scale_and_offset, affine.contiguous().unbind()),)
+
+
+@triton.jit
 def _add_residual(tile: tl.tensor, place: Place, residual: tl.tensor) -> tl.tensor:
     return tile + load_tile(residual, place.offset, place.exists, place.access).to(tile.dtype)
 

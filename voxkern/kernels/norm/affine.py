@@ -21,6 +21,7 @@ class Norm(Constant):
     is_rms: bool
     groups: int
     eps: float
+    eps_is_floor: bool
     activation: str
     slope: float
     shares_slope: bool  # a PReLU has one for all channels
@@ -47,7 +48,8 @@ class Affine(NamedTuple):
 
 def constants_of(geometry: NormGeometry, slopes: torch.Tensor | None) -> Norm:
     is_shared = slopes is not None and len(slopes) == 1
-    return Norm(geometry.kind == "rms", geometry.groups, geometry.eps, *geometry.activation, is_shared)
+    eps = geometry.eps, geometry.eps_is_floor
+    return Norm(geometry.kind == "rms", geometry.groups, *eps, *geometry.activation, is_shared)
 
 
 def vectors_of(operands: NormOperands, pooled: torch.Tensor | None) -> Vectors:
@@ -82,10 +84,8 @@ def load_affine(
 
 
 @triton.jit
-def inverse_rms(
-    x: tl.tensor, input: Volume, span: Span, row: tl.tensor, NORM: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
-    """[rows, 1]. Where the tile `x` lacks some channels, it reads them all."""
+def mean_square(x: tl.tensor, input: Volume, span: Span, row: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """[rows]. Where the tile `x` lacks some channels, it reads them all."""
     if TILE.columns >= TILE.channels:
         squares = x * x
     else:
@@ -93,7 +93,16 @@ def inverse_rms(
         for first in range(0, TILE.channels, TILE.columns):
             other = load(input, span, row, first + tl.arange(0, TILE.columns), TILE)
             squares += other * other
-    found = _inverse_root(tl.sum(squares, 1) * (1 / TILE.channels) + NORM.eps)
+    return tl.sum(squares, 1) * (1 / TILE.channels)
+
+
+@triton.jit
+def inverse_rms(square: tl.tensor, span: Span, row: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
+    """[rows, 1], from each row's mean square."""
+    if NORM.eps_is_floor:
+        found = _inverse_root(tl.where(square < NORM.eps, NORM.eps, square))  # `maximum` would drop a NaN
+    else:
+        found = _inverse_root(square + NORM.eps)
     return tl.where(row < span.rows, found, 0)[:, None]  # with no eps, missing rows would be NaN
 
 

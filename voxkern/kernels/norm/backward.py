@@ -23,6 +23,7 @@ from voxkern.kernels.norm.affine import (
     constants_of,
     inverse_rms,
     load_affine,
+    mean_square,
     set_of,
     summed,
     vectors_of,
@@ -77,7 +78,8 @@ def norm_gradient_kernel(
         row = rows_at(span, step, TILE)
         x = load(sources.input, span, row, channel, TILE)
         if NORM.is_rms:
-            inverse = inverse_rms(x, sources.input, span, row, NORM, TILE)
+            square = mean_square(x, sources.input, span, row, TILE)
+            inverse = inverse_rms(square, span, row, NORM)
             centred = x * inverse
         else:
             centred = x - affine.mean
@@ -93,6 +95,8 @@ def norm_gradient_kernel(
                 found -= level + centred * tilt
             if NORM.is_rms:
                 along = _mean_across(found * centred, inverse, sources, vectors, span, row, NORM, TILE)
+                if NORM.eps_is_floor:  # below the floor the divisor is a constant
+                    along = tl.where((square < NORM.eps)[:, None], 0, along)
                 found = (found - centred * along) * inverse
             store(grad_input, found, span, row, channel, TILE)
     if partials is not None:

@@ -6,7 +6,15 @@ import triton.language as tl
 
 from voxkern.geometry.norm import NormGeometry
 from voxkern.kernels.activation import activate
-from voxkern.kernels.norm.affine import Vectors, constants_of, inverse_rms, load_affine, summed, vectors_of
+from voxkern.kernels.norm.affine import (
+    Vectors,
+    constants_of,
+    inverse_rms,
+    load_affine,
+    mean_square,
+    summed,
+    vectors_of,
+)
 from voxkern.kernels.norm.config import NormConfig
 from voxkern.kernels.norm.moments import merge_partials, norm_moments_kernel
 from voxkern.kernels.norm.tiles import Volume, Walk, as_volume, load, rows_at, store, take_span
@@ -30,7 +38,10 @@ def norm_kernel(
     for step in range(span.steps):
         row = rows_at(span, step, TILE)
         x = load(input, span, row, channel, TILE)
-        centred = x * inverse_rms(x, input, span, row, NORM, TILE) if NORM.is_rms else x - affine.mean
+        if NORM.is_rms:
+            centred = x * inverse_rms(mean_square(x, input, span, row, TILE), span, row, NORM)
+        else:
+            centred = x - affine.mean
         found = summed(centred, affine, residual, span, row, channel, TILE)
         store(output, activate(found, ACTIVATION, affine.slope), span, row, channel, TILE)
 

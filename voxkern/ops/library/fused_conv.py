@@ -48,9 +48,10 @@ class _Fused(NamedTuple):
         sums = [torch.empty_like(output)] * self.keeps_sums
         return self._all([output, *sums, *[new_channel_moments(output)] * self.gives_moments])
 
-    def run(self) -> tuple[Tensor, ...]:
+    def run(self, *affine: Tensor) -> tuple[Tensor, ...]:
+        """`_Affine` passes its extra operand."""
         inputs, weight, bias, history, residual, *flags, activation, settings = self
-        operands = *inputs, weight, bias, history, residual
+        operands, flags = (*inputs, weight, bias, history, residual, *affine), [*flags, bool(affine)]
         call = Call("conv3d", operands, settings.backend, flags, *activation, *settings)
         if not (found := call.replay()):
             (plain,) = settings.passes(
@@ -107,4 +108,37 @@ class _Fused(NamedTuple):
         return self.settings.flops(self.inputs[0], self.weight, results[0])
 
 
+class _Affine(NamedTuple):
+    """activation(conv(cat(inputs)) * affine[0] + affine[1] + residual), for a batch norm in inference."""
+
+    inputs: list[Tensor]
+    weight: Tensor
+    bias: Tensor | None
+    history: Tensor | None
+    residual: Tensor | None
+    affine: Tensor  # [2, filters], in the accumulator's dtype
+    activation: Activation
+    settings: ConvSettings
+
+    def _fused(self) -> _Fused:
+        return _Fused(*self[:5], False, False, self.activation, self.settings)
+
+    def fake(self) -> Tensor:
+        return self._fused().fake()[0]
+
+    def run(self) -> Tensor:
+        return self._fused().run(self.affine)[0]
+
+    def save(self, output: Tensor) -> Saved:
+        return {}
+
+    @staticmethod
+    def vjp(*_: Any) -> Any:
+        raise NotImplementedError("affine_conv3d has no derivative")
+
+    def flops(self, output: Tensor) -> int:
+        return self.settings.flops(self.inputs[0], self.weight, output)
+
+
 fused_conv3d = define("fused_conv3d", _Fused, results=2, extras=1)
+affine_conv3d = define("affine_conv3d", _Affine)

@@ -38,10 +38,11 @@ class NormSettings(NamedTuple):
     slope: float
     channels_last: bool  # of every volume among the results
     backend: str
+    eps_is_floor: bool = False  # `NormGeometry`'s too
 
     def geometry(self, shape: Sequence[int]) -> NormGeometry:
         activation = Activation(self.activation, self.slope)
-        return NormGeometry(tuple(shape), self.kind, self.groups, self.eps, activation)
+        return NormGeometry(tuple(shape), self.kind, self.groups, self.eps, activation, self.eps_is_floor)
 
     def pass_of(self, name: str, operands: NormOperands, wanted: Sequence[bool] = ()) -> NormPass:
         input, _, *parameters, residual = operands

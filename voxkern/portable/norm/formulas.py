@@ -19,6 +19,15 @@ class NormOperands(NamedTuple):
     residual: Tensor | None
 
 
+def inverse_deviation(variance: Tensor, geometry: NormGeometry) -> Tensor:
+    return (variance.clamp(min=geometry.eps) if geometry.eps_is_floor else variance + geometry.eps).rsqrt()
+
+
+def zero_below_floor(term: Tensor, variance: Tensor, geometry: NormGeometry) -> Tensor:
+    """Drop a derivative's term that goes through the variance, where a floor makes the divisor constant."""
+    return term.masked_fill(variance < geometry.eps, 0) if geometry.eps_is_floor else term
+
+
 class Formulas:
     """Only fixed moments are read. Others are computed again, so that autograd sees where they come from."""
 
@@ -34,7 +43,7 @@ class Formulas:
                 self._mean = self._mean_of(x)
                 x = x - self._mean
             self._variance = self._mean_of(x * x)
-        self._scale = (self._variance + geometry.eps).rsqrt()
+        self._scale = inverse_deviation(self._variance, geometry)
         self._normalised = (x * self._scale).flatten(1, 2)
         self._sum = self._plus(self._times(self._normalised, weight), bias)
         if residual is not None:
@@ -88,7 +97,8 @@ class Formulas:
         if self._geometry.kind in ("group", "batch"):
             change = change - self._mean_of(change)
         if self._geometry.kind != "fixed":
-            change = change - normalised * self._mean_of(change * normalised)
+            along = self._mean_of(change * normalised)
+            change = change - normalised * zero_below_floor(along, self._variance, self._geometry)
         return (change * self._scale).reshape(self._sum.shape)
 
     def _negative_part(self) -> Tensor:

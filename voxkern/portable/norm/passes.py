@@ -7,7 +7,7 @@ from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.activation import activate, activation_gradient
 from voxkern.portable.formats import accumulator_dtype, new_like
 from voxkern.portable.norm.blocks import Block, Blocks
-from voxkern.portable.norm.formulas import NormOperands
+from voxkern.portable.norm.formulas import NormOperands, inverse_deviation, zero_below_floor
 from voxkern.portable.norm.moments import for_channels, pooled
 
 _NEAR_ZERO = 3  # standard deviations. A mean within these costs no digits, so no pass takes it off
@@ -45,15 +45,16 @@ def backward(
     if kept is None and runs_twice and geometry.activation.name != "none" and dy.dtype == sums.dtype:
         kept = dx  # it holds g until the second walk
     for block in blocks:
-        centred, inverse = norm.centred(block, block.scratch[0])
+        centred, squares = norm.centred(block, block.scratch[0])
         gradient = norm.before_activation(dy, centred, block, kept, sums if wanted[3] else None)
         blocks.add_up(gradient, sums, block, 0)
         blocks.add_up(products := torch.mul(gradient, centred, out=block.scratch[1]), sums, block, 1)
         if dx is not None and not runs_twice:
-            along = None if inverse is None else products.mul_(norm.scale).mean(1, keepdim=True)
+            along = None if squares is None else products.mul_(norm.scale).mean(1, keepdim=True)
             found = torch.mul(gradient, norm.scale, out=block.room_in(dx, products))
-            if inverse is not None and along is not None:
-                found.addcmul_(centred, along, value=-1).mul_(inverse)
+            if squares is not None and along is not None:
+                found.addcmul_(centred, zero_below_floor(along, squares, geometry), value=-1)
+                found.mul_(inverse_deviation(squares, geometry))
             block.write(dx, found)
     of_bias, of_weight, of_slopes = blocks.totals(sums)
     of_weight = (of_weight - norm.rest * of_bias) * norm.inverse
@@ -116,13 +117,12 @@ class _Norm:
         self.slopes = None if slopes is None else blocks.spread(slopes.expand(1, geometry.channels)).flatten()
 
     def centred(self, block: Block, out: Tensor) -> tuple[Tensor, Tensor | None]:
-        """x - mean + rest. An RMS norm gives x / rms, and 1 / rms."""
+        """x - mean + rest. An RMS norm gives x / rms, and the mean squares."""
         x = block.read(self.blocks.input, out)
         if self._geometry.kind != "rms":
             return x if self._centre is None else torch.sub(x, self._centre[block.sets], out=out), None
         squares = torch.mul(x, x, out=block.scratch[1]).mean(1, keepdim=True)
-        inverse = squares.add_(self._geometry.eps).rsqrt_()
-        return torch.mul(x, inverse, out=out), inverse
+        return torch.mul(x, inverse_deviation(squares, self._geometry), out=out), squares
 
     def summed(self, centred: Tensor, block: Block, out: Tensor, spare: Tensor) -> Tensor:
         self.blocks.affine(centred, self.scale[block.sets], self._shift[block.sets], out)

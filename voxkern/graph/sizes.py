@@ -1,0 +1,37 @@
+"""Questions about sizes that may be symbolic.
+
+Comparing a symbolic size adds a guard to the graph. That fails if the size depends on the data, and it may
+contradict the user's `mark_dynamic`. A rewrite is optional, so for such sizes it takes no for an answer.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, statically_known_true
+
+from voxkern import _torch
+
+
+def may_guard(value: Any) -> bool:
+    """Whether the graph may be made to depend on the present value of this size or condition."""
+    symbols = free_symbols(value)
+    return not symbols or not (free_unbacked_symbols(value) or symbols & _torch.marked_dynamic(value))
+
+
+def holds(condition: Any) -> bool:
+    """Whether the condition is true at every size that the graph will run at."""
+    return statically_known_true(condition) or (may_guard(condition) and bool(condition))
+
+
+def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(holds(a == b) for a, b in zip(first, second, strict=True))
+
+
+def is_nonempty(tensor: Tensor) -> bool:
+    return all(holds(size > 0) for size in tensor.shape)
+
+
+def is_empty_or_data_dependent(tensor: Tensor) -> bool:
+    """Our ops take an empty tensor at run time, so a size that only might be 0 does not count."""
+    return bool(free_unbacked_symbols(tensor)) or any(holds(size == 0) for size in tensor.shape)
