@@ -70,7 +70,7 @@ EMPTY_SLICES = [
     "F.conv3d(torch.cat([{a}, {b}[:, :0]], 1), w, padding=(0, 1, 0))",
     "F.conv3d(F.pad({a}, ()), w, padding=(0, 1, 0))",
 ]
-HOOK = "({b}.register_hook(lambda gradient: gradient * 2) if {b}.grad_fn else None, {a})[1]"
+HOOK = "({b}.register_hook(lambda gradient: gradient * 2) if {b}.requires_grad else None, {a})[1]"
 STEPS = [*LAYERS * 2, *REPEATED_LAYERS, *IN_PLACE, *ALIASES, *KEYWORDS, *EMPTY_SLICES]
 SHAPES = {"x": (3, 2, 2, 3, 3), "w": (2, 2, 1, 3, 1), "wide": (2, 4, 1, 1, 1), "v": (2,)}
 
