@@ -39,6 +39,10 @@ native_functional = torch._C._nn
 untracked_view = torch.ops.aten._unsafe_view.default
 # Inductor's setting of {function's name: text}. It is part of the key of every graph that torch caches.
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
+# Only autograd calls these kernels in public, and it does not run inside an op. The first also gives 1 / rms.
+rms_norm = torch.ops.aten._fused_rms_norm.default
+rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
+prelu_backward = torch.ops.aten._prelu_kernel_backward.default
 
 
 def is_transformed() -> bool:
@@ -277,6 +281,12 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def constant_to_dynamo(function: Callable[..., bool]) -> Callable[..., bool]:
+    """Dynamo calls it while tracing. `torch.compiler.assume_constant_result` would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import voxkern
 from tests.harness import DEVICE, FORMATS, Case, emulated, kernels, poisoned, short_id, torch_path
+from tests.norm.harness import native_kernels
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.kernels.conv import statistics
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
@@ -125,7 +126,7 @@ def block(kind, chosen, x, first, scale, shift, second, bias):
     return normed_conv3d(Normed(y, moments, scale, shift), second, bias, norm, True, chosen)
 
 
-@pytest.mark.parametrize("back_end", [kernels, torch_path])
+@pytest.mark.parametrize("back_end", [kernels, torch_path, native_kernels])
 @pytest.mark.parametrize("kind", NORMS, ids=short_id)
 def test_a_block_has_torchs_results_and_gradients_and_saves_no_normalised_volume(kind, back_end):
     x, first, scale, shift, second, bias = operands = leaves(*SHAPES)

@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._decomp import get_decompositions
 
 import voxkern
 from tests.harness import DEVICE, kernels, torch_path
+from voxkern import _torch
 from voxkern.kernels.norm.config import NormConfig
 from voxkern.passes.norm import NormPass
-from voxkern.portable.norm import blocks
+from voxkern.portable.norm import batch_norm_kernels, blocks
 from voxkern.runtime import replay
 from voxkern.workloads.conv import all_passes
 from voxkern.workloads.norm import NormLayer
@@ -45,13 +47,39 @@ def small_tiles():
 
 @contextlib.contextmanager
 def small_blocks():
-    """The torch path, in several blocks."""
+    """The torch path of a CPU, in several blocks."""
     sizes = {"_ENTRIES_A_THREAD": 256 // torch.get_num_threads(), "_GPU_ENTRIES": 256, "_LEAST_ROWS": 3}
-    with mock.patch.multiple(blocks, **sizes, _LEAST_COLUMNS=16), torch_path():
+    with mock.patch.multiple(blocks, **sizes, _LEAST_COLUMNS=16), in_blocks():
+        yield
+
+
+@contextlib.contextmanager
+def in_blocks():
+    """The torch path of a CPU, on any device."""
+    with mock.patch.object(batch_norm_kernels, "_DEVICE_TYPES", ()), torch_path():
+        yield
+
+
+@contextlib.contextmanager
+def native_kernels(min_sample_elements=1):
+    """The torch path of a GPU, on any device. Off a GPU, torch's definition stands in for one kernel."""
+    settings = {"_DEVICE_TYPES": ("cuda", "cpu", "meta"), "_MIN_SAMPLE_ELEMENTS": min_sample_elements}
+    kernel = _torch.rms_norm_backward
+    (definition,) = get_decompositions([kernel]).values()
+
+    def rms_norm_backward(gradient, *rest):
+        return (definition if gradient.is_cpu else kernel)(gradient, *rest)
+
+    with (
+        mock.patch.multiple(batch_norm_kernels, **settings),
+        mock.patch.object(_torch, "rms_norm_backward", rms_norm_backward),
+        torch_path(),
+    ):
         yield
 
 
 both_back_ends = pytest.mark.parametrize("back_end", [small_tiles, small_blocks])
+every_back_end = pytest.mark.parametrize("back_end", [small_tiles, small_blocks, native_kernels])
 
 
 def operands_of(layer, dtype=DOUBLE, layout="contiguous", device=DEVICE):

@@ -12,6 +12,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.passes.conv import ConvPass
 from voxkern.portable.activation import activate
 from voxkern.portable.formats import accumulator_dtype
+from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels, are_preferred
 from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
 from voxkern.tuning.exactness import fill_exact, for_exact_answer, inexact_allowance, widened
@@ -72,8 +73,13 @@ class NormedPass(ConvPass):
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
         (one,), (input, *rest, coefficients) = passes, operands
-        mean, scale, shift = coefficients[..., None, None, None]
-        normed = activate(torch.addcmul(shift, input - mean, scale), one.activation, inplace=True)
+        if are_preferred(input):
+            kernels = BatchNormKernels(input, per_sample=True, channels_last=one.channels_last)
+            normed = kernels.affine(kernels.dense(input), *coefficients)
+        else:
+            mean, scale, shift = coefficients[..., None, None, None]
+            normed = torch.addcmul(shift, input - mean, scale)
+        normed = activate(normed, one.activation, inplace=True)
         ((result,),) = super().in_torch(passes, [normed.to(input.dtype), *rest])
         return [[result, channel_moments(result)] if one.gives_moments else [result]]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.formats import accumulator_dtype
+from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels, are_preferred
 
 
 def pooled(moments: Tensor, geometry: NormGeometry) -> Tensor:
@@ -43,6 +44,9 @@ def for_channels(of_sets: Tensor, geometry: NormGeometry) -> Tensor:
 
 
 def channel_moments(volume: Tensor) -> Tensor:
+    if are_preferred(volume):
+        kernels = BatchNormKernels(volume, per_sample=True, channels_last=volume.stride(1) == 1)
+        return kernels.moments(kernels.dense(volume))
     variance, mean = torch.var_mean(volume.to(accumulator_dtype(volume.dtype)), (2, 3, 4), correction=0)
     return torch.stack([mean, variance], 2)
 

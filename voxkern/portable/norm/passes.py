@@ -6,6 +6,7 @@ from torch import Tensor
 from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.activation import activate, activation_gradient
 from voxkern.portable.formats import accumulator_dtype, new_like
+from voxkern.portable.norm import batch_norm_kernels, native
 from voxkern.portable.norm.blocks import Block, Blocks
 from voxkern.portable.norm.formulas import NormOperands, inverse_deviation, zero_below_floor
 from voxkern.portable.norm.moments import for_channels, pooled
@@ -15,6 +16,8 @@ _NEAR_ZERO = 3  # standard deviations. A mean within these costs no digits, so n
 
 def forward(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> tuple[Tensor, Tensor]:
     """The output, and the pooled moments."""
+    if batch_norm_kernels.are_preferred(operands.input):
+        return native.forward(operands, geometry, channels_last)
     norm, output = (
         _Norm(operands, geometry, channels_last),
         new_like(operands.input, geometry.shape, channels_last),
@@ -35,6 +38,8 @@ def backward(
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
     """The gradients of the input, the weight, the bias, the slopes and the residual, if they are `wanted`."""
+    if batch_norm_kernels.are_preferred(operands.input):
+        return native.backward(grad_output, operands, geometry, channels_last, wanted)
     norm = _Norm(operands, geometry, channels_last)
     blocks, sums = norm.blocks, norm.blocks.new_sums(3)
     volumes = [
