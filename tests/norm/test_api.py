@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import voxkern
-from tests.harness import DEVICE, kernels, torch_path
-from tests.norm.harness import VARIANTS, both_back_ends, operands_of
+from tests.harness import DEVICE, DTYPES, kernels, short_id, torch_path
+from tests.norm.harness import VARIANTS, both_back_ends, every_back_end, operands_of
 from voxkern.workloads.conv import LAYOUTS, all_passes
 from voxkern.workloads.norm import NormLayer
 
@@ -17,7 +17,7 @@ randn = functools.partial(torch.randn, device=DEVICE)
 TRACKING = {"instance_norm": "use_input_stats", "batch_norm": "training"}
 
 
-@both_back_ends
+@every_back_end
 @pytest.mark.parametrize(
     ("name", "size"), [("instance_norm", (5,)), ("batch_norm", ()), ("batch_norm", (2, 3))]
 )
@@ -32,6 +32,32 @@ def test_running_statistics_are_updated_and_then_used_as_torchs_are(name, size, 
             ]
         found.append([*outputs, *running])
     assert_close(*found)
+
+
+@every_back_end
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_id)
+@pytest.mark.parametrize("name", TRACKING)
+def test_running_statistics_follow_torchs_through_a_loud_batch_and_infinity(name, dtype, back_end):
+    """float16 cannot hold the loud variance, but can hold a tenth of it. It cannot hold the means' gap."""
+    quiet, found = randn(2, 4, 16), []
+    loud = quiet * 400 + torch.tensor([0, 0, 0, 6e4], device=DEVICE)[:, None]
+    for home in voxkern, functional:
+        mean = torch.tensor([0, torch.inf, -torch.inf, -6e4], dtype=dtype, device=DEVICE)
+        variance = torch.tensor([1, 1, torch.inf, 1], dtype=dtype, device=DEVICE)
+        with back_end():
+            for batch in loud, quiet:
+                getattr(home, name)(batch.to(dtype), mean, variance, **{TRACKING[name]: True})
+        found.append([mean, variance])
+    assert found[0][1].isfinite().tolist() == [True, True, False, True]
+    assert_close(*found, rtol=16 * torch.finfo(dtype).eps, atol=torch.finfo(dtype).eps * 16)
+
+
+@every_back_end
+def test_infinite_running_statistics_give_torchs_output(back_end):
+    running = torch.tensor([[torch.inf, -torch.inf, 0, 1], [1, 1, torch.inf, 2]], device=DEVICE)
+    input = randn(2, 4, 3)
+    with back_end():
+        assert_close(voxkern.batch_norm(input, *running), functional.batch_norm(input, *running))
 
 
 def test_running_statistics_are_updated_in_a_compiled_graph():

@@ -145,10 +145,15 @@ def norm(
 
 
 def update_running(mean: Tensor, variance: Tensor, pooled: Tensor, count: int, momentum: float) -> None:
-    """As torch does it: the variance is unbiased, and an instance norm averages over its samples."""
-    found = pooled.detach().mean(0).to(mean.dtype)
-    mean.lerp_(found[:, 0], momentum)
-    variance.lerp_((found[:, 1] * (count / (count - 1))).to(variance.dtype), momentum)
+    """As torch does it: the variance is unbiased, and an instance norm averages its samples' updates.
+
+    Only the updated value is rounded, since a batch's statistic may be too large for half precision. `lerp`
+    will not do, since it makes NaN of a running statistic that is already infinite.
+    """
+    means, variances = pooled.detach().unbind(2)
+    for running, measured in (mean, means), (variance, variances * (count / (count - 1))):
+        updated = (running.to(measured.dtype) * (1 - momentum) + measured * momentum).to(running.dtype)
+        running.copy_(updated[0] if len(updated) == 1 else updated.mean(0))
 
 
 def _checked(input: Tensor, residual: Tensor | None, *rest: Any) -> tuple[int, bool, str]:

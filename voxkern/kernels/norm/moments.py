@@ -69,8 +69,10 @@ def norm_merge_kernel(
     rough = tl.sum(sums) / count
     for first in range(0, count_items(sets, INDEX), BLOCK):
         counts, means, squares = _load_parts(sets, number, first, VALUES)
-        offs += counts * (means - rough)
-        all_squares += squares + counts * (means - rough) * (means - rough)
+        # A running mean may be infinite, and must not become NaN.
+        off = tl.where((means == rough) | (counts == 0), 0.0, means - rough)
+        offs += counts * off
+        all_squares += squares + counts * off * off
     mean, variance = _refined(count, rough, tl.sum(offs), tl.sum(all_squares))
     tl.store(moments + 2 * number, mean)
     tl.store(moments + 2 * number + 1, variance)
