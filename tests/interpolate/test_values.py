@@ -13,6 +13,7 @@ import voxkern
 from tests.conv.test_offsets import spread
 from tests.harness import DEVICE, DTYPES, assert_accurate, check, kernels, poisoned, short_id, torch_path
 from voxkern.geometry.interpolate import LINEAR_MODES
+from voxkern.portable import interpolate as portable
 from voxkern.workloads.conv import LAYOUTS, all_passes
 from voxkern.workloads.interpolate import InterpolationLayer
 
@@ -41,6 +42,14 @@ def test_both_passes_are_accurate_and_keep_the_memory_format(name, layout, back_
     dtype = DTYPES[(list(LAYERS).index(name) + (layout == "contiguous")) % len(DTYPES)]
     for result in check(LAYERS[name], operands_of(LAYERS[name], dtype, layout), back_end):
         assert result.is_contiguous(memory_format=LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("name", [name for name, layer in LAYERS.items() if layer.mode != "nearest"])
+def test_the_deterministic_gradient_of_a_gpus_torch_path_is_accurate(name):
+    for dtype, layout in zip(DTYPES, [*LAYOUTS] * 2, strict=True):
+        operands = operands_of(LAYERS[name], dtype, layout)
+        gradient = portable._deterministic_backward(operands[1], LAYERS[name].geometry)
+        assert_accurate(LAYERS[name], operands, [None, gradient.to(dtype)])
 
 
 @st.composite

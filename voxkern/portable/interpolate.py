@@ -30,7 +30,11 @@ def forward(input: Tensor, geometry: InterpolationGeometry, channels_last: bool)
 
 def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> Tensor:
     takes_two_steps = _takes_two_steps(grad_output, geometry, channels_last)
-    rounds_sums = takes_two_steps or not grad_output.is_cpu
+    adds_with_atomics = geometry.linear and not grad_output.is_cpu
+    if adds_with_atomics and torch.are_deterministic_algorithms_enabled():
+        return _deterministic_backward(grad_output, geometry)
+    # Atomics round every partial sum, so in half precision a long sum would stop growing.
+    rounds_sums = takes_two_steps or adds_with_atomics
     source = grad_output.to(accumulator_dtype(grad_output.dtype)) if rounds_sums else grad_output
     if takes_two_steps:
         along, across = _two_steps(geometry)
@@ -38,12 +42,27 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
         return _viewed(backward(_as_lines(lines, along.output_shape), along, False), geometry.input_shape)
     name, units, options = _kernel(source, geometry, channels_last)
     sizes = geometry.size[units:], (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
-    # Left to allocate, torch's 3D nearest kernel copies a channels-last result twice. On a GPU it would
-    # write such a result in contiguous order.
-    gradient = new_like(source, sizes[1], channels_last and source.is_cpu)
-    run = getattr(torch.ops.aten, f"{name}_backward").grad_input
-    run(_without(units, source), *sizes, *options, grad_input=gradient)
+    op, arguments = getattr(torch.ops.aten, f"{name}_backward"), (_without(units, source), *sizes, *options)
+    if source.is_cpu:  # left to allocate, torch's 3D nearest kernel copies a channels-last result twice
+        gradient = op.grad_input(*arguments, grad_input=new_like(source, sizes[1], channels_last))
+    else:  # on a GPU that kernel would fill a channels-last result in contiguous order
+        gradient = op.default(*arguments)
     return _viewed(gradient, geometry.input_shape)
+
+
+def _deterministic_backward(grad_output: Tensor, geometry: InterpolationGeometry) -> Tensor:
+    """A linear mode's gradient, by axis. torch's own raises here, but `index_add_` obeys the setting."""
+    gradient, dtype, half = grad_output, accumulator_dtype(grad_output.dtype), 0.5 * geometry.is_centred
+    for dim, axis in enumerate(geometry.axes, start=2):
+        if axis.is_copied:
+            continue
+        outputs = torch.arange(axis.output_size, dtype=dtype, device=gradient.device)
+        position = ((outputs + half) * axis.scale - half).clamp_(0, axis.size - 1)
+        upper_weight = position.frac().view(-1, *[1] * (4 - dim))
+        sums = gradient.new_zeros(*gradient.shape[:dim], axis.size, *gradient.shape[dim + 1 :], dtype=dtype)
+        sums.index_add_(dim, position.long(), gradient * (1 - upper_weight))
+        gradient = sums.index_add_(dim, position.ceil().long(), gradient * upper_weight)
+    return gradient.clone() if gradient is grad_output else gradient
 
 
 def _takes_two_steps(source: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> bool:
