@@ -174,6 +174,6 @@ def test_a_window_of_minus_infinity_is_won_by_its_first_entry_whatever_torch_say
 
     expected = results_of(getattr(torch.nn.functional, f"max_pool{rank}d"), torch.full(shape, -math.inf))
     monkeypatch.setattr(torch_pool, "_in_torch", as_on_cuda)
-    monkeypatch.setattr(torch_pool, "_may_use_torch_backward", lambda _: not scatters)
+    monkeypatch.setattr(torch_pool, "_may_use_torch_backward", lambda *_: not scatters)
     input = torch.full((shape[0], *shape[2:], shape[1]), -math.inf).movedim(-1, 1)
     torch.testing.assert_close(results_of(getattr(voxkern, f"max_pool{rank}d"), input), expected)

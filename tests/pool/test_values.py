@@ -76,7 +76,7 @@ def test_every_variant(name, back_end):
 @pytest.mark.parametrize("torch_backward", [True, False], ids=["plain", "as deterministic on a GPU"])
 def test_random_layers_on_the_torch_path(torch_backward, monkeypatch):
     if not torch_backward:
-        monkeypatch.setattr(portable, "_may_use_torch_backward", lambda grad_output: False)
+        monkeypatch.setattr(portable, "_may_use_torch_backward", lambda *_: False)
     for seed in range(40):
         layer, _, layout = random_layer(seed)
         check(layer, operands_of(layer, torch.float32, layout), torch_path)

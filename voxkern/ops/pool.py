@@ -172,7 +172,7 @@ def max_pool(
         winners_dtype = torch.int64
     elif _torch.is_transformed() or (torch.is_grad_enabled() and input.requires_grad):
         # torch's pooling works in indices, and converting them would make it slower.
-        in_torch = dispatch.is_surely_torch(settings.backend, input)
+        in_torch = dispatch.never_runs_kernels(settings.backend, input)
         winners_dtype = torch.int64 if in_torch else tap_dtype(math.prod(settings.kernel))
     output, winners = (sharded if is_sharded(input) else library).max_pool(volume, winners_dtype, settings)
     output = _like_input(output, input, rank, axes)

@@ -25,15 +25,19 @@ def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tu
         output = _aten.max_pool1d.default(input[:, :, 0, 0], *_window(geometry, 1), geometry.ceil_mode)
         return output.unsqueeze_(2).unsqueeze_(2), None
     output, indices = _in_torch("max_pool{}d_with_indices", [input], geometry)
-    if with_indices and (input.stride(1) == 1 or not input.is_contiguous()) and _may_hold_minus_inf(output):
-        # For a window that is all -inf, torch's channels-last kernels can give an index before it.
+    # For a window that is all -inf, torch's channels-last kernels can give an index before it. On a GPU
+    # only the 2D kernel does.
+    may_misplace = (input.stride(1) == 1 or not input.is_contiguous()) and (
+        input.is_cpu or _rank(geometry) < 3
+    )
+    if with_indices and may_misplace and _may_hold_minus_inf(output):
         indices.clamp_(min=_first_indices(geometry, input.device))
     return output, indices if with_indices else None
 
 
 def max_backward(grad_output: Tensor, winners: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
     indices = as_indices(winners, geometry)
-    if torch_pads(geometry) and _may_use_torch_backward(grad_output):
+    if torch_pads(geometry) and _may_use_torch_backward(grad_output, geometry):
         operands = _backward_operands(grad_output, geometry, channels_last)
         return _in_torch("max_pool{}d_with_indices_backward", operands, geometry, indices)[0]
     # Unlike its pooling, torch's scatter has a deterministic form, which the setting selects.
@@ -55,8 +59,9 @@ def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: boo
     # On a GPU its channels-last 2D kernel gives a wrong gradient if there is padding.
     is_padded = any(axis.before for axis in geometry.axes)
     is_wrong = channels_last and not grad_output.is_cpu and _rank(geometry) < 3 and is_padded
-    if _torch_averages(geometry) and _may_use_torch_backward(grad_output) and not (reorders or is_wrong):
-        operands = _backward_operands(_for_average(grad_output, geometry), geometry, channels_last)
+    if _torch_averages(geometry) and _may_use_torch_backward(grad_output, geometry) and not reorders:
+        source = _for_average(grad_output, geometry)
+        operands = _backward_operands(source, geometry, channels_last and not is_wrong)
         return _in_torch("avg_pool{}d_backward", operands, geometry)[0]
     # A box is separable, so each axis in turn spreads the gradient over its taps. W has the shortest runs of
     # adjacent entries, so it goes first, while the gradient is smallest.
@@ -89,9 +94,9 @@ def _may_hold_minus_inf(output: Tensor) -> bool:
     return not (output.is_cpu and output.numel() and output.amin() > -math.inf)
 
 
-def _may_use_torch_backward(grad_output: Tensor) -> bool:
+def _may_use_torch_backward(grad_output: Tensor, geometry: PoolGeometry) -> bool:
     """On a GPU torch's 3D backward passes use atomics, and raise when they must be deterministic."""
-    return grad_output.is_cpu or not torch.are_deterministic_algorithms_enabled()
+    return grad_output.is_cpu or _rank(geometry) < 3 or not torch.are_deterministic_algorithms_enabled()
 
 
 def torch_pads(geometry: PoolGeometry) -> bool:

@@ -26,23 +26,31 @@ def window_starts(axis: Axis, dim: int, device: torch.device) -> Tensor:
 
 
 def as_indices(winners: Tensor, geometry: PoolGeometry) -> Tensor:
+    """An index is the window's origin plus its tap's offset. Small tables of both spare passes."""
     if winners.dtype == torch.int64:
         return winners
-    taps, later_taps, indices = winners.long(), geometry.taps, winners.new_zeros((), dtype=torch.int64)
+    origins = offsets = torch.zeros((), dtype=torch.int64, device=winners.device)
     for dim, axis in enumerate(geometry.covered_axes):
-        later_taps = later_taps // axis.taps
-        position = window_starts(axis, dim, winners.device) + taps // later_taps % axis.taps * axis.dilation
-        indices = indices * axis.size + position
-    return indices
+        origins = origins * axis.size + window_starts(axis, dim, winners.device)
+        offsets = (
+            offsets[..., None] * axis.size + torch.arange(axis.taps, device=winners.device) * axis.dilation
+        )
+    return offsets.flatten()[winners.int()] + origins
 
 
 def from_indices(indices: Tensor, geometry: PoolGeometry, dtype: torch.dtype) -> Tensor:
+    """A tap's number is linear in its position, so it is the winner's label less that of the window's origin.
+
+    The labels may wrap around in `dtype`, which leaves their difference right.
+    """
     if dtype == torch.int64:
         return indices
-    positions, taps = split_indices(indices, geometry.input_shape[2:]), indices.new_zeros(())
+    labels = origins = indices.new_zeros((), dtype=dtype)
     for dim, axis in enumerate(geometry.covered_axes):
-        taps = taps * axis.taps + (positions[dim] - window_starts(axis, dim, indices.device)) // axis.dilation
-    return taps.to(dtype)
+        positions = torch.arange(axis.size, device=indices.device)
+        labels = labels[..., None] * axis.taps + (positions // axis.dilation).to(dtype)
+        origins = origins * axis.taps + (window_starts(axis, dim, indices.device) // axis.dilation).to(dtype)
+    return labels.flatten()[indices].sub_(origins)
 
 
 def split_indices(indices: Tensor, size: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:

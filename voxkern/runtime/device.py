@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from voxkern import _torch
 from voxkern.runtime.timing import time_us
 
 
@@ -80,6 +81,14 @@ def why_no_kernels(device: torch.device) -> str | None:
         warnings.warn(f"voxkern: {reason}, so torch runs every op. Reinstall Triton.", stacklevel=2)
         return reason
     return None
+
+
+@_torch.constant_to_dynamo
+def is_gpu_without_kernels(device: torch.device) -> bool:
+    """Such as a V100, Apple's GPUs, or any GPU where Triton is not installed."""
+    if device.type in ("cpu", "meta") or (device.type == "cuda" and not torch.cuda.is_available()):
+        return False  # fake tensors may name a GPU that this machine does not have
+    return why_no_kernels(device) is not None
 
 
 @functools.cache

@@ -82,6 +82,13 @@ def is_surely_torch(choice: str, operand: torch.Tensor) -> bool:
     return choice.startswith("torch") or (choice == "auto" and not operand.is_cuda)
 
 
+def never_runs_kernels(choice: str, operand: torch.Tensor) -> bool:
+    """`is_surely_torch`, or float64, or a GPU without kernels. The answer can differ between machines."""
+    if choice == "auto" and (operand.dtype == torch.float64 or device.is_gpu_without_kernels(operand.device)):
+        return True
+    return is_surely_torch(choice, operand)
+
+
 def current_target() -> Target | None:
     """This thread's stand-in, or else the current GPU if the kernels run on it."""
     if _state.stand_in:
