@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import voxkern
 from tests.harness import DEVICE, called_ops, kernels
@@ -205,6 +206,16 @@ def test_outputs_and_gradients_have_torchs_strides(rank, dtype):
     assert wrong == []
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_torch_runs_a_convolution_where_cudnn_would_drop_the_weight_gradients_format(kind):
+    layer = patched(kind(4, 6, 3).to(DEVICE, memory_format=torch.channels_last))
+    last = torch.randn(5, 5, 4, device=DEVICE).movedim(-1, 0)
+    inputs = last, last[None], last.contiguous(), torch.stack([last, last], 1).transpose(0, 1)
+    assert [len(ours_in(layer, input)) for input in inputs] == [0, 0, 1, 1]
+    with torch.no_grad():
+        assert len(ours_in(layer, last)) == 1
+
+
 @pytest.mark.versions
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_compiled_model_has_torchs_strides_and_no_convolution_of_torchs(dtype):
@@ -276,6 +287,15 @@ def test_a_checkpoint_may_be_recomputed_outside_the_back_ends_block():
     assert_close(
         torch.autograd.grad(output.square().sum(), list(ours.parameters())), results_of(model, input)[1:]
     )
+
+
+def test_a_checkpoint_is_repeated_with_our_ops_though_the_backward_pass_asks_for_torchs():
+    """torch's pooling saves its input and ours does not, so each tanh would get the wrong saved tensor."""
+    model, input = nn.Sequential(nn.AvgPool3d(3, 1, 1), nn.Tanh(), nn.Tanh()), volume().requires_grad_()
+    output = torch.utils.checkpoint.checkpoint(patched(model), input, use_reentrant=False)
+    with voxkern.backend("torch"), FlopCounterMode(display=False):
+        output.sum().backward()
+    assert_close(input.grad, torch.autograd.grad(model(input).sum(), input)[0])
 
 
 def test_onnx_export_needs_no_block(monkeypatch):

@@ -46,10 +46,16 @@ both_ways = pytest.mark.parametrize("patched", [patched, patched_last])
 @both_ways
 def test_a_model_runs_the_kernels_and_unpatch_restores_it(patched):
     model, input = network().float(), volume().float()
+    # The batch norm cancels the group norm's bias, whose gradient is thus rounding error alone. That error
+    # is large, in torch too, if a channel is nearly constant, which these parameters prevent.
+    for norm in model[1], model[4]:
+        nn.init.uniform_(norm.weight, 0.5, 1.5)
+        nn.init.uniform_(norm.bias, -0.25, 0.25)
     ours = patched(model)
     with kernels():
-        assert_close(results_of(ours, input), results_of(model, input), rtol=1e-4, atol=1e-3)
-    assert_close(ours.state_dict(), model.state_dict())
+        found = results_of(ours, input)
+    assert_close(found, results_of(model.double(), input.double()), rtol=1e-4, atol=1e-3, check_dtype=False)
+    assert_close(ours.state_dict(), model.state_dict(), check_dtype=False)
     voxkern.unpatch(ours)
     assert ours_in(ours, input) == []
     assert [set(vars(layer)) for layer in ours] == [set(vars(layer)) for layer in model]
@@ -76,6 +82,14 @@ def test_running_statistics_follow_torchs_through_training_and_evaluation(name, 
         assert_close(ours.state_dict(), theirs.state_dict())
         ours.track_running_stats = theirs.track_running_stats = tracks is True
     assert ours_in(ours, input) == ["voxkern::norm"]
+
+
+def test_a_float16_running_variance_survives_one_loud_batch():
+    theirs, input = nn.BatchNorm2d(2).to(DEVICE).half(), torch.randn(4, 2, 8, 8, device=DEVICE).half()
+    ours = patched(theirs)
+    for batch in input * 300, input:
+        theirs(batch), ours(batch)
+    assert_close(ours.running_var, theirs.running_var, atol=0, rtol=1e-2)
 
 
 def strided_layers(rank):

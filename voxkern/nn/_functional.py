@@ -92,6 +92,18 @@ def _contiguous(tensor: Tensor, rank: int) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format) if has_channels_last(rank, tensor) else tensor
 
 
+def _has_uncertain_weight_gradient(rank: int, input: Tensor, weight: Tensor) -> bool:
+    """Whether torch's kernels disagree on the format of a channels-last weight's gradient.
+
+    With cuDNN it is the format that the input's strides suggest, once the input has been made channels-last.
+    An input that is dense in that order is not copied, yet with no batch axis its strides suggest otherwise.
+    """
+    is_trained = _torch.needs_gradient(weight) and input.dim() in (rank + 1, rank + 2)
+    if not (is_trained and has_channels_last(rank, weight)) or weight.is_contiguous():
+        return False
+    return input.movedim(-rank - 1, -1).is_contiguous() and not has_channels_last(rank, input)
+
+
 def conv(
     rank: int,
     input: Tensor,
@@ -104,7 +116,9 @@ def conv(
     padding_mode: str = "zeros",
     *,
     channels_last: bool,
-) -> Tensor:
+) -> Tensor | None:
+    if not channels_last and _has_uncertain_weight_gradient(rank, input, weight):
+        return None
     input, weight = in_format(rank, input, weight, channels_last, (stride, dilation, groups))
     return conv_ops.conv(rank, input, weight, bias, stride, padding, dilation, groups, padding_mode)
 
@@ -121,7 +135,9 @@ def conv_transpose(
     dilation: Any = 1,
     *,
     channels_last: bool,
-) -> Tensor:
+) -> Tensor | None:
+    if not channels_last and _has_uncertain_weight_gradient(rank, input, weight):
+        return None
     input, weight = in_format(rank, input, weight, channels_last, (stride, dilation, groups), output_padding)
     return conv_ops.conv_transpose(
         rank, input, weight, bias, stride, padding, output_padding, groups, dilation

@@ -12,6 +12,8 @@ _RELEASED_METHODS = {"conv": "_conv_forward", "replicate": "_replicate_for_data_
 class Mark:
     """Making one installs the switches that its layer needs, so a loaded pickle is patched too."""
 
+    ran_our_ops = False  # in the layer's last call outside a backward pass
+
     def __init__(self, layer_class: type[nn.Module], channels_last: bool = False) -> None:
         self._layer_class, self.channels_last = layer_class, channels_last
         if kind := _torch_layers.kind_of(layer_class):

@@ -10,6 +10,13 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
+
+from voxkern import _torch
+from voxkern.distributed.shards import is_sharded
+from voxkern.ops.tensors import wants_torchs_ops
+from voxkern.runtime import device, dispatch
+
 MARK = "_voxkern_mark"  # pickled models hold this name
 _switches: list[Callable[..., Any]] = []
 
@@ -22,6 +29,30 @@ def wants_channels_last(layer: Any) -> bool:
     """Of a marked layer."""
     wanted: bool = getattr(layer, MARK).channels_last
     return wanted
+
+
+def runs_own_method(layer: Any, *arguments: Any) -> bool:
+    """Whether a marked layer should leave this call to its class's method."""
+    if _is_on_gpu_without_kernels(arguments) and not dispatch.requires_triton(dispatch.current_choice()):
+        return True  # our ops could only call torch's, with more work around them
+    wanted = wants_torchs_ops()
+    if torch.compiler.is_compiling():
+        return wanted
+    # torch's ops save other tensors than ours. If checkpointing repeated a call of ours with them, it would
+    # take the first few that have the right shapes, and give wrong gradients with no error.
+    mark = getattr(layer, MARK)
+    if _torch.running_node_number() is None:
+        mark.ran_our_ops = not wanted
+    return wanted and not mark.ran_our_ops
+
+
+def _is_on_gpu_without_kernels(arguments: tuple[Any, ...]) -> bool:
+    """Judged by the first tensor. A sharded one does not count, since torch's layers cannot take it."""
+    for input in arguments:
+        if isinstance(input, torch.Tensor):
+            with _torch.without_torch_function():
+                return not is_sharded(input) and device.is_gpu_without_kernels(input.device)
+    return False
 
 
 def install(owner: type, name: str, run: Callable[..., Any]) -> None:

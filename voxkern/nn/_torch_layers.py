@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from voxkern import _torch
 from voxkern.nn import _functional, _functional_norms, _switch
 from voxkern.nn._switch import wants_channels_last
-from voxkern.ops.tensors import are_plain, wants_torchs_ops
+from voxkern.ops.tensors import are_plain
 
 
 def _conv(rank: int, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -164,7 +164,7 @@ def _is_for_our_back_end() -> bool:
 
 
 def _run(function: Any, original: Any, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    if _is_for_our_back_end() or wants_torchs_ops():
+    if _is_for_our_back_end() or _switch.runs_own_method(layer, *arguments, *keywords.values()):
         return original(layer, *arguments, **keywords)
     result = _functional.attempt(function, layer, *arguments, **keywords)
     if result is not None:

@@ -19,7 +19,7 @@ from voxkern.nn import _functional, _switch
 from voxkern.nn._torch_layers import CONV3D
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.causal import causal_conv3d
-from voxkern.ops.tensors import are_plain, wants_torchs_ops
+from voxkern.ops.tensors import are_plain
 
 _PADDING_METHOD = "fake_context_parallel_forward"
 # The methods that CogVideoX's calls: that one, and a `forward` that only splits large inputs, for cuDNN.
@@ -96,7 +96,8 @@ def _inherited_forward(layer_class: Any) -> Any:
 
 def _run(function: Any, original: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
     result = None
-    if not wants_torchs_ops() and _skips_only_known_methods(layer):
+    is_declined = _switch.runs_own_method(layer, *arguments, *keywords.values())
+    if not is_declined and _skips_only_known_methods(layer):
         result = _functional.attempt(function, layer, *arguments, **keywords)
     return original(layer, *arguments, **keywords) if result is None else result
 
