@@ -14,5 +14,10 @@ class Activation(NamedTuple):
         """Whether its derivative can be read from its result, so that its input need not be saved."""
         return self.name in ("none", "relu") or (self.name == "leaky_relu" and self.slope >= 0)
 
+    @property
+    def saves_output(self) -> bool:
+        """Whether a fused convolution's backward pass reads the output."""
+        return self.keeps_sign and self.name != "none"
+
 
 NO_ACTIVATION = Activation("none", 0.0)

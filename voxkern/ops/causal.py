@@ -107,7 +107,7 @@ def causal_conv3d(
         parts = [part.repeat_interleave(factors[0], 2) for part in parts]
         geometry = geometry._replace(upsample=parse_upsample((1, *factors[1:]), 3, axes))
     output = _convolve(parts, weight, bias, earlier, phase, residual, function, geometry, channels_last)
-    output = views.like_input(output, whole, axes)
+    output = views.like_input(output, whole, axes, function.saves_output)
     if not return_cache:
         return output
     last = fused.joined([_last_frames(part, time.span - 1) for part in parts])

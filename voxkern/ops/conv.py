@@ -251,7 +251,8 @@ def _run_fused(
     output = (sharded if is_sharded(first) else fused).convolve(
         parts, views.as_volume(cast_weight, units), cast_bias, None, residual, activation, settings
     )
-    return views.like_input(views.with_rank(output, rank, units), first, axes)
+    output = views.with_rank(output, rank, units, activation.saves_output)
+    return views.like_input(output, first, axes, activation.saves_output)
 
 
 def _must_compose(weight: Any, bias: Any, *others: Any) -> bool:

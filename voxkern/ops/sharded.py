@@ -61,7 +61,24 @@ def convolve(
         added = None if addend is None else cut(addend, shards.dim, own, outputs)
         return fused.convolve(inputs, weight, bias, earlier, added, activation, _padded(settings, at, sides))
 
-    return shards.joined(windowed(shards, volumes, reach, run), reach.output_size, settings.channels_last)
+    output = shards.joined(windowed(shards, volumes, reach, run), reach.output_size, settings.channels_last)
+    is_saved = activation.saves_output and output.requires_grad and not torch.compiler.is_compiling()
+    return _MustNotChange.apply(output) if is_saved else output
+
+
+class _MustNotChange(torch.autograd.Function):
+    """Autograd sees a change in place to a `DTensor`, but not to the shard in it, which the op has saved."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        ctx.mark_dirty(output)  # or the result would be a view
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        _ = ctx.saved_tensors  # this raises if it was changed
+        return gradient
 
 
 def _repeated(volume: Tensor, at: int, factor: int, conv: ConvSettings) -> Tensor:

@@ -33,10 +33,10 @@ def batched(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
     return input if more == 0 else input.unsqueeze(0) if more < 0 else input.flatten(0, more)
 
 
-def like_input(output: Tensor, input: Tensor, axes: NamedAxes) -> Tensor:
-    """Undo `batched`."""
+def like_input(output: Tensor, input: Tensor, axes: NamedAxes, is_saved: bool = False) -> Tensor:
+    """Undo `batched`. `is_saved` says that the op's backward pass reads this output."""
     if output.dim() > input.dim():
-        output = _squeezed(output, [0])
+        output = _squeezed(output, [0], is_saved)
     if axes.layout is None:
         return output
     if output.dim() < input.dim():
@@ -57,16 +57,19 @@ def as_volume(tensor: Tensor, unit_axes: Sequence[int] | None = None) -> Tensor:
     return tensor
 
 
-def with_rank(volume: Tensor, rank: int, unit_axes: Sequence[int] | None = None) -> Tensor:
-    """Undo `as_volume`."""
+def with_rank(
+    volume: Tensor, rank: int, unit_axes: Sequence[int] | None = None, is_saved: bool = False
+) -> Tensor:
+    """Undo `as_volume`. `is_saved` is as in `like_input`."""
     places = range(3 - rank) if unit_axes is None else unit_axes
-    return volume if rank == 3 else _squeezed(volume, [2 + place for place in places])
+    return volume if rank == 3 else _squeezed(volume, [2 + place for place in places], is_saved)
 
 
-def _squeezed(result: Tensor, dims: list[int]) -> Tensor:
+def _squeezed(result: Tensor, dims: list[int], is_saved: bool) -> Tensor:
     """Autograd must not see a view, or an in-place op that follows would cost copies, or be refused."""
-    # Indices are saved for the backward pass, so their changes must show. A trace would keep the shape.
-    if result.dtype == torch.int64 or tensors.need_torchs_ops(result):
+    # Only a real view lets autograd notice a change to what was saved, such as a pooling's indices.
+    is_saved = result.dtype == torch.int64 or (is_saved and (result.requires_grad or _torch.is_exporting()))
+    if is_saved or tensors.need_torchs_ops(result):  # a trace would keep the shape
         for dim in sorted(dims, reverse=True):  # torch 2.11 has no rule for a DTensor and several at once
             result = result.squeeze(dim)
         return result
