@@ -76,6 +76,36 @@ def test_a_learnt_epsilon_may_be_zero(form, back_end):
     assert (output.item(), epsilon.grad.item()) == pytest.approx((2.5, 2.25 / 2))  # half the variance
 
 
+@both_back_ends
+@pytest.mark.parametrize("softmax_mode", [False, True])
+@pytest.mark.parametrize("form", ["matrix", "direct"])
+@pytest.mark.parametrize(
+    ("value", "dtype"), [(INF, torch.float16), (-INF, torch.float32), (1e300, torch.float64)]
+)
+def test_an_infinite_tensor_epsilon_gives_the_limit(value, dtype, form, softmax_mode, back_end):
+    sign = math.copysign(1, value)
+    values = [sign * term for term in (2.0, 1.0, 2.0, -INF)]
+    epsilon = torch.tensor(value, dtype=dtype, device=DEVICE)
+    found = row_mex(values, epsilon, back_end, form, softmax_mode=softmax_mode)
+    assert found == [[2 * sign], [0.5, 0, 0.5, 0], [0.5, 0, 0.5, 0]]
+    input = torch.tensor(values, device=DEVICE).view(1, 1, 1, 4)
+
+    def run(epsilon):
+        return voxkern.mex(input, torch.zeros_like(input)[None], softmax_mode=softmax_mode, epsilon=epsilon)
+
+    with in_form(form), back_end():
+        assert torch.func.jvp(run, (epsilon,), (torch.ones_like(epsilon),))[1].item() == 0
+        assert torch.autograd.grad(run(epsilon.requires_grad_()), epsilon)[0].item() == 0
+
+
+@both_back_ends
+@pytest.mark.parametrize("form", ["matrix", "direct"])
+@pytest.mark.parametrize(("value", "softmax_mode"), [(math.nan, False), (math.nan, True), (0.0, True)])
+def test_a_tensor_epsilon_with_no_limit_gives_nan(value, softmax_mode, form, back_end):
+    found = row_mex([1.0, 4.0], torch.tensor(value, device=DEVICE), back_end, form, softmax_mode=softmax_mode)
+    assert all(math.isnan(number) for result in found for number in result)
+
+
 def test_short_lists_and_minus_one_are_expanded():
     input, offsets = torch.randn(2, 3, 5, 6), torch.randn(1, 2, 3, 2, 6)
     expected = voxkern.mex(input, offsets, 2, False, (0, 1, 0), (3, 2, 6), (3, 2, 6), **SHARED)

@@ -56,7 +56,7 @@ def mex(
         strides: (c, h, w); (h, w) means (-1, h, w), (n,) means (n, n, n), and -1 the input's size.
         blocks: in the same forms. Checked against `offsets`, if given.
         epsilon: any number: inf gives the maximum, -inf the minimum and 0 the mean. Or a tensor of one
-            element, which gets a gradient and must be finite.
+            element, which gets a gradient and has the same limits.
         blocks_out_of_bounds_value: the value of taps outside the input. They are ordinary terms.
         blocks_round_down: False keeps a last block that overhangs the padded input.
         use_unshared_regions: which of the next two arguments divides the output among the offsets.
@@ -338,11 +338,12 @@ def _mex_formula(
             f"epsilon must be a number, or a tensor of one element on {input.device}, but has shape "
             f"{tuple(epsilon.shape)} and is on {epsilon.device}"
         )
-    epsilon = epsilon.reshape(()).to(dtype)
     formula, _ = mex_formula(1.0, softmax_mode, outside)
-    if formula.normalised:  # a learnt epsilon may pass through 0
-        epsilon = torch.where(epsilon.abs() < _TINY_EPSILON, epsilon + 2 * _TINY_EPSILON, epsilon)
-    return formula, epsilon
+    # Reading the value would synchronise, so the device moves it to where the formula gives the limit.
+    # In softmax mode there is no limit at 0, and NaN stands in for the error that a number gets.
+    epsilon = epsilon.reshape(()).to(dtype).clamp(-_HUGE_EPSILON, _HUGE_EPSILON)
+    nudge = 2 * _TINY_EPSILON if formula.normalised else torch.nan
+    return formula, torch.where(epsilon.abs() < _TINY_EPSILON, epsilon + nudge, epsilon)
 
 
 def checked_input(input: Any, name: str = "input") -> Tensor:

@@ -16,8 +16,6 @@ from voxkern.portable.simnets.mex import Mex
 from voxkern.portable.simnets.similarity import Similarity
 from voxkern.portable.simnets.statistics import Statistics
 
-_LEAST_RATE = 1e-37  # a learnt epsilon is not checked, and its reciprocal must fit in float32
-
 
 class _Layer:
     """The operands in the working dtype, padded, and multiplied by epsilon's sign."""
@@ -34,11 +32,7 @@ class _Layer:
         if self.is_negated:
             self.padded, anchors = -self.padded, -anchors
         self.tables = [anchors.contiguous(), *([] if formula.is_mex else [gains.contiguous()])]
-        self.rule = (
-            Mex(formula, max(abs(float(gains)), _LEAST_RATE), planes)
-            if formula.is_mex
-            else Similarity(formula)
-        )
+        self.rule = Mex(formula, abs(float(gains)), planes) if formula.is_mex else Similarity(formula)
 
     def chunks(self) -> Iterator[tuple[Chunk, Tensor, list[Tensor]]]:
         instances, taps = self.geometry.instances, self.geometry.taps
