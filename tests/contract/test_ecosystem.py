@@ -42,6 +42,9 @@ def _fresh_compiler():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_autocast_with_a_gradient_scaler(name, dtype):
     layer, input = layer_and_input(name, torch.float32)
+    # The operands start out rounded. Otherwise autocast could move one onto a kink, such as L1's, and the
+    # gradient would change by far more than a rounding.
+    layer, input = layer.to(dtype).float(), input.to(dtype).float()
     gain = torch.nn.Parameter(torch.ones((), device=DEVICE))
     parameters = [gain, *layer.parameters()]
     expected = torch.autograd.grad(layer(gain * input).square().mean(), parameters)
@@ -59,7 +62,7 @@ def test_autocast_with_a_gradient_scaler(name, dtype):
         scaler.update()
         if poison == 1:
             for parameter, exact in zip(parameters, expected, strict=True):
-                # Three roundings of the operands and two of the results.
+                # Two roundings of the results, and up to three of operands that a layer derives.
                 assert (parameter.grad - exact).norm() <= 5 * torch.finfo(dtype).eps * exact.norm()
     assert scaler.get_scale() == 32
     assert_close(parameters, before, rtol=0, atol=0)
@@ -158,6 +161,24 @@ def test_a_checkpoint_that_is_recomputed_on_the_other_back_end_is_right_or_raise
         assert name.startswith(("max_pool", "mex", "similarity"))
     else:
         assert_close(list(found), expected)
+
+
+@pytest.mark.parametrize("name", ["max_pool3d", "mex", "similarity"])
+@pytest.mark.parametrize(
+    "back_ends", [(kernels, torch_path), (torch_path, kernels)], ids=["kernels", "torch"]
+)
+def test_an_unchecked_checkpoint_is_right_though_it_is_repeated_on_the_other_back_end(name, back_ends):
+    layer, input = layer_and_input(name)
+    turns = iter(back_ends)
+
+    def run(input):
+        with next(turns)():
+            return layer(input)
+
+    found = results_of(
+        lambda x: checkpoint(run, x, use_reentrant=False, determinism_check="none"), layer, input
+    )
+    assert_close(found, results_of(layer, layer, input))
 
 
 @every_family

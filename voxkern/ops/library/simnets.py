@@ -146,10 +146,11 @@ class _Backward(NamedTuple):
             kept_planes(settings.geometry(input, anchors), settings.formula, wanted),
             settings.formula.is_mex,
         )
-        if (
-            planes > settings.planes
-        ):  # vmap and export can hide from the forward pass that it has a backward one
-            settings = settings._replace(planes=planes)
+        # vmap and export can hide from the forward pass that it has a backward one. And checkpointing, if its
+        # own check is off, can hand over statistics that it recomputed on the other back end.
+        is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != settings.as_columns(input)
+        if planes > settings.planes or is_reordered:
+            settings = settings._replace(planes=max(planes, settings.planes))
             statistics = Statistics(*_Forward(input, anchors, gains, settings).run()[1:])
         sources = (
             "input_gradient",
