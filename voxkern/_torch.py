@@ -39,6 +39,7 @@ native_functional = torch._C._nn
 untracked_view = torch.ops.aten._unsafe_view.default
 # Inductor's setting of {function's name: text}. It is part of the key of every graph that torch caches.
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
+_JOINT_PASS = "joint_custom_post_pass"
 # Only autograd calls these kernels in public, and it does not run inside an op. The first also gives 1 / rms.
 rms_norm = torch.ops.aten._fused_rms_norm.default
 rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
@@ -297,15 +298,41 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     return dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
 
 
-def compile_with_inductor(
-    graph: Any, examples: Sequence[Any], mode: str | None, options: Any, cache_keys: dict[str, str]
-) -> Any:
-    """A back end has no public way to go on to Inductor, nor to say which functions it may cache."""
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """What torch.compile would make of these for Inductor."""
     import torch._inductor as inductor
 
-    settings = inductor.list_mode_options(mode or "default")
-    settings = settings | {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    settings[_CACHE_KEYS] = settings.get(_CACHE_KEYS, getattr(inductor.config, _CACHE_KEYS)) | cache_keys
+    named = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    return inductor.list_mode_options(mode or "default") | named
+
+
+def with_our_additions(
+    settings: dict[str, Any], cache_keys: dict[str, str], joint_pass: Callable[[torch.fx.Graph], None]
+) -> dict[str, Any]:
+    """Add to the user's own cache keys, and to their last pass over the joint forward and backward graph."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    keys, given = (settings.get(name, getattr(config, name)) for name in (_CACHE_KEYS, _JOINT_PASS))
+    users_passes = given if isinstance(given, (list, tuple)) else [given] * (given is not None)
+
+    class Passes(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for one in *users_passes, joint_pass:
+                one(graph)
+
+        def uuid(self) -> str | None:
+            """None turns the caches off, as a pass with no identity does. `cache_keys` cover ours."""
+            uuids = [one.uuid() if isinstance(one, CustomGraphPass) else None for one in users_passes]
+            return None if None in uuids else repr(uuids)
+
+    return settings | {_CACHE_KEYS: keys | cache_keys, _JOINT_PASS: Passes()}
+
+
+def compile_with_inductor(graph: Any, examples: Sequence[Any], settings: dict[str, Any]) -> Any:
+    """A back end has no public way to go on to Inductor."""
+    import torch._inductor as inductor
+
     return inductor.compile(graph, list(examples), settings)
 
 

@@ -1,10 +1,14 @@
 """Runs a function as it is and through the rewrites, and compares all that its caller can see."""
 
+import contextlib
 import copy
 from collections import Counter
+from unittest import mock
 
 import torch
 from torch._dynamo.backends.debugging import aot_eager
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.compile_fx import compile_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
@@ -46,6 +50,24 @@ class Rewritten:
 
     def keywords(self, function=calls.convolution):
         return [dict(node.kwargs) for node in self.nodes if node.target is function]
+
+
+@contextlib.contextmanager
+def without_generated_code():
+    """The real back end, with Inductor's graph passes and its partitioner. Their graphs run as they are."""
+
+    def run_as_is(graph, *_, **__):
+        return make_boxed_func(graph.forward)
+
+    def inductor(graph, examples, settings):
+        with (
+            torch._inductor.config.patch(settings),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+        ):
+            return compile_fx(graph, examples, inner_compile=run_as_is)
+
+    with mock.patch("torch._inductor.compile", inductor):
+        yield
 
 
 def observed(run, function, operands):

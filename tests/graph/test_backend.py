@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import voxkern
-from tests.graph.harness import Rewritten, assert_like_eager, leaves
+from tests.graph.harness import Rewritten, assert_like_eager, leaves, without_generated_code
 from tests.harness import DEVICE, called_ops
 from voxkern.graph import backend as entry
 
@@ -71,6 +71,63 @@ def test_a_patched_model_gives_the_same_graph():
         assert_like_eager(model, *leaves(SHAPE), backend="voxkern")
     moments = {"getitem": 4} if DEVICE == "cuda" else {}  # there a convolution gives them too
     assert stand_in.names == FUSED | moments
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("failing", ["voxkern.graph.taps.note", "voxkern.graph.calls._is_mostly_weight"])
+def test_if_a_rewrite_or_its_trace_fails_inductor_gets_the_graph_unchanged(failing):
+    def run(x, w):
+        y = checkpoint(F.conv2d, x, w, use_reentrant=False)
+        return F.conv2d(F.interpolate(y.relu(), scale_factor=2), w, padding=1)
+
+    def fail(*arguments):
+        # The trial in `recognise` runs without gradients, and should pass.
+        if torch.is_grad_enabled():
+            raise KeyError("planted")
+
+    operands = leaves((1, 2, 4, 4), (2, 2, 3, 3))
+    with (
+        without_generated_code(),
+        mock.patch(failing, fail),
+        pytest.warns(match="KeyError: 'planted'") as warned,
+    ):
+        called = called_ops(lambda: assert_like_eager(run, *operands, backend="voxkern"))
+    assert sum("voxkern" in str(one.message) for one in warned) == 1
+    assert not [name for name in called if name.startswith("voxkern::")]
+
+
+def test_a_failure_of_inductors_own_is_raised_with_no_warning():
+    torch.compiler.reset()
+    with mock.patch("torch._inductor.compile", side_effect=OSError("no compiler")):  # noqa: SIM117
+        with pytest.raises(Exception, match="no compiler"):
+            torch.compile(Net(), backend="voxkern")(*leaves(SHAPE))
+
+
+def test_a_users_own_joint_pass_still_runs():
+    torch.compiler.reset()
+    seen = []
+    with without_generated_code():
+        torch.compile(Net(), backend="voxkern", options={"joint_custom_post_pass": seen.append})(
+            *leaves(SHAPE)
+        )
+    assert len(seen) == 1
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_meta_tensor_comes_back_with_its_metadata(is_patched):
+    torch.compiler.reset()
+    model, (x,) = Net(), leaves(SHAPE)
+    scan = pytest.importorskip("monai.data").MetaTensor(x.detach(), meta={"patient": 7}).requires_grad_()
+    twin = copy.deepcopy(model)
+    if is_patched:
+        voxkern.patch(twin)
+    actual, expected = torch.compile(twin, backend="voxkern")(scan), model(x)
+    assert (type(actual), actual.meta["patient"]) == (type(scan), 7)
+    for output in actual, expected:
+        output.sin().sum().backward()
+    assert_close([actual.as_tensor(), torch.as_tensor(scan.grad)], [expected, x.grad])
+    assert_close(twin.first[0].weight.grad, model.first[0].weight.grad)
 
 
 def test_a_hook_sees_eagers_tensor_and_may_replace_it():

@@ -1,6 +1,5 @@
 """RMS and pixel norms that are written out in arithmetic."""
 
-import contextlib
 import math
 
 import pytest
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.graph.harness import assert_like_eager, leaves, on_hidden_tensors
 from tests.harness import DEVICE, SLOWEST, emulated, kernels
+from tests.norm.harness import in_blocks, native_kernels
 
 SHAPES = (2, 3, 2, 2, 3), (3, 1, 1, 1)
 
@@ -46,7 +46,7 @@ def test_the_casts_around_it_go():
 
 
 @pytest.mark.parametrize(
-    "back_end", [kernels, contextlib.nullcontext, pytest.param(emulated, marks=SLOWEST[0])]
+    "back_end", [kernels, in_blocks, native_kernels, pytest.param(emulated, marks=SLOWEST[0])]
 )
 @pytest.mark.parametrize(
     ("eps", "dtype"), [(1e-12, torch.float32), (1e-12, torch.float64), (0.5, torch.float32)]

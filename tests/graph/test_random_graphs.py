@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.graph.harness import Rewritten
+from tests.graph.harness import Rewritten, without_generated_code
 from tests.harness import DEVICE
 
 CONV = "F.conv3d({a}, w, v, padding=(0, 1, 0))"
@@ -134,8 +134,9 @@ def seeds(in_test, in_sweep):
 def test_it_gives_eagers_results(seed):
     is_trained = seed % 3 > 0
     run = random_program(seed, STEPS + [HOOK] * (8 if seed % 6 == 1 else 0), is_trained=is_trained)
-    compiled = torch.compile(run, backend=Rewritten())
-    assert_close(observe(compiled, is_trained=is_trained), observe(run, is_trained=is_trained))
+    with without_generated_code():
+        actual = observe(torch.compile(run, backend="voxkern"), is_trained=is_trained)
+    assert_close(actual, observe(run, is_trained=is_trained))
 
 
 @seeds(2, 20)

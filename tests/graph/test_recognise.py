@@ -1,14 +1,17 @@
 """Which of torch's calls become ours."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.graph.harness import assert_like_eager, leaves
+import voxkern
+from tests.graph.harness import Rewritten, assert_like_eager, leaves
 from tests.harness import DEVICE
+from voxkern.graph import recognise
 
 
 def test_every_kind_of_layer_in_every_rank():
@@ -59,6 +62,35 @@ def test_what_is_left_is_logged_with_its_reason(reason, caplog):
         names = assert_like_eager(LEFT[reason], *leaves((2, 2, 3, 3), (2, 2, 2, 2))).names
     assert not {"convolution", "interpolation"} & set(names)
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("choice", "lack", "reason"),
+    [
+        ("auto", "cuda:0 is sm_70", "cuda:0 is sm_70"),
+        ("torch", None, "the torch back end was asked for"),
+        ("auto", None, None),
+    ],
+)
+def test_an_accelerator_gets_our_ops_only_if_their_kernels_will_run(choice, lack, reason, caplog):
+    def run(x, w):
+        y = F.interpolate(F.instance_norm(F.conv2d(x, w)), scale_factor=2, mode="bilinear")
+        return F.normalize(y)
+
+    torch.compiler.reset()
+    backend, operands = (
+        Rewritten(traces=False),
+        [one.to("meta") for one in leaves((2, 2, 3, 3), (2, 2, 2, 2))],
+    )
+    with (
+        caplog.at_level(logging.INFO, "voxkern"),
+        mock.patch.object(recognise, "why_no_kernels", return_value=lack),
+        voxkern.backend(choice),
+    ):
+        torch.compile(run, backend=backend)(*operands)
+    torchs = {"conv2d", "instance_norm", "interpolate", "normalize"}
+    assert set(backend.names) == torchs if reason else not set(backend.names) & torchs
+    assert caplog.text.count(f"to Inductor, since {reason}") == (3 if reason else 0)
 
 
 def test_the_log_names_the_layer(caplog):

@@ -21,6 +21,7 @@ from voxkern.graph import (
     inputs,
     layout,
     recognise,
+    saving,
     taps,
 )
 from voxkern.graph.nodes import name_of, note
@@ -62,14 +63,16 @@ def compile_graph(
     # The inserted functions read these while they are traced. torch 2.11 has no autocast dtype in its key.
     state = dispatch.current_choice(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     keys = compile_cache.keys_for(_INSERTED, state)
+    settings = _torch.inductor_settings(mode, options)
+    ours = _torch.with_our_additions(settings, keys, saving.snapshot_overwritten_inputs)
     try:
-        compiled = _torch.compile_with_inductor(rewrite(module), examples, mode, options, keys)
+        compiled = _torch.compile_with_inductor(rewrite(module), examples, ours)
     except Exception as error:
         if _torch.restarts_dynamo(error):
             raise
         restore()
         # This comes before the warning, since an error of the model's own or of Inductor's is raised again.
-        compiled = _torch.compile_with_inductor(module, examples, mode, options, {})
+        compiled = _torch.compile_with_inductor(module, examples, settings)
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         warnings.warn(
             f"voxkern: a rewrite failed ({cause}), so Inductor compiled this graph unchanged. "

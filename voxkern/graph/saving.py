@@ -1,4 +1,4 @@
-"""Which tensors a fused op may save for its backward pass, beyond those that eager torch saves.
+"""Keeps a backward pass from reading a tensor that the model has overwritten since the forward pass.
 
 Eager torch saves a padded or concatenated copy, so the model is free to overwrite the original afterwards, as
 it does a cache of frames. A convolution that folds the copy away saves the original.
@@ -6,8 +6,10 @@ it does a cache of frames. A convolution that folds the copy away saves the orig
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from voxkern import _torch
 from voxkern.graph.nodes import example, is_size, is_view, only_reads, shares_memory
@@ -31,3 +33,25 @@ def may_save_parameter(layer: Node, parameter: Any) -> bool:
     """A weaker rule for a bias or a gain, which is usually an input: the graph itself must not change it."""
     value = example(parameter)
     return not (example(layer).requires_grad and isinstance(value, Tensor) and _torch.version(value))
+
+
+def snapshot_overwritten_inputs(joint: Graph) -> None:
+    """Make the joint forward and backward graph read a copy of each input that it overwrites.
+
+    Inductor has dropped the model's own copies by now, as in `conv(cache.clone())`, and may then save the
+    input itself, with no check that it is still the same. It drops this copy too, unless that is saved.
+    """
+    inputs = joint.find_nodes(op="placeholder")
+    if not any(input.name.startswith("tangents") for input in inputs):  # there is no backward pass
+        return
+    for input in inputs:
+        writes = [one for one in input.users if one.target is torch.ops.aten.copy_.default]
+        if not (writes := [one for one in writes if one.args[0] is input]):
+            continue
+        readers = input.users.keys() - writes
+        with joint.inserting_after(inputs[-1]), _torch.faking(value := input.meta["val"]):
+            snapshot = joint.call_function(torch.ops.aten.copy.default, (input, input))  # with its strides
+            snapshot.meta.update(val=torch.ops.aten.copy(value, value), recompute=CheckpointPolicy.MUST_SAVE)
+        for reader in readers:
+            if reader.op != "output":
+                reader.replace_input_with(input, snapshot)

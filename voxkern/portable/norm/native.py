@@ -12,7 +12,7 @@ from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.activation import activate, activation_gradient
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels
-from voxkern.portable.norm.formulas import NormOperands
+from voxkern.portable.norm.formulas import NormOperands, inverse_deviation
 from voxkern.portable.norm.moments import coefficients, for_channels, pooled
 
 
@@ -45,7 +45,9 @@ def backward(
 
 
 def _norm_of(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> "_Centred | _Rms":
-    return _Rms(operands, geometry) if geometry.kind == "rms" else _Centred(operands, geometry, channels_last)
+    if geometry.kind != "rms":
+        return _Centred(operands, geometry, channels_last)
+    return _FlooredRms(operands, geometry) if geometry.eps_is_floor else _Rms(operands, geometry)
 
 
 class _Centred:
@@ -127,6 +129,31 @@ class _Rms:
             dweight,
             _channel_sums(gradient) if wanted[2] else None,
         )
+
+
+class _FlooredRms(_Rms):
+    """`F.normalize`, which torch too computes from the vectors' lengths."""
+
+    def __init__(self, operands: NormOperands, geometry: NormGeometry) -> None:
+        super().__init__(operands, geometry)
+        lengths = torch.linalg.vector_norm(self._x, dim=-1, keepdim=True, dtype=self.moments.dtype)
+        squares = lengths.square_().div_(geometry.channels)
+        self._is_floored = squares < geometry.eps
+        self._rstd: Tensor = inverse_deviation(squares, geometry)
+
+    def output(self) -> Tensor:
+        return _channels_first(_plus(self._scaled(self._x), self._bias))
+
+    def gradients(self, gradient: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
+        dx, *others = super().gradients(gradient, wanted)
+        if dx is not None:  # below the floor the divisor is a constant
+            rows = dx.movedim(1, -1)
+            torch.where(self._is_floored, self._scaled(_rows(gradient, dx.dtype)), rows, out=rows)
+        return dx, *others
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        scaled = torch.mul(rows, self._rstd, out=torch.empty_like(rows))
+        return scaled if self._weight is None else scaled.mul_(self._weight)
 
 
 def _rows(volume: Tensor, dtype: torch.dtype) -> Tensor:
