@@ -86,12 +86,9 @@ def test_if_a_rewrite_or_its_trace_fails_inductor_gets_the_graph_unchanged(faili
             raise KeyError("planted")
 
     operands = leaves((1, 2, 4, 4), (2, 2, 3, 3))
-    with (
-        without_generated_code(),
-        mock.patch(failing, fail),
-        pytest.warns(match="KeyError: 'planted'") as warned,
-    ):
-        called = called_ops(lambda: assert_like_eager(run, *operands, backend="voxkern"))
+    with without_generated_code(), mock.patch(failing, fail), pytest.warns(match="planted") as warned:
+        assert_like_eager(run, *operands, backend="voxkern")
+    called = called_ops(lambda: torch.compile(run, backend="voxkern")(*operands))
     assert sum("voxkern" in str(one.message) for one in warned) == 1
     assert not [name for name in called if name.startswith("voxkern::")]
 

@@ -21,9 +21,9 @@ from voxkern.workloads.catalogue import Layer, Workload
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
-from voxkern.workloads.fused import FusedLayer
+from voxkern.workloads.fused import AffineLayer, FusedLayer
 from voxkern.workloads.interpolate import InterpolationLayer
-from voxkern.workloads.norm import NormLayer
+from voxkern.workloads.norm import FlooredRmsLayer, NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, MixtureLayer, PatchLayer, SimilarityLayer
 from voxkern.workloads.transposed import TransposedLayer
@@ -187,6 +187,7 @@ def _norm_checks() -> list[Check]:
         ("group", NormLayer("group_norm", odd, "prelu", True, num_groups=2), torch.float32, "contiguous"),
         ("batch", NormLayer("batch_norm", volume, "gelu"), torch.bfloat16, "contiguous"),
         ("rms", NormLayer("channel_rms_norm", odd, "silu"), torch.bfloat16, "channels_last"),
+        ("floored", FlooredRmsLayer("channel_rms_norm", odd), torch.float32, "channels_last"),
     ]
     return [
         Check(Workload(f"norm-{name}", "check", layer, dtype), layout) for name, layer, dtype, layout in rows
@@ -304,6 +305,7 @@ def _conv_checks() -> list[Check]:
             torch.bfloat16,
             "channels_last",
         ),
+        ("affine", AffineLayer(volume, 32, (2, 1, 2), activation="relu"), torch.float16, "channels_last"),
         ("tf32", flat, torch.float32, "channels_last"),
         ("reflect", replace(flat, padding_mode="reflect"), torch.float16, "channels_last"),
         (

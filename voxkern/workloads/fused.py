@@ -10,10 +10,12 @@ from torch import Tensor
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.geometry.window import ceil_div
 from voxkern.ops.activation import ActivationLike, checked_activation
-from voxkern.ops.conv import conv
+from voxkern.ops.conv import conv, settings_of
 from voxkern.ops.fused import finished
+from voxkern.ops.library.fused_conv import affine_conv3d
 from voxkern.passes.fused_conv import FusedPass
-from voxkern.portable.formats import new_tensor
+from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.runtime import dispatch
 from voxkern.runtime.device import Gpu
 from voxkern.workloads.conv import ConvLayer
 
@@ -104,6 +106,32 @@ class FusedLayer(ConvLayer):
     def _residual(self, input: Tensor) -> Tensor | None:
         like = input.dtype, input.device, input.stride(1) == 1
         return _pattern(self.geometry.output_shape, *like) if self.residual else None
+
+
+@dataclass(frozen=True)
+class AffineLayer(FusedLayer):
+    """The forward pass with a batch norm's scales and offsets, which only the compile back end runs."""
+
+    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
+        return [replace(super().passes(dtype, layout, gpu, bias)[0], affine=True)]
+
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
+        return [*super().forward_operands(input, weight, bias), self._affine(input)]
+
+    def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        parts, activation = list(input.split(self._counts, 1)), checked_activation(self.activation)
+        settings = settings_of(self.geometry, input.stride(1) == 1, dispatch.current_choice())
+        operands = weight, bias, None, self._residual(input), self._affine(input)
+        return affine_conv3d(parts, *operands, activation, settings)
+
+    def _affine(self, input: Tensor) -> Tensor:
+        """Values up to 1, so that the plain layer's magnitudes still bound the scaled sums."""
+        values = torch.linspace(1, -0.25, 2 * self.filters, device=input.device)
+        return values.view(2, -1).to(accumulator_dtype(input.dtype))
+
+    def _finished(self, sums: Tensor, input: Tensor) -> Tensor:
+        scale, offset = self._affine(input)[:, :, None, None, None]
+        return super()._finished(sums * scale + offset, input).to(sums.dtype)
 
 
 @functools.lru_cache(maxsize=1)

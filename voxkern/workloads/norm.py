@@ -146,3 +146,23 @@ class NormLayer:
         affine = {"weight": named.weight, "bias": named.bias, "eps": _EPS}
         output: Tensor = getattr(home, self.op)(named.input, *before, **affine, **keywords)
         return output
+
+
+@dataclass(frozen=True)
+class FlooredRmsLayer(NormLayer):
+    """`F.normalize`, as the compile back end runs it. Half of its random vectors are below the floor."""
+
+    @property
+    def geometry(self) -> NormGeometry:
+        return super().geometry._replace(eps=1.0, eps_is_floor=True)
+
+    def in_voxkern(self, *operands: Tensor) -> Tensor:
+        input, weight, bias = operands
+        return ops.norm("rms", input, weight, bias, self.geometry.eps, None, None, eps_is_floor=True)
+
+    def in_torch(self, *operands: Tensor) -> Tensor:
+        input, weight, bias = operands
+        root = self.input[1] ** 0.5
+        return (functional.normalize(input.movedim(1, -1), dim=-1, eps=root) * root * weight + bias).movedim(
+            -1, 1
+        )
