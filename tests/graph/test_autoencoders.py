@@ -52,6 +52,14 @@ def test_outputs_and_gradients_match_and_no_layer_is_left(name):
     twin = compiled_twin(eager, backend := Rewritten(traces=False))
     assert_same(name, observed(twin, twin, clip), observed(eager, eager, clip))
     assert not {"conv3d", "conv2d", "group_norm", "silu", "rsqrt", "interpolate"} & set(backend.names)
+
+
+@pytest.mark.parametrize("name", AUTOENCODERS)
+@torch.no_grad()
+def test_without_gradients_no_padding_or_cache_is_built(name):
+    eager, clip = RoundTrip(name), leaves((1, 3, *AUTOENCODERS[name].clip))
+    twin = compiled_twin(eager, backend := Rewritten(traces=False))
+    assert_same(name, twin(*clip), eager(*clip))
     dense = [own["parts"] for own in backend.keywords() if own["window"]["groups"] == 1]
     built = [part for (part, *_) in dense if name_of(part) in ("pad", "cat", "concatenate")]
     assert all(any("parts" not in reader.kwargs for reader in part.users) for part in built)
