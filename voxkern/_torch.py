@@ -365,6 +365,14 @@ def checkpoint_graphs(module: torch.fx.GraphModule) -> Callable[[], None]:
     return restore
 
 
+def is_overwritten_after(joint: torch.fx.Graph, input: torch.fx.Node) -> bool:
+    """Whether AOTAutograd copies an output into this input, as it does for one that needs a gradient."""
+    outputs = joint.output_node().meta.get("desc", ())
+    return "desc" in input.meta and any(
+        getattr(one, "mutated_input", None) == input.meta["desc"] for one in outputs
+    )
+
+
 def marked_dynamic(value: Any) -> set[Any]:
     """The symbols of the sizes that the user marked dynamic, in the graph that has this symbolic value."""
     return {

@@ -28,6 +28,7 @@ FOLDED = {
     "a cache, reflected": lambda x, cache: F.pad(along_time(cache, x), (1, 1, 0, 0, 0, 0), "reflect"),
     "a list of first frames": lambda x, _: torch.cat([x[:, :, :1]] * 2 + [x], -3),
     "repeat": lambda x, _: torch.concatenate([x[:, :, :1, ...].repeat(1, 1, 2, 1, 1), x], axis=2),
+    "no repeats": lambda x, _: along_time(x[:, :, :1].repeat(1, 1, 0, 1, 1), x),
     "expand": lambda x, _: along_time(x[:, :, 0:1].expand(-1, -1, 2, -1, -1), x),
     "both ends": lambda x, _: along_time(x[:, :, 0].unsqueeze(2), x, x[..., -1:, :, :]),
     "two modes": lambda x, _: F.pad(x, (1, 0, 0, 0, 2, 0), "circular"),
@@ -90,6 +91,7 @@ STEPS = [
     *["along_time(x, x[:, :, :1])", "along_time(clip[:, :, :1], x)", "along_time(x, clip[:, :, -1:])"],
     *[
         "along_time(x, x[:, :, 1:][:, :, -1:])",
+        "along_time(x[:, :, :1].repeat(1, 1, 0, 1, 1), x)",
         "along_time(x[:, :, 2:][:, :, :1], x)",
         "along_time(clip[:, :, :1], x[:, :, 1:])",
         "along_time(x[:, :, :1], x[:, :, 1:].repeat_interleave(2, 2))",

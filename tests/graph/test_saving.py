@@ -85,6 +85,20 @@ def test_inductors_generated_code_keeps_the_snapshot(has_gaps):
     assert_same_step(layer, True, lambda whole: whole.repeat(1, 1, 1, 1, 2)[..., :4] if has_gaps else whole)
 
 
+@pytest.mark.versions
+def test_the_graph_may_overwrite_an_input_that_needs_a_gradient():
+    def forward(x, w):
+        output = conv(F.pad(x.clone(), (1, 1)), w).sum(4, True) * x.sigmoid()
+        x.mul_(2)
+        return output
+
+    x, w = leaves((2, 2, 3, 3, 4), (2, 2, 3, 1, 1))
+    torch.compiler.reset()
+    with without_generated_code():
+        runs = torch.compile(forward, backend="voxkern"), forward
+        assert_close(*(torch.autograd.grad(run(x * 1, w).sum(), (x, w)) for run in runs))
+
+
 def test_a_residual_may_be_added_in_place_to_what_was_padded():
     def run(x, w):
         hidden = x.abs()

@@ -46,12 +46,10 @@ def write_out_of_place(graph: Graph) -> None:
         target = node.args[0] if name_of(node) in _TWINS and node.args else None
         if not (isinstance(target, Node) and shares_memory(node, target) and set(node.kwargs) <= {"inplace"}):
             continue
-        twin, others = _TWINS[name_of(node)]
-        if twin is operator.add and len(node.args) != 2:  # `add_(alpha, other)` scales its operand
-            continue
         dtypes = {example(one).dtype for one in node.all_input_nodes if torch.is_tensor(example(one))}
         is_viewed = any(reader < node and is_view(reader) for reader in target.users)
         if len(dtypes) == 1 and only_reads(target) and not is_viewed and may_delay(target, node):
+            twin, others = _TWINS[name_of(node)]
             node.op, node.target, node.args, node.kwargs = "call_function", twin, node.args[: 1 + others], {}
             # Later changes in place were of the same memory, and must still seem so.
             with _torch.faking(example(target)):

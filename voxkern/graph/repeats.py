@@ -46,7 +46,8 @@ def _followed(node: Node) -> Repeats:
     """A volume's lone frame may have lost its time axis."""
     name, dims = name_of(node), example(node).dim()
     found = None
-    if not is_nonempty(example(node)):  # a slice of no frames has neither a first nor a last one
+    # A slice of no frames has neither a first nor a last one. A frame that is repeated 0 times counts as 0.
+    if name != "repeat" and not is_nonempty(example(node)):
         return _itself(node)
     if node.target is calls.interpolation and node.kwargs["mode"] == "nearest":
         found = _upsampled(node.kwargs["input"], _whole_factors(node))

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from voxkern import _torch
 from voxkern.graph.nodes import example, is_size, is_view, only_reads, shares_memory
 
+_aten = torch.ops.aten
+
 
 def may_save(layer: Node, *operands: Node) -> bool:
     """Whether `layer` has no backward pass, or nothing can change these operands before that runs.
@@ -45,13 +47,12 @@ def snapshot_overwritten_inputs(joint: Graph) -> None:
     if not any(input.name.startswith("tangents") for input in inputs):  # there is no backward pass
         return
     for input in inputs:
-        writes = [one for one in input.users if one.target is torch.ops.aten.copy_.default]
-        if not (writes := [one for one in writes if one.args[0] is input]):
+        writes = {one for one in input.users if one.target is _aten.copy_.default and one.args[0] is input}
+        if not (writes or _torch.is_overwritten_after(joint, input)):
             continue
-        readers = input.users.keys() - writes
+        readers = [one for one in input.users if one not in writes and one.op != "output"]
         with joint.inserting_after(inputs[-1]), _torch.faking(value := input.meta["val"]):
-            snapshot = joint.call_function(torch.ops.aten.copy.default, (input, input))  # with its strides
-            snapshot.meta.update(val=torch.ops.aten.copy(value, value), recompute=CheckpointPolicy.MUST_SAVE)
+            snapshot = joint.call_function(_aten.copy.default, (input, input))  # it keeps the strides
+            snapshot.meta.update(val=_aten.copy(value, value), recompute=CheckpointPolicy.MUST_SAVE)
         for reader in readers:
-            if reader.op != "output":
-                reader.replace_input_with(input, snapshot)
+            reader.replace_input_with(input, snapshot)
