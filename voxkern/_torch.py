@@ -349,7 +349,7 @@ def restarts_dynamo(error: Exception) -> bool:
     return isinstance(error, RestartAnalysis)
 
 
-def checkpoint_graphs(module: torch.fx.GraphModule) -> Callable[[], None]:
+def back_up_graphs(module: torch.fx.GraphModule) -> Callable[[], None]:
     """Give a function that undoes all edits of its graphs. A plain copy lacks the inputs' sources."""
     copies = {
         one: copy.deepcopy(one.graph) for one in module.modules() if isinstance(one, torch.fx.GraphModule)
@@ -373,7 +373,7 @@ def is_overwritten_after(joint: torch.fx.Graph, input: torch.fx.Node) -> bool:
     )
 
 
-def marked_dynamic(value: Any) -> set[Any]:
+def marked_dynamic(value: Any, with_range: bool = False) -> set[Any]:
     """The symbols of the sizes that the user marked dynamic, in the graph that has this symbolic value."""
     return {
         size.node.expr
@@ -381,6 +381,7 @@ def marked_dynamic(value: Any) -> set[Any]:
         if (constraints := getattr(input.symbolic_context, "constraint_sizes", None))
         for size, constraint in zip(input.fake.shape, constraints, strict=True)
         if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only
+        if not with_range or hasattr(constraint, "vr")
     }
 
 

@@ -57,6 +57,14 @@ def test_it_comes_after_the_folded_inputs_and_before_the_residual(back_end, grou
         assert assert_like_eager(run, *operands, variance.abs()).names == {"convolution": 1, "copied": 1}
 
 
+def test_a_frozen_block_passes_gradients_to_a_trained_residual():
+    def run(x, w, adapter):
+        x, w, vector = x.detach(), w.detach(), w.detach()[:, 0, 0, 0].abs()
+        return F.relu(x * adapter + F.batch_norm(F.conv2d(x, w), vector, vector))
+
+    assert assert_like_eager(run, *leaves((2, 2, 3, 3), (2, 2, 1, 1), (2, 1, 1))).names["normalisation"] == 0
+
+
 def loud_scan():
     """Weights with this norm's scale in them are subnormal in float16."""
     model = nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.BatchNorm3d(8, momentum=1.0))

@@ -75,6 +75,16 @@ def test_the_next_cache_is_cut_from_the_chunk_if_that_holds_it(kept, cats):
     assert assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == cats
 
 
+def test_the_next_cache_needs_a_gradient_if_the_last_one_did():
+    def run(x, cache, w):
+        whole = along_time(cache, x.detach())
+        return whole[:, :, -2:].clone(), F.conv3d(whole, w, padding=(0, 1, 0))
+
+    torch.compiler.reset()
+    cache, _ = torch.compile(on_hidden_tensors(run), backend=Rewritten())(*leaves(CLIP, CACHE, WEIGHT))
+    assert cache.requires_grad
+
+
 def test_a_cache_that_is_overwritten_is_read_first():
     def run(x, cache, w):
         whole = along_time(cache := cache * 2, x)

@@ -17,7 +17,7 @@ from tests.graph.harness import (
     on_hidden_tensors,
     without_generated_code,
 )
-from tests.harness import DEVICE
+from tests.harness import DEVICE, called_ops
 
 IMAGE, FILTERS = (2, 4, 5, 6), (4, 4, 3, 3)
 
@@ -81,13 +81,15 @@ MASKED = {
     "a sum": lambda x, w: conv(x, w).movedim(1, -1)[x[:, 0] > 0] + w[:, 0, 0, 0],
     "normalize": lambda x, w: F.normalize(x[x[:, 0, 0, 0] > -9]) * 2,
     "a residual": lambda x, w: (kept := conv(x, w)[x[:, 0, 0, 0] > -9]).tanh() + kept,
+    "a slope": lambda x, w: F.leaky_relu(conv(x, w), w.max().item()),
+    "a gain": lambda x, w: F.normalize(x) + w.max().item(),
     "a layer's product": lambda x, w: conv(x, w).mean(0) * x[x[:, 0, 0, 0] > -9],
 }
 
 
 @pytest.mark.versions
 @pytest.mark.parametrize("name", MASKED)
-def test_sizes_may_depend_on_the_data(name):
+def test_sizes_and_numbers_may_depend_on_the_data(name):
     torch.compiler.reset()
     operands = leaves(IMAGE, FILTERS)
     with torch.no_grad():
@@ -118,6 +120,18 @@ def test_one_graph_serves_a_range_that_the_user_marked(name, dim):
         with torch.compiler.set_stance(stance):
             assert_close(compiled(x, w), RANGED[name](x, w))
     assert backend.names["convolution"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("limits", [{"min": 9, "max": 64}, {}])
+@torch.no_grad()
+def test_inductor_keeps_the_marked_range_of_a_strided_image(limits):
+    torch.compiler.reset()
+    x, w = leaves((2, 4, 13, 14), FILTERS)
+    torch._dynamo.mark_dynamic(x, 3, **limits)
+    compiled = torch.compile(lambda x, w: F.conv2d(x, w, stride=2), backend="voxkern")
+    assert_close(compiled(x, w), F.conv2d(x, w, stride=2))
+    assert ("voxkern::conv3d" in called_ops(lambda: compiled(x, w))) == (not limits)
 
 
 def test_a_window_may_be_computed():

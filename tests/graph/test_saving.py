@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from tests.graph.harness import assert_like_eager, leaves, without_generated_code
 from tests.harness import DEVICE
@@ -24,6 +25,10 @@ LAYERS = {
     "a cache": lambda x, state, w: F.conv3d(torch.cat([state[:, :, -2:], x], 2), w),
     "channels": lambda x, state, w: conv(torch.cat([state[:, :1], x[:, :1]], 1), w),
     "padding": lambda x, state, w: conv(F.pad(state, (1, 1)), w),
+    "a padded copy": lambda x, state, w: conv(F.pad(state.clone(), (1, 1)), w),
+    "idle dropout": lambda x, state, w: conv(F.pad(F.dropout(state, training=False), (1, 1)), w),
+    "a copied cache": lambda x, state, w: F.conv3d(torch.cat([state.clone()[:, :, 1:], x], 2), w),
+    "a copy that is returned": lambda x, state, w: ((h := x.sin()).clone(), conv(F.pad(h, (1, 1)), w)),
     "upsampling": lambda x, state, w: conv(F.interpolate(state, scale_factor=2), w),
     "a norm's residual": lambda x, state, w: F.silu(F.group_norm(conv(x, w), 1) + state),
     "a convolution's residual": lambda x, state, w: F.silu(conv(x, w) + state),
@@ -32,7 +37,6 @@ LAYERS = {
 # Here Inductor may save the state itself, so plain torch.compile is silently wrong for most.
 COPIES = {
     "a copy": lambda x, state, w: conv(state.clone(), w),
-    "a padded copy": lambda x, state, w: conv(F.pad(state.clone(), (1, 1)), w),
     "a copy as a residual": lambda x, state, w: F.silu(F.group_norm(conv(x, w), 1) + state.clone()),
     "a gate": lambda x, state, w: conv(x, w) * (state * 2),
     "a norm's bias": lambda x, state, w: F.silu(
@@ -54,10 +58,10 @@ def assert_same_step(layer, is_inside, state_of=lambda whole: whole):
         # A layer copies an operand that is not channels-last, which would hide the fault.
         x, whole = torch.randn(2, 2, 3, 3, 4, 2, dtype=torch.float64, device=DEVICE).movedim(-1, 2)
         state, (w,) = state_of(whole.clone()), leaves((2, 2, 3, 1, 1))
-        output = run(x, state, w)
+        outputs = tree_leaves(run(x, state, w))
         if not is_inside:
-            state.mul_(3), output.neg_()
-        return state, output, torch.autograd.grad(output.sin().sum(), w)
+            state.mul_(3), outputs[0].neg_()
+        return state, outputs, torch.autograd.grad(outputs[-1].sin().sum(), w)
 
     torch.compiler.reset()
     assert_close(step(torch.compile(forward, backend="voxkern", fullgraph=True)), step(forward))

@@ -59,7 +59,7 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    restore = _torch.checkpoint_graphs(module)
+    restore = _torch.back_up_graphs(module)
     # The inserted functions read these while they are traced. torch 2.11 has no autocast dtype in its key.
     state = dispatch.current_choice(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     keys = compile_cache.keys_for(_INSERTED, state)

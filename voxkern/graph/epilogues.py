@@ -18,7 +18,7 @@ from voxkern.graph.nodes import (
     parsed,
 )
 from voxkern.graph.saving import may_save
-from voxkern.graph.sizes import are_equal
+from voxkern.graph.sizes import are_equal, may_guard
 
 # Each has the signature of torch's, and gives the input, an `Activation`'s name and its slope.
 _ACTIVATIONS: dict[str, Callable[..., tuple[Node, str, Any]]] = {
@@ -56,6 +56,8 @@ def _fold_activation(node: Node) -> None:
     if not (found := parsed(node, _ACTIVATIONS[name_of(node)])):
         return
     input, name, slope = found
+    if name != "prelu" and not may_guard(example(slope)):  # the kernels need it as a constant
+        return
     producer = input
     while (
         name != "prelu"
@@ -87,7 +89,9 @@ def _fold_activation(node: Node) -> None:
 def _may_join(producer: Node, node: Node, title: str) -> bool:
     if producer.target not in (calls.convolution, calls.normalisation) or "activation" in producer.kwargs:
         return False
-    if len(producer.users) > 1:
+    if "fixed_norm" in producer.kwargs and example(node).requires_grad:
+        note(producer, "left %s to Inductor, since a folded batch norm has no gradient", title)
+    elif len(producer.users) > 1:
         note(producer, "left %s to Inductor, since its input has another reader", title)
     elif not may_delay(producer, node):
         note(producer, "left %s to Inductor, since a tensor may change before it", title)

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from voxkern.graph import calls
 from voxkern.graph.nodes import (
+    CASTS,
     absorb,
     erase_unread,
     example,
@@ -23,7 +24,6 @@ from voxkern.graph.saving import may_save, may_save_parameter
 from voxkern.graph.sizes import are_equal, holds, may_guard
 from voxkern.ops.tensors import kernels_could_take
 
-_CASTS = {"to", "type_as", "float", "half", "bfloat16"}
 # We compare squared lengths with the square of `normalize`'s eps, which must be a normal float32.
 _LEAST_LENGTH_EPS, _MOST_LENGTH_EPS = 1e-12, 1
 
@@ -32,7 +32,7 @@ def gather_norms(graph: Graph) -> None:
     for node in graph.nodes:
         name = name_of(node)
         if only_reads(node) and not _replace_norm(node):
-            if name in _CASTS:
+            if name in CASTS:
                 _drop_widening(node)
             elif name in ("mul", "add") and len(node.args) == 2 and not node.kwargs:
                 _fold_factor_or_term(node)
@@ -92,13 +92,13 @@ def _over_root_mean_square(name: str, input: Any, root: Any) -> Any:
     if not ((_calls(square, "pow", 2) and square.args[1] == 2) or _calls(square, "square", 1)):
         return None
     squared: Any = square.args[0]
-    if input is not squared and not (name_of(squared) in _CASTS and squared.args[0] is input):
+    if input is not squared and not (name_of(squared) in CASTS and squared.args[0] is input):
         return None
     widest = max(squared, input, key=lambda one: example(one).element_size())
     return (
         widest,
         dim,
-        min(squared, square, key=lambda one: one is input),
+        square if squared is input else squared,
         {"weight": None, "bias": None, "eps": eps},
     )
 
@@ -112,12 +112,12 @@ def _calls(node: Any, name: str, arguments: int) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(example(value), (int, float, torch.SymFloat))
+    return isinstance(example(value), (int, float, torch.SymFloat)) and may_guard(example(value))
 
 
 def _uncast(node: Node) -> Any:
     """What it widens, or else itself."""
-    if name_of(node) not in _CASTS or not isinstance(operand := example(node.args[0]), Tensor):
+    if name_of(node) not in CASTS or not isinstance(operand := example(node.args[0]), Tensor):
         return node
     is_wider = operand.is_floating_point() and operand.element_size() < example(node).element_size()
     return node.args[0] if is_wider and operand.device == example(node).device else node

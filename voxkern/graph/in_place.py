@@ -8,10 +8,18 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from voxkern import _torch
-from voxkern.graph.nodes import example, is_view, may_delay, name_of, only_reads, shares_memory
+from voxkern.graph.nodes import (
+    CASTS,
+    DROPOUTS,
+    example,
+    is_view,
+    may_delay,
+    name_of,
+    only_reads,
+    shares_memory,
+)
 
-_MAYBE_IDENTITIES = {"to", "type_as", "float", "half", "bfloat16", "contiguous"}
-_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
+_MAYBE_IDENTITIES = {*CASTS, "contiguous"}
 # Each is called with the operand, and with as many of the other arguments.
 _TWINS: dict[str, tuple[Any, int]] = {
     **dict.fromkeys(["iadd", "add_"], (operator.add, 1)),
@@ -26,7 +34,7 @@ def drop_identities(graph: Graph) -> None:
         operand = node.args[0] if node.args else None
         if not isinstance(operand, Node):
             continue
-        is_idle = name_of(node) in _DROPOUTS and _drops_nothing(*node.args, **node.kwargs)
+        is_idle = name_of(node) in DROPOUTS and _drops_nothing(*node.args, **node.kwargs)
         if is_idle and len(operand.users) == 1 and only_reads(operand):
             operand.meta["example_value"] = example(node)  # on fake tensors it makes a copy
         if (is_idle or name_of(node) in _MAYBE_IDENTITIES) and example(node) is example(operand):

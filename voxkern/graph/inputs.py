@@ -62,7 +62,7 @@ def _slice_the_last_part(whole: Node) -> None:
         ):
             continue
         is_inside = frames.start < 0 and holds(-frames.start <= example(last).shape[2])
-        is_alike = example(last).dtype == example(whole).dtype
+        is_alike = len({(one.dtype, one.requires_grad) for one in map(example, (last, whole))}) == 1
         if (
             is_inside
             and is_alike

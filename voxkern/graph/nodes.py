@@ -15,11 +15,14 @@ from voxkern.graph import calls
 
 logger = logging.getLogger("voxkern")
 
+CASTS = {"to", "type_as", "float", "half", "bfloat16"}
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 # Their values do not depend on strides. Unless they return an operand's memory, they only read.
 _READERS = {
     *("add", "sub", "mul", "truediv", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "sin", "cos"),
     *("cat", "concat", "concatenate", "stack", "pad", "repeat", "repeat_interleave", "clone", "zeros_like"),
-    *("to", "type_as", "float", "half", "bfloat16", "sum", "mean", "normalize", "rms_norm", "layer_norm"),
+    *CASTS,
+    *("sum", "mean", "normalize", "rms_norm", "layer_norm"),
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "silu", "gelu", "mish", "hardswish", "sigmoid", "tanh"),
     *("dropout", "dropout2d", "dropout3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "linear"),
     *("scaled_dot_product_attention", "new_zeros", "new_ones", "new_full"),
@@ -79,8 +82,8 @@ def only_reads(node: Node) -> bool:
     """Whether it gives a new tensor, and changes no volume."""
     if is_ours(node):
         return True
-    is_known = name_of(node) in _READERS and isinstance(example(node), Tensor)
-    return is_known and not any(shares_memory(node, one) for one in node.all_input_nodes)
+    is_reader = name_of(node) in _READERS and isinstance(example(node), Tensor)
+    return is_reader and not any(shares_memory(node, one) for one in node.all_input_nodes)
 
 
 def is_view(node: Node) -> bool:

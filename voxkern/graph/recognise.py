@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
@@ -18,7 +19,7 @@ from voxkern.geometry.interpolate import is_disputed, is_whole_nearest_exact
 from voxkern.graph import calls
 from voxkern.graph.nodes import example, is_known, note, parsed, replace
 from voxkern.graph.saving import may_save_parameter
-from voxkern.graph.sizes import is_empty_or_data_dependent, may_guard
+from voxkern.graph.sizes import is_empty_or_data_dependent, may_drop_unit_axes, may_guard
 from voxkern.ops.tensors import kernels_could_take
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import why_no_kernels
@@ -183,7 +184,11 @@ def replace_torchs_calls(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _SIGNATURES:
             signature, dims = _SIGNATURES[node.target]
-            call, name = parsed(node, signature), node.target.__name__
+            name = node.target.__name__
+            if free_unbacked_symbols([example(one) for one in node.all_input_nodes]):
+                note(node, "left %s to Inductor, since a size or an argument depends on the data", name)
+                continue
+            call = parsed(node, signature)
             reason = _why_not(node, call, dims) if call else "voxkern's op lacks one of its options"
             if reason:
                 note(node, "left %s to Inductor, since %s", name, reason)
@@ -212,6 +217,8 @@ def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
         return "its result is not one batch of sequences, images or volumes"
     if reason := why_not_ours(result, *operands):
         return reason
+    if not may_drop_unit_axes(result):
+        return "torch cannot show that it suits the range of sizes that was marked"
     if call[0] is calls.normalisation and not may_save_parameter(node, call[1]["bias"]):
         return "the graph changes its bias in place"
     if not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):

@@ -4,17 +4,21 @@ Eager torch saves a padded or concatenated copy, so the model is free to overwri
 it does a cache of frames. A convolution that folds the copy away saves the original.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
 from voxkern import _torch
-from voxkern.graph.nodes import example, is_size, is_view, only_reads, shares_memory
+from voxkern.graph.nodes import DROPOUTS, example, is_size, is_view, name_of, only_reads, shares_memory
 
 _aten = torch.ops.aten
+# With some arguments these only copy their operand, and Inductor then drops them.
+_MAYBE_COPIES = {"clone", "to", "pad", "repeat", "pow", "cat", "concat", "concatenate", *DROPOUTS}
 
 
 def may_save(layer: Node, *operands: Node) -> bool:
@@ -24,11 +28,32 @@ def may_save(layer: Node, *operands: Node) -> bool:
     """
     if not example(layer).requires_grad:
         return True
-    aliases = [node for node in layer.graph.nodes if any(shares_memory(node, one) for one in operands)]
+    aliases = _possible_aliases(layer.graph, operands)
     later_readers = [reader for alias in aliases for reader in alias.users if reader > layer]
     return all(alias.op not in ("placeholder", "get_attr") for alias in aliases) and all(
         only_reads(reader) or is_view(reader) or is_size(reader) for reader in later_readers
     )
+
+
+def _possible_aliases(graph: Graph, tensors: Sequence[Node]) -> set[Node]:
+    """The nodes that share memory with these, or will once Inductor has dropped the copies between them."""
+    aliases: set[Node] = set()
+    waiting = list(tensors)
+    while waiting:
+        tensor = waiting.pop()
+        views = {node for node in graph.nodes if shares_memory(node, tensor)} - aliases
+        aliases |= views
+        for view in views:
+            waiting += [source for source in view.all_input_nodes if _may_be_dropped(view, source)]
+            waiting += [copy for copy in view.users if _may_be_dropped(copy, view)]
+    return aliases
+
+
+def _may_be_dropped(copy: Node, source: Node) -> bool:
+    new, old = example(copy), example(source)
+    if name_of(copy) not in _MAYBE_COPIES or not (isinstance(new, Tensor) and isinstance(old, Tensor)):
+        return False
+    return new.dtype == old.dtype and statically_known_true(sym_eq(new.shape, old.shape))
 
 
 def may_save_parameter(layer: Node, parameter: Any) -> bool:

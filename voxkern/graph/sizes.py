@@ -35,3 +35,14 @@ def is_nonempty(tensor: Tensor) -> bool:
 def is_empty_or_data_dependent(tensor: Tensor) -> bool:
     """Our ops take an empty tensor at run time, so a size that only might be 0 does not count."""
     return bool(free_unbacked_symbols(tensor)) or any(holds(size == 0) for size in tensor.shape)
+
+
+def may_drop_unit_axes(result: Tensor) -> bool:
+    """Whether our op's volume can be viewed as this image or sequence.
+
+    The view guards on `1 % size`. If torch cannot simplify that, as after a stride, it takes the guard to
+    contradict a range that the user marked.
+    """
+    symbolic = [size for size in result.shape if free_symbols(size)] if result.dim() < 5 else []
+    ranged = [size for size in symbolic if free_symbols(size) & _torch.marked_dynamic(size, with_range=True)]
+    return all(statically_known_true(1 % size != 0) for size in ranged)

@@ -48,10 +48,12 @@ class _Fused(NamedTuple):
         sums = [torch.empty_like(output)] * self.keeps_sums
         return self._all([output, *sums, *[new_channel_moments(output)] * self.gives_moments])
 
-    def run(self, *affine: Tensor) -> tuple[Tensor, ...]:
-        """`_Affine` passes its extra operand."""
+    def run(self, affine: Tensor | None = None) -> tuple[Tensor, ...]:
+        """`affine` is `_Affine`'s extra operand."""
         inputs, weight, bias, history, residual, *flags, activation, settings = self
-        operands, flags = (*inputs, weight, bias, history, residual, *affine), [*flags, bool(affine)]
+        operands: tuple[Any, ...] = *inputs, weight, bias, history, residual
+        if affine is not None:
+            operands, flags = (*operands, affine), [*flags, True]
         call = Call("conv3d", operands, settings.backend, flags, *activation, *settings)
         if not (found := call.replay()):
             (plain,) = settings.passes(

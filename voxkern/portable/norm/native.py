@@ -11,9 +11,14 @@ from voxkern import _torch
 from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.activation import activate, activation_gradient
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels
+from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels, are_preferred
 from voxkern.portable.norm.formulas import NormOperands, inverse_deviation
 from voxkern.portable.norm.moments import coefficients, for_channels, pooled
+
+
+def takes(input: Tensor, geometry: NormGeometry) -> bool:
+    """torch 2.11's RMS norm kernels compute a row's offset in 32 bits (pytorch/pytorch#181555)."""
+    return are_preferred(input) and (geometry.kind != "rms" or input.numel() < 2**31)
 
 
 def forward(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> tuple[Tensor, Tensor]:
@@ -81,7 +86,7 @@ class _Centred:
         geometry, (mean, variance) = self._geometry, self.moments.unbind(2)
         vectors = (
             mean.contiguous(),
-            (variance + geometry.eps).rsqrt(),
+            inverse_deviation(variance, geometry),
             self._weight.to(mean.dtype).contiguous(),
         )
         sizes = *geometry.shape[:2], geometry.positions, geometry.groups
@@ -96,7 +101,7 @@ class _Centred:
         """
         geometry = self._geometry
         mean, variance = moments.unbind(2)
-        rstd = (variance + geometry.eps).rsqrt()
+        rstd = inverse_deviation(variance, geometry)
         by_group = (sums * self._weight).unflatten(2, (geometry.groups, -1)).sum(3) / -geometry.set_size
         slope, intercept = (for_channels(means, geometry) * rstd for means in by_group)
         dx = self._kernels.affine(self._x, mean, slope * rstd, intercept)

@@ -6,7 +6,7 @@ from torch import Tensor
 from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.activation import activate, activation_gradient
 from voxkern.portable.formats import accumulator_dtype, new_like
-from voxkern.portable.norm import batch_norm_kernels, native
+from voxkern.portable.norm import native
 from voxkern.portable.norm.blocks import Block, Blocks
 from voxkern.portable.norm.formulas import NormOperands, inverse_deviation, zero_below_floor
 from voxkern.portable.norm.moments import for_channels, pooled
@@ -16,7 +16,7 @@ _NEAR_ZERO = 3  # standard deviations. A mean within these costs no digits, so n
 
 def forward(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> tuple[Tensor, Tensor]:
     """The output, and the pooled moments."""
-    if batch_norm_kernels.are_preferred(operands.input):
+    if native.takes(operands.input, geometry):
         return native.forward(operands, geometry, channels_last)
     norm, output = (
         _Norm(operands, geometry, channels_last),
@@ -38,7 +38,7 @@ def backward(
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
     """The gradients of the input, the weight, the bias, the slopes and the residual, if they are `wanted`."""
-    if batch_norm_kernels.are_preferred(operands.input):
+    if native.takes(operands.input, geometry):
         return native.backward(grad_output, operands, geometry, channels_last, wanted)
     norm = _Norm(operands, geometry, channels_last)
     blocks, sums = norm.blocks, norm.blocks.new_sums(3)
