@@ -4,6 +4,7 @@ Triton keeps bfloat16 as uint16 bit patterns, and computes on them as if they we
 """
 
 import dataclasses
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,12 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def binary_op(self, left: TensorHandle, right: TensorHandle, op: Any) -> TensorHandle:
         inherited = super().binary_op
         return _through_float32(lambda a, b: inherited(a, b, op), left, right)
+
+    def create_inline_asm(self, asm: str, *rest: Any) -> Any:
+        """A machine with a Hopper GPU gets the kernels' wait for wgmma, but dots are synchronous here."""
+        if asm.startswith("wgmma.wait_group"):
+            return types.SimpleNamespace(get_result=lambda index: self.get_int32(0))
+        return super().create_inline_asm(asm, *rest)
 
     def create_fma(self, *operands: TensorHandle) -> TensorHandle:
         return _through_float32(super().create_fma, *operands)

@@ -162,8 +162,11 @@ def matrix_loop(
     its_filters += tl.minimum(tile.f, LAYOUT.count - 1)[:, None] * LAYOUT.filter_step
     lane = tl.arange(0, BLOCK.k)[None, :]
 
+    HOLDS_LEFT: tl.constexpr = CELL.shares_inputs and BLOCK.n < 128
     origins = _origins(x, tile, t, WINDOW)
     for step in range(first, end):
+        if HOLDS_LEFT or x.prologue.function is not None:
+            wait_for_wgmma()
         block = tl.cast(step, BLOCK.index)
         if WINDOW.channels % BLOCK.k == 0:
             # The whole tile is under one tap, so the taps are scalars and the mask is per row.
@@ -181,7 +184,7 @@ def matrix_loop(
                 taps.t + CELL.inputs[i][0], taps.h + CELL.inputs[i][1], taps.w + CELL.inputs[i][2]
             )
             patch = _load(x, origins, tile, t, under, channel, is_tap, WINDOW, BLOCK)
-            patches += [held_in_registers(patch) if CELL.shares_inputs and BLOCK.n < 128 else patch]
+            patches += [held_in_registers(patch) if HOLDS_LEFT else patch]
 
         under_tap = its_filters + (_tap_offset(taps, LAYOUT) + channel)
         for i in tl.static_range(len(CELL.filters)):
@@ -207,3 +210,17 @@ def held_in_registers(left: tl.tensor) -> tl.tensor:
     if cuda_capability_geq(9) and not cuda_capability_geq(10):
         left += 0.0
     return left
+
+
+@triton.jit
+def wait_for_wgmma() -> None:
+    """Start each step of a loop with this if its left operands are in registers.
+
+    Triton leaves a step's last dots in flight, and lets the next step overwrite the registers that they read
+    (triton-lang/triton#9433). Waiting here, and not after those dots, lets them overlap the step's copies.
+    """
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        # The result is unused, but Triton requires one.
+        tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )

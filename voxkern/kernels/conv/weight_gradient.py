@@ -27,7 +27,7 @@ from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
 from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
-from voxkern.kernels.conv.loops import add_product, apply_prologue, held_in_registers
+from voxkern.kernels.conv.loops import add_product, apply_prologue, held_in_registers, wait_for_wgmma
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
@@ -111,6 +111,7 @@ def weight_gradient_kernel(
     FRAMES: tl.constexpr = SHIFTS.frames
     SLICES: tl.constexpr = SHIFTS.slices
     PART: tl.constexpr = LAYOUT.filters // SLICES
+    HOLDS_LEFT: tl.constexpr = LINES * FRAMES * SLICES > 1 and BLOCK.n < 128
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     pair, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.length, BLOCK.m)
@@ -135,6 +136,8 @@ def weight_gradient_kernel(
         dy_mask = is_row & (f < LAYOUT.dy_channels)
 
         for step in range(1 if ONE_FRAME else tl.cdiv(end - start, FRAMES)):  # a loop of one step is removed
+            if HOLDS_LEFT or x.prologue.function is not None:
+                wait_for_wgmma()
             frame = start + step * FRAMES
             patches: tl.tuple = []  # each [M, K]
             for i in tl.static_range(FRAMES):
@@ -150,9 +153,7 @@ def weight_gradient_kernel(
                     patch = apply_prologue(
                         x, patch, its_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
                     )
-                patches += [
-                    held_in_registers(patch) if LINES * FRAMES * SLICES > 1 and BLOCK.n < 128 else patch
-                ]
+                patches += [held_in_registers(patch) if HOLDS_LEFT else patch]
             for j in tl.static_range((FRAMES + AGES - 1) * LINES):
                 fed, line = frame + (FRAMES - 1 - j // LINES), j % LINES * SHIFTS.dilation
                 is_fed = dy_mask & in_range(fed, walks.frames)
