@@ -22,6 +22,7 @@ from voxkern.runtime.replay import ALIGNMENT
 from voxkern.runtime.resources import resources
 from voxkern.runtime.settings import fastest_cudnn, without_autocast
 from voxkern.tuning.exactness import largest_error
+from voxkern.tuning.hazards import wgmma_hazards
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Record, triton_version
 
@@ -111,6 +112,8 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
                 logger.debug("dropped %s: it does not fit in shared memory", config)
             elif any(need.spilled_bytes > _MOST_SPILLED_BYTES for need in needs):
                 logger.debug("dropped %s: it spills", config)
+            elif any(pool.map(wgmma_hazards, finished)):  # a race can pass the check of its result
+                logger.debug("dropped %s: it races with a wgmma for its registers", config)
             else:
                 kept.append(config)
     return kept
