@@ -1,6 +1,7 @@
 """What the compiler makes of every workload's default configs on sm_90.
 
 These are proxies for speed. A config that is measured faster on a GPU overrules them, so none is read.
+The rule against races with a wgmma is about correctness, so it binds the shipped configs too.
 """
 
 import math
@@ -20,6 +21,9 @@ from voxkern.runtime.resources import resources
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.testing._bound import DRAM_BYTES_PER_US, H100, estimate_pass
 from voxkern.testing._machine_code import global_loads, main_loop, ptxas_report
+from voxkern.tuning import store
+from voxkern.tuning.hazards import wgmma_hazards
+from voxkern.tuning.lookup import config_for
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS, ConvLayer
 
@@ -33,6 +37,7 @@ HELPERS = {
     "finish_kernel",
     "zone_table_kernel",
 }
+SHIPPED_FOLDER = store.SHIPPED_FOLDER  # a fixture hides it from tests
 MATRIX_PASSES = ("forward", "input_gradient", "weight_gradient")
 # The most bound / ideal for each of MATRIX_PASSES that the row runs, channels-last, on the pinned Triton.
 LIMITS = {
@@ -101,6 +106,8 @@ def broken_rules(workload, pass_, launch):
             yield f"spills {report.spilled_bytes} bytes"
         if report.serialises_wgmma:
             yield "serialises wgmma"
+        if hazards := wgmma_hazards(launch.kernel):
+            yield f"races with a wgmma in {hazards}"
     if launch.kernel.name in HELPERS or pass_.name not in MATRIX_PASSES:
         return
     group, is_half = group_of(workload), workload.dtype.itemsize == 2
@@ -139,6 +146,25 @@ def test_every_pass_in_both_layouts(name):
                         broken += [f"{title} {rule}" for rule in broken_rules(workload, pass_, launch)]
     assert seen
     assert not broken, "\n".join(broken)
+
+
+@pytest.mark.usefixtures("tf32")
+def test_no_shipped_config_races_with_a_wgmma(monkeypatch):
+    """The test above covers the entries that equal the default."""
+    monkeypatch.setattr(store, "SHIPPED_FOLDER", SHIPPED_FOLDER)
+    hazards = {}
+    with voxkern.testing.compile_for("sm_90"):
+        gpu = dispatch.current_target().gpu
+        for name, workload in WORKLOADS.items():
+            for pass_ in workload.passes("channels_last", gpu):
+                if (config := config_for(pass_, gpu)) != pass_.default_config(gpu):
+                    with compile_only() as launches:
+                        pass_.run(config, pass_.new_operands("meta"))
+                    hazards[name, pass_.name] = [
+                        line for launch in launches for line in wgmma_hazards(launch.kernel)
+                    ]
+    assert hazards
+    assert not {title: lines for title, lines in hazards.items() if lines}
 
 
 def test_every_convolution_has_limits():
