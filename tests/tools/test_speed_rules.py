@@ -148,23 +148,35 @@ def test_every_pass_in_both_layouts(name):
     assert not broken, "\n".join(broken)
 
 
+def races_of(pass_, config):
+    with compile_only() as launches:
+        pass_.run(config, pass_.new_operands("meta"))
+    return [line for launch in launches for line in wgmma_hazards(launch.kernel)]
+
+
 @pytest.mark.usefixtures("tf32")
 def test_no_shipped_config_races_with_a_wgmma(monkeypatch):
     """The test above covers the entries that equal the default."""
     monkeypatch.setattr(store, "SHIPPED_FOLDER", SHIPPED_FOLDER)
-    hazards = {}
     with voxkern.testing.compile_for("sm_90"):
         gpu = dispatch.current_target().gpu
-        for name, workload in WORKLOADS.items():
-            for pass_ in workload.passes("channels_last", gpu):
-                if (config := config_for(pass_, gpu)) != pass_.default_config(gpu):
-                    with compile_only() as launches:
-                        pass_.run(config, pass_.new_operands("meta"))
-                    hazards[name, pass_.name] = [
-                        line for launch in launches for line in wgmma_hazards(launch.kernel)
-                    ]
-    assert hazards
-    assert not {title: lines for title, lines in hazards.items() if lines}
+        passes = [pass_ for workload in WORKLOADS.values() for pass_ in workload.passes("channels_last", gpu)]
+        tuned = [pass_ for pass_ in passes if config_for(pass_, gpu) != pass_.default_config(gpu)]
+        assert tuned
+        for pass_ in tuned:
+            assert not races_of(pass_, config_for(pass_, gpu)), pass_.key
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name, workload in WORKLOADS.items() if workload.group in ("mex", "similarity", "mixture")],
+)
+def test_no_simnets_pass_races_with_a_wgmma_under_tf32(name):
+    """Triton waits for each of three chained products, but may leave a single one in flight."""
+    with voxkern.testing.compile_for("sm_90"), tf32_allowed(True, matmul=True):
+        gpu = dispatch.current_target().gpu
+        for pass_ in WORKLOADS[name].passes("channels_last", gpu):
+            assert not races_of(pass_, pass_.default_config(gpu)), pass_.name
 
 
 def test_every_convolution_has_limits():

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.constant import Constant
@@ -53,3 +54,17 @@ def program_tile(first_program: tl.tensor | None, columns: tl.tensor, BLOCK: tl.
 @triton.jit
 def new_accumulator(operand: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros((ROWS, COLUMNS), tl.float64 if operand.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def wait_for_wgmma() -> None:
+    """Start each step of a loop with this if its left operands are in registers.
+
+    Triton leaves a step's last dots in flight, and lets the next step overwrite the registers that they read
+    (triton-lang/triton#9433). Waiting here, and not after those dots, lets them overlap the step's copies.
+    """
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        # The result is unused, but Triton requires one.
+        tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )

@@ -19,6 +19,7 @@ from voxkern.kernels.conv.window import (
 )
 from voxkern.kernels.indexing import Spatial, decode
 from voxkern.kernels.pack import round_to_tf32
+from voxkern.kernels.tiling import wait_for_wgmma
 
 
 class FilterLayout(Constant):
@@ -210,17 +211,3 @@ def held_in_registers(left: tl.tensor) -> tl.tensor:
     if cuda_capability_geq(9) and not cuda_capability_geq(10):
         left += 0.0
     return left
-
-
-@triton.jit
-def wait_for_wgmma() -> None:
-    """Start each step of a loop with this if its left operands are in registers.
-
-    Triton leaves a step's last dots in flight, and lets the next step overwrite the registers that they read
-    (triton-lang/triton#9433). Waiting here, and not after those dots, lets them overlap the step's copies.
-    """
-    if cuda_capability_geq(9) and not cuda_capability_geq(10):
-        # The result is unused, but Triton requires one.
-        tl.inline_asm_elementwise(
-            "wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1
-        )

@@ -27,7 +27,7 @@ from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
 from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
-from voxkern.kernels.conv.loops import add_product, apply_prologue, held_in_registers, wait_for_wgmma
+from voxkern.kernels.conv.loops import add_product, apply_prologue, held_in_registers
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.unfold import unfold
 from voxkern.kernels.conv.window import (
@@ -43,7 +43,14 @@ from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range
 from voxkern.kernels.pack import Packed
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Strided, locate_tile, rows_of, significant_strides, strided
-from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
+from voxkern.kernels.tiling import (
+    Blocks,
+    count_tiles,
+    new_accumulator,
+    program_number,
+    take_block,
+    wait_for_wgmma,
+)
 from voxkern.runtime.launch import launch
 
 _Config: TypeAlias = WeightGradientConfig | DepthwiseGradientConfig

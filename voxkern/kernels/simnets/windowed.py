@@ -36,7 +36,7 @@ from voxkern.kernels.simnets.powers import (
 from voxkern.kernels.simnets.terms import any_of, exp, exponents, load_epsilon, split_tf32
 from voxkern.kernels.split_sum import new_partials
 from voxkern.kernels.strided import significant_strides
-from voxkern.kernels.tiling import program_number
+from voxkern.kernels.tiling import program_number, wait_for_wgmma
 from voxkern.portable.simnets.statistics import Statistics
 from voxkern.runtime.launch import launch
 
@@ -233,6 +233,8 @@ def windowed_parameter_gradient_kernel(
 
     total = tl.zeros((tap.shape[0], instance.shape[1]), tl.float32)
     for first in range(split * each, tl.minimum((split + 1) * each, voxels), LAYER.block_rows):
+        if LAYER.precision == "tf32":  # Triton already waits for each of tf32x3's products
+            wait_for_wgmma()
         voxel = tl.minimum(first + tl.arange(0, LAYER.block_rows), voxels - 1)  # where no window starts
         other = tl.minimum(voxel[None, :] + shift, voxels - 1)
         high, low = _load(powers, other * WIDTHS[0] + channel)
