@@ -72,20 +72,43 @@ def without_subclass(value: Any) -> Any:
         return Tensor.as_subclass(value, Tensor)
 
 
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread makes, which is the only record of when each was made."""
-    return torch._C._autograd._get_sequence_nr()
+def running_node() -> Any:
+    """The autograd node whose backward pass is running in this thread, or None. A Function's is its `ctx`."""
+    return torch._C._current_autograd_node()
 
 
-def running_node_number() -> int | None:
-    """None outside a backward pass. Checkpointing repeats a forward pass inside one, and tells no layer."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+def enclosing_function_forwards() -> Iterator[dict[str, Any]]:
+    """The local variables of each `forward(ctx, ...)` of an `autograd.Function` that the caller runs in.
+
+    Reentrant checkpointing is such a Function, and tells the code that it runs nothing.
+    """
+    # A Function turns forward-mode AD off, so ordinary calls skip the search of the stack.
+    frame = None if torch._C._is_fwd_grad_enabled() else sys._getframe()
+    while frame is not None:
+        is_forward = frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",)
+        if is_forward and isinstance(frame.f_locals.get("ctx"), torch.autograd.function.BackwardCFunction):
+            yield frame.f_locals
+        frame = frame.f_back
 
 
-def is_replica(layer: torch.nn.Module) -> bool:
-    """Of `DataParallel`, which marks them only privately."""
-    return getattr(layer, "_is_replica", False)
+def enclosing_nonreentrant_checkpoints() -> list[Any]:
+    """The `_CheckpointFrame` of each one that the caller runs in. Its `recompute_fn` repeats the pass.
+
+    Only a checkpoint's saved-tensor hooks refer to it, and only the top of their stack can be read.
+    """
+    autograd: Any = torch._C._autograd
+    stack = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    return [
+        pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        for pack, _ in stack
+        if getattr(pack, "__qualname__", "") == "_checkpoint_hook.__init__.<locals>.pack_hook"
+        and pack.__module__ == "torch.utils.checkpoint"
+    ]
 
 
 def has_function_modes() -> bool:
@@ -289,6 +312,23 @@ def constant_to_dynamo(function: Callable[..., bool]) -> Callable[..., bool]:
     """Dynamo calls it while tracing. `torch.compiler.assume_constant_result` would import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+class LiveValue:
+    """Its `value` is the result of `read()`, which runs as plain Python on every call of compiled code too.
+
+    Dynamo traces a property once, unless its getter is a builtin. Then it treats the value as data: guards
+    read it before each call, and a tensor becomes an input of the graph.
+    """
+
+    value: Any = property(next)
+
+    @hidden_from_dynamo
+    def __next__(self) -> Any:
+        return self.read()
+
+    def read(self) -> Any:
+        raise NotImplementedError
 
 
 def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:

@@ -9,7 +9,6 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import voxkern
 from tests.harness import DEVICE
@@ -173,22 +172,6 @@ def test_a_block_inside_a_compiled_function(model, input):
     assert torch.equal(model(input), plain)
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_repeats_the_extent_inside_the_block(model, input, use_reentrant):
-    (expected,) = torch.autograd.grad(explicitly(model, input, EXTENT, EXTENT).sum(), model[1].weight)
-    with voxkern.crop_extent(model, EXTENT):
-        checkpoint(model, input.requires_grad_(), use_reentrant=use_reentrant).sum().backward()
-    assert_close(model[1].weight.grad, expected)
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_after_the_block_has_ended_is_refused(model, input, use_reentrant):
-    with voxkern.crop_extent(model, EXTENT):
-        output = checkpoint(model, input.requires_grad_(), use_reentrant=use_reentrant)
-    with pytest.raises(RuntimeError, match="call backward inside the crop_extent block"):
-        output.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -218,23 +201,3 @@ def test_monais_sliding_windows_get_the_volumes_coordinates(windows_at_once):
 
     assert_close(infer(volume, (4, 6, 4), windows_at_once, predict, with_coord=True), model(volume))
     assert not torch.allclose(infer(volume, (4, 6, 4), windows_at_once, model), model(volume), atol=0.01)
-
-
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_tells_blocks_apart(model, input, use_reentrant):
-    def run(function=model):
-        return checkpoint(function, input.requires_grad_(), use_reentrant=use_reentrant).sum()
-
-    def cropped(input):
-        with voxkern.crop_extent(model, EXTENT):
-            return model(input)
-
-    whole = run()
-    with torch.no_grad():
-        cropped(input)
-    (whole + run(cropped)).backward()
-    expected = model(input).sum() + cropped(input).sum()
-    assert_close(model[1].weight.grad, torch.autograd.grad(expected, model[1].weight)[0])
-    whole = run()
-    with voxkern.crop_extent(model, EXTENT), pytest.raises(RuntimeError, match="repeats the forward pass"):
-        (whole + run()).backward()

@@ -1,9 +1,14 @@
-"""An `extent` for every coordinate layer of a model, since an argument cannot pass through a `Sequential`."""
+"""An `extent` for every coordinate layer of a model, since an argument cannot pass through a `Sequential`.
+
+The open blocks belong to a thread or an asyncio task. Activation checkpointing repeats a forward pass
+later, and on a GPU in another thread, so each checkpoint stores the blocks that were open when it began.
+"""
 
 import contextlib
-import weakref
 from collections.abc import Iterator
-from typing import Any
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,53 +19,84 @@ from voxkern.geometry.axes import NamedAxes
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.ops.coords import Extent, extent_tensor
 
-# Of each layer, autograd's nodes from its last block that made any.
-_ended: weakref.WeakKeyDictionary[Any, range] = weakref.WeakKeyDictionary()
+_Block: TypeAlias = "dict[_LayerExtent, Tensor | None]"
 
 
-class _Crop:
-    """Holds a block's extent, so that no copy or pickle of a layer keeps it after the block."""
+class _Scope(NamedTuple):
+    """The blocks that apply to the running code, with the innermost last."""
 
-    def __init__(self, ends: Tensor | None) -> None:
-        self.ends = ends
-        # A block that checkpointing opens again is the right one.
-        is_first_pass = not torch.compiler.is_compiling() and _torch.running_node_number() is None
-        self.first_node = _torch.next_node_number() if is_first_pass else None
+    blocks: tuple[_Block, ...] = ()
+    # A backward pass does not inherit its caller's blocks, so a scope holds only while this node runs.
+    node: Any = None
+    origin: Literal["caller", "checkpoint", "unknown"] = "caller"
+
+
+_scope = ContextVar("voxkern.crop_extent", default=_Scope())  # noqa: B039 - it is immutable
+
+
+class _LayerExtent(_torch.LiveValue):
+    """Looks up one layer's extent on every call, whether the layer is compiled or not."""
+
+    def __init__(self, default: Tensor | None = None) -> None:
+        self.default: Tensor | None = default
+        self.was_cropped = False
+        self.open_blocks: set[int] = set()  # the ids of those that give it an extent, in any thread
+        self.traced_blocks: tuple[Tensor | None, ...] = ()  # the extents of blocks inside compiled code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+        return type(self), ()
+
+    def read(self) -> Tensor | None:
+        scope: _Scope = _current_scope()
+        for block in reversed(scope.blocks):
+            if self in block:
+                return block[self]
+        if scope.origin == "caller" and self.open_blocks:
+            # This may be a worker of the thread that opened the block, or it may have an input of its own.
+            raise RuntimeError(
+                "another thread or task has a crop_extent block open on this layer, and this one has none: "
+                "open a block here too, with extent=None for coordinates from -1 to 1"
+            )
+        if scope.origin == "unknown" and self.was_cropped:
+            raise RuntimeError(
+                "a coordinate layer was called during a backward pass, by something other than torch's "
+                "checkpointing, so its extent is unknown: open crop_extent inside the repeated function"
+            )
+        return self.default
 
 
 class WithExtent(WithNamedAxes):
-    # Not in the thread's state: DataParallel and checkpointing run a layer in other threads.
-    _crop: _Crop | None = None
-
     def __init__(self) -> None:
         super().__init__()
-        self._crop = None  # as a block leaves it, or a compiled function that holds one would compile twice
+        self._crop = _LayerExtent()
 
-    def _extent(self, given: Extent | None) -> Extent | None:
-        if given is None and not torch.compiler.is_compiling():
-            self._refuse_late_recomputation()
-        return self._crop.ends if given is None and self._crop is not None else given
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_crop"]
+        return state
 
-    def _refuse_late_recomputation(self) -> None:
-        node, crop = _torch.running_node_number(), self._crop
-        if node is None or _torch.is_replica(self) or (crop is not None and crop.first_node is None):
-            return
-        if node in _ended.get(self, ()) or (crop is not None and node < (crop.first_node or 0)):
-            raise RuntimeError(
-                "checkpointing repeats the forward pass: call backward inside the crop_extent block that it "
-                "ran in, or open the block inside the checkpointed function"
-            )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_crop": _LayerExtent()})
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """A replica runs in another thread and serves one call, so it keeps the extent that it is made in."""
+        replica: Self = super()._replicate_for_data_parallel()
+        extent = self._extent(None)
+        replica._crop = _LayerExtent(None if extent is None else extent.clone())
+        return replica
+
+    def _extent(self, given: Extent | None) -> Any:
+        if given is not None:
+            return given
+        return self._crop.traced_blocks[-1] if self._crop.traced_blocks else self._crop.value
 
 
 @contextlib.contextmanager
 def crop_extent(model: torch.nn.Module, extent: Extent | None) -> Iterator[None]:
     """Inside the block, `extent` is the default of every `AddCoords` and `CoordConv` layer of `model`.
 
-    It takes `add_coords`' forms. Activation checkpointing repeats the forward pass, so with it `backward`
-    must be called inside the block too.
+    It takes `add_coords`' forms, and applies to the thread that opens it. Activation checkpointing repeats a
+    forward pass with the extent that it first had, wherever `backward` is called.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -70,18 +106,89 @@ def crop_extent(model: torch.nn.Module, extent: Extent | None) -> Iterator[None]
             f"model must hold an AddCoords or a CoordConv layer, but this {type(model).__name__} has none: "
             "a function takes extent as an argument"
         )
+    crops = [layer._crop for layer in layers]
     # A tensor is an input of a compiled graph, whereas numbers would be compiled in.
-    crops = [
-        _Crop(None if extent is None else extent_tensor(extent, NamedAxes(None, one.spatial), torch.float64))
-        for one in layers
+    extents = [
+        None if extent is None else extent_tensor(extent, NamedAxes(None, layer.spatial), torch.float64)
+        for layer in layers
     ]
-    outer = [layer._crop for layer in layers]
+    with (_traced_block if torch.compiler.is_dynamo_compiling() else _block)(crops, extents):
+        yield
+
+
+@contextlib.contextmanager
+def _traced_block(crops: list[_LayerExtent], extents: list[Tensor | None]) -> Iterator[None]:
+    """Dynamo cannot trace a context variable. Both writes happen in one graph, so no thread sees them."""
+    for crop, extent in zip(crops, extents, strict=True):
+        crop.traced_blocks = (*crop.traced_blocks, extent)
     try:
-        for layer, crop in zip(layers, crops, strict=True):
-            layer._crop = crop
         yield
     finally:
-        for layer, crop, previous in zip(layers, crops, outer, strict=True):
-            layer._crop, crop.ends = previous, None
-            if crop.first_node is not None and (nodes := range(crop.first_node, _torch.next_node_number())):
-                _ended[layer] = nodes
+        for crop in crops:
+            crop.traced_blocks = crop.traced_blocks[:-1]
+
+
+@contextlib.contextmanager
+def _block(crops: list[_LayerExtent], extents: list[Tensor | None]) -> Iterator[None]:
+    block, outer, current = dict(zip(crops, extents, strict=True)), _scope.get(), _current_scope()
+    _scope.set(inner := current._replace(blocks=(*current.blocks, block)))
+    for crop, extent in block.items():
+        if extent is not None:
+            crop.was_cropped = True
+            crop.open_blocks.add(id(block))
+    try:
+        yield
+    finally:
+        for crop in crops:
+            crop.open_blocks.discard(id(block))
+        # Blocks in interleaved generators may end in any order.
+        now = _scope.get()
+        others = tuple(other for other in now.blocks if other is not block)
+        _scope.set(outer if now is inner else now._replace(blocks=others))
+
+
+@_torch.hidden_from_dynamo
+def _current_scope() -> _Scope:
+    """Return the running code's scope, and store it in the enclosing checkpoints that have none yet.
+
+    Layers call this, and so do blocks before they open. So the first call in a checkpoint sees the scope
+    that the checkpoint began in.
+    """
+    scope, node = _scope.get(), _torch.running_node()
+    if node is not None and node is not scope.node:
+        stored = getattr(node, "crop_scope", None)
+        scope = _Scope((), node, "unknown") if stored is None else stored.restored()
+    for variables in _torch.enclosing_function_forwards():
+        if not hasattr(variables["ctx"], "crop_scope"):
+            variables["ctx"].crop_scope = _StoredScope(scope)
+    for checkpoint in _torch.enclosing_nonreentrant_checkpoints():
+        if not hasattr(checkpoint, "crop_scope"):
+            # Any node may start this kind's recomputation, so the running node does not identify it.
+            checkpoint.crop_scope = _StoredScope(scope)
+            checkpoint.recompute_fn = partial(checkpoint.crop_scope.run, checkpoint.recompute_fn)
+    return scope
+
+
+class _StoredScope:
+    def __init__(self, scope: _Scope) -> None:
+        self._blocks, self._is_known = scope.blocks, scope.origin != "unknown"
+        self._versions = self._current_versions()
+
+    def restored(self) -> _Scope:
+        if self._current_versions() != self._versions:
+            raise RuntimeError(
+                "the extent of a crop_extent block was changed in place before checkpointing repeated the "
+                "forward pass that used it: give each block a tensor of its own"
+            )
+        return _Scope(self._blocks, _torch.running_node(), "checkpoint" if self._is_known else "unknown")
+
+    def run(self, function: Any, *arguments: Any) -> None:
+        token = _scope.set(self.restored())
+        try:
+            function(*arguments)
+        finally:
+            _scope.reset(token)
+
+    def _current_versions(self) -> list[int]:
+        extents = [extent for block in self._blocks for extent in block.values() if extent is not None]
+        return [_torch.version(extent) for extent in extents if not extent.is_inference()]
