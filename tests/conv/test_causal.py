@@ -1,8 +1,10 @@
 """`causal_conv3d`: whole clips, chunks, the cache and its gradients."""
 
 import io
+import operator
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -232,6 +234,75 @@ def test_gradients_cross_checkpointed_chunks():
     _, cache = checkpoint(module, clip[:, :, :2], None, True, use_reentrant=False)
     last = checkpoint(module, clip[:, :, 2:], cache, use_reentrant=False)
     assert_close(*(torch.autograd.grad(output.sum(), clip) for output in (last, module(clip)[:, :, 2:])))
+
+
+def streamed(step, clip):
+    outputs, cache = [], None
+    for chunk in clip.split(2, 2):
+        output, cache = step(chunk, cache)
+        outputs.append(output)
+    return torch.cat(outputs, 2)
+
+
+@pytest.fixture(params=[None, "aot_eager", pytest.param("voxkern", marks=pytest.mark.sweep)])
+def step(request):
+    """Takes a chunk and a cache, and gives the output and the next cache."""
+    torch.compiler.reset()
+    module = voxkern.nn.CausalConv3d(2, 2, 3, padding=1)
+
+    def run(chunk, cache):
+        return module(chunk.tanh(), cache, return_cache=True)
+
+    return torch.compile(run, backend=request.param, fullgraph=True) if request.param else run
+
+
+@pytest.fixture
+def clip():
+    return torch.randn(1, 2, 6, 3, 3, requires_grad=True)
+
+
+reentrant = partial(checkpoint, use_reentrant=True)
+
+
+@pytest.mark.versions
+def test_a_gradient_that_a_reentrant_checkpoint_would_lose_is_refused(step, clip):
+    with pytest.raises(RuntimeError, match="use use_reentrant=False"):
+        streamed(partial(reentrant, step), clip).sum().backward()
+    _, cache = reentrant(step, clip[:, :, :2], None)
+    output, _ = step(clip[:, :, 2:4], cache.frames.clone())
+    with pytest.raises(RuntimeError, match="use use_reentrant=False"):
+        torch.autograd.grad(output.sum(), clip)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("how", ["whole loop", "detached", "as a tensor", "warmed up without gradients"])
+def test_a_reentrant_checkpoint_that_loses_no_gradient(step, clip, how):
+    def with_frames(chunk, frames):
+        output, cache = step(chunk, frames)
+        return output, cache.frames
+
+    def run(wrapped):
+        if how == "whole loop":
+            return wrapped(partial(streamed, step), clip)
+        if how == "detached":
+            return streamed(lambda chunk, cache: wrapped(step, chunk, cache and cache.detach()), clip)
+        if how == "as a tensor":
+            return streamed(partial(wrapped, with_frames), clip)
+        with torch.no_grad():
+            _, cache = wrapped(step, clip[:, :, :2], None)
+        return wrapped(step, clip[:, :, 2:4], cache)[0]
+
+    (expected,) = torch.autograd.grad(run(operator.call).square().sum(), clip)
+    run(reentrant).square().sum().backward()
+    assert_close(clip.grad, expected)
+
+
+@pytest.mark.versions
+def test_a_reentrant_checkpoint_inside_compiled_code_passes_a_caches_gradient_on(clip):
+    module = voxkern.nn.CausalConv3d(2, 2, 3, padding=1)
+    step = partial(reentrant, lambda chunk, cache: module(chunk, cache, return_cache=True))
+    output = torch.compile(lambda clip: streamed(step, clip), backend="aot_eager", fullgraph=True)(clip)
+    assert_close(*(torch.autograd.grad(each.square().sum(), clip) for each in (output, module(clip))))
 
 
 def test_the_module_loads_a_plain_convolutions_weights():

@@ -1,6 +1,6 @@
 """The public causal convolution, and the cache that carries a clip from one chunk to the next."""
 
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -114,9 +114,46 @@ def causal_conv3d(
     missing = time.span - 1 - last.shape[2]
     kept = [last] if earlier is None or missing == 0 else [_last_frames(earlier, missing), last]
     # A copy, since a view would keep the whole chunk alive.
-    return output, CausalCache(
-        views.like_input(torch.cat(kept, 2), whole, axes), (phase + frames) % time.stride
-    )
+    cached = views.like_input(torch.cat(kept, 2), whole, axes)
+    if not torch.is_grad_enabled() and (trap := _gradient_trap.value) is not None:
+        with torch.enable_grad():
+            cached = cached + trap
+    return output, CausalCache(cached, (phase + frames) % time.stride)
+
+
+class _GradientTrap(_torch.LiveValue):
+    """Inside a reentrant checkpoint, a zero whose backward pass raises. Elsewhere it is None.
+
+    That checkpoint runs its function without a graph, and connects only the tensors that it returns directly.
+    A cache leaves it unconnected, so a gradient that reached the cache would otherwise vanish.
+    """
+
+    def read(self) -> Tensor | None:
+        for variables in _torch.enclosing_function_forwards():
+            if variables["ctx"].next_functions:  # it has none if the checkpoint itself is under `no_grad`
+                # Autograd skips nodes that lead to no wanted gradient, so this one leads to the inputs.
+                inputs = [value for value in variables.get("args", ()) if isinstance(value, Tensor)]
+                zero = torch.zeros((), device="cpu", requires_grad=True)
+                with torch.enable_grad():
+                    trap: Tensor = _RefuseGradient.apply(zero, *inputs)
+                return trap
+        return None
+
+
+class _RefuseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, zero: Tensor, *inputs: Tensor) -> Tensor:
+        return zero.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "a gradient reached a causal cache that was made inside a reentrant checkpoint, which cannot "
+            "pass it on: use use_reentrant=False, or cache.detach() to stop gradients between chunks"
+        )
+
+
+_gradient_trap = _GradientTrap()
 
 
 def _checked(
