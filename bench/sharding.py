@@ -37,9 +37,9 @@ def _measure(rank: int, ranks: int, folder: str, results: Any) -> None:
         halos.extend(one.tensor.nbytes for one in messages if one.op is dist.isend)
         return send(messages)
 
-    def reducing(tensor: torch.Tensor, group: Any) -> None:
+    def reducing(tensor: torch.Tensor, **options: Any) -> None:
         sums.append(tensor.nbytes)
-        reduce(tensor, group=group)
+        reduce(tensor, **options)
 
     def step() -> None:
         torch.stack([one.square().sum() for one in model(volume)]).sum().backward()

@@ -35,6 +35,8 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_
 without_torch_function = torch._C.DisableTorchFunction
 # Dynamo records some of `torch.nn.functional` by the functions that those wrap.
 native_functional = torch._C._nn
+# Dynamo breaks the graph at such a function. `torch.compiler.disable` would import Dynamo with voxkern.
+never_compiled = torch._disable_dynamo
 # A reshape that autograd does not track as a view, which torch's own ops use for their fresh results.
 untracked_view = torch.ops.aten._unsafe_view.default
 # Inductor's setting of {function's name: text}. It is part of the key of every graph that torch caches.

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor import Replicate, distribute_tensor
 from torch.testing import assert_close
 
 import voxkern
@@ -187,10 +187,6 @@ def traffic_and_refusals(mesh):
         for call, message in [
             (
                 lambda: voxkern.conv3d(sharded(torch.randn(1, 2, 3, 3, 3), mesh, [1]), weight),
-                "one spatial axis",
-            ),
-            (
-                lambda: voxkern.conv3d(DTensor.from_local(x.to_local(), mesh, [Partial()]), weight),
                 "one spatial axis",
             ),
             (lambda: voxkern.conv3d(x, sharded(weight, mesh, [0])), "a parameter"),

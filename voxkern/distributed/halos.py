@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from voxkern import _torch
 from voxkern.distributed.shards import Shards
 from voxkern.distributed.strips import Run
 
@@ -71,12 +71,13 @@ class _Start(torch.autograd.Function):
         return shard.detach(), shard.new_empty(0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None]:
-        """Only the interior's op reads the shard, so its gradient may be changed in place."""
+        """Only the interior's op reads the shard, so the gradient that it made may be changed in place."""
         transfer = ctx.transfer
         if not transfer.read:  # so the other half had no results, and was not run
             transfer.start([], is_backward=True)
+        if transfer.owned and _torch.is_view(gradient):  # `add_coords` passes on a slice of the caller's
+            gradient = gradient.clone()
         for run, piece in zip(transfer.owned, transfer.finish(), strict=True):
             gradient.narrow(transfer.dim, run.first, run.length).add_(piece)
         return gradient, None
@@ -92,7 +93,6 @@ class _Finish(torch.autograd.Function):
         )
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         transfer, pieces = ctx.transfer, []
         for at, gradient in enumerate(gradients):

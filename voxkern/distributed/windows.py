@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from voxkern.distributed.halos import Exchange
 from voxkern.distributed.shards import Shards
@@ -40,13 +39,18 @@ def windowed(
         )
 
     interior = None
-    if plan.has_interior:
-        under = reach.of(plan.outputs)
-        entries = range(max(under.start, own.start), min(under.stop, own.stop))
-        interior = computed([cut(one.shard, dim, own, entries) for one in exchanges], entries, plan.outputs)
+    try:
+        if plan.has_interior:
+            under = reach.of(plan.outputs)
+            entries = range(max(under.start, own.start), min(under.stop, own.stop))
+            inputs = [cut(exchange.shard, dim, own, entries) for exchange in exchanges]
+            interior = computed(inputs, entries, plan.outputs)
+    finally:
+        # A checkpoint's recomputation stops early by raising, and the other ranks still need their halos.
+        strips = [exchange.strips() for exchange in exchanges]
     edges = [
         cut(computed(inputs, reach.read(strip.computed), strip.computed), dim, strip.computed, strip.kept)
-        for strip, *inputs in zip(plan.strips, *[one.strips() for one in exchanges], strict=True)
+        for strip, *inputs in zip(plan.strips, *strips, strict=True)
     ]
     if interior is None or not edges:
         return edges[0] if interior is None else interior
@@ -72,7 +76,6 @@ class _Overwritten(torch.autograd.Function):
         return interior.detach()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inner = gradient.clone()
         for place in ctx.places:

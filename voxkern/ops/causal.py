@@ -7,9 +7,9 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
-from voxkern.distributed.shards import Shards, is_sharded, refuse
+from voxkern.distributed.shards import Shards, check_shards, is_sharded, refuse
 from voxkern.geometry import arguments
-from voxkern.geometry.activation import Activation
+from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, causal_geometry, parse_upsample
@@ -83,6 +83,7 @@ def causal_conv3d(
         arguments.flag("return_cache", return_cache, False),
     )
     *parts, weight, bias, residual = autocast_all(*fused.parts_of(input), weight, bias, residual)
+    check_shards(*parts, residual, cache.frames if isinstance(cache, CausalCache) else cache)
     whole = parts[0] if len(parts) == 1 else fused.stand_in(parts, 3, named_axes(layout, spatial, 3))
     window = stride, padding, dilation, groups, padding_mode, time_padding_mode
     axes, geometry = checked_once(_checked, (whole, weight, bias), (layout, spatial, upsample, *window))
@@ -221,6 +222,12 @@ def _convolve(
         return settings_of(padded, channels_last, dispatch.current_choice())
 
     first_end = -phase % time.stride  # the frame at which the next window ends
+    if first_end >= frames and is_sharded(parts[0]):
+        # A DTensor with uneven shards refuses the reshapes below, so this computes a frame and drops it.
+        padded = sharded.convolve(
+            parts, weight, bias, None, None, NO_ACTIVATION, settings(time.span, "zeros")
+        )
+        return padded[:, :, :0] if residual is None else padded[:, :, :0] + residual
     if first_end >= frames:
         # As an empty batch, so that the result is part of the graph.
         nothing = fused.joined([part[:, :, :0] for part in parts]).reshape(0, *geometry.input_shape[1:])

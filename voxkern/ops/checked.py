@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
+from voxkern.distributed.shards import check_shards
 from voxkern.runtime import dispatch
 
 _Found = TypeVar("_Found")
@@ -21,6 +22,7 @@ def checked_once(
     check: Callable[..., _Found], operands: tuple[Tensor | None, ...], arguments: tuple[Any, ...]
 ) -> _Found:
     """`check(*operands, *arguments)`, which may depend on the back end but not on the operands' values."""
+    check_shards(*operands)
     if torch.compiler.is_compiling():
         return check(*operands, *arguments)
     if is_tracing():

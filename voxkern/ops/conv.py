@@ -212,9 +212,9 @@ def conv_transpose(
 
 
 def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
+    if is_sharded(input):
+        return _run_fused([input], weight, bias, None, NO_ACTIVATION, arguments)
     if _must_compose(weight, bias, input):
-        if is_sharded(input):
-            return _run_fused([input], weight, bias, None, NO_ACTIVATION, arguments)
         return _composed(input, weight, bias, arguments)
     input, weight, bias = autocast_all(input, weight, bias)
     axes, settings, _ = checked_once(_checked, (input, weight, bias), arguments)

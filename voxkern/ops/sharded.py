@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxkern import _torch
 from voxkern.distributed.shards import Shards, refuse
 from voxkern.distributed.strips import Reach, chunk
 from voxkern.distributed.windows import Section, cut, windowed
@@ -29,6 +30,7 @@ def _padded(settings: Any, at: int, sides: tuple[int, int]) -> Any:
     return settings._replace(padding=[*settings.padding[: 2 * at], *sides, *settings.padding[2 * at + 2 :]])
 
 
+@_torch.never_compiled
 def convolve(
     parts: list[Tensor],
     weight: Tensor,
@@ -89,6 +91,7 @@ def _repeated(volume: Tensor, at: int, factor: int, conv: ConvSettings) -> Tenso
     return _resampled(volume, settings, [entry // factor for entry in range(factor * size[at])])
 
 
+@_torch.never_compiled
 def interpolate(input: Tensor, settings: InterpolationSettings) -> Tensor:
     """The op itself tells where each output lies, by interpolating the entries' numbers."""
     at = Shards(input).dim - 2
@@ -128,10 +131,12 @@ def _resampled(input: Tensor, settings: InterpolationSettings, places: list[Any]
     return shards.joined(found, len(places), settings.channels_last)
 
 
+@_torch.never_compiled
 def max_pool(input: Tensor, winners_dtype: Any, settings: Any) -> tuple[Tensor, Any]:
     return _pooled(input, settings, lambda x, local: pool.max_pool(x, winners_dtype, local)[0]), None
 
 
+@_torch.never_compiled
 def avg_pool(input: Tensor, settings: Any) -> Tensor:
     return _pooled(input, settings, pool.avg_pool)
 
@@ -154,6 +159,7 @@ def _pooled(input: Tensor, settings: Any, op: Any) -> Tensor:
     return shards.joined(windowed(shards, [input], reach, run), reach.output_size, settings.channels_last)
 
 
+@_torch.never_compiled
 def add_coords(
     input: Tensor, extent: Tensor | None, coords: Coords, channels_last: bool, backend: str
 ) -> Tensor:
@@ -166,6 +172,7 @@ def add_coords(
     )
 
 
+@_torch.never_compiled
 def coord_conv(
     input: Tensor,
     weight: Tensor,
@@ -209,6 +216,7 @@ def _with_coords(
     return shards.joined(windowed(shards, [input], Reach.sliding(axis), run), axis.output_size, channels_last)
 
 
+@_torch.never_compiled
 def simnet(input: Tensor, anchors: Tensor, gains: Tensor, settings: simnets.PatchSettings) -> tuple[Tensor]:
     shards = Shards(input)
     at, geometry = shards.dim - 1, settings.geometry(input, anchors)
@@ -220,6 +228,7 @@ def simnet(input: Tensor, anchors: Tensor, gains: Tensor, settings: simnets.Patc
     )
 
 
+@_torch.never_compiled
 def similarity_mex(
     operands: mixture.MixtureOperands, mixing: mixture.Mixing, settings: simnets.PatchSettings
 ) -> Tensor:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from voxkern import _torch
 from voxkern.distributed.shards import Shards
 from voxkern.ops.library import norm as library
 from voxkern.ops.library.norm import NormSettings
@@ -13,6 +13,7 @@ from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.norm.formulas import NormOperands
 
 
+@_torch.never_compiled
 def norm(operands: NormOperands, settings: NormSettings) -> tuple[Tensor, Tensor]:
     """As the library's op."""
     input, *vectors, residual = operands
@@ -32,7 +33,7 @@ class _OfTheWhole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shards: Shards, settings: NormSettings, count: int, *given: Any) -> Any:
         operands, over_batch = NormOperands(*given), settings.kind == "batch"
-        share = settings.geometry(operands.input.shape).set_size / count
+        share = settings.geometry(operands.input.shape).set_size / max(count, 1)
         bare = NormOperands(operands.input, None, None, None, None, None)
         own_mean, own_variance = library.norm(bare, settings._replace(activation="none"))[1].unbind(2)
         mean = shards.summed(share * own_mean, over_batch)
@@ -44,16 +45,17 @@ class _OfTheWhole(torch.autograd.Function):
         return library.norm(operands, settings)[0], operands.moments
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> Any:
         """With g the gradient of the normalised input u, dx = (g - mean(g) - u * mean(g * u)) / deviation.
 
         Under fixed moments the op gives the first term, and the two sums as its parameters' gradients.
         """
         (shards, settings, count), saved = ctx.layer, NormOperands(*ctx.saved_tensors)
-        input, moments, weight, bias, slopes, residual = ctx.saved_tensors
+        input, moments, weight, bias, slopes, residual = saved
+        assert moments is not None
         if len(moments) == 0:  # this rank has no sample, and nor have those that it shares sets with
-            return None, None, None, *(None if one is None else torch.zeros_like(one) for one in saved)
+            needed = zip(saved, ctx.needs_input_grad[3:], strict=True)
+            return None, None, None, *(torch.zeros_like(one) if needs else None for one, needs in needed)
         channels, groups = input.shape[1], settings.groups
         ones = input.new_ones(channels, dtype=accumulator_dtype(input.dtype))
         gain, shift = ones * (1 if weight is None else weight), ones * (0 if bias is None else bias)

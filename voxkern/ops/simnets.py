@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
-from voxkern.distributed.shards import is_sharded
+from voxkern.distributed.shards import check_shards, is_sharded
 from voxkern.geometry import arguments
 from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import SPATIAL_NAMES, PatchGeometry, mex_geometry, similarity_geometry, spatial
@@ -348,6 +348,7 @@ def _mex_formula(
 
 def checked_input(input: Any, name: str = "input") -> Tensor:
     tensors.check_is_dense(name, input)
+    check_shards(input)
     if input.dim() not in (4, 5):
         raise ArgumentError(
             f"{name} must be (N, C, H, W) or (N, C, D, H, W), but has shape {tuple(input.shape)}"

@@ -8,7 +8,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
-from voxkern.distributed.shards import has_whole_channels, is_sharded
+from voxkern.distributed.shards import check_shards, has_whole_channels, is_sharded
 from voxkern.runtime import dispatch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -63,6 +63,7 @@ def are_plain(*operands: Any) -> bool:
         if one is None or type(one) in _torch.PLAIN_TENSORS:
             continue
         if is_sharded(operands[0]):  # torch's own rules refuse most windows, or gather the volume
+            check_shards(*operands)  # before a layer chooses its route by their shapes and strides
             return has_whole_channels(operands[0]) and operands[0].dtype in _DTYPES
         if not (torch.compiler.is_dynamo_compiling() and isinstance(one, Tensor)):
             return False
