@@ -1,10 +1,12 @@
 """Convolution modules: subclasses of torch's, with the same parameters, initialisation and state dict."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
@@ -14,7 +16,7 @@ from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import transposed_geometry
 from voxkern.nn._axes import WithNamedAxes
 from voxkern.nn._parameters import filter_bank, ordered_modes, placement
-from voxkern.ops import views
+from voxkern.ops import tracing, views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import conv, conv_transpose
 
@@ -133,10 +135,12 @@ def run_transposed(
         raise ArgumentError(f"padding_mode must be 'zeros' when transposed, but is {layer.padding_mode!r}")
     weight, rank, extra = layer.weight, len(layer.kernel_size), layer.output_padding
     if output_size is not None:
-        sizes = arguments.integers("output_size", axes.in_order("output_size", output_size))
+        wanted: Any = axes.in_order("output_size", output_size)
+        sizes = arguments.integers("output_size", wanted)
         shape = (1, *views.standardised(input, rank, axes).shape[-rank - 1 :])
         if len(sizes) == input.dim() and axes.layout is not None:
-            sizes = tuple(sizes[dim] for dim in axes.to_standard(input.shape))
+            order = axes.to_standard(input.shape)
+            sizes, wanted = tuple(sizes[dim] for dim in order), [wanted[dim] for dim in order]
         if len(sizes) not in (rank, input.dim()):
             raise ArgumentError(
                 f"output_size must have {rank} or {input.dim()} entries, but got {output_size}"
@@ -148,10 +152,13 @@ def run_transposed(
         least = [size - more for size, more in zip(greatest, most, strict=True)]
         extra = [size - low for size, low in zip(sizes[-rank:], least, strict=True)]
         if any(not 0 <= more <= limit for more, limit in zip(extra, most, strict=True)):
-            order = "" if axes.spatial is None else f", in the order {axes.spatial!r}"
+            named = "" if axes.spatial is None else f", in the order {axes.spatial!r}"
             raise ArgumentError(
-                f"output_size must be from {least} to {list(greatest)} here{order}, but got {output_size}"
+                f"output_size must be from {least} to {list(greatest)} here{named}, but got {output_size}"
             )
+        if is_tracing():
+            strided = [size * (more + 1) for size, more in zip(shape[2:], most, strict=True)]
+            tracing.pin("the output padding", map(operator.sub, list(wanted)[-rank:], strided))
     window = layer.stride, layer.padding, extra, layer.groups, layer.dilation
     return conv_transpose(rank, input, weight, layer.bias, *window, *axes)
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
@@ -13,8 +14,8 @@ from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, causal_geometry, parse_upsample
-from voxkern.geometry.window import ceil_div
-from voxkern.ops import fused, sharded, tensors, views
+from voxkern.geometry.window import Axis, ceil_div
+from voxkern.ops import fused, sharded, tensors, tracing, views
 from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.autocast import autocast, autocast_all
 from voxkern.ops.checked import checked_once
@@ -96,6 +97,9 @@ def causal_conv3d(
     frames = parts[0].shape[2] * (factors[0] if factors else 1)
     if is_sharded(parts[0]) and (return_cache or earlier is not None) and Shards(*parts, earlier).dim == 2:
         refuse("time in a causal convolution with a cache: shard the height or the width")
+    if is_tracing():
+        tracing.pin_same_padding(padding, parts[0].shape[3:], geometry.axes[1:])
+        _pin_frame_counts(time, frames, earlier, phase, return_cache)
     if residual is not None:
         _, filters, _, *plane = geometry.output_shape
         count = ceil_div(phase + frames, time.stride) - ceil_div(phase, time.stride)
@@ -192,6 +196,8 @@ def _checked_cache(
             f"and has {tuple(frames.shape)}"
         )
     if not isinstance(phase, int) or phase < 0:
+        if is_tracing():
+            tracing.pin("the phase of a causal cache", [phase])
         phase = arguments.integer("the phase of cache", phase, 0)
     if phase >= stride:
         raise ArgumentError(f"cache is from a layer with a longer time stride than this one's, {stride}")
@@ -200,8 +206,17 @@ def _checked_cache(
     return frames, phase
 
 
+def _pin_frame_counts(time: Axis, frames: Any, earlier: Any, phase: int, return_cache: bool) -> None:
+    """Short chunks and short caches take branches of their own."""
+    long_chunk = max(-phase % time.stride + 1, time.span - 1 if return_cache and earlier is not None else 0)
+    counts = [frames.clamp(max=long_chunk)]
+    if earlier is not None:
+        counts.append(earlier.shape[2].clamp(max=time.span - 1))
+    tracing.pin("the frames of a causal convolution", counts)
+
+
 def _last_frames(clip: Tensor, count: int) -> Tensor:
-    return clip[:, :, max(clip.shape[2] - count, 0) :]
+    return clip[:, :, -count:] if count > 0 else clip[:, :, :0]
 
 
 def _convolve(

@@ -10,6 +10,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern.distributed.shards import check_shards
+from voxkern.ops import tracing
 from voxkern.runtime import dispatch
 
 _Found = TypeVar("_Found")
@@ -26,6 +27,8 @@ def checked_once(
     if torch.compiler.is_compiling():
         return check(*operands, *arguments)
     if is_tracing():
+        if operands:  # otherwise the arguments include the input's shape, which may vary
+            tracing.pin_arguments(arguments)
         with _torch.as_numbers():
             return check(*operands, *arguments)
     key: Any

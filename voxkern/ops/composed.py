@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
@@ -16,6 +17,7 @@ from voxkern.geometry.formula import Formula
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.geometry.simnets import PatchGeometry
 from voxkern.geometry.window import Axis
+from voxkern.ops import tracing
 from voxkern.portable import pool
 from voxkern.portable.coords import coordinate_channels
 from voxkern.portable.formats import accumulator_dtype
@@ -64,11 +66,15 @@ def max_pool(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple
         window = kernel, stride, padding, dilation, geometry.ceil_mode
         return F.max_pool3d(input, *window, True) if with_indices else (F.max_pool3d(input, *window), None)
     padded = F.pad(input, _sides(geometry.covered_axes), value=-math.inf)
+    if with_indices and is_tracing():
+        tracing.pin("the indices of a max pooling", input.shape[2:])
     indices = pool.max_forward(input.detach(), geometry, True)[1] if with_indices else None
     return F.max_pool3d(padded, kernel, stride, 0, dilation), indices
 
 
 def avg_pool(input: Tensor, geometry: PoolGeometry) -> Tensor:
+    if is_tracing() and geometry.common_divisor is None and not pool.torch_averages(geometry):
+        tracing.pin("the divisors of an average pooling", input.shape[2:])
     return pool.avg_forward(input, geometry).to(input.dtype)
 
 
@@ -80,6 +86,10 @@ def add_coords(input: Tensor, extent: Tensor | None, coords: Coords) -> Tensor:
 def simnet(
     input: Tensor, anchors: Tensor, gains: Tensor, geometry: PatchGeometry, formula: Formula
 ) -> Tensor:
+    if is_tracing():  # The geometry gives an axis with one position a stride of its own.
+        axes = zip(input.shape[1:], geometry.axes, strict=True)
+        pinned = [size for size, axis in axes if formula.is_mex or (axis.output_size == 1 and axis.taps > 1)]
+        tracing.pin("the patches of a SimNets layer", pinned)
     dtype = accumulator_dtype(input.dtype)
     _, taps, stride, *_ = zip(*geometry.axes, strict=True)
     padded = F.pad(input.to(dtype), _sides(geometry.axes), value=formula.outside)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_unary
 
 from voxkern import _torch
@@ -13,7 +14,7 @@ from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import NamedAxes, Names, named_axes
 from voxkern.geometry.conv import ConvGeometry, conv_geometry, transposed_geometry
-from voxkern.ops import composed, fused, sharded, tensors, views
+from voxkern.ops import composed, fused, sharded, tensors, tracing, views
 from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
@@ -278,7 +279,12 @@ def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tup
     for shape in shapes:
         for place in units:
             shape.insert(2 + place, 1)
-    output = composed.conv(x, weight, bias, settings.geometry(shapes[0], shapes[1]), units)
+    geometry = settings.geometry(shapes[0], shapes[1])
+    if is_tracing():
+        tracing.pin_arguments(arguments)
+        if not geometry.transposed:
+            tracing.pin_same_padding(arguments, views.as_volume(x, units).shape[2:], geometry.axes)
+    output = composed.conv(x, weight, bias, geometry, units)
     return views.like_input(output, input, axes)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern._errors import ArgumentError
@@ -15,7 +16,7 @@ from voxkern.geometry.arguments import Padding, PaddingMode, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.conv import conv_geometry
 from voxkern.geometry.coords import Coords
-from voxkern.ops import sharded, tensors, views
+from voxkern.ops import sharded, tensors, tracing, views
 from voxkern.ops.autocast import autocast_all
 from voxkern.ops.checked import checked_once
 from voxkern.ops.conv import check_bias, settings_of
@@ -143,8 +144,12 @@ def coord_conv(
     axes, settings = checked_once(_checked, (input, weight, bias), (rank, coords.radius, *axes, *window))
     batched = views.batched(input, rank, axes)
     ends = _checked_extent(extent, input, batched, axes)
+    volume, weight = views.as_volume(batched), views.as_volume(weight)
+    if is_tracing():
+        geometry = settings.geometry(tensors.shape_of(volume), tensors.shape_of(weight))
+        tracing.pin_same_padding(padding, volume.shape[2:], geometry.axes)
     output = (sharded if is_sharded(input) else library).coord_conv(
-        views.as_volume(batched), views.as_volume(weight), bias, ends, coords, settings
+        volume, weight, bias, ends, coords, settings
     )
     return views.like_input(views.with_rank(output, rank), input, axes)
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from voxkern import _torch
 from voxkern.distributed.shards import is_sharded
 from voxkern.geometry.axes import STANDARD_AXES
 from voxkern.geometry.interpolate import interpolation_geometry
@@ -34,7 +36,12 @@ def interpolate(
     Returns:
         (N, C, *size), in the input's memory format and dtype, under autocast too.
     """
-    settings = checked_once(_checked, (input,), (size, scale_factor, mode, align_corners))
+    if is_tracing() and isinstance(size, (tuple, list)):  # It may follow another tensor's shape.
+        with _torch.as_numbers():
+            settings = _checked(input, size, scale_factor, mode, align_corners)
+        settings = settings._replace(size=[*settings.size[: -len(size)], *size])
+    else:
+        settings = checked_once(_checked, (input,), (size, scale_factor, mode, align_corners))
     output = (sharded if is_sharded(input) else library).interpolate(views.as_volume(input), settings)
     return views.with_rank(output, input.dim() - 2)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
 from voxkern.distributed.shards import is_sharded, refuse
@@ -12,7 +13,7 @@ from voxkern.geometry import arguments
 from voxkern.geometry.arguments import Padding, PerAxis
 from voxkern.geometry.axes import STANDARD_AXES, NamedAxes, Names, named_axes
 from voxkern.geometry.pool import pool_geometry
-from voxkern.ops import sharded, tensors, views
+from voxkern.ops import sharded, tensors, tracing, views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import pool as library
 from voxkern.ops.library.pool import PoolSettings
@@ -165,6 +166,8 @@ def max_pool(
     return_indices = arguments.flag("return_indices", return_indices, False)
     batched = views.batched(input, rank, axes)
     volume = views.as_volume(batched if return_indices else _autocast(batched, rank))
+    if is_tracing():
+        tracing.pin_same_padding(padding, volume.shape[2:], settings.geometry(tensors.shape_of(volume)).axes)
     winners_dtype = None
     if return_indices:
         if is_sharded(input):
@@ -193,6 +196,8 @@ def avg_pool(
     window = kernel_size, stride, padding, 1, ceil_mode, count_include_pad, divisor_override
     axes, settings = checked_once(_checked, (input,), (rank, *axes, *window))
     volume = views.as_volume(_autocast(views.batched(input, rank, axes), rank))
+    if is_tracing():
+        tracing.pin_same_padding(padding, volume.shape[2:], settings.geometry(tensors.shape_of(volume)).axes)
     return _like_input(
         (sharded if is_sharded(input) else library).avg_pool(volume, settings), input, rank, axes
     )

@@ -114,7 +114,8 @@ def coordinate_gradient(
 def _line(like: Tensor, size: int, extent: Tensor | None, axis: int) -> Tensor:
     """(1 or N, size). `axis` counts back from the last."""
     index = torch.arange(1 - size, size, 2, device=like.device)
-    unit = (index.to(accumulator_dtype(like.dtype)) / max(size - 1, 1))[None]
+    # The last index is `size - 1`. Python's `max` would hold a trace to its example's branch.
+    unit = (index.to(accumulator_dtype(like.dtype)) / index[-1:].clamp(min=1))[None]
     if extent is None:
         return unit
     first, last = extent[:, axis, :1], extent[:, axis, 1:]

@@ -47,7 +47,7 @@ def max_backward(grad_output: Tensor, winners: Tensor, geometry: PoolGeometry, c
 
 
 def avg_forward(input: Tensor, geometry: PoolGeometry) -> Tensor:
-    if _torch_averages(geometry):
+    if torch_averages(geometry):
         return _in_torch("avg_pool{}d", [_for_average(input, geometry)], geometry)[0]
     padded, unpadded = _padded(_widened(input), geometry, 0.0)
     return avg_forward(padded, unpadded._replace(divisor_override=1)) / _divisors(geometry, input.device)
@@ -59,7 +59,7 @@ def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: boo
     # On a GPU its channels-last 2D kernel gives a wrong gradient if there is padding.
     is_padded = any(axis.before for axis in geometry.axes)
     is_wrong = channels_last and not grad_output.is_cpu and _rank(geometry) < 3 and is_padded
-    if _torch_averages(geometry) and _may_use_torch_backward(grad_output, geometry) and not reorders:
+    if torch_averages(geometry) and _may_use_torch_backward(grad_output, geometry) and not reorders:
         source = _for_average(grad_output, geometry)
         operands = _backward_operands(source, geometry, channels_last and not is_wrong)
         return _in_torch("avg_pool{}d_backward", operands, geometry)[0]
@@ -103,7 +103,7 @@ def torch_pads(geometry: PoolGeometry) -> bool:
     return all(axis.before == axis.after <= axis.taps // 2 for axis in geometry.axes)
 
 
-def _torch_averages(geometry: PoolGeometry) -> bool:
+def torch_averages(geometry: PoolGeometry) -> bool:
     """avg_pool3d alone refuses an input that is smaller than the window, even if padding makes up for it."""
     fits = _rank(geometry) < 3 or all(axis.size >= axis.taps for axis in geometry.axes)
     return fits and torch_pads(geometry)

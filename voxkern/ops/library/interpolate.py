@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern.geometry.interpolate import InterpolationGeometry
+from voxkern.ops import tracing
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
+from voxkern.ops.tensors import shape_of
 from voxkern.passes.call import Call
 from voxkern.passes.interpolate import InterpolationPass
 from voxkern.portable.formats import new_like
@@ -51,8 +54,22 @@ class _Forward(NamedTuple):
     def composed(self) -> Tensor:
         size, factors, linear, align_corners, *_ = self.settings
         mode = ("trilinear", align_corners) if linear else ("nearest", None)
+        factors = [self._factor_for_torch(at, factor) for at, factor in enumerate(factors)]
         output: Tensor = F.interpolate(self.input, None if factors else size, factors or None, *mode)
         return output
+
+    def _factor_for_torch(self, at: int, factor: float) -> float:
+        """The op ignores a fraction that keeps a length, or that nearest doubles. torch's 3D kernels do not."""
+        whole = int(factor)
+        if factor != whole and whole in ((1,) if self.settings.linear else (1, 2)):
+            # The fraction first counts at this length. Export can compare that with a symbolic size's range.
+            least = int(1 / (factor - whole))
+            least += int(least * factor) == least * whole
+            if is_tracing():
+                tracing.pin("a fractional scale", [self.input.shape[2 + at] < least])
+            if shape_of(self.input)[2 + at] < least:
+                return float(whole)
+        return factor
 
     def save(self, output: Tensor) -> Saved:
         return {"input_size": list(self.input.shape[2:]), "settings": self.settings}
