@@ -113,6 +113,35 @@ def test_a_checkpoint_inside_compiled_code(model, input, use_reentrant):
     assert_gradients(model, input, EXTENT)
 
 
+@both_checkpoints
+def test_a_function_of_the_users_that_repeats_its_forward_pass(model, input, use_reentrant):
+    class Repeated(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, input):
+            ctx.save_for_backward(input)
+            return model(input)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            input = ctx.saved_tensors[0].detach().requires_grad_()
+            with torch.enable_grad():
+                model(input).backward(gradient)
+            return input.grad
+
+    with crop_extent(model, EXTENT):
+        loss = checkpoint(Repeated.apply, input, use_reentrant=use_reentrant).sum()
+    loss.backward()
+    assert_gradients(model, input, EXTENT)
+
+
+def test_a_reentrant_checkpoint_under_compiled_autograd(model, input):
+    with crop_extent(model, EXTENT):
+        loss = checkpoint(model, input, use_reentrant=True).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_gradients(model, input, EXTENT)
+
+
 def test_a_graph_break_inside_a_block(model, input):
     @torch.compile(backend="aot_eager")
     def predict(input, extent):

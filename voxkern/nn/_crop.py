@@ -5,9 +5,8 @@ later, and on a GPU in another thread, so each checkpoint stores the blocks that
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import torch
@@ -159,13 +158,15 @@ def _current_scope() -> _Scope:
         stored = getattr(node, "crop_scope", None)
         scope = _Scope((), node, "unknown") if stored is None else stored.restored()
     for variables in _torch.enclosing_function_forwards():
-        if not hasattr(variables["ctx"], "crop_scope"):
-            variables["ctx"].crop_scope = _StoredScope(scope)
+        if not hasattr(ctx := variables["ctx"], "crop_scope"):
+            ctx.crop_scope = _StoredScope(scope)
+            if hasattr(ctx, "run_function"):  # torch's own, which compiled autograd runs outside any node
+                ctx.run_function = ctx.crop_scope.wrapped(ctx.run_function)
     for checkpoint in _torch.enclosing_nonreentrant_checkpoints():
         if not hasattr(checkpoint, "crop_scope"):
             # Any node may start this kind's recomputation, so the running node does not identify it.
             checkpoint.crop_scope = _StoredScope(scope)
-            checkpoint.recompute_fn = partial(checkpoint.crop_scope.run, checkpoint.recompute_fn)
+            checkpoint.recompute_fn = checkpoint.crop_scope.wrapped(checkpoint.recompute_fn)
     return scope
 
 
@@ -182,12 +183,16 @@ class _StoredScope:
             )
         return _Scope(self._blocks, _torch.running_node(), "checkpoint" if self._is_known else "unknown")
 
-    def run(self, function: Any, *arguments: Any) -> None:
-        token = _scope.set(self.restored())
-        try:
-            function(*arguments)
-        finally:
-            _scope.reset(token)
+    def wrapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @_torch.hidden_from_dynamo
+        def in_scope(*arguments: Any, **keywords: Any) -> Any:
+            token = _scope.set(self.restored())
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                _scope.reset(token)
+
+        return in_scope
 
     def _current_versions(self) -> list[int]:
         extents = [extent for block in self._blocks for extent in block.values() if extent is not None]
