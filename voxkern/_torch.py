@@ -36,7 +36,7 @@ without_torch_function = torch._C.DisableTorchFunction
 # Dynamo records some of `torch.nn.functional` by the functions that those wrap.
 native_functional = torch._C._nn
 # Dynamo breaks the graph at such a function. `torch.compiler.disable` would import Dynamo with voxkern.
-never_compiled = torch._disable_dynamo
+never_compiled = torch._compile._disable_dynamo
 # A reshape that autograd does not track as a view, which torch's own ops use for their fresh results.
 untracked_view = torch.ops.aten._unsafe_view.default
 # Inductor's setting of {function's name: text}. It is part of the key of every graph that torch caches.
@@ -91,6 +91,11 @@ def enclosing_function_forwards() -> Iterator[dict[str, Any]]:
         if is_forward and isinstance(frame.f_locals.get("ctx"), torch.autograd.function.BackwardCFunction):
             yield frame.f_locals
         frame = frame.f_back
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Hooks can be pushed and popped in public, but not read."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def enclosing_nonreentrant_checkpoints() -> list[Any]:

@@ -111,6 +111,36 @@ def test_checkpoints_and_broadcast_gradients_work_and_second_derivatives_raise()
     on_ranks(3, backward_passes)
 
 
+def changes_in_place(mesh):
+    def gradients(function, volumes, parameters, changed=None):
+        """Gives None if autograd refuses the change."""
+        leaves = [leaf.detach().requires_grad_() for leaf in (*volumes, *parameters)]
+        inputs = [leaf * 2 for leaf in leaves]
+        loss = whole(function(*inputs)).sin().sum()
+        if changed is not None:
+            inputs[changed].mul_(-2)
+        try:
+            return [whole(gradient) for gradient in torch.autograd.grad(loss, leaves)]
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+        return None
+
+    for name, function, count, parameters in each_op():
+        volumes = list(torch.randn(count, 2, 2, 3, 4, 4))
+        shards = [sharded(volume, mesh, [3]) for volume in volumes]
+        for changed in range(count):
+            with about(name, changed):
+                if (found := gradients(function, shards, parameters, changed)) is None:
+                    assert gradients(function, volumes, parameters, changed) is None
+                else:
+                    assert_close(found, gradients(function, volumes, parameters))
+
+
+def test_an_input_that_changes_in_place_gives_the_right_gradients_or_raises_as_in_one_process():
+    on_ranks(3, changes_in_place)
+
+
 class Excited(nn.Module):
     """Squeeze and excitation: its mean leaves each rank a partial sum."""
 

@@ -96,12 +96,6 @@ def _check_with_other_ranks(volume: Any) -> None:
     _checked[volume] = True
 
 
-def _refuse_second_derivatives(gradient: Tensor) -> None:
-    """`once_differentiable` would not do: it lets `autograd.grad` return the terms that remain."""
-    if torch.is_grad_enabled():
-        refuse("a backward pass with create_graph=True: a sharded op has first derivatives only")
-
-
 class Shards:
     """Of (N, C, *size). If no spatial axis is sharded, the last one counts as having one shard."""
 
@@ -154,14 +148,17 @@ class Shards:
                 dist.all_reduce(total, group=self._mesh.get_group(at))
         return total
 
-    def joined(self, local: Tensor, length: int, channels_last: bool) -> Tensor:
-        """The `DTensor` of which it is this rank's part. `length` is that of the sharded axis."""
+    def joined(
+        self, local: Tensor, length: int, channels_last: bool, saved: Sequence[Tensor | None] = ()
+    ) -> Tensor:
+        """The `DTensor` of which it is this rank's part.
+
+        `length` is that of the sharded axis, and `saved` holds the volumes that the op's backward pass reads.
+        """
         shape = [self._batch, *local.shape[1:]]
         shape[self.dim] = length
-        if local.requires_grad:
-            local.register_hook(_refuse_second_derivatives)
         like = new_tensor(shape, local.dtype, "meta", channels_last)
-        volume = self._from_local(local, self._placements, like)
+        volume = self._from_local(_CheckedBackward.apply(local, saved), self._placements, like)
         _checked[volume] = True
         return volume
 
@@ -187,3 +184,22 @@ class _Replicated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.shards.summed(gradient), None
+
+
+class _CheckedBackward(torch.autograd.Function):
+    """Comes first in an op's backward pass, so that every rank raises before any has sent a message."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, saved: Sequence[Tensor | None]) -> Tensor:
+        # Autograd counts changes in place on a DTensor, and not on the shard that the op saved. It checks
+        # nothing under hooks, which would only store the shard twice.
+        ctx.save_for_backward(*(() if _torch.has_saved_tensor_hooks() else saved))
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # `once_differentiable` would not do: it lets `autograd.grad` return the terms that remain.
+        if torch.is_grad_enabled():
+            refuse("a backward pass with create_graph=True: a sharded op has first derivatives only")
+        _ = ctx.saved_tensors  # This raises if one was changed.
+        return gradient, None

@@ -1,5 +1,6 @@
 """The ops with windows, on `DTensor`s. Each has the arguments of the library's op of that name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -63,7 +64,9 @@ def convolve(
         added = None if addend is None else cut(addend, shards.dim, own, outputs)
         return fused.convolve(inputs, weight, bias, earlier, added, activation, _padded(settings, at, sides))
 
-    output = shards.joined(windowed(shards, volumes, reach, run), reach.output_size, settings.channels_last)
+    output = shards.joined(
+        windowed(shards, volumes, reach, run), reach.output_size, settings.channels_last, volumes
+    )
     is_saved = activation.saves_output and output.requires_grad and not torch.compiler.is_compiling()
     return _MustNotChange.apply(output) if is_saved else output
 
@@ -192,11 +195,18 @@ def coord_conv(
         local = _padded(settings, at, section.padding)
         return coord_ops.coord_conv(section.inputs[0], weight, bias, ends, coords, local)
 
-    return _with_coords(shards, input, extent, coords, geometry.axes[at], op, settings.channels_last)
+    return _with_coords(shards, input, extent, coords, geometry.axes[at], op, settings.channels_last, [input])
 
 
 def _with_coords(
-    shards: Shards, input: Tensor, extent: Any, coords: Coords, axis: Axis, op: Any, channels_last: bool
+    shards: Shards,
+    input: Tensor,
+    extent: Any,
+    coords: Coords,
+    axis: Axis,
+    op: Any,
+    channels_last: bool,
+    saved: Sequence[Tensor] = (),
 ) -> Tensor:
     """Each section gets the part of the extent that it covers."""
     if extent is None:
@@ -213,7 +223,8 @@ def _with_coords(
             )
         return op(section, ends)
 
-    return shards.joined(windowed(shards, [input], Reach.sliding(axis), run), axis.output_size, channels_last)
+    found = windowed(shards, [input], Reach.sliding(axis), run)
+    return shards.joined(found, axis.output_size, channels_last, saved)
 
 
 @_torch.never_compiled
@@ -265,4 +276,4 @@ def _patches(
     found = windowed(
         shards, [input], reach, lambda one: op(one.inputs[0], _padded(settings, at, one.padding))
     )
-    return shards.joined(found, reach.output_size, settings.channels_last)
+    return shards.joined(found, reach.output_size, settings.channels_last, [input])

@@ -23,7 +23,8 @@ def norm(operands: NormOperands, settings: NormSettings) -> tuple[Tensor, Tensor
         output, moments = library.norm(local, settings)
     else:
         output, moments = _OfTheWhole.apply(shards, settings, settings.geometry(input.shape).set_size, *local)
-    output = shards.joined(output, input.shape[shards.dim], settings.channels_last)
+    saved = [input, None if settings.activation == "none" else residual]
+    output = shards.joined(output, input.shape[shards.dim], settings.channels_last, saved)
     return output, shards.by_sample(moments) if settings.kind == "group" else moments
 
 
@@ -50,11 +51,10 @@ class _OfTheWhole(torch.autograd.Function):
 
         Under fixed moments the op gives the first term, and the two sums as its parameters' gradients.
         """
-        (shards, settings, count), saved = ctx.layer, NormOperands(*ctx.saved_tensors)
-        input, moments, weight, bias, slopes, residual = saved
-        assert moments is not None
+        (shards, settings, count), tensors = ctx.layer, ctx.saved_tensors  # a checkpoint gives them only once
+        input, moments, weight, bias, slopes, residual = tensors
         if len(moments) == 0:  # this rank has no sample, and nor have those that it shares sets with
-            needed = zip(saved, ctx.needs_input_grad[3:], strict=True)
+            needed = zip(tensors, ctx.needs_input_grad[3:], strict=True)
             return None, None, None, *(torch.zeros_like(one) if needs else None for one, needs in needed)
         channels, groups = input.shape[1], settings.groups
         ones = input.new_ones(channels, dtype=accumulator_dtype(input.dtype))
@@ -82,7 +82,12 @@ class _OfTheWhole(torch.autograd.Function):
         plain = fixed._replace(activation="none")
         for call, one, (of_u, constant) in zip(calls, found, terms, strict=True):
             one["input"] = library.norm(NormOperands(*call[:2], of_u, constant, None, one["input"]), plain)[0]
-        return None, None, None, *(_combined(name, found, saved) for name in NormOperands._fields)
+        return (
+            None,
+            None,
+            None,
+            *(_combined(name, found, NormOperands(*tensors)) for name in NormOperands._fields),
+        )
 
 
 def _combined(name: str, found: list[Any], saved: NormOperands) -> Any:

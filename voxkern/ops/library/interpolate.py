@@ -59,7 +59,7 @@ class _Forward(NamedTuple):
         return output
 
     def _factor_for_torch(self, at: int, factor: float) -> float:
-        """The op ignores a fraction that keeps a length, or that nearest doubles. torch's 3D kernels do not."""
+        """The op ignores a fraction that keeps a length, or that nearest doubles. torch's may not."""
         whole = int(factor)
         if factor != whole and whole in ((1,) if self.settings.linear else (1, 2)):
             # The fraction first counts at this length. Export can compare that with a symbolic size's range.
