@@ -135,7 +135,7 @@ def test_checkpoints_of_the_ports_load(rank, with_unused_parameters):
     ours = torch.nn.Sequential(kind(2, 4, 3, padding=1, radius=True, radius_center=0.5))
     ours.load_state_dict(state)
     assert_close(ours(input), port(input))
-    with pytest.warns(UserWarning, match="needs radius_center=0.5"):
+    with pytest.raises(RuntimeError, match=r"needs radius_center=0\.5"):
         kind(2, 4, 3, radius=True).load_state_dict(port[0].state_dict())
     assert_close(state, before)
 

@@ -1,7 +1,6 @@
 """Coordinate modules."""
 
 import math
-import warnings
 from typing import Any, ClassVar, Self
 
 import torch
@@ -160,10 +159,9 @@ class _CoordConv(WithExtent):
                 "and not coordinates, so it would give other outputs here"
             )
         if self.radius and self.radius_center != _PORTS_RADIUS_CENTER:
-            warnings.warn(
-                f"voxkern: {prefix}conv.weight is from a CoordConv port, which needs radius_center="
-                f"{_PORTS_RADIUS_CENTER}, but this module has {self.radius_center}",
-                stacklevel=2,
+            raise ArgumentError(
+                f"{prefix}conv.weight is from a CoordConv port, which needs radius_center="
+                f"{_PORTS_RADIUS_CENTER}, but this module has {self.radius_center}"
             )
         for name in "weight", "bias":
             if f"{prefix}conv.{name}" in state_dict:
