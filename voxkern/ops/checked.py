@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
-from voxkern.distributed.shards import check_shards
+from voxkern.distributed.shards import check_shards, is_sharded
 from voxkern.ops import tracing
 from voxkern.runtime import dispatch
 
@@ -23,6 +23,9 @@ def checked_once(
     check: Callable[..., _Found], operands: tuple[Tensor | None, ...], arguments: tuple[Any, ...]
 ) -> _Found:
     """`check(*operands, *arguments)`, which may depend on the back end but not on the operands' values."""
+    if torch.compiler.is_dynamo_compiling() and any(map(is_sharded, operands)):
+        eager: _Found = _checked_eagerly(check, operands, arguments)
+        return eager
     check_shards(*operands)
     if torch.compiler.is_compiling():
         return check(*operands, *arguments)
@@ -53,6 +56,10 @@ def checked_once(
         if key is not None and _is_plain(arguments):
             _found[key] = found
     return found
+
+
+# `check_shards` breaks the graph, and torch 2.11 cannot compile the rest of the function.
+_checked_eagerly = _torch.never_compiled(checked_once)
 
 
 def _is_plain(value: Any) -> bool:
