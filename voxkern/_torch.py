@@ -338,6 +338,20 @@ class LiveValue:
         raise NotImplementedError
 
 
+def check_dtensor_convolutions(check: Callable[..., None]) -> None:
+    """From now on, call `check` with the arguments of each `aten.convolution` of DTensors, before it runs."""
+    handlers = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher._custom_op_handlers
+    if getattr(handler := handlers[torch.ops.aten.convolution.default], "check", None) is check:
+        return
+
+    def checked(op: Any, arguments: Any, keywords: Any) -> Any:
+        check(*arguments)
+        return handler(op, arguments, keywords)
+
+    vars(checked)["check"] = check
+    handlers[torch.ops.aten.convolution.default] = checked
+
+
 def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     """Beyond it Dynamo leaves a function eager. All back ends share the count, and only its config has it."""
     import torch._dynamo as dynamo

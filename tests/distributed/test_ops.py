@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.tensor import Replicate, distribute_tensor
 from torch.testing import assert_close
 
@@ -208,6 +209,33 @@ def traffic_and_refusals(mesh):
         found = voxkern.instance_norm(voxkern.conv3d(x.float(), weight.float(), padding=1)).full_tensor()
     expected = voxkern.instance_norm(voxkern.conv3d(x.full_tensor(), weight, padding=1))
     assert_close(found, expected.bfloat16(), rtol=0, atol=8 * torch.finfo(torch.bfloat16).eps)
+
+
+def torchs_own_convolution(mesh):
+    voxkern.patch(torch.nn.ReLU())
+    x = torch.randn(2, 2, 8, 4, 8)
+
+    def convolved(dim, kernel, function=F.conv3d, **window):
+        weight = torch.randn(2, 2, *kernel)
+        found = function(sharded(x, mesh, [dim]), distribute_tensor(weight, mesh, [Replicate()]), **window)
+        assert_close(found.full_tensor(), function(x, weight, **window))
+
+    convolved(0, (3, 3, 3), padding=1)
+    convolved(4, (3, 3, 3), padding=1)
+    for dim, kernel, window in [
+        (2, (1, 1, 1), {}),
+        (2, (3, 3, 1), {"padding": (1, 1, 0)}),
+        (3, (3, 3, 3), {"padding": 1}),
+        (4, (1, 1, 3), {}),
+        (4, (3, 3, 3), {"padding": 1, "function": F.conv_transpose3d}),
+    ]:
+        with pytest.raises(NotImplementedError, match=f"sharded on axis {dim}"):
+            convolved(dim, kernel, **window)
+
+
+@pytest.mark.versions
+def test_torchs_own_convolution_of_a_shard_is_right_or_raises():
+    on_ranks(2, torchs_own_convolution)
 
 
 def test_only_halos_move_before_the_interior_and_what_is_refused_moves_nothing():

@@ -7,6 +7,7 @@ from types import MethodType
 import torch
 from torch import nn
 
+from voxkern.distributed import torch_convolution
 from voxkern.geometry import arguments
 from voxkern.geometry.interpolate import LINEAR_MODES, is_whole_nearest_exact
 from voxkern.nn import _routes, _switch, _video_layers
@@ -44,6 +45,7 @@ def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
     """
     _check_is_module(model)
     channels_last = arguments.flag("channels_last", channels_last)
+    torch_convolution.refuse_wrong_results()  # a layer that is left may be the first to get a shard
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__

@@ -41,7 +41,7 @@ def runs_own_method(layer: Any, *arguments: Any) -> bool:
     # torch's ops save other tensors than ours. If checkpointing repeated a call of ours with them, it would
     # take the first few that have the right shapes, and give wrong gradients with no error.
     mark = getattr(layer, MARK)
-    if _torch.running_node_number() is None:
+    if _torch.running_node() is None:
         mark.ran_our_ops = not wanted
     return wanted and not mark.ran_our_ops
 

@@ -163,6 +163,5 @@ class FlooredRmsLayer(NormLayer):
     def in_torch(self, *operands: Tensor) -> Tensor:
         input, weight, bias = operands
         root = self.input[1] ** 0.5
-        return (functional.normalize(input.movedim(1, -1), dim=-1, eps=root) * root * weight + bias).movedim(
-            -1, 1
-        )
+        output: Tensor = functional.normalize(input.movedim(1, -1), dim=-1, eps=root) * root * weight + bias
+        return output.movedim(-1, 1)
