@@ -338,14 +338,14 @@ class LiveValue:
         raise NotImplementedError
 
 
-def check_dtensor_convolutions(check: Callable[..., None]) -> None:
-    """From now on, call `check` with the arguments of each `aten.convolution` of DTensors, before it runs."""
+def check_dtensor_convolutions(check: Callable[[Any], None]) -> None:
+    """From now on, call `check` with the input of each `aten.convolution` of DTensors, before it runs."""
     handlers = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher._custom_op_handlers
     if getattr(handler := handlers[torch.ops.aten.convolution.default], "check", None) is check:
         return
 
     def checked(op: Any, arguments: Any, keywords: Any) -> Any:
-        check(*arguments)
+        check(arguments[0])
         return handler(op, arguments, keywords)
 
     vars(checked)["check"] = check

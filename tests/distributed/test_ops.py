@@ -221,12 +221,11 @@ def torchs_own_convolution(mesh):
         assert_close(found.full_tensor(), function(x, weight, **window))
 
     convolved(0, (3, 3, 3), padding=1)
-    convolved(4, (3, 3, 3), padding=1)
     for dim, kernel, window in [
         (2, (1, 1, 1), {}),
         (2, (3, 3, 1), {"padding": (1, 1, 0)}),
         (3, (3, 3, 3), {"padding": 1}),
-        (4, (1, 1, 3), {}),
+        (4, (3, 3, 3), {"padding": 1}),
         (4, (3, 3, 3), {"padding": 1, "function": F.conv_transpose3d}),
     ]:
         with pytest.raises(NotImplementedError, match=f"sharded on axis {dim}"):

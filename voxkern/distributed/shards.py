@@ -114,7 +114,7 @@ class Shards:
                     f"an input as {self._placements}, beside another volume as {own[1] if own else 'whole'}"
                 )
         check_shards(input, *alike)
-        torch_convolution.refuse_wrong_results()
+        torch_convolution.refuse_spatial_shards()
         self.group: Any = self._mesh.get_group(spatial[0][0]) if spatial else None
         self.dim: int = spatial[0][1] if spatial else input.dim() - 1
         self.rank: int = dist.get_rank(self.group) if spatial else 0

@@ -45,7 +45,7 @@ def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
     """
     _check_is_module(model)
     channels_last = arguments.flag("channels_last", channels_last)
-    torch_convolution.refuse_wrong_results()  # a layer that is left may be the first to get a shard
+    torch_convolution.refuse_spatial_shards()  # a layer that is left may be the first to get a shard
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
