@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import tempfile
 
 import torch
@@ -26,6 +27,8 @@ def _rank(rank, count, folder, function, arguments):
     function(dist.init_device_mesh("cpu", (count,)), *arguments)
     dist.barrier()
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)
 
 
 def whole(tensor):
