@@ -182,9 +182,9 @@ def test_selective_checkpointing_keeps_convolutions():
 )
 @torch.no_grad()
 def test_a_reflected_channels_last_volume_has_eagers_strides():
-    x, w = leaves((2, 3, 4, 4, 5), (4, 3, 1, 1, 1), dtype=torch.float32)
+    x, w = leaves((2, 3, 4, 4, 5), (4, 3, 3, 3, 3), dtype=torch.float32)
     assert_like_eager(
-        lambda x, w: F.pad(F.conv3d(x, w), (1, 2, 2, 1, 1, 1), "reflect"),
+        lambda x, w: F.pad(F.conv3d(x, w, padding=1), (1, 2, 2, 1, 1, 1), "reflect"),
         x.to(memory_format=torch.channels_last_3d),
         w,
         backend="voxkern",
