@@ -8,7 +8,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ never_compiled = torch._compile._disable_dynamo
 untracked_view = torch.ops.aten._unsafe_view.default
 # Inductor's setting of {function's name: text}. It is part of the key of every graph that torch caches.
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
-_JOINT_PASS = "joint_custom_post_pass"
+_GraphPass: TypeAlias = Callable[[torch.fx.Graph], None]
 # Only autograd calls these kernels in public, and it does not run inside an op. The first also gives 1 / rms.
 rms_norm = torch.ops.aten._fused_rms_norm.default
 rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
@@ -368,26 +368,32 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
 
 
 def with_our_additions(
-    settings: dict[str, Any], cache_keys: dict[str, str], joint_pass: Callable[[torch.fx.Graph], None]
+    settings: dict[str, Any], cache_keys: dict[str, str], before: _GraphPass, after: _GraphPass
 ) -> dict[str, Any]:
-    """Add to the user's own cache keys, and to their last pass over the joint forward and backward graph."""
+    """Add to the user's cache keys, and to their passes before and after Inductor's over the joint graph."""
     from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
-    keys, given = (settings.get(name, getattr(config, name)) for name in (_CACHE_KEYS, _JOINT_PASS))
-    users_passes = given if isinstance(given, (list, tuple)) else [given] * (given is not None)
-
     class Passes(CustomGraphPass):
+        def __init__(self, given: Any, ours: _GraphPass) -> None:
+            self._given = given if isinstance(given, (list, tuple)) else [given] * (given is not None)
+            self._ours = ours
+
         def __call__(self, graph: torch.fx.Graph) -> None:
-            for one in *users_passes, joint_pass:
+            for one in *self._given, self._ours:
                 one(graph)
 
         def uuid(self) -> str | None:
             """None turns the caches off, as a pass with no identity does. `cache_keys` cover ours."""
-            uuids = [one.uuid() if isinstance(one, CustomGraphPass) else None for one in users_passes]
+            uuids = [one.uuid() if isinstance(one, CustomGraphPass) else None for one in self._given]
             return None if None in uuids else repr(uuids)
 
-    return settings | {_CACHE_KEYS: keys | cache_keys, _JOINT_PASS: Passes()}
+    def users(name: str) -> Any:
+        return settings.get(name, getattr(config, name))
+
+    passes = {"joint_custom_pre_pass": before, "joint_custom_post_pass": after}
+    added = {name: Passes(users(name), ours) for name, ours in passes.items()}
+    return settings | added | {_CACHE_KEYS: users(_CACHE_KEYS) | cache_keys}
 
 
 def compile_with_inductor(graph: Any, examples: Sequence[Any], settings: dict[str, Any]) -> Any:

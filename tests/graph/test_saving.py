@@ -26,6 +26,15 @@ LAYERS = {
     "channels": lambda x, state, w: conv(torch.cat([state[:, :1], x[:, :1]], 1), w),
     "padding": lambda x, state, w: conv(F.pad(state, (1, 1)), w),
     "a padded copy": lambda x, state, w: conv(F.pad(state.clone(), (1, 1)), w),
+    "a copy": lambda x, state, w: conv(state.clone(), w),
+    "a copied image": lambda x, state, w: F.conv2d(state.flatten(2, 3).clone(), w[..., 0]),
+    "a copy of what is saved": lambda x, state, w: ((h := x.sin()).clone(), conv(h, w)),
+    "one part": lambda x, state, w: conv(torch.cat([state], 1), w),
+    "no padding": lambda x, state, w: conv(F.pad(state, (0, 0)), w),
+    "one repeat": lambda x, state, w: conv(
+        state.clone().movedim(1, -1).repeat(1, 1, 1, 1, 1).movedim(-1, 1), w
+    ),
+    "a shift": lambda x, state, w: conv(F.pad(state, (1, -1)), w),
     "idle dropout": lambda x, state, w: conv(F.pad(F.dropout(state, training=False), (1, 1)), w),
     "a copied cache": lambda x, state, w: F.conv3d(torch.cat([state.clone()[:, :, 1:], x], 2), w),
     "a copy that is returned": lambda x, state, w: ((h := x.sin()).clone(), conv(F.pad(h, (1, 1)), w)),
@@ -36,7 +45,6 @@ LAYERS = {
 }
 # Here Inductor may save the state itself, so plain torch.compile is silently wrong for most.
 COPIES = {
-    "a copy": lambda x, state, w: conv(state.clone(), w),
     "a copy as a residual": lambda x, state, w: F.silu(F.group_norm(conv(x, w), 1) + state.clone()),
     "a gate": lambda x, state, w: conv(x, w) * (state * 2),
     "a norm's bias": lambda x, state, w: F.silu(

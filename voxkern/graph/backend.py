@@ -19,9 +19,9 @@ from voxkern.graph import (
     handwritten,
     in_place,
     inputs,
+    joint,
     layout,
     recognise,
-    saving,
     taps,
 )
 from voxkern.graph.nodes import name_of, note
@@ -64,7 +64,9 @@ def compile_graph(
     state = dispatch.current_choice(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     keys = compile_cache.keys_for(_INSERTED, state)
     settings = _torch.inductor_settings(mode, options)
-    ours = _torch.with_our_additions(settings, keys, saving.snapshot_overwritten_inputs)
+    ours = _torch.with_our_additions(
+        settings, keys, joint.before_inductors_passes, joint.after_inductors_passes
+    )
     try:
         compiled = _torch.compile_with_inductor(rewrite(module), examples, ours)
     except Exception as error:

@@ -7,16 +7,13 @@ it does a cache of frames. A convolution that folds the copy away saves the orig
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils.checkpoint import CheckpointPolicy
 
 from voxkern import _torch
 from voxkern.graph.nodes import DROPOUTS, example, is_size, is_view, name_of, only_reads, shares_memory
 
-_aten = torch.ops.aten
 # With some arguments these only copy their operand, and Inductor then drops them.
 _MAYBE_COPIES = {"clone", "to", "pad", "repeat", "pow", "cat", "concat", "concatenate", *DROPOUTS}
 
@@ -60,24 +57,3 @@ def may_save_parameter(layer: Node, parameter: Any) -> bool:
     """A weaker rule for a bias or a gain, which is usually an input: the graph itself must not change it."""
     value = example(parameter)
     return not (example(layer).requires_grad and isinstance(value, Tensor) and _torch.version(value))
-
-
-def snapshot_overwritten_inputs(joint: Graph) -> None:
-    """Make the joint forward and backward graph read a copy of each input that it overwrites.
-
-    Inductor has dropped the model's own copies by now, as in `conv(cache.clone())`, and may then save the
-    input itself, with no check that it is still the same. It drops this copy too, unless that is saved.
-    """
-    inputs = joint.find_nodes(op="placeholder")
-    if not any(input.name.startswith("tangents") for input in inputs):  # there is no backward pass
-        return
-    for input in inputs:
-        writes = {one for one in input.users if one.target is _aten.copy_.default and one.args[0] is input}
-        if not (writes or _torch.is_overwritten_after(joint, input)):
-            continue
-        readers = [one for one in input.users if one not in writes and one.op != "output"]
-        with joint.inserting_after(inputs[-1]), _torch.faking(value := input.meta["val"]):
-            snapshot = joint.call_function(_aten.copy.default, (input, input))  # it keeps the strides
-            snapshot.meta.update(val=_aten.copy(value, value), recompute=CheckpointPolicy.MUST_SAVE)
-        for reader in readers:
-            reader.replace_input_with(input, snapshot)
