@@ -206,7 +206,7 @@ def why_not_ours(volume: Tensor, *others: Tensor) -> str | None:
         return "it is empty, or its size depends on the data"
     if volume.is_cpu or dispatch.requires_triton(choice):
         return None
-    # On an accelerator, Inductor's fused code beats our ops' torch fallback.
+    # On an accelerator, our ops' torch fallback would only keep Inductor from fusing.
     return "the torch back end was asked for" if choice == "torch" else why_no_kernels(volume.device)
 
 

@@ -1,7 +1,7 @@
 """Questions about sizes that may be symbolic.
 
 Comparing a symbolic size adds a guard to the graph. That fails if the size depends on the data, and it may
-contradict the user's `mark_dynamic`. A rewrite is optional, so for such sizes it takes no for an answer.
+contradict the user's `mark_dynamic`. For such sizes, a condition that cannot be proved counts as false.
 """
 
 from collections.abc import Sequence

@@ -35,7 +35,7 @@ class FusedPass(ConvPass):
     activation: Activation = NO_ACTIVATION
     keeps_sums: bool = False  # what the activation was given is the next result
     gives_moments: bool = False  # those of the output, [N, C, 2], are the last
-    # Scales and offsets, [2, C], follow the bias. They cost as little as that, so the key leaves them out.
+    # Scales and offsets, [2, C], follow the bias. They leave the main loop alone, so the key omits them.
     affine: bool = False
 
     @classmethod
@@ -65,7 +65,7 @@ class FusedPass(ConvPass):
         volumes = [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
         return [*volumes, new_channel_moments(volumes[0])] if self.gives_moments else volumes
 
-    def _all(self, operands: Operands) -> Sequence[Any]:
+    def _with_affine_slot(self, operands: Operands) -> Sequence[Any]:
         return operands if self.affine else (*operands, None)
 
     def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
@@ -73,7 +73,10 @@ class FusedPass(ConvPass):
         from voxkern.kernels.conv.forward import forward
         from voxkern.kernels.conv.operand import Operand
 
-        (*inputs, weight, bias, history, residual, affine), output = self._all(operands), results[0]
+        (*inputs, weight, bias, history, residual, affine), output = (
+            self._with_affine_slot(operands),
+            results[0],
+        )
         histories = [None] * len(inputs) if history is None else history.split(self.parts, 1)
         parts = [
             Operand(part, self.tf32, frames, self.geometry.upsample)
@@ -92,7 +95,7 @@ class FusedPass(ConvPass):
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
         (one,) = passes
-        *inputs, weight, bias, history, residual, affine = one._all(operands)
+        *inputs, weight, bias, history, residual, affine = one._with_affine_slot(operands)
         whole = inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1)
         whole = whole if history is None else torch.cat([history, whole], 2)
         sums = torch_path.forward(whole, weight, bias, one.geometry)
