@@ -7,7 +7,7 @@ import math
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.settings import fastest_cudnn
 from voxkern.tuning import lookup, tables
 from voxkern.tuning.interface import Pass
-from voxkern.workloads.bounds import estimate_for
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.checks import Check, standard_checks
 
@@ -122,19 +121,7 @@ def _variant_text(row: dict[str, Any]) -> str:
 def _tune(pass_: Pass, target: Target) -> str:
     record = lookup.tuned_record(pass_.key, target.gpu, any_batch=False) or lookup.tune(pass_, target)
     stored = record.to_json()
-    return f"Triton {stored['triton_us']} us{_bound_text([pass_], target.gpu)}, torch {stored['torch_us']} us"
-
-
-def _bound_text(passes: Sequence[Pass], gpu: Gpu) -> str:
-    """Of the tuned configs, to set beside a measured time."""
-    shared: dict[str, Any] = {}
-    found = [estimate_for(gpu, one, lookup.config_for(one, gpu), shared=shared) for one in passes]
-    known = [one for one in found if one is not None]
-    if len(known) < len(found):
-        return ""
-    bound, cautious = sum(one.bound_us for one in known), sum(one.cautious_us for one in known)
-    resource = max(known, key=lambda one: one.bound_us).binding
-    return f" (estimated for an H100: bound {bound:.1f} us by {resource}, cautious {cautious:.1f} us)"
+    return f"Triton {stored['triton_us']} us, torch {stored['torch_us']} us"
 
 
 def _benchmark(workload: Workload, layout: str, shapes: Path | None, folder: Path, gpu: Gpu) -> str:
@@ -153,9 +140,8 @@ def _benchmark(workload: Workload, layout: str, shapes: Path | None, folder: Pat
         _merge(run, folder / BENCHMARKS_NAME)
     if code != pytest.ExitCode.OK:
         raise StepFailedError(f"a variant failed or disagreed (pytest exited {int(code)}); see log.txt")
-    bounds = {"voxkern-triton": _bound_text(workload.passes(layout, gpu), gpu)}
     times = {one["extra_info"]["variant"]: one["stats"]["median"] * 1e6 for one in benchmarks}
-    return ", ".join(f"{variant} {us:.1f} us{bounds.get(variant, '')}" for variant, us in times.items())
+    return ", ".join(f"{variant} {us:.1f} us" for variant, us in times.items())
 
 
 def _merge(run: dict[str, Any], path: Path) -> None:

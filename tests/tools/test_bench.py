@@ -221,8 +221,6 @@ def test_a_rehearsal_of_the_gpu_command(tmp_path, shapes, monkeypatch):
     later = sum(check.layout == "channels_last" for check in standard_checks()) - 1  # with the trials
     assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * later
     assert first["check trials"]["found"] == "torch won 0 of 6"
-    timed = [step["found"] for name, step in first.items() if name.startswith(("tune", "bench"))]
-    assert all("us (estimated for an H100: bound" in one for one in timed if " us" in one)
 
     for file in (tmp_path / "first").iterdir():
         file.chmod(0o444)

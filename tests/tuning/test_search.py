@@ -1,7 +1,6 @@
 """The search and `autotune`, with the real compiler, the interpreter and an injected clock."""
 
 import gc
-import itertools
 import logging
 import threading
 import time
@@ -25,7 +24,6 @@ from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.tuning import store, tables
 from voxkern.tuning.search import TuningError, search
 from voxkern.workloads import catalogue
-from voxkern.workloads.bounds import rough_bound_us
 from voxkern.workloads.conv import all_passes
 
 pytestmark = pytest.mark.usefixtures("shipped_folder")
@@ -76,27 +74,6 @@ def test_candidates_that_fail_do_not_fit_or_spill_are_dropped(monkeypatch, caplo
     assert timed == [CONFIG, "torch"]
     for reason, config in bad.items():
         assert f"dropped {config}: it {reason}" in caplog.text
-
-
-@pytest.mark.parametrize(("seconds", "order"), [(9, [8, 4, 9]), (2.5, [4, 9, 8]), (0, [9, 4, 8])])
-def test_bounds_order_the_candidates_while_there_is_time_and_a_timing_overrules_them(
-    seconds, order, monkeypatch
-):
-    offer(monkeypatch, *(replace(CONFIG, frames=frames) for frames in (9, 4, 8)))
-    monkeypatch.setattr("voxkern.tuning.search.time", mock.Mock(monotonic=itertools.count().__next__))
-    monkeypatch.setattr("voxkern.tuning.search._ESTIMATING_SECONDS", seconds)
-    with rehearse(clock_by_frames(timed := [])) as target:
-        found = search(forward_pass(), target, mock.Mock(side_effect=[300.0, 200.0, 100.0]))
-    assert ([config.frames for config in timed[:-1]], found.config.frames) == (order, 4)
-
-
-@pytest.mark.parametrize(("arch", "tries"), [("sm_90", 1), ("sm_80", 0)])
-def test_without_an_estimate_the_candidates_keep_their_order(arch, tries, monkeypatch):
-    offer(monkeypatch, *(configs := [replace(CONFIG, frames=frames) for frames in (9, 4)]))
-    monkeypatch.setattr("voxkern.testing._bound.trace", trace := mock.Mock(side_effect=TypeError))
-    with rehearse(clock_by_frames(timed := [])) as target:
-        search(forward_pass(), target._replace(gpu=_GPUS[arch]), rough_bound_us)
-    assert (timed[:-1], trace.call_count) == (configs, tries)
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning import lookup, store, tables
 from voxkern.tuning.interface import Pass
 from voxkern.tuning.search import TuningError
-from voxkern.workloads.bounds import rough_bound_us
 
 
 def tune(
@@ -109,7 +108,7 @@ def _tune_one(pass_: Pass, target: Target, retune: bool, deadline: float) -> dic
     if time.monotonic() >= deadline:
         return {"status": "left"}
     try:
-        return {"status": "tuned", "record": lookup.tune(pass_, target, rough_bound_us).to_json()}
+        return {"status": "tuned", "record": lookup.tune(pass_, target).to_json()}
     except (TuningError, BuildError, torch.OutOfMemoryError) as error:
         return {"status": "failed", "error": str(error)}
 

@@ -45,6 +45,9 @@ class Call:
         operands, device = self._operands, self._operands[0].device
         if operands[0].shape[0] == 0:
             return [[result.zero_() for result in one.new_results(device)] for one in passes]
+        if self.target and self.target.list_passes:
+            self.target.list_passes(passes, operands)
+            return [one.new_results(device) for one in passes]
         with without_autocast(device):
             found = self._in_kernels(passes)
             left = [one for one, results in zip(passes, found, strict=True) if not results]

@@ -46,6 +46,7 @@ class Target(NamedTuple):
     launching: Callable[[], AbstractContextManager[object]]  # entered around launches
     compiling: Callable[[], AbstractContextManager[object]]  # and around those that only compile
     time_us: Callable[[Callable[[], object]], float] | None  # None where nothing can be timed
+    list_passes: Callable[..., None] | None = None  # if set, it is given each call's passes, and none runs
 
 
 @functools.cache

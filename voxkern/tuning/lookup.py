@@ -20,7 +20,7 @@ from voxkern.runtime.settings import must_be_deterministic
 from voxkern.tuning import store, tables
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Key, Record
-from voxkern.tuning.search import Bound, TuningError, search, trial
+from voxkern.tuning.search import TuningError, search, trial
 
 logger = logging.getLogger("voxkern")
 
@@ -75,13 +75,13 @@ def compile_if_new(passes: Sequence[Pass], operands: Operands, target: Target, a
         config = _choice(one, target.gpu, allows_torch)[0]
         if config is not None and (one.key, config) not in compiled:
             compiled.add((one.key, config))
-            runs.append(functools.partial(one.run, config, list(map(_without_memory, operands)), shared))
+            runs.append(functools.partial(one.run, config, list(map(without_memory, operands)), shared))
     if runs:
         with contextlib.suppress(Exception):  # the launch that follows meets it again, and reports it
             compile_together(runs)
 
 
-def _without_memory(operand: Any) -> Any:
+def without_memory(operand: Any) -> Any:
     """Compiling needs only the layout. A launcher's allocations and torch ops then cost nothing."""
     return (
         None if operand is None else operand.new_empty_strided(operand.shape, operand.stride(), device="meta")
@@ -142,11 +142,11 @@ def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
     return record if record and matches and record.is_from_this_triton and not record.revision else None
 
 
-def tune(one: Pass, target: Target, bound_us: Bound | None = None) -> Record:
+def tune(one: Pass, target: Target) -> Record:
     """Search, and store the result. After a StoreError it is still used, by this process."""
     with _lock:
         table = tables.user_table(target.gpu)
-        record = search(one, target, bound_us)
+        record = search(one, target)
         tables.verdicts_for(target.gpu).unusable.discard(one.key)
         table.remember(record)
     logger.info("tuned %s: %s", one.key, record)
@@ -176,7 +176,7 @@ def _tune_if_new(one: Pass, target: Target) -> None:
         if tuned_record(key, gpu, any_batch=True) or (gpu, key) in _given_up:
             return
         try:
-            tune(one, target)  # with no bound: estimating patches Triton under a user's other threads
+            tune(one, target)
         except store.StoreError as error:
             tables.user_table(gpu).warn(f"{error}, so new measurements last only as long as this process")
         except BuildError:  # the launch that follows reports it

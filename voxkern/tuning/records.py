@@ -96,6 +96,8 @@ class Record:
     triton_version: str
     torch_version: str
     revision: int | None = None  # of the kernels that were measured, if it is not this release's
+    # The time of every config that a search found to be right. No tuning file keeps these.
+    candidates_us: dict[Config, float] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
     def torch_is_faster(self) -> bool:

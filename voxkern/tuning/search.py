@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import logging
-import math
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +14,7 @@ from torch import Tensor
 from voxkern.portable.formats import last_offset
 from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.config import Config
-from voxkern.runtime.device import Gpu, Target
+from voxkern.runtime.device import Target
 from voxkern.runtime.failures import BuildError
 from voxkern.runtime.replay import ALIGNMENT
 from voxkern.runtime.resources import resources
@@ -29,34 +27,17 @@ from voxkern.tuning.records import Record, triton_version
 logger = logging.getLogger("voxkern.tuning")
 
 _MOST_SPILLED_BYTES = 256  # a few registers spilled outside the main loop can still win
-_ESTIMATING_SECONDS = 3  # for a pass
-
-Bound: TypeAlias = Callable[[Gpu, Pass, Config], float | None]  # in microseconds, or None if it cannot tell
 
 
 class TuningError(RuntimeError):
     """No config gave the right result."""
 
 
-def search(one: Pass, target: Target, bound_us: Bound | None = None) -> Record:
+def search(one: Pass, target: Target) -> Record:
     """Measure every candidate, on operands of its own. Raises BuildError if none can be built."""
     with target.launching():
         operands = one.new_operands(target.device)
-        configs = _compile_and_screen(one, operands, target)
-        return _measure(one, _ordered(one, configs, target, bound_us), operands, target)
-
-
-def _ordered(one: Pass, configs: list[Config], target: Target, bound_us: Bound | None) -> list[Config]:
-    """The lowest bound first, and last those that have none. An estimate costs more than a timing does."""
-    if bound_us is None or len(configs) < 2:
-        return configs
-    bounds, deadline = {}, time.monotonic() + _ESTIMATING_SECONDS
-    for config in configs:
-        if time.monotonic() >= deadline or (us := bound_us(target.gpu, one, config)) is None:
-            break
-        bounds[config] = us
-        logger.debug("%s: %s has an estimated bound of %.1f us", one.key.pass_name, config, us)
-    return sorted(configs, key=lambda config: bounds.get(config, math.inf))
+        return _measure(one, _compile_and_screen(one, operands, target), operands, target)
 
 
 def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
@@ -86,7 +67,7 @@ def _measure(one: Pass, configs: Sequence[Config], operands: list[Any], target: 
         if one.torch_may_win:
             with contextlib.suppress(torch.OutOfMemoryError), fastest_cudnn():
                 torch_us = target.time_us(functools.partial(one.run_torch, [one], operands))
-    return Record(one.key, best, times[best], torch_us, triton_version(), str(torch.__version__))
+    return Record(one.key, best, times[best], torch_us, triton_version(), str(torch.__version__), None, times)
 
 
 def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[Config]:
