@@ -1,0 +1,33 @@
+"""Lists the passes that real calls make, and runs none, so that tools see the keys that models look up."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from voxkern.runtime import dispatch
+from voxkern.runtime.device import Gpu, Target
+from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.lookup import without_memory
+
+
+class ListedPass(NamedTuple):
+    pass_: Pass
+    operands: list[Any]  # meta tensors, with the call's strides
+
+
+@contextlib.contextmanager
+def listing_passes(gpu: Gpu) -> Iterator[list[ListedPass]]:
+    """Collect the passes that the block's ops, and their backward passes, would run on `gpu`.
+
+    The tensors may be on any device. The ops' results are uninitialised.
+    """
+    listed: list[ListedPass] = []
+
+    def add(passes: Sequence[Pass], operands: Operands) -> None:
+        listed.extend(ListedPass(one, list(map(without_memory, operands))) for one in passes)
+
+    target = Target(gpu, torch.device("meta"), contextlib.nullcontext, contextlib.nullcontext, None, add)
+    with dispatch.stand_in("listing", target):
+        yield listed
