@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from bench.results import Run
+from bench.suite_run import Run
 
 TITLES = {"voxkern-triton": "Triton forced", "voxkern": "As dispatched"}
 _WIN, _LOSS = "#0072b2", "#d55e00"

@@ -20,7 +20,7 @@ from pathlib import Path
 from bench import journal as files
 from bench.journal import Journal
 from bench.report import table, write_report
-from bench.results import load
+from bench.suite_run import load
 from bench.worker import chosen_steps, chosen_target, work
 from voxkern._errors import ArgumentError
 from voxkern.cli.output import Exit

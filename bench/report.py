@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.chart import TITLES, save_chart
-from bench.results import CONV2D, OURS, PEERS, Row, Run, load
+from bench.suite_run import CONV2D, OURS, PEERS, Row, Run, load
 
 
 def write_report(run: Run, folder: Path, earlier: Run | None = None) -> Path:

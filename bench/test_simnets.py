@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bench.machine import Cpu, this_machine
 from bench.recording import STOPWATCH, record, running
-from bench.results import CONV2D
+from bench.suite_run import CONV2D
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.settings import fastest_cudnn, matmul_uses_tf32, tf32_allowed
 from voxkern.tuning.exactness import inexact_allowance, largest_error

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from bench import cpu_path, on_gpu, report, results
+from bench import cpu_path, on_gpu, report, suite_run
 from bench.journal import Journal
 from bench.random_layers import draw
 from tests.harness import DEVICE, python
@@ -67,7 +67,7 @@ def made_up_run(path, machine, **rows):
         )
     ]
     path.write_text(json.dumps({"machine_info": machine, "benchmarks": benchmarks}))
-    return results.load(path)
+    return suite_run.load(path)
 
 
 def test_the_report_shows_losses_and_wrong_results_and_compares_runs(tmp_path):
@@ -99,7 +99,7 @@ def test_the_report_shows_losses_and_wrong_results_and_compares_runs(tmp_path):
 def test_the_report_refuses_other_files(text, tmp_path):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(ValueError, match=r"run\.json is not a saved run"):
-        results.load(tmp_path / "run.json")
+        suite_run.load(tmp_path / "run.json")
 
 
 def test_the_random_layers_are_seeded_and_cover_every_rank_pass_and_format():
@@ -172,7 +172,7 @@ ConvLayer.in_voxkern = lambda *arguments: right(*arguments) + 1
     finished = run_suite(tmp_path, shapes, fault)
     assert finished.returncode == 1, finished.stdout
     assert ("No GPU" in finished.stdout) == (DEVICE == "cpu")
-    (row,) = results.load(tmp_path / "run.json").rows
+    (row,) = suite_run.load(tmp_path / "run.json").rows
     assert (row.variants["torch"]["agrees"], row.variants["voxkern"]["agrees"]) == (True, False)
     assert row.variants["torch"]["peak_bytes"] >= 2 * 256 * 2  # the output and the input gradient
     assert python("-m", "bench.report", tmp_path / "run.json").returncode == 0
@@ -235,8 +235,8 @@ def test_a_rehearsal_of_the_gpu_command(tmp_path, shapes, monkeypatch):
         "report.md",
         "report.png",
     ]
-    (row,) = results.load(tmp_path / "second/benchmarks.json").rows
+    (row,) = suite_run.load(tmp_path / "second/benchmarks.json").rows
     assert {
         name: (found["agrees"], round(found["seconds"] * 1e6)) for name, found in row.variants.items()
-    } == dict.fromkeys([*results.PEERS, *results.OURS], (True, 50))
+    } == dict.fromkeys([*suite_run.PEERS, *suite_run.OURS], (True, 50))
     assert "no time here was measured" in (tmp_path / "second/report.md").read_text()
