@@ -1,6 +1,7 @@
 """Running one variant, and handing its measurements to pytest-benchmark."""
 
 import contextlib
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,9 +11,12 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 import voxkern
+from bench import diagonal_sum
 from bench.machine import Cpu, Step, ceilings
+from bench.suite_run import DIAGONAL_SUM
 from voxkern.runtime.settings import fastest_cudnn
 from voxkern.workloads.catalogue import Layer, Workload
+from voxkern.workloads.conv import ConvLayer
 
 # Rows under 100 us are mostly launch time, and launch time can make such a row take several times that.
 _GRAPH_BELOW_SECONDS = 1e-3
@@ -37,7 +41,10 @@ STOPWATCH = _Stopwatch()
 @contextlib.contextmanager
 def running(layer: Layer, variant: str) -> Iterator[Callable[..., Tensor]]:
     op: Callable[..., Tensor] = layer.in_torch if variant.startswith("torch") else layer.in_voxkern
-    if variant == "torch-compiled":
+    if variant == DIAGONAL_SUM:
+        assert isinstance(layer, ConvLayer)
+        op = functools.partial(diagonal_sum.in_torch, layer)
+    elif variant == "torch-compiled":
         torch.compiler.reset()  # or the limit on recompiles would quietly make later rows eager
         op = torch.compile(op, fullgraph=True, dynamic=False)
     with fastest_cudnn(), voxkern.backend("triton" if variant == "voxkern-triton" else "auto"):

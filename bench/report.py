@@ -18,7 +18,8 @@ def write_report(run: Run, folder: Path, earlier: Run | None = None) -> Path:
     sections = [
         "# voxkern benchmarks",
         f"**{run.caption}.** {versions}.",
-        "A speed-up is the median time of torch, eager or compiled, whichever is faster, over ours.",
+        "A speed-up is the median time of the fastest torch variant over ours. "
+        "`torch-diagonal` is a conv2d of every frame, then the diagonal sum.",
         "![Speed-up of each row](report.png)",
         "## Geometric means",
         _summary(run),

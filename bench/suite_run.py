@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 OURS = ("voxkern-triton", "voxkern")
-PEERS = ("torch", "torch-compiled")
+DIAGONAL_SUM = "torch-diagonal"
+PEERS = ("torch", "torch-compiled", DIAGONAL_SUM)
 CONV2D = "conv2d"  # a yardstick for a SimNets layer, and no peer, since it computes something else
 
 

@@ -10,8 +10,10 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
+from bench import diagonal_sum
 from bench.machine import Cpu, this_machine
 from bench.recording import STOPWATCH, record, running
+from bench.suite_run import DIAGONAL_SUM
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.tuning.exactness import (
     fill_exact,
@@ -30,7 +32,7 @@ _MOST_CPU_ELEMENTS = 2**22
 
 
 def yardsticks(layer: ConvLayer) -> list[str]:
-    return []
+    return [DIAGONAL_SUM] if diagonal_sum.applies_to(layer) else []
 
 
 @pytest.mark.benchmark(timer=STOPWATCH.read)
@@ -41,11 +43,14 @@ def test_conv3d(
     if machine.kind == "cpu":
         workload = reduced(workload)
     row = _row(workload, layout, machine)
+    allowed = list(row.allowed)
+    if variant == DIAGONAL_SUM:
+        allowed[0] += diagonal_sum.output_allowance(workload.layer, row.expected[0], workload.dtype)
     with running(workload.layer, variant) as op:
         errors = [
             largest_error(*pair) for pair in zip(row.run(op, row.exact_operands), row.expected, strict=True)
         ]
-        agrees = all(error <= allowed for error, allowed in zip(errors, row.allowed, strict=True))
+        agrees = all(error <= most for error, most in zip(errors, allowed, strict=True))
         facts = {"layout": layout, "variant": variant, "input": workload.layer.input, "agrees": agrees}
         record(
             benchmark,
@@ -56,7 +61,7 @@ def test_conv3d(
             _bytes(workload),
             facts,
         )
-    assert agrees, f"the results are wrong by {errors}, where {row.allowed} are allowed"
+    assert agrees, f"the results are wrong by {errors}, where {allowed} are allowed"
 
 
 class _Row:
