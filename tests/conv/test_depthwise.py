@@ -60,7 +60,7 @@ def main_kernels(compiled):
 
 
 def multiplying_loop(kernel):
-    code, _, jumps = listing(kernel)
+    code, jumps = listing(kernel)
     loops = [code[target:at] for at, target in jumps.items() if target < at]
     return min((loop for loop in loops if any(line.startswith("FFMA") for line in loop)), key=len)
 

@@ -9,13 +9,13 @@ import torch
 from typer.testing import CliRunner
 
 from tests.harness import DEVICE, python
-from tests.tuning.harness import CONFIG, LAYER, record
+from tests.tuning.harness import LAYER, record
 from voxkern.cli import app, tune
 from voxkern.kernels.conv import bias_gradient
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import dispatch
 from voxkern.testing._rehearsal import GPU, rehearse
-from voxkern.tuning import search, store, tables
+from voxkern.tuning import store, tables
 from voxkern.workloads import catalogue
 from voxkern.workloads.checks import standard_checks
 
@@ -182,27 +182,8 @@ def test_inspect_reads_the_machine_code():
     assert 96 < kernel["registers"] <= 255
     assert kernel["shared_memory"] > 16 * 1024
     assert 0.3 < kernel["loop_cost"] < 1.2
-    ideal, bound, cautious = (passes[0][f"{name}_us"] for name in ("ideal", "bound", "cautious"))
-    assert ideal == pytest.approx(2 * 2 * 128**3 * 32 * 32 * 27 / 989.4e6, rel=1e-3)
-    assert ideal < bound <= cautious
-    assert passes[0]["bound_by"] in ("tensor", "issue", "shared", "L2", "DRAM")
-
-
-def test_inspect_calls_its_figures_estimates_and_goes_on_without_them(shapes, monkeypatch, caplog):
-    shapes.write_text(json.dumps(ROW | {"train": False}))
-    assert "Estimates for an H100: ideal" in voxkern("inspect", "--shapes", shapes)
-    monkeypatch.setattr("voxkern.testing._bound.trace", mock.Mock(side_effect=TypeError("planted")))
-    (row,) = voxkern("inspect", "--shapes", shapes, "--json")["passes"]
-    assert (row["ideal_us"], row["bound_us"], bool(row["kernels"])) == (None, None, True)
-    assert "planted" in caplog.text
-
-
-def test_tune_orders_the_candidates_by_their_bounds(clock, monkeypatch):
-    configs = [replace(CONFIG, block_m=256), CONFIG]  # the first is nearly all padding
-    monkeypatch.setattr(ConvPass, "candidates", lambda *_: configs)
-    monkeypatch.setattr(search, "_ESTIMATING_SECONDS", float("inf"))
-    voxkern("tune", *FLAGS, "--forward-only")
-    assert [call.args[0].args[0] for call in clock.call_args_list[:2]] == configs[::-1]
+    assert passes[0]["ideal_us"] == pytest.approx(2 * 2 * 128**3 * 32 * 32 * 27 / 989.4e6, rel=1e-3)
+    assert set(passes[0]) == {"name", "config", "ideal_us", "kernels"}
 
 
 @pytest.mark.sweep

@@ -1,7 +1,7 @@
 """`voxkern inspect`."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -13,15 +13,13 @@ from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
 from voxkern.runtime.launch import Launch, compile_only
 from voxkern.runtime.resources import resources
+from voxkern.testing._ideal_time import ideal_us
+from voxkern.testing._wgmma_loop import read_wgmma_loop
 from voxkern.tuning.interface import Pass
 from voxkern.tuning.lookup import config_for
-from voxkern.workloads import bounds
-
-if TYPE_CHECKING:
-    from voxkern.testing._bound import Estimate
 
 _HEADINGS = ["Kernel", "Programs", "Registers", "Spilled B", "Shared KiB", "Serialised", "Loads, B"]
-_ESTIMATES = ("ideal_us", "bound_us", "cautious_us", "bound_by")
+_WGMMA_HEADINGS = ["Main loop of", "wgmma", "Drains", "Loads during wgmma", "wgmma during a copy"]
 
 
 def inspect(
@@ -33,9 +31,10 @@ def inspect(
 ) -> None:
     """Compile a workload for an architecture, and show what its kernels need. It takes no GPU.
 
-    For sm_90 it also estimates each pass's time on an H100: the ideal for any kernel, a lower bound for
-    these kernels, the resource that sets that bound, and a more cautious figure. A timing overrules them.
-    Loads are those of the tensor-core loop, where there is one.
+    Loads are those of the tensor-core loop, where there is one. For sm_90 it also gives each pass's ideal
+    time on an H100, and counts what one trip of that loop does: its wgmma, its drains (waits for every wgmma
+    in flight), the loads that it issues while a wgmma is in flight, and the fewest wgmma that it issues
+    between an asynchronous copy and the wait for that copy.
 
     Example: `voxkern inspect nnunet-32 --arch sm_90`
     """
@@ -61,12 +60,12 @@ def inspect(
         return
     for row in rows:
         typer.echo(f"\n{row['name']}: {output.settings_text(row['config'])}")
-        if row["bound_us"] is not None:
-            typer.echo(
-                f"Estimates for an H100: ideal {row['ideal_us']:,.1f} us, bound {row['bound_us']:,.1f} us "
-                f"(by {row['bound_by']}), cautious {row['cautious_us']:,.1f} us"
-            )
+        if row["ideal_us"] is not None:
+            typer.echo(f"Ideal time on an H100, from its data sheet: {row['ideal_us']:,.1f} us")
         output.print_table(_HEADINGS, map(_cells, row["kernels"]))
+        if with_wgmma := [reading for reading in row["kernels"] if reading["wgmma_loop"]]:
+            typer.echo()
+            output.print_table(_WGMMA_HEADINGS, map(_wgmma_cells, with_wgmma))
 
 
 def _read_pass(pass_: Pass, target: Target) -> dict[str, Any]:
@@ -74,39 +73,30 @@ def _read_pass(pass_: Pass, target: Target) -> dict[str, Any]:
     with compile_only() as launches:
         pass_.run(config, pass_.new_operands("meta"))  # a volume may be larger than this machine's memory
     distinct = {launch.kernel.hash: launch for launch in launches}
-    found = bounds.estimate_for(target.gpu, pass_, config)
-    figures = found and (found.ideal_us, found.bound_us, found.cautious_us, found.binding)
-    useful_share = _useful_share(pass_, found) if found else None
     return {
         "config": dataclasses.asdict(config),
-        **dict(zip(_ESTIMATES, figures or [None] * len(_ESTIMATES), strict=True)),
-        "kernels": [_read_kernel(launch, useful_share) for launch in distinct.values()],
+        "ideal_us": ideal_us(pass_.useful_work()) if target.gpu.arch == "sm_90" else None,
+        "kernels": [_read_kernel(launch) for launch in distinct.values()],
     }
 
 
-def _useful_share(pass_: Pass, found: "Estimate") -> float | None:
-    """How much of the tensor cores' work is not tile padding."""
-    done = sum(launch.dot_flops for launch in found.launches)
-    work = pass_.useful_work()
-    return min(1, work.flops * (3 if work.unit == "tf32x3" else 1) / done) if done else None
-
-
-def _read_kernel(launch: Launch, useful_share: float | None) -> dict[str, Any]:
+def _read_kernel(launch: Launch) -> dict[str, Any]:
     from voxkern.testing import _machine_code as machine_code  # imports Triton
 
     kernel = launch.kernel
     reading = {"kernel": kernel.name, "programs": launch.programs, **resources(kernel)._asdict()}
-    reading |= {"serialised_wgmma": None, "loads": None, "loop_cost": None}
+    reading |= {"serialised_wgmma": None, "loads": None, "loop_cost": None, "wgmma_loop": None}
     if "cubin" in kernel.asm:
         loop = machine_code.main_loop(kernel)
         loads = machine_code.global_loads(loop or machine_code.instructions(kernel))
-        cost = machine_code.loop_cost(loop, useful_share) if useful_share else None
+        cost, wgmma_loop = machine_code.loop_cost(loop), read_wgmma_loop(loop)
         reading |= {
             "serialised_wgmma": machine_code.ptxas_report(kernel).serialises_wgmma,
             "loads": [
                 {"bytes": width, "asynchronous": asynchronous} for width, asynchronous in sorted(loads)
             ],
             "loop_cost": cost and round(cost, 2),
+            "wgmma_loop": wgmma_loop and wgmma_loop._asdict(),
         }
     return reading
 
@@ -121,4 +111,15 @@ def _cells(reading: dict[str, Any]) -> list[object]:
         f"{reading['shared_memory'] / 1024:.0f}",
         {None: None, True: "YES", False: "no"}[reading["serialised_wgmma"]],
         loads or None,
+    ]
+
+
+def _wgmma_cells(reading: dict[str, Any]) -> list[object]:
+    loop = reading["wgmma_loop"]
+    return [
+        reading["kernel"].removesuffix("_kernel"),
+        loop["wgmma"],
+        loop["drains"],
+        f"{loop['loads_during_wgmma']} of {loop['loads']}",
+        loop["wgmma_during_copy"],
     ]

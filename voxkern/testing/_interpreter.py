@@ -8,7 +8,7 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -31,37 +31,26 @@ def interpreting() -> AbstractContextManager[None]:
 def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     if warmup:
         return
-    named, memory = named_arguments(kernel, args, kwargs), CheckedMemory()
-    sizes, arguments = grid_sizes(grid, named), converted(kernel, named, memory)
-    builder = Builder(memory)
-    builder.set_grid_dim(*sizes)
-    with patched_language(builder, _call):
-        for program in itertools.product(*map(range, sizes)):
-            builder.set_grid_idx(*program)
-            memory.start_program(f"program {program} of {kernel.fn.__name__}")
-            _call(kernel, **arguments)
-
-
-def named_arguments(kernel: JITFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Without the launch's options."""
     bound = kernel.signature.bind(
         *args, **{name: kwargs[name] for name in kernel.arg_names if name in kwargs}
     )
     bound.apply_defaults()
-    return dict(bound.arguments)
-
-
-def grid_sizes(grid: Any, named: dict[str, Any]) -> tuple[int, ...]:
-    return (*(grid(named) if callable(grid) else grid), 1, 1)[:3]
-
-
-def converted(kernel: JITFunction, named: dict[str, Any], memory: CheckedMemory) -> dict[str, Any]:
-    return {
+    sizes = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
+    memory = CheckedMemory()
+    arguments = {
         parameter.name: value
         if parameter.is_constexpr
         else _convert(parameter.name, value, memory, parameter.annotation_type)
-        for parameter, value in zip(kernel.params, named.values(), strict=True)
+        for parameter, value in zip(kernel.params, bound.arguments.values(), strict=True)
     }
+    builder = Builder(memory)
+    builder.set_grid_dim(*sizes)
+    # A GPU overflows and divides by zero in silence, in masked lanes for example.
+    with _patched_language(builder), np.errstate(all="ignore"):
+        for program in itertools.product(*map(range, sizes)):
+            builder.set_grid_idx(*program)
+            memory.start_program(f"program {program} of {kernel.fn.__name__}")
+            _call(kernel, **arguments)
 
 
 def _convert(name: str, value: Any, memory: CheckedMemory, annotation: str = "") -> Any:
@@ -85,12 +74,12 @@ def _convert(name: str, value: Any, memory: CheckedMemory, annotation: str = "")
 
 
 @functools.cache
-def rewritten(function: Any) -> Any:
+def _rewritten(function: Any) -> Any:
     return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _call(function: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
-    return rewritten(function.fn)(*args, **kwargs)
+    return _rewritten(function.fn)(*args, **kwargs)
 
 
 def _as_method(function: JITFunction, instance: Any, owner: Any = None) -> Any:
@@ -105,10 +94,8 @@ def _sum(reduction: Any, tile: tl.tensor, inherited: Any = interpreter.ReduceOps
 
 
 @contextlib.contextmanager
-def patched_language(builder: Builder, call: Callable[..., Any]) -> Iterator[None]:
+def _patched_language(builder: Builder) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        # A GPU overflows and divides by zero in silence, in masked lanes for example.
-        stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(mock.patch.object(interpreter, "interpreter_builder", builder))
         stack.enter_context(mock.patch.object(interpreter.interpreter_semantic, "builder", builder))
         # Triton patches the language modules that it finds among a function's globals.
@@ -117,6 +104,6 @@ def patched_language(builder: Builder, call: Callable[..., Any]) -> Iterator[Non
         # Triton 3.6 converts a one-element array with int(), which numpy 2.4 refuses.
         scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         scope.set_attr(interpreter.ReduceOps, "sum", _sum)
-        scope.set_attr(JITFunction, "__call__", lambda *args, **kwargs: call(*args, **kwargs))
+        scope.set_attr(JITFunction, "__call__", _call)
         scope.set_attr(JITFunction, "__get__", _as_method)
         yield

@@ -2,12 +2,11 @@
 
 import contextlib
 import io
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import triton
 from triton.compiler import CompiledKernel, make_backend
@@ -19,12 +18,9 @@ _MATRIX_OPCODES = ("HGMMA", "HMMA", "DMMA", "UTCHMMA")
 _INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?(.*?)\s*;")
 _JUMP = re.compile(r"BRA.*`\((\.L_x_\d+)\)")
 
-Place: TypeAlias = tuple[str, int]  # a source file's name, and a line
-
 
 class Listing(NamedTuple):
     code: list[str]  # the SASS, without predicates
-    places: list[Place]  # that each instruction came from
     jumps: dict[int, int]  # from one index into the code to another
 
 
@@ -58,19 +54,16 @@ def _kept(kernel: CompiledKernel, name: str, read: Callable[[CompiledKernel], st
 
 
 def listing(kernel: CompiledKernel) -> Listing:
-    text = _kept(kernel, "sass-and-lines.txt", lambda one: run_on_binary(one, "nvdisasm", "-c", "-g"))
+    text = _kept(kernel, "sass.txt", lambda one: run_on_binary(one, "nvdisasm", "-c"))
     code: list[str] = []
-    places, labels, place = [], {}, ("", 0)
+    labels = {}
     for line in text.splitlines():
         if match := _INSTRUCTION.match(line):
             code.append(match[1])
-            places.append(place)
         elif label := re.match(r"(\.L_x_\d+):", line):
             labels[label[1]] = len(code)
-        elif source := re.search(r'//## File "(.*?)", line (\d+)', line):
-            place = os.path.basename(source[1]), int(source[2])
     jumps = {at: labels[jump[1]] for at, line in enumerate(code) if (jump := _JUMP.match(line))}
-    return Listing(code, places, jumps)
+    return Listing(code, jumps)
 
 
 def instructions(kernel: CompiledKernel) -> list[str]:
@@ -79,7 +72,7 @@ def instructions(kernel: CompiledKernel) -> list[str]:
 
 def main_loop(kernel: CompiledKernel) -> list[str]:
     """The SASS of the innermost loop that uses tensor cores, or nothing if there is none."""
-    code, _, jumps = listing(kernel)
+    code, jumps = listing(kernel)
     loops = [code[target : at + 1] for at, target in jumps.items() if target <= at]
     matrix_loops = [loop for loop in loops if any(line.startswith(_MATRIX_OPCODES) for line in loop)]
     return min(matrix_loops, key=len, default=[])
@@ -97,7 +90,7 @@ def global_loads(code: list[str]) -> set[tuple[int, bool]]:
     return loads
 
 
-def loop_cost(loop: list[str], useful_share: float) -> float | None:
-    """Instructions per clock of useful tensor-core work. Only sm_90's is known: HGMMA.64xNxK takes N/2."""
+def loop_cost(loop: list[str]) -> float | None:
+    """Instructions per clock of tensor-core work. Only sm_90's is known: HGMMA.64xNxK takes N/2 clocks."""
     clocks = sum(int(found[1]) / 2 for line in loop if (found := re.match(r"HGMMA\.64x(\d+)x", line)))
-    return len(loop) / (clocks * useful_share) if clocks else None
+    return len(loop) / clocks if clocks else None

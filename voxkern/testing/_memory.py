@@ -12,7 +12,7 @@ import torch
 Array: TypeAlias = np.ndarray[Any, Any]
 Kind: TypeAlias = Literal["load", "store", "atomic"]
 
-RANGE_BITS = 48
+_RANGE_BITS = 48
 _SEVERAL = -1  # in place of a program's number; 0 is none
 _CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
     "load": ("store", "atomic"),
@@ -73,7 +73,7 @@ class CheckedMemory:
         """Register a tensor argument, and return the address that the kernel gets for it."""
         if not tensor.is_cpu:
             raise RuntimeError(f"interpret() takes CPU tensors, but `{name}` is on {tensor.device}")
-        middle = (2 * len(self._arguments) + 1) << (RANGE_BITS - 1)
+        middle = (2 * len(self._arguments) + 1) << (_RANGE_BITS - 1)
         base = middle + tensor.data_ptr() % 4096  # keeps the alignment
         history = self._histories.setdefault((tensor.untyped_storage().data_ptr(), tensor.element_size()), {})
         self._arguments.append(_Argument(name, tensor, base, history))
@@ -89,7 +89,7 @@ class CheckedMemory:
         real = np.zeros(pointers.shape, np.uint64)
         if addresses.size == 0:
             return real
-        owners = addresses >> RANGE_BITS
+        owners = addresses >> _RANGE_BITS
         if owners.min() < 0 or owners.max() >= len(self._arguments):
             raise IndexError(f"out-of-bounds {kind} in {self._where}: the address is near no argument")
         for owner in range(owners.min(), owners.max() + 1):
