@@ -18,7 +18,7 @@ from voxkern.ops.simnets import mex, mex_offsets_shape, similarity
 from voxkern.runtime.dispatch import backend
 from voxkern.tuning.lookup import autotune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "add_coords",
     "autotune",
