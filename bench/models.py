@@ -1,6 +1,7 @@
 """Whole models of other libraries, at the sizes that they are trained on, or cut down for tests."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -32,6 +33,16 @@ def swin_unetr(width: int = 48, **options: Any) -> Any:
     return model
 
 
+# Each takes no arguments, so `voxkern bench` can name it, as in bench.models:segresnet.
+resenc = partial(nnunet, residual=True)
+small_nnunet = partial(nnunet, (32, 64, 128, 256))
+small_resenc = partial(small_nnunet, residual=True)
+monai_unet = partial(monai, "UNet", 3, 1, 3, (16, 32, 64, 128, 256), (2,) * 4, num_res_units=2)
+segresnet = partial(monai, "SegResNet", 3, 32, 1, 3)
+mednext = partial(monai, "MedNeXtS", in_channels=1, out_channels=3)
+resnet18 = partial(monai, "resnet18", conv1_t_size=3, conv1_t_stride=(1, 2, 2))
+
+
 class Model(NamedTuple):
     make: Callable[[], nn.Module]
     shape: tuple[int, ...]  # of its input
@@ -40,12 +51,10 @@ class Model(NamedTuple):
 _PATCH = 2, 1, 128, 128, 128
 MODELS = {
     "PlainConvUNet": Model(nnunet, _PATCH),
-    "ResidualEncoderUNet": Model(lambda: nnunet(residual=True), _PATCH),
-    "UNet": Model(lambda: monai("UNet", 3, 1, 3, (16, 32, 64, 128, 256), (2,) * 4, num_res_units=2), _PATCH),
-    "SegResNet": Model(lambda: monai("SegResNet", 3, 32, 1, 3), _PATCH),
-    "MedNeXt": Model(lambda: monai("MedNeXtS", in_channels=1, out_channels=3), _PATCH),
+    "ResidualEncoderUNet": Model(resenc, _PATCH),
+    "UNet": Model(monai_unet, _PATCH),
+    "SegResNet": Model(segresnet, _PATCH),
+    "MedNeXt": Model(mednext, _PATCH),
     "SwinUNETR": Model(swin_unetr, (1, 1, 96, 96, 96)),
-    "ResNet-18": Model(
-        lambda: monai("resnet18", conv1_t_size=3, conv1_t_stride=(1, 2, 2)), (8, 3, 16, 112, 112)
-    ),
+    "ResNet-18": Model(resnet18, (8, 3, 16, 112, 112)),
 }
