@@ -18,6 +18,7 @@ from bench.unet import PlainConvUNet
 from tests.harness import python
 from voxkern.cli import app
 from voxkern.cli.bench import breakdown, variants
+from voxkern.cli.bench.model import Task
 from voxkern.graph.backend import compile_graph
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import memory, timing
@@ -64,6 +65,19 @@ class Silent(nn.Module):
         return None
 
 
+class Detached(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, volume):
+        return super().forward(volume).detach()
+
+
+class Unreached(Detached):
+    def forward(self, volume):
+        return super().forward(volume).requires_grad_() * 2
+
+
 @pytest.fixture(autouse=True)
 def compiler(monkeypatch):
     """Inductor's builds take seconds, so only the sweep has them."""
@@ -94,6 +108,9 @@ def test_every_variant_is_measured_and_compared(train, compiler):
         assert row["speed_up"] == pytest.approx(report["variants"]["eager"]["ms"] / row["ms"])
         assert row["peak_bytes"] >= 2 * 3 * 4**3 * 4  # the logits
         assert {"Convolutions", "Norms", "Activations"} <= set(row["ms_by_kind"])
+        assert (
+            [one["ms"] for one in row["kernels"]] == sorted(one["ms"] for one in row["kernels"])[::-1] != []
+        )
         assert list(row["differences"]) == ([] if name == "eager" else ["outputs", "gradients"][: 1 + train])
         assert all(one < 1e-3 for one in row["differences"].values())
 
@@ -120,7 +137,7 @@ def test_options_reach_a_model_with_two_inputs_and_nested_outputs(options, seen)
     assert set(report["variants"]["compiled"]["differences"].values()) == {0}
 
 
-@pytest.mark.parametrize("calls", [0, 3])
+@pytest.mark.parametrize("calls", [0, 4])
 def test_a_failing_variant_loses_nothing_of_the_others(calls, compiler):
     def failing(model, backend, **_):
         if backend == "inductor":
@@ -131,7 +148,7 @@ def test_a_failing_variant_loses_nothing_of_the_others(calls, compiler):
     compiler.side_effect = failing
     rows = bench("unet", "--json", code=1)["variants"]
     failed = rows.pop("compiled")
-    assert (failed["error"], len(failed["rounds_ms"])) == ("OutOfMemoryError: no [red]room", calls // 3)
+    assert (failed["error"], len(failed["rounds_ms"])) == ("OutOfMemoryError: no [red]room", calls // 4)
     assert all(len(row["rounds_ms"]) == 2 and row["peak_bytes"] for row in rows.values())
     assert "compiled FAILED: OutOfMemoryError: no [red]room" in bench("unet", code=1).stdout
 
@@ -171,6 +188,8 @@ def test_a_wrong_result_shows(factor, shown, compiler):
         ("shouting", SHAPE, "[bold]red[/x] :smile: ?[2J more"),
         ("Silent", SHAPE, "must return a tensor"),
         ("torch.nn:ReLU", SHAPE, "--train needs a model with a parameter"),
+        ("Detached", SHAPE, "nothing to differentiate, since no output requires a gradient"),
+        ("Unreached", SHAPE, "nothing to differentiate, since no output depends on a trained parameter"),
         ("layer", SHAPE, "fails on an input of 2x1x4x4x4: RuntimeError"),
         ("layer", "2,8,99999,99999,99999", "too large: the input takes"),
         ("layer", ",".join(["9" * 18] * 16), "too large"),
@@ -184,6 +203,45 @@ def test_bad_input_gets_one_line_before_any_work(function, shape, message, compi
     assert message in line
     assert len(line) < 700
     assert not compiler.called
+
+
+def test_the_input_and_the_output_gradient_are_independent():
+    task, model = Task([[4096]], torch.device("cpu"), torch.float32, None, True, False), nn.PReLU(init=1)
+    (input,) = task.inputs()
+    task.step(model, [input.requires_grad_()])  # an identity, so the input gets the output's gradient
+    assert torch.corrcoef(torch.stack([input, input.grad]))[0, 1].abs() < 0.1
+
+
+def test_the_peak_includes_what_a_cuda_graph_allocates_when_it_is_recorded(compiler):
+    def graphed(model, **_):
+        """As torch's CUDA graphs do, it warms up, records, and then only replays."""
+        sizes = iter([2**22, 2**20])
+        model.register_forward_pre_hook(lambda *_: vars(model).update(pool=torch.empty(next(sizes, 0))))
+        return model
+
+    compiler.side_effect = graphed
+    row = bench("layer", "--variant=compiled", "--cpu", "--json", shape="1,8,2,2,2")["variants"]["compiled"]
+    assert 4 * 2**20 <= row["peak_bytes"] < 4 * 2**22
+
+
+def test_no_convolution_runs_without_cudnns_search(monkeypatch):
+    searches, real = [], nn.Conv3d.forward
+
+    def forward(self, input):
+        searches.append(input.is_meta or torch.backends.cudnn.benchmark)
+        return real(self, input)
+
+    monkeypatch.setattr(nn.Conv3d, "forward", forward)
+    bench("layer", "--variant=eager", shape="1,8,2,2,2")
+    assert set(searches) == {True}
+
+
+def test_compiled_torch_can_run_channels_last_too():
+    options = "--input=2x2x4x4x4", "--variant=compiled-channels-last", "--train", "--json"
+    rows = bench("Pair", *options)["variants"]
+    assert list(rows) == ["eager", "compiled-channels-last"]
+    assert not Pair.seen[1]
+    assert max(rows["compiled-channels-last"]["differences"].values()) < 1e-5
 
 
 def test_a_module_in_the_current_folder_is_found(tmp_path, monkeypatch):
@@ -231,18 +289,24 @@ def test_a_gpu_is_waited_for_and_its_allocator_gives_the_peak(monkeypatch):
 
 
 def test_a_gpus_kernels_count_once_under_their_outermost_op():
-    def event(name, us, parent=None, where=torch.autograd.DeviceType.CPU):
+    def event(name, us, parent=None, where=torch.autograd.DeviceType.CPU, spans=False):
         return types.SimpleNamespace(
-            name=name, self_device_time_total=us, cpu_parent=parent, device_type=where
+            name=name,
+            self_device_time_total=us,
+            cpu_parent=parent,
+            device_type=where,
+            is_user_annotation=spans,
         )
 
     node = event("autograd::engine::evaluate_function: CompiledFunctionBackward", 0)
     conv = event("voxkern::conv3d_backward", 2000, node)
     events = [node, conv, event("aten::copy_", 1000, conv), event("aten::copy_", 500)]
     events += [event("triton_poi_fused_convolution_0", 4000, node)]
-    events += [event("diagonal_kernel", 2000, where=torch.autograd.DeviceType.CUDA)]
+    events += [event("diagonal_kernel", 1000, where=torch.autograd.DeviceType.CUDA)] * 2
+    events += [event("## Call CompiledFxGraph", 9000, where=torch.autograd.DeviceType.CUDA, spans=True)]
     expected = {"Convolutions": 3, "Copies and padding": 0.5, "Inductor's code": 4}
-    assert breakdown.add_up(events, on_gpu=True) == expected
+    assert breakdown.milliseconds_by_kind(events, on_gpu=True) == expected
+    assert breakdown.by_kernel(events, on_gpu=True) == [{"name": "diagonal_kernel", "ms": 2, "launches": 2}]
 
 
 @pytest.mark.sweep

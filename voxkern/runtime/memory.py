@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+
+from voxkern.runtime.timing import profiled
 
 
 def capacity_bytes(device: torch.device) -> int:
@@ -18,17 +19,16 @@ def capacity_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """Above what was allocated before, results included."""
+    """Above what was allocated before, results included.
+
+    A CUDA graph allocates its memory when it is recorded, and none when it is replayed.
+    """
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
-    # Without acc_events, torch 2.11 warns.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as recorded:
-        run()
-    raw = recorded.profiler.kineto_results.events()
+    raw = profiled(run, device, with_memory=True).profiler.kineto_results.events()
     changes = sorted((event.start_ns(), event.nbytes()) for event in raw if event.name() == "[memory]")
     return int(max(itertools.accumulate(size for _, size in changes), default=0))
 

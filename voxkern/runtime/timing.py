@@ -1,10 +1,13 @@
-"""How long some work takes: on the GPU alone, or by the wall clock."""
+"""How long some work takes: on the GPU alone, by the wall clock, or in torch's profiler."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 _FLUSH_BYTES = 2**28  # several times any L2
 _MOST_FLUSHES = 256  # work that waits for the GPU can never be launched ahead of it
@@ -46,3 +49,13 @@ def wall_seconds(run: Callable[[], object], device: torch.device, calls: int = 1
         run()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+def profiled(run: Callable[[], object], device: torch.device, with_memory: bool = False) -> Any:
+    """Call `run` once in torch's profiler, and return the profiler."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    # Without acc_events, torch 2.11 warns.
+    with profile(activities=activities, profile_memory=with_memory, acc_events=True) as recorded:
+        wall_seconds(run, device)  # it waits for the last kernel
+    return recorded

@@ -1,13 +1,9 @@
 """Where one step's time goes, by torch's profiler."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
-
-import torch
-from torch.profiler import ProfilerActivity, profile
-
-from voxkern.runtime.timing import wall_seconds
 
 # By an op's name. The first match counts.
 _PATTERNS = {
@@ -22,15 +18,18 @@ _GENERATED, _OTHER = "Inductor's code", "Other"
 KINDS = (*_PATTERNS, _GENERATED, _OTHER)
 
 
-def milliseconds_by_kind(step: Callable[[], object], device: torch.device) -> dict[str, float]:
-    on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    with profile(activities=activities, acc_events=True) as recorded:
-        wall_seconds(step, device)  # it waits for the last kernel
-    return add_up(recorded.events(), on_gpu)
+def by_kernel(events: Iterable[Any], on_gpu: bool) -> list[dict[str, Any]]:
+    """Each kernel's name, total time and launches, the longest first. On a CPU, ops stand for kernels."""
+    times_us = defaultdict(list)
+    for event in events:
+        # An annotation, such as a compiled graph's, spans kernels that are listed themselves.
+        if (event.device_type.name != "CPU") == on_gpu and not event.is_user_annotation:
+            times_us[event.name].append(event.self_device_time_total if on_gpu else event.self_cpu_time_total)
+    kernels = [{"name": name, "ms": sum(us) / 1e3, "launches": len(us)} for name, us in times_us.items()]
+    return sorted(kernels, key=lambda kernel: -kernel["ms"])
 
 
-def add_up(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
+def milliseconds_by_kind(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
     totals = dict.fromkeys(KINDS, 0.0)
     for event in events:
         if event.device_type.name == "CPU":  # a kernel is listed again, under the op that launched it

@@ -21,6 +21,7 @@ from voxkern.runtime import device, dispatch
 
 Dtype = enum.StrEnum("Dtype", "float32 float16 bfloat16 float64")
 Half = enum.StrEnum("Half", "float16 bfloat16")
+_DEFAULT_VARIANTS = Variant.compiled, Variant.patched, Variant.voxkern
 
 
 def bench(
@@ -54,7 +55,6 @@ def bench(
     """
     if not input:
         output.fail(Exit.BAD_INPUT, "give the input's shape, as in --input 2,1,128,128,128", as_json)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     gpu = None if cpu else device.current_gpu()
     try:
         task = Task(
@@ -73,10 +73,11 @@ def bench(
         output.say("--tune does nothing here, since the kernels have no GPU to run on")
         tune = False
 
-    chosen = [one for one in Variant if not variant or one in (Variant.eager, *variant)]
+    chosen = [one for one in Variant if one in (Variant.eager, *(variant or _DEFAULT_VARIANTS))]
     comparison = Comparison(task, chosen, tune)
     with contextlib.redirect_stdout(sys.stderr):
         comparison.run(built, rounds)
+        comparison.profile(chosen)
     eager = comparison.results[Variant.eager]
     report: dict[str, Any] = {
         "model": model,
@@ -110,6 +111,7 @@ def _row(result: Result, eager: Result) -> dict[str, Any]:
             name: one if math.isfinite(one) else None for name, one in result.differences.items()
         },
         "ms_by_kind": result.ms_by_kind,
+        "kernels": result.kernels,
         "error": result.error,
     }
 

@@ -17,9 +17,11 @@ from torch import Tensor, nn
 import voxkern
 from voxkern._errors import ArgumentError
 from voxkern.runtime import memory
+from voxkern.runtime.settings import fastest_cudnn
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MOST_CHARACTERS = 300
+_INPUT_SEED, _GRADIENT_SEED = 1, 2  # the weights have seed 0, and a shared seed would correlate the draws
 
 
 @dataclass
@@ -32,42 +34,54 @@ class Task:
     autocast: torch.dtype | None
     train: bool
     channels_last: bool
+    compiled_part: str = ""  # the name of a submodule, to compile it instead of the whole model
     _output_gradients: list[Tensor] = field(default_factory=list)
 
     def inputs(self) -> list[Tensor]:
         """The same values at every call, in new tensors, since a model may write to them."""
-        return [self.laid_out(one) for one in self._random(self.shapes)]
+        return [self.laid_out(one) for one in self._random(self.shapes, _INPUT_SEED)]
 
     def laid_out(self, tensor: Tensor) -> Tensor:
         layout = _CHANNELS_LAST.get(tensor.ndim) if self.channels_last else None
         return tensor.to(self.dtype, memory_format=layout or torch.preserve_format)
 
+    def lay_out_weights(self, model: nn.Module) -> None:
+        for one in model.parameters():
+            if one.is_floating_point() and not nn.parameter.is_lazy(one):
+                one.data = self.laid_out(one.data)
+
     def forward(self, model: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
-        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+        with (
+            torch.set_grad_enabled(self.train),
+            torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None),
+        ):
             return list(_tensors(model(*inputs)))
 
-    def step(self, model: nn.Module, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the parameters' gradients. No weight changes, so the variants stay comparable."""
-        with torch.set_grad_enabled(self.train):
-            outputs = self.forward(model, inputs)
-        if not self.train:
-            return outputs, []
+    def backward(self, model: nn.Module, outputs: list[Tensor]) -> list[Tensor | None]:
+        """The gradient of each parameter that requires one, or None if no output depends on it."""
         roots = [one for one in outputs if one.requires_grad]
         if not self._output_gradients:
             # At this scale float16 neither loses the outputs' gradients nor overflows in the weights'.
-            values = zip(self._random([list(one.shape) for one in roots]), roots, strict=True)
+            values = zip(self._random([list(one.shape) for one in roots], _GRADIENT_SEED), roots, strict=True)
             self._output_gradients = [(one / math.sqrt(one.numel())).to(root.dtype) for one, root in values]
         learnt = [one for one in model.parameters() if one.requires_grad]
         try:
             torch.autograd.backward(roots, self._output_gradients)
-            gradients = [one.new_zeros(()) if one.grad is None else one.grad for one in learnt]
+            return [one.grad for one in learnt]
         finally:
             for one in learnt:
                 one.grad = None
+
+    def step(self, model: nn.Module, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs and the parameters' gradients. No weight changes, so the variants stay comparable."""
+        outputs = self.forward(model, inputs)
+        if not self.train:
+            return outputs, []
+        gradients = [torch.zeros(()) if one is None else one for one in self.backward(model, outputs)]
         return [one.detach() for one in outputs], gradients
 
-    def _random(self, shapes: list[list[int]]) -> list[Tensor]:
-        generator = torch.Generator(self.device).manual_seed(0)
+    def _random(self, shapes: list[list[int]], seed: int) -> list[Tensor]:
+        generator = torch.Generator(self.device).manual_seed(seed)
         return [torch.randn(shape, generator=generator, device=self.device) for shape in shapes]
 
 
@@ -97,14 +111,10 @@ def build(path: str, task: Task) -> nn.Module:
         model.to(task.device, task.dtype).train(task.train)
     _check_fits("one layer", _largest_layer_bytes(model, task), task)
     with _refusing(f"the model fails on an input of {shapes_text(task.shapes)}"):
-        has_outputs = _runs(model, task)
-    if not has_outputs:
-        raise ArgumentError("the model must return a tensor, or tensors in a list, a dict or a dataclass")
-    if task.train and not any(one.requires_grad for one in model.parameters()):
-        raise ArgumentError("--train needs a model with a parameter that requires a gradient")
-    for one in model.parameters():
-        if one.is_floating_point() and not nn.parameter.is_lazy(one):
-            one.data = task.laid_out(one.data)
+        reason = _why_no_step(model, task)
+    if reason:
+        raise ArgumentError(reason)
+    task.lay_out_weights(model)
     return model
 
 
@@ -130,14 +140,26 @@ def _refusing(what: str) -> Iterator[None]:
         raise ArgumentError(f"{_cut(what)}: {error_line(error)}") from error
 
 
-def _runs(model: nn.Module, task: Task) -> bool:
+def _why_no_step(model: nn.Module, task: Task) -> str | None:
+    """Run one step, and return the reason if it has nothing to time."""
     try:
-        with torch.no_grad():
-            return any(one.numel() for one in task.forward(model, task.inputs()))
+        # torch keeps the first cuDNN algorithm that it runs for a layer, even one chosen with no search.
+        with fastest_cudnn():
+            outputs = task.forward(model, task.inputs())
+            if not any(one.numel() for one in outputs):
+                return "the model must return a tensor, or tensors in a list, a dict or a dataclass"
+            if not task.train:
+                return None
+            if not any(one.requires_grad for one in model.parameters()):
+                return "--train needs a model with a parameter that requires a gradient"
+            if not any(one.requires_grad for one in outputs):
+                return "--train has nothing to differentiate, since no output requires a gradient"
+            if all(gradient is None for gradient in task.backward(model, outputs)):
+                return "--train has nothing to differentiate, since no output depends on a trained parameter"
     except Exception as error:
-        if memory.ran_out(error):  # another variant may fit
-            return True
-        raise
+        if not memory.ran_out(error):  # if it did, another variant may fit
+            raise
+    return None
 
 
 def _check_fits(what: str, size: int, task: Task) -> None:

@@ -6,8 +6,8 @@ import enum
 import functools
 import gc
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,14 +20,18 @@ from voxkern.cli.bench import breakdown
 from voxkern.cli.bench.model import Task, error_line
 from voxkern.runtime import memory
 from voxkern.runtime.settings import fastest_cudnn
-from voxkern.runtime.timing import wall_seconds
+from voxkern.runtime.timing import profiled, wall_seconds
 
+Step = Callable[[], tuple[list[Tensor], list[Tensor]]]
+
+RECOMPILE_LIMIT = 256  # the variants share torch's count
 _TURN_SECONDS = 0.05  # short steps run several times a turn, so that a GPU's queue fills as in a real loop
 
 
 class Variant(enum.StrEnum):
     eager = "eager"
     compiled = "compiled"
+    compiled_channels_last = "compiled-channels-last"
     patched = "patched"
     voxkern = "voxkern"
 
@@ -41,6 +45,7 @@ class Result:
     peak_bytes: int | None = None
     differences: dict[str, float] = field(default_factory=dict)
     ms_by_kind: dict[str, float] = field(default_factory=dict)
+    kernels: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
 
 
@@ -49,7 +54,7 @@ class Comparison:
         self.results = {variant: Result() for variant in variants}
         self.is_random = False
         self._task, self._tune = task, tune
-        self._steps: dict[Variant, Callable[[], tuple[list[Tensor], list[Tensor]]]] = {}
+        self._steps: dict[Variant, Step] = {}
         self._calls: dict[Variant, int] = {}
         self._expected: list[list[Tensor]] | None = None
 
@@ -57,15 +62,22 @@ class Comparison:
         # `patch` switches methods of torch's classes, so after a compilation it would cause another.
         for variant in self.results:
             with self._reporting(variant):
-                ready = _prepare(variant, copy.deepcopy(model), self._task.channels_last)
-                self._steps[variant] = functools.partial(self._task.step, ready, self._task.inputs())
+                self._steps[variant] = prepare(variant, model, self._task)
         stages = [
             ("Tuning and compiling" if self._tune else "Warming up", self._warm_up),
             *((f"Round {number} of {rounds}", self._time) for number in range(1, rounds + 1)),
-            ("Profiling", self._profile),  # last, since a GPU's profiler slows later launches
         ]
-        jobs = [(f"{title}: {variant}", variant, job) for title, job in stages for variant in self._steps]
-        with fastest_cudnn(), _torch.recompile_limit(256):
+        self._take_turns(stages, list(self._steps))
+
+    def profile(self, variants: Sequence[Variant]) -> None:
+        """Call this after `run`, and time nothing afterwards: a GPU's profiler slows later launches."""
+        self._take_turns([("Profiling", self._profile)], variants)
+
+    def _take_turns(
+        self, stages: Sequence[tuple[str, Callable[[Variant], None]]], variants: Sequence[Variant]
+    ) -> None:
+        jobs = [(f"{title}: {variant}", variant, job) for title, job in stages for variant in variants]
+        with fastest_cudnn(), _torch.recompile_limit(RECOMPILE_LIMIT):
             for _, variant, job in output.with_progress(jobs, lambda one: one[0]):
                 if variant in self._steps:
                     with self._reporting(variant):
@@ -93,6 +105,8 @@ class Comparison:
         elif self._expected is not None:
             parts = zip(("outputs", "gradients"), found, self._expected, strict=True)
             result.differences = {name: difference(ours, eagers) for name, ours, eagers in parts if eagers}
+        # torch.compile records CUDA graphs in the second step. Their replays allocate nothing.
+        result.peak_bytes = memory.peak_bytes(step, device)
         self._calls[variant] = math.ceil(_TURN_SECONDS / wall_seconds(step, device))
 
     def _time(self, variant: Variant) -> None:
@@ -100,9 +114,10 @@ class Comparison:
         self.results[variant].seconds.append(seconds)
 
     def _profile(self, variant: Variant) -> None:
-        step, result = self._steps[variant], self.results[variant]
-        result.peak_bytes = memory.peak_bytes(step, self._task.device)
-        result.ms_by_kind = breakdown.milliseconds_by_kind(step, self._task.device)
+        result, device = self.results[variant], self._task.device
+        events = profiled(self._steps[variant], device).events()
+        result.ms_by_kind = breakdown.milliseconds_by_kind(events, device.type == "cuda")
+        result.kernels = breakdown.by_kernel(events, device.type == "cuda")
 
 
 def difference(found: list[Tensor], expected: list[Tensor]) -> float:
@@ -113,17 +128,25 @@ def difference(found: list[Tensor], expected: list[Tensor]) -> float:
     return float(errors.max()) / (largest or 1)
 
 
-def _prepare(variant: Variant, model: nn.Module, channels_last: bool) -> Any:
+def prepare(variant: Variant, model: nn.Module, task: Task) -> Step:
+    """One step of this variant, on its own copy of the model. Its first call compiles."""
     # By its function, since a checkout that is not installed has no entry point.
     from voxkern.graph.backend import compile_graph
 
+    own: Any = copy.deepcopy(model)
+    if variant is Variant.compiled_channels_last:
+        task = replace(task, channels_last=True)
+        task.lay_out_weights(own)
     if variant is Variant.patched:
-        voxkern.patch(model, channels_last=channels_last)
+        voxkern.patch(own, channels_last=task.channels_last)
     elif variant is not Variant.eager:
         # Static, or the second back end would inherit the sizes that the first one saw change.
         back_end = compile_graph if variant is Variant.voxkern else "inductor"
-        return torch.compile(model, backend=back_end, dynamic=False)
-    return model
+        if task.compiled_part:
+            own.get_submodule(task.compiled_part).compile(backend=back_end, dynamic=False)
+        else:
+            own = torch.compile(own, backend=back_end, dynamic=False)
+    return functools.partial(task.step, own, task.inputs())
 
 
 def _random_state(device: torch.device) -> Tensor:
