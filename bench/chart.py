@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, NullLocator
 from bench.suite_run import Run
 
 TITLES = {"voxkern-triton": "Triton forced", "voxkern": "As dispatched"}
-_WIN, _LOSS = "#0072b2", "#d55e00"
+WIN, LOSS = "#0072b2", "#d55e00"
 
 
 def save_chart(run: Run, path: Path) -> None:
@@ -22,10 +22,10 @@ def save_chart(run: Run, path: Path) -> None:
             if ratio is None:
                 wrong = variant in row.variants and not row.variants[variant]["agrees"]
                 axes.text(
-                    1, place, " WRONG" if wrong else " not measured", va="center", color=_LOSS, weight="bold"
+                    1, place, " WRONG" if wrong else " not measured", va="center", color=LOSS, weight="bold"
                 )
                 continue
-            axes.barh(place, ratio - 1, left=1, color=_WIN if ratio >= 1 else _LOSS)
+            axes.barh(place, ratio - 1, left=1, color=WIN if ratio >= 1 else LOSS)
             axes.text(
                 ratio, place, f" {ratio:.2f} ", va="center", ha="left" if ratio >= 1 else "right", size=8
             )

@@ -1,7 +1,7 @@
 """Counts the bytes that a training step or a video's decoding moves, with no GPU: `python -m bench.traffic`.
 
 Nothing is computed, and no tensor's memory is touched. torch's ops are modelled. voxkern's run their real
-launchers for sm_90, up to the launch. docs/benchmarks.md has the rules, and what they leave out.
+launchers for sm_90, up to the launch. bench/counts.md has the rules, and what they leave out.
 """
 
 import contextlib

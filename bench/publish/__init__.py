@@ -1,0 +1,1 @@
+"""Make the docs' GPU tables and chart from `bench/results`: `python -m bench.publish`."""
