@@ -1,21 +1,15 @@
-"""The benchmark suite, its report, and a rehearsal of the one command for a GPU."""
+"""The benchmark suite and its report."""
 
-import argparse
 import contextlib
 import json
-import multiprocessing
-import os
-import time
 from random import Random
 from unittest import mock
 
 import pytest
 
-from bench import cpu_path, on_gpu, report, suite_run
-from bench.journal import Journal
+from bench import cpu_path, report, suite_run
 from bench.random_layers import draw
 from tests.harness import DEVICE, python
-from voxkern.workloads.checks import standard_checks
 
 ROW = {"name": "tiny", "input": [1, 8, 2, 4, 4], "out_channels": 8, "kernel": 1}
 MACHINE = {
@@ -121,35 +115,6 @@ def test_the_sweep_fails_a_slow_layer_at_full_size_and_only_reports_smaller_ones
     assert "| 0 to 1 | 1 | 0.50x | 0.50x | 1 | 0.50 |" in capsys.readouterr().out
 
 
-def test_resuming_overwrites_nothing_and_keeps_to_one_gpu(tmp_path):
-    last, new = tmp_path / "last", tmp_path / "new"
-    on_gpu._open_folder(last, None, "a.json", retry=False)
-    with pytest.raises(ValueError, match="start a new folder"):
-        on_gpu._open_folder(new, last, "b.json", retry=False)
-    new.mkdir()
-    (new / "a.json").write_text("measurements")
-    with pytest.raises(ValueError, match="would overwrite"):
-        on_gpu._open_folder(new, last, "a.json", retry=False)
-
-
-def test_interrupted_tries_count_towards_a_steps_limit(tmp_path):
-    Journal(tmp_path).note("step", "interrupted", spent=100)
-    Journal(tmp_path).note("step", "running", started=1000)
-    with mock.patch.object(time, "time", return_value=1050):
-        assert Journal(tmp_path).seconds_spent("step") == 150
-
-
-def test_a_step_that_outlasts_the_budget_is_killed_and_left_for_the_next_call(tmp_path, monkeypatch):
-    worker = mock.Mock(pid=2**30, **{"is_alive.return_value": True})
-    worker.start.side_effect = lambda: Journal(tmp_path).note("step", "running", started=time.time())
-    monkeypatch.setattr(multiprocessing.get_context("spawn"), "Process", lambda **_: worker)
-    monkeypatch.setattr(os, "killpg", kill := mock.Mock())
-    on_gpu._supervise(argparse.Namespace(folder=tmp_path, step_limit=240), deadline=0)
-    assert kill.called
-    assert Journal(tmp_path).with_status("interrupted") == ["step"]
-    assert Journal(tmp_path).is_pending("step")
-
-
 def run_suite(tmp_path, shapes, before=""):
     options = [
         "bench",
@@ -184,59 +149,3 @@ def test_the_interpreter_is_never_timed(tmp_path, shapes):
     finished = run_suite(tmp_path, shapes, "block = voxkern.testing.interpret(); block.__enter__()")
     assert finished.returncode != 0
     assert "the interpreter is never timed" in finished.stdout + finished.stderr
-
-
-@pytest.mark.sweep
-@pytest.mark.skipif(DEVICE == "cuda", reason="needs a machine without a GPU")
-def test_the_gpu_command_without_a_gpu(tmp_path):
-    finished = python("-m", "bench.on_gpu", tmp_path / "out")
-    assert (finished.returncode, "no GPU" in finished.stderr) == (3, True)
-    assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.sweep
-def test_a_rehearsal_of_the_gpu_command(tmp_path, shapes, monkeypatch):
-    monkeypatch.setenv("CLOCK_MARKS", str(tmp_path))
-
-    def call(folder, *options, clock="constant_clock"):
-        common = [
-            "--shapes",
-            shapes,
-            "--layout",
-            "channels_last",
-            "--rehearse",
-            f"tests.tuning.harness:{clock}",
-        ]
-        finished = python("-m", "bench.on_gpu", tmp_path / folder, *common, *options)
-        assert len(list((tmp_path / folder).iterdir())) <= 8, finished.stderr
-        steps = json.loads((tmp_path / folder / "journal.json").read_text())["steps"]
-        return finished.returncode, steps
-
-    assert call("first", "--budget", 1) == (4, {})
-    code, first = call("first", "--budget", 1500, "--step-limit", 1000, clock="faulty_clock")
-    assert code == 1
-    failures = [step["found"].split()[0] for step in first.values() if step["status"] != "done"]
-    assert failures == ["crashed", "hung"], (tmp_path / "first/log.txt").read_text()
-    assert "crashed its process" in (tmp_path / "first/report.md").read_text()
-    later = sum(check.layout == "channels_last" for check in standard_checks()) - 1  # with the trials
-    assert [name.split()[0] for name in first] == ["check"] * 2 + ["tune"] * 4 + ["bench"] + ["check"] * later
-    assert first["check trials"]["found"] == "torch won 0 of 6"
-
-    for file in (tmp_path / "first").iterdir():
-        file.chmod(0o444)
-    code, second = call("second", "--resume", tmp_path / "first", "--retry", "--budget", 1500)
-    assert (code, {step["status"] for step in second.values()}) == (0, {"done"})
-    assert all(second[name] == step for name, step in first.items() if step["status"] == "done")
-    assert sorted(path.name for path in (tmp_path / "second").iterdir()) == [
-        "benchmarks.json",
-        "journal.json",
-        "log.txt",
-        "rehearsal.sm_90.132sm.json",
-        "report.md",
-        "report.png",
-    ]
-    (row,) = suite_run.load(tmp_path / "second/benchmarks.json").rows
-    assert {
-        name: (found["agrees"], round(found["seconds"] * 1e6)) for name, found in row.variants.items()
-    } == dict.fromkeys([*suite_run.PEERS, *suite_run.OURS], (True, 50))
-    assert "no time here was measured" in (tmp_path / "second/report.md").read_text()

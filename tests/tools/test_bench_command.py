@@ -1,8 +1,6 @@
-"""`voxkern bench`, and its step in the one command for a GPU."""
+"""`voxkern bench`."""
 
-import argparse
 import json
-import re
 import sys
 import types
 from unittest import mock
@@ -13,7 +11,6 @@ from torch import nn
 from typer.testing import CliRunner
 
 import voxkern
-from bench import steps, worker
 from bench.unet import PlainConvUNet
 from tests.harness import python
 from voxkern.cli import app
@@ -318,23 +315,3 @@ def test_the_benchmarks_unet_is_nnunets():
     ours, volume = PlainConvUNet((2, 4, 6)), torch.randn(2, 1, 8, 8, 8)
     ours.load_state_dict(dict(zip(ours.state_dict(), theirs.parameters(), strict=True)))
     torch.testing.assert_close(ours(volume), theirs(volume), rtol=0, atol=0)
-
-
-def test_the_gpu_command_times_the_unet_early(tmp_path, monkeypatch):
-    def run(command, **_):
-        small = [SHAPE if one == "2,1,128,128,128" else one for one in command[3:]]
-        result = CliRunner().invoke(app, [*small, "--rounds=1"])
-        return mock.Mock(returncode=result.exit_code, stdout=result.stdout)
-
-    arguments = argparse.Namespace(workload=None, shapes=None, rehearse=None, layout=None, folder=tmp_path)
-    with rehearse(lambda _: 50.0) as target:
-        plan = worker.chosen_steps(arguments, target)
-    assert [name.split()[0] for name in plan][6:11] == ["bench", "model", "model", "model", "check"]
-
-    step = plan["model PlainConvUNet voxkern"]
-    monkeypatch.setattr(steps, "subprocess", mock.Mock(run=run))
-    monkeypatch.setattr("bench.unet.PlainConvUNet", unet)
-    assert re.fullmatch(r"eager \S+ ms, \S+ GB; voxkern .* gradients differ by \S+", step())
-    torch.compile.side_effect = RuntimeError("no compiler")
-    with pytest.raises(steps.StepFailedError, match=r"eager \S+ ms.*voxkern failed .*no compiler"):
-        step()

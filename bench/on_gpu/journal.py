@@ -11,21 +11,33 @@ BENCHMARKS_NAME = "benchmarks.json"
 
 def write_json(path: Path, value: Any) -> None:
     draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(value, indent=1) + "\n")
+    draft.write_text(_json_text(value) + "\n")
     draft.replace(path)
 
 
+def _json_text(value: Any, indent: str = "\n") -> str:
+    """Each object in a list, such as a tuning candidate, takes one line, so that diffs are easy to read."""
+    inner = indent + " "
+    if value and isinstance(value, dict):
+        members = (f"{inner}{json.dumps(name)}: {_json_text(one, inner)}" for name, one in value.items())
+        return "{" + ",".join(members) + indent + "}"
+    if value and isinstance(value, list) and isinstance(value[0], dict):
+        return "[" + ",".join(inner + json.dumps(one) for one in value) + indent + "]"
+    return json.dumps(value)
+
+
 class Journal:
-    """Steps by name. A status is "running", "interrupted" (to be tried again), "done" or "failed"."""
+    """Steps by name. "done" and "failed" are final. "running", "interrupted" and "skipped" are not."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         saved = json.loads(self._path.read_bytes()) if self._path.exists() else {"machine": None, "steps": {}}
         self.machine: str | None = saved["machine"]
+        self.results_name: str | None = saved.get("results")  # None if they must stay out of bench/results
         self.steps: dict[str, dict[str, Any]] = saved["steps"]
 
     def save(self) -> None:
-        write_json(self._path, {"machine": self.machine, "steps": self.steps})
+        write_json(self._path, {"machine": self.machine, "results": self.results_name, "steps": self.steps})
 
     def note(self, name: str, status: str, **facts: Any) -> None:
         self.steps[name] = {**self.steps.get(name, {}), "status": status, **facts}

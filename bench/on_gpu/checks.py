@@ -1,0 +1,56 @@
+"""The steps that check the kernels' results."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+import voxkern
+from bench.on_gpu.precompile import compile_kernels
+from bench.on_gpu.step import Job, Run, Step, StepFailedError
+from voxkern.runtime import dispatch
+from voxkern.runtime.device import Target
+from voxkern.runtime.settings import fastest_cudnn
+from voxkern.tuning import tables
+from voxkern.workloads.checks import Check
+
+_CHECKS_IN_A_JOB = 6  # a job's imports take about as long as one check's kernels
+
+
+def check_steps(checks: Sequence[Check]) -> list[Step]:
+    steps = []
+    for start in range(0, len(checks), _CHECKS_IN_A_JOB):
+        batch = checks[start : start + _CHECKS_IN_A_JOB]
+        job = Job(f"checks from {batch[0].name}", functools.partial(_compile, batch))
+        steps += [Step(f"check {check.name}", functools.partial(_check, check), [job]) for check in batch]
+    return steps
+
+
+def _compile(checks: Sequence[Check], run: Run, target: Target) -> str:
+    on_cpu = target._replace(device=torch.device("cpu"), launching=target.compiling, time_us=None)
+    with dispatch.stand_in("precompile", on_cpu):
+        return compile_kernels([functools.partial(check.run, on_cpu) for check in checks], target)
+
+
+def _check(check: Check, run: Run, target: Target) -> str:
+    shares = check.run(target)
+    found = ", ".join(f"{name} {share:.2f}" for name, share in shares.items()) + " of the bound"
+    if not all(share <= 1 for share in shares.values()):
+        raise StepFailedError(found)
+    return found
+
+
+def _trials(run: Run, target: Target) -> str:
+    """An untuned model's first step under `cudnn.benchmark`, where a wrong result or a fallback warns."""
+    model = torch.nn.Sequential(voxkern.nn.Conv3d(8, 8, (1, 1, 3)), voxkern.nn.MaxPool3d(2))
+    volume = torch.randn(1, 8, 2, 4, 10, dtype=torch.float16, device=target.device, requires_grad=True)
+    tables.reload()  # forgets the trials of earlier steps
+    verdicts = tables.verdicts_for(target.gpu)
+    with fastest_cudnn(), voxkern.backend("auto"):
+        model.to(target.device, volume.dtype)(volume).sum().backward()
+    if verdicts.unusable or not verdicts.torch_won:
+        raise StepFailedError("a pass fell back to torch, or none was tried; see log.txt")
+    return f"torch won {sum(verdicts.torch_won.values())} of {len(verdicts.torch_won)}"
+
+
+TRIALS_STEP = Step("check trials", _trials)
