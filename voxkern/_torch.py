@@ -31,6 +31,8 @@ AUTOCAST_TO_FLOAT32 = frozenset(
 )
 # The last two are what torch's tracers put in the place of plain tensors.
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_tensor.FunctionalTensor)
+# torch documents this base class, but exports it from no public module.
+DispatchMode = _python_dispatch.TorchDispatchMode
 # A TorchFunctionMode has no public way to look away for a while.
 without_torch_function = torch._C.DisableTorchFunction
 # Dynamo records some of `torch.nn.functional` by the functions that those wrap.

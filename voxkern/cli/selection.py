@@ -53,10 +53,10 @@ def chosen(
 
 def titled_passes(workloads: list[Workload], layout: Layout, gpu: Gpu) -> list[tuple[str, Pass]]:
     return [
-        (f"{workload.name} {name} {pass_.name}", pass_)
+        (f"{workload.name} {name} {title}", pass_)
         for workload in workloads
         for name in layout.names()
-        for pass_ in workload.passes(name, gpu)
+        for title, pass_ in workload.named_passes(name, gpu).items()
     ]
 
 

@@ -1,6 +1,7 @@
 """Named layers, from a shapes file or from the list that ships with the package."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,9 +38,16 @@ class Workload(Generic[_Layer]):
     bias: bool = True
 
     def passes(self, layout: str, gpu: Gpu) -> Sequence[Pass]:
-        if not isinstance(self.layer, ConvLayer):
-            return self.layer.passes(self.dtype, layout, gpu, self.train)
-        return self.layer.passes(self.dtype, layout, gpu, self.bias)[: None if self.train else 1]
+        bias = self.bias or not isinstance(self.layer, ConvLayer)
+        return self.layer.passes(self.dtype, layout, gpu, self.train, bias)
+
+    def named_passes(self, layout: str, gpu: Gpu) -> dict[str, Pass]:
+        """A name that repeats, as for each part of an input, gets a number: "input_gradient 2"."""
+        named, counts = {}, Counter[str]()
+        for pass_ in self.passes(layout, gpu):
+            counts[pass_.name] += 1
+            named[pass_.name + f" {counts[pass_.name]}" * (counts[pass_.name] > 1)] = pass_
+        return named
 
 
 def built_in() -> list[Workload]:

@@ -10,7 +10,6 @@ from voxkern.geometry.conv import ConvGeometry, causal_geometry
 from voxkern.ops.causal import causal_conv3d
 from voxkern.reference.conv import causal_conv as reference_causal
 from voxkern.reference.conv import conv as reference_conv
-from voxkern.runtime.device import Gpu
 from voxkern.workloads.conv import ConvLayer, padded
 
 
@@ -37,10 +36,6 @@ class CausalLayer(ConvLayer):
         small = super().with_output(batch, size)
         frames = min(size[0] * self.stride[0] + self.reach * self.cache, self.input[2])
         return replace(small, input=(*small.input[:2], frames, *small.input[3:]))
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
-        forward, *gradients = super().passes(dtype, layout, gpu, bias)
-        return [replace(forward, history=self.reach * self.cache), *gradients]
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
         cache, chunk = self._split(input)

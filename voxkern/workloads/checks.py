@@ -80,8 +80,9 @@ class Check:
     def _passes(self, small: Layer, target: Target) -> list[tuple[Pass, Config]]:
         """Those of the small layer, each with the config that it gets at full size."""
         configs = [config_for(one, target.gpu) for one in self.workload.passes(self.layout, target.gpu)]
+        # The parts of a small input can share a key where those of the large one do not.
         return list(
-            zip(replace(self.workload, layer=small).passes(self.layout, target.gpu), configs, strict=True)
+            zip(replace(self.workload, layer=small).passes(self.layout, target.gpu), configs, strict=False)
         )
 
     def _run_pool(self, small: PoolLayer | InterpolationLayer, target: Target) -> dict[str, float]:
@@ -139,11 +140,12 @@ class Check:
         results: list[Tensor | None] = [None] * 4
         with tf32_allowed(self.tf32), target.launching():
             passes = self._passes(small, target)
-            if isinstance(small, FusedLayer) and len(passes) > 1:  # its op puts the gradients together
+            has_parts = isinstance(small, FusedLayer) or (isinstance(small, CausalLayer) and small.cache)
+            if has_parts and self.workload.train:  # its op puts the gradients together
                 with backend("triton"):
                     results, passes = [*all_passes(small.in_voxkern, operands)], passes[:1]
             for index, (one, config) in enumerate(passes):
-                (results[index],) = _poisoned_run(one, config, arguments[index])
+                results[index] = _poisoned_run(one, config, arguments[index])[0]
         if isinstance(small, CoordLayer) and results[2] is not None and results[3] is not None:
             added = results[3][:, :-1].unflatten(1, (-1, *small.kernel))
             results[2:] = torch.cat([results[2], added], 1), results[3][:, -1]
@@ -318,6 +320,6 @@ def _conv_checks() -> list[Check]:
         ("dilated", replace(flat, input=(1, 6, 9, 9, 9), dilation=(2, 1, 2)), torch.float64, "channels_last"),
     ]
     return [
-        Check(Workload(name, "check", layer, dtype), layout, name == "tf32")
+        Check(Workload(name, "check", layer, dtype, train=name != "affine"), layout, name == "tf32")
         for name, layer, dtype, layout in rows
     ]

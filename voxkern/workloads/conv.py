@@ -11,17 +11,15 @@ from torch import Tensor
 from voxkern.geometry.arguments import Pairs
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.ops.conv import conv
-from voxkern.passes.conv import GRADIENTS, ConvPass, takes_tf32
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.reference.conv import conv as reference_conv
-from voxkern.runtime.device import Gpu
-from voxkern.runtime.settings import uses_tf32
+from voxkern.workloads.layer import BaseLayer
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
-class ConvLayer:
+class ConvLayer(BaseLayer):
     input: tuple[int, ...]
     filters: int
     kernel: tuple[int, ...] = (3, 3, 3)
@@ -80,20 +78,6 @@ class ConvLayer:
             new_tensor(shape, dtype, device, memory_format != torch.contiguous_format)
             for shape in self.shapes
         ]
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[ConvPass]:
-        """The forward pass, then the gradients."""
-        channels_last = layout == "channels_last"
-        forward = ConvPass(
-            "forward",
-            self.geometry,
-            dtype,
-            takes_tf32(self.geometry, uses_tf32(dtype, gpu)),
-            channels_last,
-            channels_last,
-            bias,
-        )
-        return [forward, *(replace(forward, name=name, bias=False) for name in GRADIENTS[: 3 if bias else 2])]
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
         """As the first of `passes` takes them."""

@@ -1,6 +1,6 @@
 """A coordinate convolution at one size, with the ways to compute it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +9,8 @@ from torch import Tensor
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.geometry.coords import Coords
 from voxkern.ops.coords import coord_conv
-from voxkern.passes.coords import CoordForward, CoordGradient
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.reference.coords import add_coords
-from voxkern.runtime.device import Gpu
 from voxkern.workloads.conv import ConvLayer
 
 
@@ -39,15 +37,6 @@ class CoordLayer(ConvLayer):
         return conv_geometry(
             self.input, (self.filters, self.input[1], *self.kernel), *self.window, self.padding_mode
         )
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
-        """The middle two are a plain convolution's."""
-        geometry = self.geometry.as_volume()
-        forward, *gradients = (
-            replace(one, geometry=geometry) for one in super().passes(dtype, layout, gpu, False)
-        )
-        last = CoordGradient.of(geometry, dtype, forward.channels_last, self.coords)
-        return [CoordForward(forward, self.coords), *gradients, last]
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.dilation

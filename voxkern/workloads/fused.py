@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,10 +13,8 @@ from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.conv import conv, settings_of
 from voxkern.ops.fused import finished
 from voxkern.ops.library.fused_conv import affine_conv3d
-from voxkern.passes.fused_conv import FusedPass
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.runtime import dispatch
-from voxkern.runtime.device import Gpu
 from voxkern.workloads.conv import ConvLayer
 
 
@@ -38,15 +36,6 @@ class FusedLayer(ConvLayer):
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
         small = self._upsampled().with_output(batch, size).input
         return replace(self, input=(*small[:2], *map(ceil_div, small[2:], self._factors)))
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
-        """The gradients are a plain convolution's, here those of the first part."""
-        forward, *gradients = super().passes(dtype, layout, gpu, bias)
-        activation = checked_activation(self.activation)
-        if self.parts or self.residual or self.activation:
-            forward = FusedPass.of(forward, self._counts, self.residual, activation, False)
-        first = self.geometry._replace(in_channels=self._counts[0] // self.groups)
-        return [forward, *(replace(one, geometry=first) for one in gradients)]
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
         operands = [*input.split(self._counts, 1), weight, bias, None]
@@ -111,9 +100,6 @@ class FusedLayer(ConvLayer):
 @dataclass(frozen=True)
 class AffineLayer(FusedLayer):
     """The forward pass with a batch norm's scales and offsets, which only the compile back end runs."""
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, bias: bool = True) -> list[Any]:
-        return [replace(super().passes(dtype, layout, gpu, bias)[0], affine=True)]
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
         return [*super().forward_operands(input, weight, bias), self._affine(input)]

@@ -9,16 +9,15 @@ from torch import Tensor
 from voxkern.geometry.interpolate import InterpolationGeometry, interpolation_geometry
 from voxkern.geometry.window import ceil_div
 from voxkern.ops.interpolate import interpolate
-from voxkern.passes.interpolate import InterpolationPass
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.reference import interpolate as reference
-from voxkern.runtime.device import Gpu
+from voxkern.workloads.layer import BaseLayer
 
 _WIDEST_VECTOR = 8
 
 
 @dataclass(frozen=True)
-class InterpolationLayer:
+class InterpolationLayer(BaseLayer):
     input: tuple[int, ...]
     size: tuple[int, ...] | None = None
     scale_factor: float | tuple[float, ...] | None = None
@@ -54,12 +53,6 @@ class InterpolationLayer:
             new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
             for shape in self.shapes
         ]
-
-    def passes(
-        self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True
-    ) -> list[InterpolationPass]:
-        names = ["forward", "input_gradient"][: 1 + train]
-        return [InterpolationPass(name, self.geometry, dtype, layout == "channels_last") for name in names]
 
     def in_voxkern(self, input: Tensor) -> Tensor:
         return interpolate(input, *self.arguments)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from voxkern import _torch
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Gpu, Target
 from voxkern.tuning.interface import Operands, Pass
@@ -31,3 +32,13 @@ def listing_passes(gpu: Gpu) -> Iterator[list[ListedPass]]:
     target = Target(gpu, torch.device("meta"), contextlib.nullcontext, contextlib.nullcontext, None, add)
     with dispatch.stand_in("listing", target):
         yield listed
+
+
+class OpsOnMeta(_torch.DispatchMode):
+    """Runs the bodies of voxkern's ops on meta tensors, which would otherwise take their fake versions."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if op.namespace != "voxkern":
+            return op(*arguments, **keywords or {})
+        with self:  # an op may call others
+            return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **keywords or {})

@@ -11,12 +11,11 @@ from torch.nn import functional
 from voxkern.geometry.activation import Activation
 from voxkern.geometry.norm import NormGeometry
 from voxkern.ops import norm as ops
-from voxkern.passes.norm import NormPass
 from voxkern.portable.activation import activate
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.reference import norm as reference
-from voxkern.runtime.device import Gpu
+from voxkern.workloads.layer import BaseLayer
 
 _KINDS = {"instance_norm": "group", "group_norm": "group", "batch_norm": "batch", "channel_rms_norm": "rms"}
 _EPS, _SLOPE = 1e-5, 0.01
@@ -35,7 +34,7 @@ def _running(input: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclass(frozen=True)
-class NormLayer:
+class NormLayer(BaseLayer):
     """Its operands are the input, the weight, the bias, and any slopes and residual."""
 
     op: str
@@ -77,17 +76,6 @@ class NormLayer:
             new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
             for shape in self.shapes
         ]
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[NormPass]:
-        has_slopes, channels = self.activation == "prelu", (self.input[1], dtype)
-        parameters = channels, channels, (self.num_slopes, dtype) if has_slopes else None
-        forward = NormPass(
-            "forward", self.geometry, dtype, layout == "channels_last", parameters, self.residual
-        )
-        reads_residual = self.residual and self.activation != "none"
-        wanted = True, True, True, has_slopes, reads_residual
-        backward = replace(forward, name="backward", has_residual=reads_residual, wanted=wanted)
-        return [forward, backward] if train else [forward]
 
     def named(self, operands: Sequence[Tensor]) -> NormOperands:
         input, weight, bias, *rest = operands

@@ -12,17 +12,15 @@ from voxkern.geometry.arguments import Pairs
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.geometry.window import Axis
 from voxkern.ops.pool import avg_pool3d, max_pool3d
-from voxkern.passes.pool import PoolPass
 from voxkern.portable.formats import accumulator_dtype, new_tensor
-from voxkern.portable.winners import tap_dtype
 from voxkern.reference import pool as reference
-from voxkern.runtime.device import Gpu
+from voxkern.workloads.layer import BaseLayer
 
 _WIDEST_VECTOR = 8
 
 
 @dataclass(frozen=True)
-class PoolLayer:
+class PoolLayer(BaseLayer):
     is_max: bool
     input: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -68,11 +66,6 @@ class PoolLayer:
             new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
             for shape in self.shapes
         ]
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[PoolPass]:
-        winners = tap_dtype(self.geometry.taps) if self.is_max and train else None
-        forward = PoolPass("forward", self.is_max, self.geometry, dtype, winners, layout == "channels_last")
-        return [forward, replace(forward, name="input_gradient")] if train else [forward]
 
     def in_voxkern(self, input: Tensor) -> Any:
         if self.is_max:

@@ -1,7 +1,7 @@
 """A MEX or similarity layer at one size, with the ways to compute it."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -13,19 +13,15 @@ from voxkern.geometry.formula import Formula
 from voxkern.geometry.simnets import PatchGeometry, mex_geometry, region_sizes, similarity_geometry
 from voxkern.ops.mixture import similarity_mex
 from voxkern.ops.simnets import mex, mex_formula, similarity, similarity_formula
-from voxkern.passes.mixture import MixturePass
-from voxkern.passes.simnets import PASS_NAMES, PatchPass, precision_for
 from voxkern.portable.formats import new_tensor
-from voxkern.portable.simnets.statistics import kept_planes
 from voxkern.reference import simnets as reference
-from voxkern.runtime.device import Gpu
-from voxkern.runtime.settings import matmul_uses_tf32
+from voxkern.workloads.layer import BaseLayer
 
 _GRID = 2**-10
 
 
 @dataclass(frozen=True)
-class PatchLayer(ABC):
+class PatchLayer(BaseLayer):
     """Fields have the names of the op's arguments. Blocks, strides and padding are in full."""
 
     input: tuple[int, ...]
@@ -83,15 +79,6 @@ class PatchLayer(ABC):
         if not self.formula.is_mex:
             operands[2].abs_().add_(0.25)
         return operands
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[PatchPass]:
-        geometry, formula, channels_last = self.geometry, self.formula, layout == "channels_last"
-        precision = precision_for(geometry, formula, dtype, gpu, matmul_uses_tf32())
-        planes = kept_planes(geometry, formula, [train, train, False])
-        return [
-            PatchPass(name, geometry, formula, dtype, precision, channels_last, channels_last, planes)
-            for name in PASS_NAMES[: None if train else 1]
-        ]
 
 
 @dataclass(frozen=True)
@@ -257,11 +244,6 @@ class MixtureLayer(SimilarityLayer):
     def in_reference(self, input: Tensor, *parameters: Tensor) -> Tensor:
         wide = [one.double() for one in (input, *parameters[:2])]
         return self.mex.in_reference(super().in_torch(*wide), *parameters[2:])
-
-    def passes(self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True) -> list[Any]:
-        """The backward pass is the two layers' own."""
-        similarity = super().passes(dtype, layout, gpu, False)
-        return [MixturePass(similarity[0], self.mex.passes(dtype, layout, gpu, False)[0])]
 
     def _of(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}

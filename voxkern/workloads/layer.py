@@ -1,0 +1,39 @@
+"""What every workload's layer has: operands, a call of voxkern's op, and the passes that the call makes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxkern.portable.formats import new_tensor
+from voxkern.runtime.device import Gpu
+from voxkern.workloads.listing import OpsOnMeta, listing_passes
+
+
+class BaseLayer(ABC):
+    @property
+    @abstractmethod
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        """The shapes of the operands, and last that of the output gradient."""
+
+    @abstractmethod
+    def in_voxkern(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Call voxkern's op on the operands."""
+
+    def passes(
+        self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True, bias: bool = True
+    ) -> list[Any]:
+        """The passes of a real call, one for each tuning key. It takes no memory, at any size.
+
+        `bias=False` leaves out the last operand, which is a convolution's bias.
+        """
+        *leaves, grad_output = (
+            new_tensor(shape, dtype, "meta", layout == "channels_last") for shape in self.shapes
+        )
+        with listing_passes(gpu) as listed, OpsOnMeta(), torch.set_grad_enabled(train):
+            output = self.in_voxkern(*(leaf.requires_grad_(train) for leaf in leaves[: None if bias else -1]))
+            if train:
+                output.backward(grad_output)
+        return list({pass_.key: pass_ for pass_, _ in listed}.values())
