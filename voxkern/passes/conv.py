@@ -152,7 +152,7 @@ class ConvPass(Pass):
             return depthwise_configs.weight_gradient_config(self.geometry, self.dtype, gpu)
         if self._is_depthwise:
             return depthwise_configs.forward_config(self._product(), self.dtype, gpu)
-        plain = self._plain_config(gpu)
+        plain = self.plain_config(gpu)
         if self._launcher == "weight_gradient":
             return cell_configs.with_shifts(plain, self._product(), self.dtype, self.tf32, gpu)
         if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self._layer()):
@@ -160,7 +160,8 @@ class ConvPass(Pass):
         channels_last = self.channels_last and self._layer() == self.geometry  # folded sums are contiguous
         return cell_configs.with_lines(plain, self._product(), self.dtype, self.tf32, gpu, channels_last)
 
-    def _plain_config(self, gpu: Gpu) -> Any:
+    def plain_config(self, gpu: Gpu) -> Any:
+        """The heuristic's config without a cell."""
         choose = {
             "forward": heuristic.forward_config,
             "input_gradient": heuristic.input_gradient_config,
@@ -175,7 +176,7 @@ class ConvPass(Pass):
         if self._is_depthwise:
             return depthwise_configs.candidates(default, self._product())
         return candidates.matrix_candidates(
-            default, self._plain_config(gpu), self._product(), self.dtype, self.tf32, gpu
+            default, self.plain_config(gpu), self._product(), self.dtype, self.tf32, gpu
         )
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:

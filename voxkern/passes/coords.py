@@ -108,7 +108,7 @@ class CoordForward(_CoordPass):
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         default, *others = self.plain.candidates(gpu)
         assert isinstance(default, ConvConfig)
-        return list(dict.fromkeys([with_long_epilogue(default), *others]))
+        return list(dict.fromkeys([with_long_epilogue(default, self.plain.plain_config(gpu)), *others]))
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self.plain.new_results(device)

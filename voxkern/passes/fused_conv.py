@@ -56,7 +56,7 @@ class FusedPass(ConvPass):
         if self._is_depthwise or config.lines == 1:
             return config
         if any(count % config.block_k for count in self.parts):  # a cell's step must be under one tap
-            return self._plain_config(gpu)
+            return self.plain_config(gpu)
         # A walk of three lines has no registers left for a second input's addresses, or for a tally.
         is_crowded = config.diagonal and (len(self.parts) > 1 or self.gives_moments)
         return replace(config, lines=2) if is_crowded else config

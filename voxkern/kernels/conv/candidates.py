@@ -43,12 +43,14 @@ def matrix_candidates(
 
 
 def _cells(default: _Config, plain: _Config) -> Iterator[_Config]:
-    """Smaller programs, of which an SM may hold two. They hide latency, which the time bound does not see."""
-    if default != plain:
-        yield replace(default, num_stages=2)
-        yield replace(default, block_m=64, num_warps=4, num_stages=2)
-        if isinstance(default, ConvConfig) and default.lines > 2:
-            yield cast(_Config, replace(default, lines=2))
+    """A default cell with another pipeline depth, with one or two programs to an SM, and with other lines."""
+    if default == plain:
+        return
+    yield replace(default, num_stages=3 if default.num_stages == 2 else 2)
+    block_m, warps, stages = (128, 8, 3) if default.block_m == 64 else (64, 4, 2)
+    yield replace(default, block_m=block_m, num_warps=warps, num_stages=stages)
+    if isinstance(default, ConvConfig) and not default.phases and default.block_n <= 64:
+        yield cast(_Config, replace(default, lines=2 if default.lines > 2 else 4))
 
 
 def _tiles(base: _Config, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool) -> Iterator[_Config]:

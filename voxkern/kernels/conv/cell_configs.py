@@ -1,7 +1,7 @@
-"""Default configs whose steps share their loads among many products. They follow the time bound, untimed.
+"""Default configs whose steps share their loads among many products, where those won on an H100.
 
 Each takes a plain config, and returns it unless the layer and the GPU suit something better. They fill an
-SM with one program of 8 warps, so they need Hopper's shared memory and enough work for every SM.
+SM with 8 warps, so they need Hopper's shared memory and enough work for every SM.
 """
 
 import math
@@ -11,9 +11,8 @@ import torch
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
-from voxkern.kernels.conv import forms
+from voxkern.kernels.conv import division, forms
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
-from voxkern.kernels.conv.heuristic import splits_for
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.device import Gpu
 
@@ -35,16 +34,17 @@ def with_lines(
     at = forms.axis_of_lines(geometry.axes)
     time, along = geometry.axes[0], geometry.axes[at]
     channels, filters = padded_channels(geometry.in_channels, dtype), geometry.out_channels
-    block_n, slices = (32, 3) if filters == 96 and plain.splits == 1 else (plain.block_n, 1)
+    block_n, slices = (32, 3) if filters == 96 else (plain.block_n, 1)
     ages = time.taps if plain.diagonal and block_n <= 32 else 1
     if slices > 1 and _can_share(time) and time.size < _LEAST_BUSY * time.output_size:
         ages, slices = time.taps, 1  # much of time is padding, which only a walk skips
     length = geometry.taps // along.taps * channels
-    is_one_step = ages > 1 and length == ages * _STEP  # such a loop would not be pipelined, so it is halved
-    block_n = 32 if is_one_step else block_n
+    # A split K, and a walk of whole 128-byte steps, ran faster without a cell. So did a loop of one step.
+    has_long_steps = ages > 1 and block_n == 32 and channels * dtype.itemsize % 128 == 0
+    if plain.splits > 1 or has_long_steps or length == ages * _STEP > _STEP:
+        return plain
     inner = filters if channels_last else geometry.axes[2].output_size
-    # Stores that are not vectors take a register an entry. Partial sums are always vectors.
-    is_scattered = inner % 8 != 0 and block_n > 16 and (plain.splits == 1 or filters % 8 != 0)
+    is_scattered = inner % 8 != 0 and block_n > 16  # stores that are not vectors take a register an entry
     is_tight = ages * slices > 1 or is_scattered
     if not _suits(dtype, gpu, tf32 and not is_tight) or not _can_share(along):
         return plain
@@ -55,11 +55,11 @@ def with_lines(
     lines = min(_MOST_COLUMNS // (ages * slices * max(block_n, 32)), _MOST_LINES)
     if is_scattered:
         lines = 2 if slices * block_n <= 64 and at == 1 else 1
-    block_k = 16 if tf32 or is_one_step or channels % _STEP == 16 else _STEP
+    block_k = 16 if tf32 or channels % _STEP == 16 else _STEP
     if ages * slices > 1 and (is_scattered or _keeps_operands_longer()):
         lines, block_k = min(lines, 2), 16
-    if plain.splits > 1:
-        lines = min(lines, 2)  # more would leave fewer tiles, and so more partial sums
+    if ages * slices == 1 and channels >= 64:
+        lines = min(lines, 2)  # four won only with fewer channels
     cells = ceil_div(along.output_size, lines)
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
     is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
@@ -67,34 +67,26 @@ def with_lines(
         return plain
     if is_stranded or along.output_size < _LEAST_BUSY * cells * lines:
         return plain
-    rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[ages > 1 :])
-    rows = rows // along.output_size * cells
-    tiles = ceil_div(rows, _ROWS) * ceil_div(filters, slices * block_n) * geometry.groups
-    if plain.splits > 1:
-        splits = splits_for(tiles, length // block_k, gpu)
-        config = ConvConfig(_ROWS, block_n, block_k, _WARPS, 3, False, 1, splits, lines=lines)
-        return config if splits > 1 and _keeps_busy(tiles * splits, gpu) else plain
-    frames = _walk_frames(tiles, time, gpu) if ages > 1 else time.output_size
-    if not _keeps_busy(tiles * ceil_div(time.output_size, frames), gpu):
+    config = ConvConfig(_ROWS, block_n, block_k, _WARPS, 3, ages > 1, 1, lines=lines, slices=slices)
+    if ages * slices > 1:  # two programs to an SM hide each other's waits
+        config = replace(config, block_m=_ROWS // 2, num_warps=_WARPS // 2, num_stages=2 + (block_k < _STEP))
+    config = division.divided(config, geometry, dtype, gpu)
+    slots = division.resident_programs(config.num_warps, gpu)
+    return config if _keeps_busy(division.count_programs(config, geometry), slots) else plain
+
+
+def with_long_epilogue(config: ConvConfig, plain: ConvConfig) -> ConvConfig:
+    """Leave registers for an epilogue that loads several tiles, such as the coordinates' share."""
+    if config.lines == 1 or config.diagonal:
         return plain
-    return ConvConfig(
-        _ROWS, block_n, block_k, _WARPS, 3, ages > 1, frames if ages > 1 else 1, lines=lines, slices=slices
-    )
-
-
-def with_long_epilogue(config: ConvConfig) -> ConvConfig:
-    """Leave registers for one that loads several tiles, such as the coordinates' share."""
-    if config.lines == 1:
-        return config
-    lines = 2 if config.slices * config.block_n <= 64 else 1
-    if config.diagonal:  # shorter steps, so more of them are in flight
-        return replace(config, lines=lines, block_k=_LEAST_TILE // config.block_n, num_stages=4)
-    return replace(config, lines=lines)
+    return replace(config, lines=2 if config.slices * config.block_n <= 64 else 1)
 
 
 def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
-    """For the input gradient of the layer `geometry`."""
-    if not _suits(dtype, gpu):
+    """For the input gradient of the layer `geometry`. A launch for each phase wins if each fills the GPU."""
+    product = forms.gradient_product(geometry)
+    is_large = division.count_programs(plain, product) >= division.PROGRAMS_PER_SM * gpu.sm_count
+    if not _suits(dtype, gpu) or is_large:
         return plain
     along = geometry.axes[forms.axis_of_lines(geometry.axes)]
     strided = [axis for axis in geometry.axes if axis.stride > 1]
@@ -109,11 +101,9 @@ def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, g
     stage_bytes = block_k * (inputs * _ROWS + filters * block_n) * dtype.itemsize
     if inputs > _MOST_INPUTS or stages * stage_bytes > gpu.shared_memory - _STORE_BYTES:
         return plain
-    rows = ceil_div(math.prod(geometry.input_shape[2:]) * geometry.batch, outputs)
-    tiles = ceil_div(rows, _ROWS) * ceil_div(geometry.in_channels, block_n) * geometry.groups
-    splits = max(min(gpu.sm_count // tiles, geometry.out_channels // (4 * block_k)), 1)
     block_m, warps = (_ROWS, _WARPS) if block_n * block_k >= _LEAST_TILE else (_ROWS // 2, _WARPS // 2)
-    return ConvConfig(block_m, block_n, block_k, warps, stages, False, 1, splits, lines=lines, phases=True)
+    config = ConvConfig(block_m, block_n, block_k, warps, stages, False, 1, lines=lines, phases=True)
+    return division.divided(config, product, dtype, gpu)
 
 
 def with_shifts(
@@ -126,33 +116,35 @@ def with_shifts(
     # Only the narrowest tiles have registers for both. Middling ones gain more from steps of two frames.
     shifts_lines = _can_share(down) and not (diagonal and plain.block_n == 64)
     diagonal = diagonal and (plain.block_n <= 64 or not shifts_lines)
-    if not _suits(dtype, gpu, tf32 and plain.block_n == 64) or not (diagonal or shifts_lines):
+    block_n, slices = (32, 3) if geometry.out_channels == 96 else (plain.block_n, 1)
+    # In half precision, every wider tile ran faster without shifts.
+    has_won = block_n == 64 if tf32 else block_n <= 32
+    if not (_suits(dtype, gpu, tf32) and has_won and (diagonal or shifts_lines)):
         return plain
     taps = (1 if diagonal else time.taps) * (1 if shifts_lines else down.taps) * across.taps
     length = taps * padded_channels(geometry.in_channels, dtype)
     tiles = ceil_div(length, _ROWS) * ceil_div(geometry.out_channels, plain.block_n) * geometry.groups
     enough = (max(waves * gpu.sm_count // tiles, 1) for waves in (1, 2, 3))
-    splits = next((count for count in enough if _keeps_busy(count * tiles, gpu, 0.85)), 0)
-    block_n, slices = (32, 3) if geometry.out_channels == 96 else (plain.block_n, 1)
+    splits = next((count for count in enough if _keeps_busy(count * tiles, gpu.sm_count, 0.85)), 0)
     block_k = 16 if tf32 else _STEP
     row_tiles = ceil_div(geometry.batch * down.output_size * across.output_size, block_k)
     is_brief = splits > 1 and row_tiles * time.output_size < _FEWEST_STEPS * splits
     if not splits or length < _LEAST_BUSY * _ROWS or is_brief:
         return plain
-    frames = max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), 16)
-    return WeightGradientConfig(
+    config = WeightGradientConfig(
         _ROWS,
         block_n,
         block_k,
         _WARPS,
         3,
         diagonal,
-        frames,
+        1,
         splits,
         shifts_lines=shifts_lines,
         step_frames=2 if plain.block_n < 128 and time.output_size > 1 else 1,
         slices=slices,
     )
+    return division.divided(config, geometry, dtype, gpu)
 
 
 def _suits(dtype: torch.dtype, gpu: Gpu, tf32: bool = False) -> bool:
@@ -172,14 +164,5 @@ def _can_share(axis: Axis) -> bool:
     return forms.can_sum_diagonally(axis) and axis.taps <= _MOST_LINE_TAPS
 
 
-def _keeps_busy(programs: int, gpu: Gpu, least: float = _LEAST_BUSY) -> bool:
-    return programs >= least * ceil_div(programs, gpu.sm_count) * gpu.sm_count
-
-
-def _walk_frames(tiles: int, time: Axis, gpu: Gpu) -> int:
-    """The length of a walk with which the busiest SM takes the fewest steps."""
-
-    def steps(frames: int) -> int:
-        return ceil_div(tiles * ceil_div(time.output_size, frames), gpu.sm_count) * (frames + time.taps - 1)
-
-    return min((ceil_div(time.output_size, walks) for walks in range(1, 33)), key=steps)
+def _keeps_busy(programs: int, slots: int, least: float = _LEAST_BUSY) -> bool:
+    return programs >= least * ceil_div(programs, slots) * slots

@@ -1,4 +1,4 @@
-"""The default configs of the matrix kernels. They follow the compiler's reports; none of them was timed."""
+"""The default tiles of the matrix kernels, fitted to the configs that won on an H100."""
 
 import math
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import Axis, ceil_div, next_power_of_two
-from voxkern.kernels.conv import forms
+from voxkern.geometry.window import ceil_div, next_power_of_two
+from voxkern.kernels.conv import division, forms
 from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, MatrixConfig, WeightGradientConfig
 from voxkern.kernels.conv.forms import can_sum_diagonally
 from voxkern.kernels.vectors import padded_channels
@@ -19,11 +19,6 @@ _Config = TypeVar("_Config", bound=MatrixConfig)
 _SMALLEST_BLOCK = 16  # of a tensor-core instruction
 _MOST_ACCUMULATORS = 3
 _MOST_DIAGONAL_CHANNELS = 64  # wider tiles reuse their input enough, and need the registers
-_SHORTEST_WALK = 8  # frames; a forward walk also spends a step on each time tap but one
-_FEWEST_SPLIT_STEPS = 4  # so that a share fills its pipeline
-_OVERHEAD_STEPS = 8  # what a program's start and its stores are taken to cost
-_FULL_WAVE = 0.8  # of the SMs
-_PROGRAMS_PER_SM = 4
 
 
 def forward_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
@@ -31,7 +26,11 @@ def forward_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: 
 
 
 def input_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
-    return _product_config(forms.gradient_product(geometry), dtype, tf32, gpu)
+    product = forms.gradient_product(geometry)
+    config = _product_config(product, dtype, tf32, gpu)
+    if config.diagonal and geometry.axes[0].stride > 1:  # a phase has few taps, so small programs won
+        return division.divided(replace(config, block_m=64, num_warps=4), product, dtype, gpu)
+    return config
 
 
 def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
@@ -44,64 +43,39 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
     def programs(row_count: int) -> int:
         return ceil_div(row_count, block_m) * ceil_div(filters, block_n) * geometry.groups
 
-    walks = walks_for(programs(rows), time, gpu)
+    walks = division.walks_for(programs(rows), time, gpu)
     diagonal = _suits_diagonal(geometry, dtype, tf32) and walks * programs(rows) >= gpu.sm_count
     accumulators = time.taps if diagonal else 1
     channels = padded_channels(geometry.in_channels, dtype)
     length = geometry.taps // accumulators * channels
-    block_k = min(_reduction_block(channels, block_n, dtype, tf32), _block(length, 64))
-    frames = ceil_div(time.output_size, walks) if diagonal else 1
-    if diagonal and length <= _SMALLEST_BLOCK:
-        block_m = 64  # it is bound by its stores, so more programs to an SM are worth more than reuse
+    block_k = min(_reduction_block(channels, block_n, diagonal, dtype, tf32), _block(length, 64))
 
-    splits, all_rows = 1, rows * time.output_size
-    steps = length // block_k
+    most_splits, all_rows = 1, rows * time.output_size
+    steps, full_wave = length // block_k, division.FULL_WAVE * gpu.sm_count
     if not diagonal and all_rows <= 64:
         block_m = 64
     # Smaller tiles would not speed up a short sum, and would be another kernel to compile.
-    if not diagonal and programs(all_rows) < _FULL_WAVE * gpu.sm_count and steps > _OVERHEAD_STEPS:
-        most = 1 if forms.is_pointwise(geometry) else steps // _FEWEST_SPLIT_STEPS
+    if not diagonal and programs(all_rows) < full_wave and steps > division.OVERHEAD_STEPS:
+        most_splits = 1 if forms.is_pointwise(geometry) else steps // division.FEWEST_SPLIT_STEPS
         block_n = min(block_n, 64)  # a wider tile of partial sums spills, or serialises the wgmma
-        if programs(all_rows) * most < _FULL_WAVE * gpu.sm_count:
+        if programs(all_rows) * most_splits < full_wave:
             block_m = 64
-        splits = splits_for(programs(all_rows), steps, gpu) if most > 1 else 1
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     # A short step is mostly overhead, which every warp pays. With 8, a scattered store serialises the wgmma.
     is_short = block_k * dtype.itemsize == 64 or forms.is_pointwise(geometry)
     if is_short and not diagonal and _uses_tensor_cores(dtype, tf32):
         warps = 4
-    config = ConvConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
-    return _fit(config, accumulators, dtype, gpu)
-
-
-def splits_for(tiles: int, steps: int, gpu: Gpu) -> int:
-    """How many programs share each tile's steps, so that the busiest SM finishes soonest."""
-
-    def duration(splits: int) -> float:
-        return ceil_div(tiles * splits, gpu.sm_count) * (steps / splits + _OVERHEAD_STEPS)
-
-    return min(range(1, min(max(steps // _FEWEST_SPLIT_STEPS, 1), gpu.sm_count) + 1), key=duration)
-
-
-def walks_for(programs: int, time: Axis, gpu: Gpu) -> int:
-    """Into how many parts to cut time, given the programs that each part takes."""
-    longest = time.output_size // max(_SHORTEST_WALK, 2 * time.taps)
-    return max(min(ceil_div(_PROGRAMS_PER_SM * gpu.sm_count, programs), longest), 1)
-
-
-def gradient_walk_frames(row_tiles: int, splits: int, time: Axis) -> int:
-    """Several walks a program keep the programs' shares even."""
-    return max(ceil_div(time.output_size, ceil_div(8 * splits, row_tiles)), _SHORTEST_WALK)
+    stages = 2 if length <= block_k and not diagonal else 3  # one step has nothing to prefetch
+    config = ConvConfig(block_m, block_n, block_k, warps, stages, diagonal, 1, most_splits)
+    return division.divided(_fit(config, accumulators, dtype, gpu), geometry, dtype, gpu)
 
 
 def weight_gradient_config(
     geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
 ) -> WeightGradientConfig:
     geometry = forms.forward_product(geometry, dtype)
-    time, *plane = geometry.axes
+    time, diagonal = geometry.axes[0], _suits_diagonal(geometry, dtype, tf32)
     length = geometry.taps * padded_channels(geometry.in_channels, dtype)
-    # Taps that all fit in the smallest tile need no more accumulators, nor more loads of dy.
-    diagonal = _suits_diagonal(geometry, dtype, tf32) and length > 64
     accumulators = time.taps if diagonal else 1
     length //= accumulators
     widest = 128 if _uses_tensor_cores(dtype, tf32) else 64
@@ -109,19 +83,21 @@ def weight_gradient_config(
     block_n = _block(geometry.out_channels, widest)
     block_k = 64 if dtype.itemsize == 2 else 32 if tf32 else 16
 
-    tiles = ceil_div(length, block_m) * ceil_div(geometry.out_channels, block_n) * geometry.groups
-    # A small pointwise tile keeps too few bytes in flight, unless an SM holds several.
-    per_sm = 6 if forms.is_pointwise(geometry) and block_m * block_n <= 64 * 64 else 2
-    splits = max(per_sm * gpu.sm_count // tiles, 1)
-    row_tiles = ceil_div(geometry.batch * math.prod(axis.output_size for axis in plane), block_k)
-    frames = gradient_walk_frames(row_tiles, splits, time)
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
-    config = WeightGradientConfig(block_m, block_n, block_k, warps, 3, diagonal, frames, splits)
-    return _fit(config, accumulators, dtype, gpu)
+    if not diagonal and dtype.itemsize == 2 and not gpu.holds_operands_in_registers:
+        warps = 4  # two programs to an SM hide each other's waits
+
+    tiles = ceil_div(length, block_m) * ceil_div(geometry.out_channels, block_n) * geometry.groups
+    programs = division.resident_programs(warps, gpu)
+    if forms.is_pointwise(geometry) and block_m * block_n <= 64 * 64:
+        programs = 3 * gpu.sm_count  # so small a tile keeps too few bytes in flight
+    splits = max(programs // tiles, 1)
+    config = WeightGradientConfig(block_m, block_n, block_k, warps, 3, diagonal, 1, splits)
+    return division.divided(_fit(config, accumulators, dtype, gpu), geometry, dtype, gpu)
 
 
 def bias_gradient_config(gpu: Gpu) -> BiasGradientConfig:
-    return BiasGradientConfig(_PROGRAMS_PER_SM * gpu.sm_count)
+    return BiasGradientConfig(division.PROGRAMS_PER_SM * gpu.sm_count)
 
 
 def _uses_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
@@ -146,16 +122,16 @@ def _block(size: int, largest: int) -> int:
     return max(block_for(size, largest), _SMALLEST_BLOCK)
 
 
-def _reduction_block(channels: int, block_n: int, dtype: torch.dtype, tf32: bool) -> int:
-    """128 bytes of channels where they divide evenly, else 64, which may run across taps.
+def _reduction_block(channels: int, block_n: int, diagonal: bool, dtype: torch.dtype, tf32: bool) -> int:
+    """128 bytes if they lie within a tap or, outside a walk, are two whole taps. Otherwise 64.
 
     The narrowest tile takes 128 too, or its filters would be less than a vector for each thread.
     """
     if not _uses_tensor_cores(dtype, tf32):
         return _SMALLEST_BLOCK
-    return (
-        128 if channels * dtype.itemsize % 128 == 0 or block_n == _SMALLEST_BLOCK else 64
-    ) // dtype.itemsize
+    tap_bytes = channels * dtype.itemsize
+    is_long = tap_bytes % 128 == 0 or (tap_bytes == 64 and not diagonal) or block_n == _SMALLEST_BLOCK
+    return (128 if is_long else 64) // dtype.itemsize
 
 
 def warps_for(accumulator_elements: int, dtype: torch.dtype, tf32: bool) -> int:
