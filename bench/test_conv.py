@@ -15,9 +15,9 @@ from bench.machine import Cpu, this_machine
 from bench.recording import STOPWATCH, record, running
 from bench.suite_run import DIAGONAL_SUM
 from voxkern.portable.formats import accumulator_dtype
+from voxkern.runtime.settings import cudnn_search
 from voxkern.tuning.exactness import (
     fill_exact,
-    for_exact_answer,
     inexact_allowance,
     largest_error,
     rounding_allowance,
@@ -75,7 +75,7 @@ class _Row:
         self.exact_operands = new()
         fill_exact(self.exact_operands, generator)
         wide = [operand.to(accumulator_dtype(workload.dtype)) for operand in self.exact_operands]
-        with for_exact_answer(workload.dtype):
+        with cudnn_search(workload.dtype.itemsize >= 4):  # the problem that is timed, unless it was widened
             self.expected = self.run(layer.in_torch, wide)
         allowance = rounding_allowance
         if layer.is_exact_on_integers:

@@ -1,5 +1,7 @@
 """Values under chosen configs: the diagonal form, split sums, and what each GPU gets for real layers."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.runtime import dispatch
 from voxkern.testing import _GPUS
 from voxkern.workloads import catalogue
-from voxkern.workloads.checks import Check
+from voxkern.workloads.checks import Check, standard_checks
 
 CHOOSERS = ("forward_config", "input_gradient_config", "weight_gradient_config")
 LAYERS = workloads("narrow", "dense", "stem", "depthwise", "causal")
@@ -114,5 +116,23 @@ def test_configs_of_real_layers(name, arch, shipped_folder):
 def test_narrow_layers_share_their_loads(name):
     assert all(config.diagonal for config in configs_for(name, "sm_80"))
     *products, gradient = configs_for(name, "sm_90")
-    assert all(config.lines > 1 for config in products)
+    assert all(config.lines > 1 or config.diagonal for config in products)
     assert gradient.diagonal
+
+
+def test_the_self_check_runs_every_kind_of_config_that_hopper_gets():
+    def kinds(passes):
+        configs = [(one.name == "weight_gradient", one.default_config(_GPUS["sm_90"])) for one in passes]
+        fields = "diagonal", "splits", "lines", "slices", "phases", "shifts_lines", "step_frames"
+        return {
+            (is_weights, name)
+            for is_weights, config in configs
+            for name in fields
+            if (value := getattr(config, name, False)) is True or value > 1
+        }
+
+    checked = (check.workload.passes(check.layout, _GPUS["sm_90"]) for check in standard_checks())
+    assert kinds(itertools.chain(*checked)) == {
+        *((False, name) for name in ("diagonal", "splits", "lines", "slices", "phases")),
+        *((True, name) for name in ("diagonal", "splits", "slices", "shifts_lines", "step_frames")),
+    }

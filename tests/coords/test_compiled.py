@@ -48,7 +48,7 @@ def test_on_sm_90_the_main_loop_is_the_plain_convolutions_and_nothing_spills(
 ):
     with_lines = cell_configs.with_lines  # the plain layer gets the same config
     monkeypatch.setattr(
-        cell_configs, "with_lines", lambda *all: cell_configs.with_long_epilogue(with_lines(*all))
+        cell_configs, "with_lines", lambda *all: cell_configs.with_long_epilogue(with_lines(*all), all[0])
     )
     fused, plain = (
         compile_passes(layer, torch.float16, "sm_90", memory_format)

@@ -8,8 +8,11 @@ from torch import nn
 
 from tests.graph.harness import assert_like_eager, leaves
 from tests.harness import DEVICE, kernels
+from voxkern.geometry.activation import Activation
 from voxkern.graph import calls
 from voxkern.passes.normed_conv import NormedPass
+from voxkern.testing import _GPUS
+from voxkern.workloads.conv import ConvLayer
 
 NORMS = {
     "instance": lambda: nn.InstanceNorm2d(4, affine=True),
@@ -32,3 +35,12 @@ def test_the_norm_takes_the_moments_and_is_a_prologue_where_that_wins(name, wins
     assert ["moments" in one for one in backend.keywords(calls.normalisation)] == [True] * (
         "normed" not in second
     )
+
+
+@pytest.mark.parametrize(
+    ("channels", "activation", "wins"), [(32, "leaky_relu", True), (32, "silu", False), (128, "relu", False)]
+)
+def test_only_a_narrow_layer_with_a_cheap_activation_takes_the_prologue(channels, activation, wins):
+    gpu, layer = _GPUS["sm_90"], ConvLayer((2, channels, 128, 128, 128), channels)
+    plain = layer.passes(torch.float16, "channels_last", gpu)[0]
+    assert NormedPass.of(plain, Activation(activation, 0.01), False).wins(gpu) == wins

@@ -15,7 +15,7 @@ from voxkern.kernels.conv import bias_gradient
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import dispatch
 from voxkern.testing._rehearsal import GPU, rehearse
-from voxkern.tuning import store, tables
+from voxkern.tuning import store, tables, trials
 from voxkern.workloads import catalogue
 from voxkern.workloads.checks import standard_checks
 
@@ -211,12 +211,16 @@ def test_configs_list_show_export_and_clear(user_folder, shipped_folder, tmp_pat
     store.save(copy, other, [record(replace(LAYER, filters=4))])
     voxkern("configs", "export", copy.parent, "h100")
     assert len(store.read(copy).records()[0]) == 2
+    assert list(copy.parent.iterdir()) == [copy]
 
     voxkern("configs", "clear", input="n\n", code=1)
     assert voxkern("configs", "clear", "h100", "--yes", "--json") == {
         "deleted": [str(user_folder / copy.name)]
     }
+    trials.save(record(), GPU)
+    assert len(voxkern("configs", "list", "--json")["files"]) == 2
     voxkern("configs", "clear", input="y\n")
+    assert not trials.path_for(GPU).exists()
     assert [path.name for path in user_folder.glob("*.json")] == ["notes.json"]
     assert store.files_in(shipped_folder)
 

@@ -42,16 +42,17 @@ def test_the_order_is_user_shipped_same_architecture_heuristic(user_folder, ship
 
 
 @pytest.mark.parametrize(
-    ("layer", "frames"),
-    [(sized(2, 8, 8, 8), 1), (sized(3, 9, 7, 11), 1), (sized(100, 8, 8, 8), 2), (sized(64, 40, 50, 200), 3)],
+    ("layer", "stages"),
+    [(sized(2, 8, 8, 8), 4), (sized(3, 9, 7, 11), 4), (sized(100, 8, 8, 8), 5), (sized(4, 40, 50, 200), 6)],
 )
-def test_sizes_match_the_nearest_bucket(layer, frames, user_folder):
+def test_sizes_match_the_nearest_bucket(layer, stages, user_folder):
     stored = sized(2, 8, 8, 8), sized(64, 8, 8, 8), sized(2, 64, 64, 64)
-    save(user_folder, GPU, *(record(one, frames=index) for index, one in enumerate(stored, start=1)))
-    assert lookup.config_for(forward_pass(layer), GPU).frames == frames
+    records = (record(one, num_stages=at, diagonal=False) for at, one in enumerate(stored, start=4))
+    save(user_folder, GPU, *records)
+    assert lookup.config_for(forward_pass(layer), GPU).num_stages == stages
 
 
-def test_everything_but_the_sizes_matches_exactly():
+def test_a_key_holds_every_setting_of_a_layer():
     changes = [
         {"input": (2, 16, 2, 4, 4)},
         {"filters": 9},
@@ -71,7 +72,7 @@ def test_everything_but_the_sizes_matches_exactly():
             for change in ({"tf32": True}, {"bias": False}, {"channels_last": True})
         ),
     ]
-    assert len({pass_.key[:2] for pass_ in passes}) == len(passes)
+    assert len({(pass_.key.pass_name, pass_.key.layer) for pass_ in passes}) == len(passes)
 
 
 @pytest.fixture

@@ -228,3 +228,24 @@ def test_autotune_on_the_gpu(user_folder):
     (path,) = store.files_in(user_folder)
     assert len(store.read(path).records()[0]) == 4
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.fixture
+def without_cuobjdump(monkeypatch):
+    tool = type(vars(type(triton.knobs.nvidia))["cuobjdump"])
+    find = tool.transform
+
+    def transform(self, path):
+        if "cuobjdump" in self.binary:
+            raise RuntimeError(f"Cannot find {self.binary}")  # as Triton does
+        return find(self, path)
+
+    monkeypatch.setattr(tool, "transform", transform)
+
+
+@pytest.mark.versions
+def test_without_cuobjdump_every_candidate_is_timed_unless_it_might_race(without_cuobjdump, monkeypatch):
+    with_wgmma, without = replace(CONFIG, frames=2), replace(CONFIG, block_m=16, frames=3)
+    offer(monkeypatch, CONFIG, with_wgmma, without)
+    with rehearse(clock_by_frames([])) as target:
+        assert search(forward_pass(), target).candidates_us == {CONFIG: 7, without: 3}

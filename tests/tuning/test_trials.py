@@ -1,6 +1,8 @@
 """With `cudnn.benchmark` on, an untuned pass's first call checks its kernels and times them beside torch."""
 
+import math
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,15 +14,18 @@ import voxkern
 from tests.contract.catalogue import FIRST, layer_and_input, results_of
 from tests.contract.test_fallback import our_warnings
 from tests.harness import assert_accurate
-from tests.tuning.harness import LAYER, forward_pass, record
+from tests.tuning.harness import CONFIG, LAYER, forward_pass, record
 from voxkern.passes.conv import ConvPass
 from voxkern.passes.simnets import PatchPass
-from voxkern.runtime import device, launch
+from voxkern.portable import conv as torch_path
+from voxkern.runtime import device, launch, memory
 from voxkern.runtime.compiling import _without_collection
 from voxkern.runtime.failures import BuildError
 from voxkern.testing._rehearsal import GPU, rehearse
-from voxkern.tuning import lookup, tables
+from voxkern.tuning import exactness, lookup, store, tables, trials
 from voxkern.tuning.exactness import fill_exact, largest_error
+from voxkern.tuning.search import trial
+from voxkern.workloads.conv import all_passes
 
 pytestmark = pytest.mark.usefixtures("shipped_folder")
 
@@ -44,12 +49,128 @@ def runs_kernels():
 
 
 @pytest.mark.parametrize(("torch_us", "kernels_win"), [(5.0, False), (20.0, True)])
-def test_the_winner_is_remembered_and_nothing_is_stored(torch_us, kernels_win, user_folder):
+def test_a_second_process_takes_the_winner_and_makes_no_trial(torch_us, kernels_win, user_folder):
     with rehearse(clock := clock_where(torch_us)):
         runs_kernels()
         assert [runs_kernels() for _ in range(2)] == [kernels_win] * 2
+        tables.reload()
+        assert runs_kernels() == kernels_win
     assert clock.call_count == 2
-    assert not user_folder.exists()
+    assert store.files_in(user_folder) == []  # so `autotune` still tunes the pass
+
+
+def test_a_rank_takes_a_trial_that_another_stored_since_it_started():
+    with rehearse(clock := clock_where(20.0)):
+        LAYER.in_voxkern(*LAYER.operands(torch.float32, device="cpu")[:3])
+        trials.save(replace(record(torch_us=1.0), config=forward_pass().default_config(GPU)), GPU)
+        assert not runs_kernels()
+    assert clock.call_count == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        mock.patch.object(torch, "__version__", "9.0.0+cu200"),
+        mock.patch.object(torch.backends.cudnn, "version", return_value=123),
+        mock.patch.object(trials, "triton_version", return_value="9.0.0"),
+        mock.patch.object(trials, "source_digest", return_value="another"),
+        mock.patch("voxkern.testing._rehearsal.GPU", replace(GPU, name="Another")),
+        mock.patch.object(ConvPass, "default_config", return_value=CONFIG),
+    ],
+    ids=["torch", "cuDNN", "Triton", "voxkern", "GPU", "config"],
+)
+def test_a_stored_trial_holds_only_for_what_gave_it(change):
+    with rehearse(clock_where(5.0)):
+        runs_kernels()
+    tables.reload()
+    with change, rehearse(clock := clock_where(20.0)):
+        assert [runs_kernels() for _ in range(2)] == [True] * 2
+    assert clock.call_count == 2
+
+
+def test_a_damaged_file_of_trials_is_replaced():
+    trials.path_for(GPU).parent.mkdir(parents=True)
+    trials.path_for(GPU).write_text("{")
+    with rehearse(clock := clock_where(5.0)):
+        runs_kernels()
+        tables.reload()
+        assert not runs_kernels()
+    assert clock.call_count == 2
+
+
+def test_trials_that_cannot_be_stored_still_count_and_warn_once(user_folder):
+    user_folder.write_text("not a folder")
+    with rehearse(clock_where(5.0)), our_warnings() as told:
+        all_passes(LAYER.in_voxkern, LAYER.operands(torch.float16, device="cpu"))
+        assert not runs_kernels()
+    assert ["VOXKERN_CACHE_DIR" in message for message in told] == [True]
+
+
+@pytest.mark.parametrize(
+    "other", [{"input": (4, 8, 2, 4, 4)}, {"input": (2, 8, 4, 4, 4)}, {"input": (2, 8, 64, 64, 64)}], ids=str
+)
+def test_a_measurement_at_another_size_does_not_stand_in_for_a_trial(other):
+    tables.user_table(GPU).remember(record(replace(LAYER, **other), torch_us=1.0))
+    with rehearse(clock := clock_where(20.0)):
+        runs_kernels()
+        assert runs_kernels()
+    assert clock.call_count == 2
+
+
+@pytest.fixture
+def torch_calls(monkeypatch):
+    """The dtype of each convolution in torch, and whether cuDNN would search for it."""
+    calls, real = [], torch_path.forward
+
+    def forward(input, *rest):
+        calls.append((input.dtype, torch.backends.cudnn.benchmark))
+        return real(input, *rest)
+
+    monkeypatch.setattr(torch_path, "forward", forward)
+    return calls
+
+
+def test_cudnn_searches_only_for_the_problem_that_is_timed(torch_calls, monkeypatch):
+    monkeypatch.setattr(ConvPass, "candidates", lambda one, gpu: [one.default_config(gpu)])
+    with rehearse(clock_where(20.0)) as target:
+        runs_kernels()
+        assert torch_calls == [(torch.float16, True)]
+        torch_calls.clear()
+        for dtype in torch.float16, torch.float32:
+            lookup.tune(forward_pass(dtype=dtype), target)
+    assert torch_calls == [(torch.float32, False), (torch.float32, True)]
+
+
+def test_float32_decides_if_torchs_own_result_is_off(torch_calls, monkeypatch):
+    real = torch_path.forward
+    monkeypatch.setattr(torch_path, "forward", lambda x, *rest: real(x, *rest) + (x.dtype == torch.float16))
+    with rehearse(clock_where(20.0)), our_warnings() as told:
+        runs_kernels()
+        assert runs_kernels()
+    assert (torch_calls, told) == ([(torch.float16, True), (torch.float32, False)], [])
+
+
+def test_a_trial_holds_one_copy_of_the_operands_and_two_results(monkeypatch):
+    """torch's op is left out, with its workspace, and so are the kernels."""
+    one = forward_pass(replace(LAYER, input=(2, 8, 32, 64, 64)), layout="channels_last")
+    like, (output,) = one.new_operands("cpu"), one.new_results("cpu")
+    monkeypatch.setattr(exactness, "_SLAB_ELEMENTS", output.numel() // 32)
+    monkeypatch.setattr(torch_path, "forward", lambda *_: torch.zeros_like(output))
+    monkeypatch.setattr(ConvPass, "launch", lambda one, config, operands, results, shared: results[0].zero_())
+    with rehearse(lambda run: len(run())) as target:
+        peak = memory.peak_bytes(lambda: trial(one, CONFIG, like, target), target.device)
+    assert peak <= like[0].nbytes + 2.25 * output.nbytes
+
+
+def test_a_large_result_is_compared_whole(monkeypatch):
+    monkeypatch.setattr(exactness, "_SLAB_ELEMENTS", 8)
+    expected = torch.zeros(3, 11, 2)
+    for place in range(expected.numel()):
+        result = expected.clone()
+        result.view(-1)[place] = 5
+        assert largest_error(result, expected) == exactness.largest_finite(result) == 5
+        result.view(-1)[place] = torch.nan
+        assert math.isnan(largest_error(result, expected))
 
 
 @pytest.mark.parametrize("name", FIRST)

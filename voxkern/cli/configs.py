@@ -2,13 +2,13 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from voxkern.cli import output
 from voxkern.cli.output import AsJson, Exit
-from voxkern.tuning import store
+from voxkern.tuning import store, trials
 
 app = typer.Typer(help="List, show, export and clear tuning files.", no_args_is_help=True)
 
@@ -88,8 +88,10 @@ def clear(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete your tuning files. Shipped ones stay, and so does the target of a link."""
-    paths = _matching(gpu, as_json, shipped=False) if gpu else _files("", shipped=False)
+    """Delete your tuning files and stored trials. Shipped files stay, and so does the target of a link."""
+    paths = _files(gpu, shipped=False) + _named(gpu, trials.all_files())
+    if gpu and not paths:
+        _fail_to_find(gpu, as_json)
     if paths and not yes:
         typer.confirm(f"Delete {', '.join(map(str, paths))}?", abort=True, err=True)
     for path in paths:
@@ -102,15 +104,23 @@ def clear(
 
 def _files(match: str, *, shipped: bool) -> list[Path]:
     paths = store.files_in(store.user_folder()) + (store.files_in(store.SHIPPED_FOLDER) if shipped else [])
+    return _named(match, paths)
+
+
+def _named(match: str, paths: list[Path]) -> list[Path]:
     return [path for path in paths if match.lower().replace(" ", "-") in path.name]
 
 
 def _matching(match: str, as_json: bool, *, shipped: bool) -> list[Path]:
     paths = _files(match, shipped=shipped)
     if not paths:
-        which = f"with {match!r} in its name" if match else "yet"
-        output.fail(Exit.FAILED, f"there is no tuning file {which} in {store.user_folder()}", as_json)
+        _fail_to_find(match, as_json)
     return paths
+
+
+def _fail_to_find(match: str, as_json: bool) -> NoReturn:
+    which = f"with {match!r} in its name" if match else "yet"
+    output.fail(Exit.FAILED, f"there is no tuning file {which} in {store.user_folder()}", as_json)
 
 
 def _read(path: Path, as_json: bool) -> store.TuningFile:

@@ -12,7 +12,7 @@ from voxkern.cli.selection import Layout, LayoutOption, Names, Shapes
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
 from voxkern.runtime.launch import Launch, compile_only
-from voxkern.runtime.resources import resources
+from voxkern.runtime.resources import UnreadableBinaryError, resources
 from voxkern.testing._ideal_time import ideal_us
 from voxkern.testing._wgmma_loop import read_wgmma_loop
 from voxkern.tuning.interface import Pass
@@ -50,10 +50,13 @@ def inspect(
         target = dispatch.current_target()
         assert target is not None
         todo = selection.titled_passes(workloads, layout, target.gpu)
-        rows = [
-            {"name": title, **_read_pass(pass_, target)}
-            for title, pass_ in output.with_progress(todo, lambda item: item[0])
-        ]
+        try:
+            rows = [
+                {"name": title, **_read_pass(pass_, target)}
+                for title, pass_ in output.with_progress(todo, lambda item: item[0])
+            ]
+        except UnreadableBinaryError as error:
+            output.fail(Exit.UNAVAILABLE, f"{error}. The CUDA toolkit has it", as_json)
 
     if as_json:
         output.print_json({"arch": arch, "passes": rows})

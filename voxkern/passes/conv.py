@@ -10,17 +10,26 @@ from torch import Tensor
 
 from voxkern.geometry.arguments import PADDING_MODES
 from voxkern.geometry.conv import MOST_PARTS, ConvGeometry
-from voxkern.kernels.conv import candidates, cell_configs, config, depthwise_configs, forms, heuristic
+from voxkern.kernels.conv import (
+    candidates,
+    cell_configs,
+    config,
+    depthwise_configs,
+    division,
+    forms,
+    heuristic,
+)
 from voxkern.portable import conv as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.tuning.exactness import fill_exact, for_exact_answer, rounding_allowance, widened
+from voxkern.tuning.exactness import Widen, fill_exact, rounding_allowance, widened
 from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 _OTHER_MODES = ("time_padding_mode", "height_padding_mode")
+_FUSIONS = ("bias", "history", "parts", "residual", "activation", "keeps_sums", "gives_moments", "normed")
 
 
 def _check_key(key: Key) -> None:
@@ -39,6 +48,12 @@ def _check_key(key: Key) -> None:
         raise ValueError(f"this layer's pass is {right}.{name}")
 
 
+def _without_fusions(layer: dict[str, Any]) -> dict[str, Any]:
+    """What decides the main loop. A "mixed" layer repacks its input, and then runs as a channels-last one."""
+    plain = {name: value for name, value in layer.items() if name not in _FUSIONS}
+    return plain | {"layout": layer["layout"].replace("mixed", "channels_last")}
+
+
 PLAIN_KEYS = KeyShape(
     {
         **dict.fromkeys(["in_channels", "out_channels", "groups"], int),
@@ -50,6 +65,7 @@ PLAIN_KEYS = KeyShape(
         **dict.fromkeys(_OTHER_MODES, (*PADDING_MODES, ABSENT)),
     },
     check_together=_check_key,
+    plain=_without_fusions,
 )
 _ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
 _KEYS = PLAIN_KEYS.with_fields(
@@ -169,6 +185,27 @@ class ConvPass(Pass):
         }[self._launcher]
         return choose(self._layer(), self.dtype, self.tf32, gpu)
 
+    def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
+        if self.name == "bias_gradient":
+            return config
+        product, default = self._product(), self.default_config(gpu)
+        if config.diagonal and not default.diagonal and product.axes[0].output_size == 1:
+            return default  # a walk would multiply each frame by taps that feed no output
+        if self._is_depthwise:
+            return depthwise_configs.divided(config, product, gpu)
+        config = division.divided(config, product, self.dtype, gpu)
+        if self._launcher == "weight_gradient":
+            return config
+        # Tiles that leave SMs idle give way to the heuristic's, which may be smaller or split K.
+        enough = min(division.FULL_WAVE * gpu.sm_count, division.count_programs(default, product))
+        return config if division.count_programs(config, product) >= enough else default
+
+    def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
+        if self._is_depthwise or self.name == "bias_gradient":
+            return config
+        has_room = cell_configs.has_room_to_fuse(config, self._product())
+        return config if has_room else self.default_config(gpu)
+
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         default = self.default_config(gpu)
         if self.name == "bias_gradient":
@@ -241,11 +278,10 @@ class ConvPass(Pass):
         ]
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
-        with for_exact_answer(self.dtype):
-            ((expected,),) = self.in_torch([self], widened(operands))
+        ((expected,),) = self.in_torch([self], widen(operands))
         return expected.round_(), rounding_allowance(expected, self.dtype)
 
     def useful_work(self) -> Work:

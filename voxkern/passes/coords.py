@@ -18,7 +18,7 @@ from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.settings import tf32_allowed
-from voxkern.tuning.exactness import fill_exact, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import FLAG
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, dtype_name, register
@@ -78,17 +78,21 @@ class _CoordPass(Pass):
         key = self.plain.key
         layer = {**dict(key.layer), "rank": self.coords.rank, "radius": self.coords.radius}
         layer.pop("bias", None)  # it joins the coordinates' share, at no cost
-        return Key.of(f"coord_conv.{self.name}", layer, key.batch, key.volume)
+        return Key.of(f"coord_conv.{self.name}", layer, key.size[0], key.size[1:])
 
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         return self.plain.candidates(gpu)
 
+    def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
+        fitted = self.plain.fitted_to_size(config, gpu)
+        return self.default_config(gpu) if fitted == self.plain.default_config(gpu) else fitted
+
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
         with tf32_allowed(conv=False, matmul=False):
-            ((expected,),) = self.in_torch([self], widened(operands))
+            ((expected,),) = self.in_torch([self], widen(operands))
         return expected, inexact_allowance(expected, self.plain.dtype, tf32=False)
 
     def useful_work(self) -> Work:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
+from voxkern.kernels.conv import division
 from voxkern.passes.conv import ConvPass
 from voxkern.portable import conv as torch_path
 from voxkern.portable.activation import activate
@@ -19,7 +20,7 @@ from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.replay import ALIGNMENT
-from voxkern.tuning.exactness import fill_exact, for_exact_answer, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
 from voxkern.tuning.interface import Operands, Work
 
 
@@ -52,14 +53,20 @@ class FusedPass(ConvPass):
         }
 
     def default_config(self, gpu: Gpu) -> Any:
-        config = super().default_config(gpu)
+        return self._with_room(super().default_config(gpu), gpu)
+
+    def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
+        return self._with_room(super().fitted_to_fusion(config, gpu), gpu)
+
+    def _with_room(self, config: Any, gpu: Gpu) -> Any:
         if self._is_depthwise or config.lines == 1:
             return config
         if any(count % config.block_k for count in self.parts):  # a cell's step must be under one tap
             return self.plain_config(gpu)
-        # A walk of three lines has no registers left for a second input's addresses, or for a tally.
-        is_crowded = config.diagonal and (len(self.parts) > 1 or self.gives_moments)
-        return replace(config, lines=2) if is_crowded else config
+        # A walk of 3 output rows has no registers for a second input's addresses, or for Welford state.
+        if config.diagonal and config.lines > 2 and (len(self.parts) > 1 or self.gives_moments):
+            return division.divided(replace(config, lines=2), self._product(), self.dtype, gpu)
+        return config
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         volumes = [ConvPass.new_results(self, device)[0] for _ in range(1 + self.keeps_sums)]
@@ -120,14 +127,13 @@ class FusedPass(ConvPass):
         return [None if one is None else torch.empty_like(one, device=device) for one in operands]
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
-        with for_exact_answer(self.dtype):
-            ((sums,),) = self.in_torch(
-                [replace(self, activation=NO_ACTIVATION, keeps_sums=False, gives_moments=False)],
-                widened(operands),
-            )
+        ((sums,),) = self.in_torch(
+            [replace(self, activation=NO_ACTIVATION, keeps_sums=False, gives_moments=False)],
+            widen(operands),
+        )
         expected = activate(sums.round_(), self.activation)
         return expected, inexact_allowance(expected, self.dtype, tf32=False)
 

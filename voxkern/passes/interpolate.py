@@ -13,7 +13,7 @@ from voxkern.kernels.interpolate.config import REVISION, InterpolationConfig, ca
 from voxkern.portable import interpolate as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.device import Gpu
-from voxkern.tuning.exactness import fill_exact, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, SIZES
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
@@ -82,10 +82,10 @@ class InterpolationPass(Pass):
         return self._new(device, is_output=self.name != "forward")
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
-        expected = self.in_torch([self], widened(operands))[0][0]
+        expected = self.in_torch([self], widen(operands))[0][0]
         return expected, inexact_allowance(expected, self.dtype, tf32=False)
 
     def _new(self, device: torch.device | str, is_output: bool) -> list[Tensor]:

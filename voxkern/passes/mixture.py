@@ -15,7 +15,7 @@ from voxkern.portable.simnets.mixture import Pieces
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.settings import tf32_allowed
-from voxkern.tuning.exactness import distinct, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, distinct, inexact_allowance, widened
 from voxkern.tuning.fields import FLAG
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, register
@@ -46,7 +46,8 @@ class MixturePass(Pass):
         key, formula = replace(self.similarity, geometry=self.geometry).key, self.mex.formula
         own = {"outputs": self.mex.geometry.instances, "mex_formula": formula.name}
         layer = {**dict(key.layer), **own, "mex_normalised": formula.normalised}
-        return Key.of(key.pass_name.replace("similarity", "similarity_mex"), layer, key.batch, key.volume)
+        name = key.pass_name.replace("similarity", "similarity_mex")
+        return Key.of(name, layer, key.size[0], key.size[1:])
 
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         return heuristic.mixture_candidates(self.mex.dtype)
@@ -74,14 +75,14 @@ class MixturePass(Pass):
         return self.similarity.new_operands(device) + self.mex.new_operands(device)[1:]
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         for operand in operands[:2] + operands[3:4]:
             distinct(operand).normal_(generator=generator)
         distinct(operands[2]).uniform_(0.5, 2, generator=generator)
         operands[4].fill_(1)
         with tf32_allowed(matmul=False):
-            ((expected,),) = self.in_torch([self], widened(operands))
+            ((expected,),) = self.in_torch([self], widen(operands))
         return expected, inexact_allowance(expected, self.mex.dtype, self.mex.precision == "tf32")
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:

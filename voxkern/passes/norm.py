@@ -16,7 +16,7 @@ from voxkern.portable.norm import passes as torch_path
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.portable.norm.moments import for_channels
 from voxkern.runtime.device import Gpu
-from voxkern.tuning.exactness import distinct, fill_exact, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, distinct, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
@@ -112,7 +112,7 @@ class NormPass(Pass):
         ]
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         input, moments, *parameters, residual = operands[:6]
         # Among few values, none lies so near a ReLU's kink that rounding decides its side.
@@ -120,7 +120,7 @@ class NormPass(Pass):
         for vector in moments, *parameters:
             if vector is not None:
                 distinct(vector).uniform_(0.5, 1.5, generator=generator)
-        wide = widened(operands)
+        wide = widen(operands)
         if moments is not None and self.geometry.kind in ("group", "batch"):
             pooled = torch_path.forward(
                 NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last

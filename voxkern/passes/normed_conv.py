@@ -15,7 +15,7 @@ from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels, are_preferred
 from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
-from voxkern.tuning.exactness import fill_exact, for_exact_answer, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
 from voxkern.tuning.interface import Operands
 
 _MOST_CHANNELS = 32
@@ -36,9 +36,10 @@ class NormedPass(ConvPass):
         return cls(*vars(plain).values(), *fields)
 
     def wins(self, gpu: Gpu) -> bool:
-        """Whether this forward pass has a lower time bound than the norm's last pass and a plain one.
+        """Whether this forward pass should replace the norm's last pass and a plain one.
 
-        The prologue runs on each load of an entry, so it must be cheap, and the layer bound by memory.
+        The prologue runs on each load of an entry, so it must be cheap, and the layer bound by memory. This
+        rule has not been timed.
         """
         geometry, config = self.geometry, self.default_config(gpu)
         is_narrow = max(geometry.in_channels, geometry.out_channels) <= _MOST_CHANNELS
@@ -88,9 +89,8 @@ class NormedPass(ConvPass):
         return [*super().new_operands(device), torch.empty(shape, dtype=dtype, device=device)]
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
-        with for_exact_answer(self.dtype):
-            ((expected,),) = self.in_torch([replace(self, gives_moments=False)], widened(operands))
+        ((expected,),) = self.in_torch([replace(self, gives_moments=False)], widen(operands))
         return expected, inexact_allowance(expected, self.dtype, self.tf32)

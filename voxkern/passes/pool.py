@@ -13,7 +13,7 @@ from voxkern.portable import pool as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.portable.winners import from_indices
 from voxkern.runtime.device import Gpu
-from voxkern.tuning.exactness import distinct, fill_exact, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, distinct, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, SIZES
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
@@ -99,7 +99,7 @@ class PoolPass(Pass):
         return [self._new_input(device)] if self.name == "forward" else [*self._new_windows(device), None][:2]
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         source, *winners = operands
         if self.name == "forward":
@@ -113,7 +113,7 @@ class PoolPass(Pass):
                     distinct(winners[0]),
                 )
                 room.copy_(found[tuple(map(slice, room.shape))])
-        expected = self.in_torch([self], [*widened([source]), *winners])[0][0]
+        expected = self.in_torch([self], [*widen([source]), *winners])[0][0]
         is_exact = self.is_max and self.name == "forward"
         return expected, 0.0 if is_exact else inexact_allowance(expected, self.dtype, tf32=False)
 

@@ -19,7 +19,7 @@ from voxkern.portable.simnets.statistics import Statistics, new_statistics
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.settings import tf32_allowed
-from voxkern.tuning.exactness import distinct, inexact_allowance, widened
+from voxkern.tuning.exactness import Widen, distinct, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, Fields
 from voxkern.tuning.interface import Operands, Pass, Work
 from voxkern.tuning.lookup import config_for
@@ -202,7 +202,7 @@ class PatchPass(Pass):
         )
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         for operand in operands[:2] + operands[3:4]:
             distinct(operand).normal_(generator=generator)
@@ -214,7 +214,7 @@ class PatchPass(Pass):
             first = replace(self, name="forward")
             operands[4:] = first.run(config_for(first, gpu), operands[:3])[1:]
         with tf32_allowed(matmul=False):
-            expected = self.in_torch([self], widened(operands))[0][0]
+            expected = self.in_torch([self], widen(operands))[0][0]
         return expected, inexact_allowance(expected, self.dtype, self.precision == "tf32")
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:

@@ -3,10 +3,15 @@
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
+
+
+class UnreadableBinaryError(RuntimeError):
+    """A CUDA tool is missing or fails. Triton runs without them, and its Windows build ships none."""
 
 
 class Resources(NamedTuple):
@@ -28,8 +33,10 @@ def run_on_binary(kernel: "CompiledKernel", tool: str, *flags: str) -> str:
     """The output of one of the CUDA tools that Triton ships."""
     import triton
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [getattr(triton.knobs.nvidia, tool).path, *flags, file.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder:  # Windows lets no other process read an open temporary file
+        (binary := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        try:
+            command = [getattr(triton.knobs.nvidia, tool).path, *flags, binary]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            raise UnreadableBinaryError(f"{tool} cannot read a compiled kernel: {error}") from error

@@ -59,10 +59,15 @@ def must_be_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled() or _cudnn.deterministic
 
 
-@contextlib.contextmanager
-def fastest_cudnn() -> Iterator[None]:
+def fastest_cudnn() -> contextlib.AbstractContextManager[None]:
     """A kernel has to beat torch at its best, whatever the user's setting."""
-    previous, _cudnn.benchmark = _cudnn.benchmark, True
+    return cudnn_search(True)
+
+
+@contextlib.contextmanager
+def cudnn_search(enabled: bool) -> Iterator[None]:
+    """Set `cudnn.benchmark`. torch keeps a problem's first plan, so one that is timed needs it on."""
+    previous, _cudnn.benchmark = _cudnn.benchmark, enabled
     try:
         yield
     finally:

@@ -4,15 +4,17 @@ Sums of products of -1, 0 and 1 are exact in float32 and in TF32, in any order. 
 in float32 gives the exact answer, once the noise of its FFT and Winograd algorithms is rounded away.
 """
 
-import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.runtime.settings import fastest_cudnn
+
+Widen: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+_SLAB_ELEMENTS = 2**23
 
 
 def distinct(operand: Tensor) -> Tensor:
@@ -31,20 +33,27 @@ def widened(operands: Sequence[Tensor | None]) -> list[Any]:
     return [None if one is None else one.to(accumulator_dtype(one.dtype)) for one in operands]
 
 
-def for_exact_answer(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
-    """cuDNN keeps a problem's first plan, so a float32 answer must not pin a slow one for the timed run."""
-    return fastest_cudnn() if dtype.itemsize >= 4 else contextlib.nullcontext()
-
-
 def largest_error(result: Tensor, expected: Tensor) -> float:
     """NaN or infinite if an entry is, unless it is expected to be or its right value overflows."""
-    agrees = (expected == result) | (expected.isnan() & result.isnan())
-    agrees |= result.isinf() & (expected.to(result.dtype) == result)
-    return float((expected - result).abs_().masked_fill_(agrees, 0).max())
+
+    def largest(result: Tensor, expected: Tensor) -> Tensor:
+        agrees = (expected == result) | (expected.isnan() & result.isnan())
+        agrees |= result.isinf() & (expected.to(result.dtype) == result)
+        return (expected - result).abs_().masked_fill_(agrees, 0).max()
+
+    pairs = zip(*map(_slabs, torch.broadcast_tensors(result, expected)), strict=True)
+    return float(torch.stack([largest(*pair) for pair in pairs]).max())
 
 
 def largest_finite(values: Tensor) -> float:
-    return float(values.abs().nan_to_num_(0, 0).max())
+    return float(torch.stack([slab.abs().nan_to_num_(0, 0).max() for slab in _slabs(values)]).max())
+
+
+def _slabs(tensor: Tensor) -> Sequence[Tensor]:
+    """Views along the longest axis, so that a comparison's temporaries take little memory."""
+    if tensor.numel() <= _SLAB_ELEMENTS:
+        return [tensor]
+    return tensor.chunk(tensor.numel() // _SLAB_ELEMENTS + 1, tensor.shape.index(max(tensor.shape)))
 
 
 def rounding_allowance(expected: Tensor, dtype: torch.dtype) -> float:

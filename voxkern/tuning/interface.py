@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.portable.formats import conform
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.tuning.exactness import distinct
+from voxkern.tuning.exactness import Widen, distinct, widened
 from voxkern.tuning.records import Key
 
 Operands: TypeAlias = Sequence[Any]  # tensors, with None for an optional one that is absent
@@ -54,6 +54,14 @@ class Pass(ABC):
     def default_config(self, gpu: Gpu) -> Any:
         return self.candidates(gpu)[0]
 
+    def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
+        """A config that was measured with other fusions, changed if this pass's need more registers."""
+        return config
+
+    def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
+        """A config that was measured at another size, with this size's division of work."""
+        return config
+
     @abstractmethod
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         """Uninitialised. Checks compare the first; the rest are what a backward pass needs."""
@@ -85,9 +93,12 @@ class Pass(ABC):
         raise NotImplementedError
 
     def prepare_check(
-        self, operands: list[Any], gpu: Gpu, generator: torch.Generator
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
-        """Fill the operands. Returns the right first result, and the largest error that is allowed."""
+        """Fill the operands. Returns the right first result, and the largest error that is allowed.
+
+        torch computes that result from the operands that `widen` gives.
+        """
         raise NotImplementedError
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:

@@ -6,7 +6,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
 from voxkern.runtime.replay import forget_recordings
 from voxkern.runtime.settings import must_be_deterministic
-from voxkern.tuning import store, tables
+from voxkern.tuning import store, tables, trials
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Key, Record
 from voxkern.tuning.search import TuningError, search, trial
@@ -29,13 +29,19 @@ _open_blocks = 0
 _given_up: set[tuple[Gpu, Key]] = set()
 
 
+class _Entry(NamedTuple):
+    table: tables.Table
+    record: Record
+    has_verdict: bool  # it timed the same fusions on this GPU, so it can hand the pass to torch
+
+
 @contextlib.contextmanager
 def autotune() -> Iterator[None]:
     """Tune and store each new pass that runs on a GPU while the block is open.
 
     It applies to every thread, since backward passes run in their own. A layer is new unless the user's
-    store has it at about this volume size, at any batch size. Each pass takes seconds. The model's
-    tensors and the random state are left alone, and nothing is timed during CUDA graph capture.
+    store has it at about this volume size, and an eighth to eight times the batch. Each pass takes seconds.
+    The model's tensors and the random state are left alone, and nothing is timed during CUDA graph capture.
     """
     global _open_blocks
     with _lock:
@@ -56,12 +62,12 @@ def circumstances(target: Target) -> Hashable | None:
 
 
 def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch: bool) -> None:
-    """A search inside `autotune`; or under `cudnn.benchmark` a trial, unless this GPU has a measurement."""
+    """A search inside `autotune`; or under `cudnn.benchmark` a trial, unless this GPU has tuned this size."""
     if not one.is_tunable:
         return
     if _open_blocks and _can_time(target):
         _tune_if_new(one, target)
-    if allows_torch and _wants_trials(target) and not _best_stored(one.key, target.gpu)[1]:
+    if allows_torch and _wants_trials(target):
         _try_if_new(one, operands, target)
 
 
@@ -99,24 +105,27 @@ def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Config | None:
 
 def _choice(one: Pass, gpu: Gpu, allows_torch: bool) -> tuple[Config | None, str]:
     key, verdicts = one.key, tables.verdicts_for(gpu)
-    table, is_this_gpu, record = _best_stored(key, gpu)
-    source = table.path if table else "the heuristic"
+    entry = _best_stored(key, gpu)
+    source = entry.table.path if entry else "the heuristic"
     if allows_torch:
         if one.failure_key in verdicts.unusable:
             return None, "since its kernels cannot be used"
-        torch_won = record.torch_is_faster if record and is_this_gpu else verdicts.torch_won.get(key)
+        if key in verdicts.torch_won and not _is_measured(key, entry):
+            torch_won, judge = verdicts.torch_won[key], "a trial"
+        else:
+            torch_won, judge = bool(entry and entry.has_verdict and entry.record.torch_is_faster), str(source)
         # torch's time is that of its fastest algorithm, which need not be deterministic.
         if torch_won and one.torch_may_win and not must_be_deterministic():
-            return None, f"which is faster according to {source if is_this_gpu else 'a trial'}"
-    return record.config if record else one.default_config(gpu), f"from {source}"
+            return None, f"which is faster according to {judge}"
+    return config_for(one, gpu), f"from {source}"
 
 
 def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:
     """Make `choose` give something else for a pass that could not be built, or raise Triton's error."""
     device.raise_pending_fault(target.device)
-    table, _, record = _best_stored(one.key, target.gpu)
-    if table and record and (resource := failure.lacking_resource):
-        table.forget(record, f"needs too much {resource}")  # another Triton, or a hand edit, can need more
+    entry = _best_stored(one.key, target.gpu)
+    if entry and (resource := failure.lacking_resource):  # another Triton, or a hand edit, can need more
+        entry.table.forget(entry.record, f"needs too much {resource}")
     elif allows_torch:
         _leave_to_torch(
             one,
@@ -129,10 +138,16 @@ def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: b
         raise failure.error from None
 
 
-def config_for(one: Pass, gpu: Gpu) -> Config:
+def config_for(one: Pass, gpu: Gpu) -> Any:
     """What runs when Triton is required."""
-    record = _best_stored(one.key, gpu)[2]
-    return record.config if record else one.default_config(gpu)
+    key = one.key
+    if (entry := _best_stored(key, gpu)) is None:
+        return one.default_config(gpu)
+    measured, config = entry.record.key, entry.record.config
+    if measured.layer != key.layer:
+        config = one.fitted_to_fusion(config, gpu)
+    is_as_measured = measured.size == key.size and config == entry.record.config
+    return config if is_as_measured else one.fitted_to_size(config, gpu)
 
 
 def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
@@ -154,12 +169,17 @@ def tune(one: Pass, target: Target) -> Record:
     return record
 
 
-def _best_stored(key: Key, gpu: Gpu) -> tuple[tables.Table | None, bool, Record | None]:
-    """The first table that has the layer, whether it was measured on this GPU, and its entry."""
-    for table, is_this_gpu in tables.tables_for(gpu):
-        if record := table.nearest(key):
-            return table, is_this_gpu, record
-    return None, False, None
+def _best_stored(key: Key, gpu: Gpu) -> _Entry | None:
+    """From the first table that has the pass at a near size; or else has its layer with other fusions."""
+    for any_fusion in False, True:
+        for table, is_this_gpu in tables.tables_for(gpu):
+            if record := table.nearest(key, any_fusion=any_fusion):
+                return _Entry(table, record, is_this_gpu and not any_fusion)
+    return None
+
+
+def _is_measured(key: Key, entry: _Entry | None) -> bool:
+    return entry is not None and entry.has_verdict and entry.record.key == key
 
 
 def _can_time(target: Target) -> bool:
@@ -197,12 +217,15 @@ def _tune_if_new(one: Pass, target: Target) -> None:
 def _try_if_new(one: Pass, operands: Operands, target: Target) -> None:
     key, verdicts = one.key, tables.verdicts_for(target.gpu)
     with _lock:
-        if key in verdicts.torch_won or one.failure_key in verdicts.unusable:
+        is_decided = key in verdicts.torch_won or _is_measured(key, _best_stored(key, target.gpu))
+        if is_decided or one.failure_key in verdicts.unusable:
             return
+        config = config_for(one, target.gpu)
         try:
-            verdicts.torch_won[key] = trial(
-                one, config_for(one, target.gpu), operands, target
-            ).torch_is_faster
+            if (record := trials.find(key, config, target.gpu)) is None:
+                record = trial(one, config, operands, target)
+                _store_trial(record, one, target.gpu)
+            verdicts.torch_won[key] = record.torch_is_faster
         except TuningError as error:
             _leave_to_torch(
                 one,
@@ -216,6 +239,22 @@ def _try_if_new(one: Pass, operands: Operands, target: Target) -> None:
             logger.info("no trial of %s: %s", _title(key), error)
             verdicts.torch_won[key] = False
         forget_recordings()
+
+
+def _store_trial(record: Record, one: Pass, gpu: Gpu) -> None:
+    """After one failure it stops trying, since each may wait long for a lock."""
+    reported, cause = tables.verdicts_for(gpu).reported, "trials cannot be stored"
+    if cause in reported or (one.torch_may_win and record.torch_us is None):  # another may have more memory
+        return
+    try:
+        trials.save(record, gpu)
+    except store.StoreError as error:
+        reported.add(cause)
+        warnings.warn(
+            f"voxkern: {trials.path_for(gpu)} {error}, so each process repeats its trials. "
+            "VOXKERN_CACHE_DIR can name another folder.",
+            stacklevel=2,
+        )
 
 
 def _leave_to_torch(one: Pass, gpu: Gpu, cause: str, message: str) -> None:

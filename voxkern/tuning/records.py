@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 from voxkern.runtime.config import Config
@@ -14,6 +14,8 @@ from voxkern.tuning.json_file import member
 
 Json = dict[str, Any]
 
+_MOST_DOUBLINGS = 3
+
 
 class KeyShape(NamedTuple):
     """What the keys of a pass look like."""
@@ -21,6 +23,7 @@ class KeyShape(NamedTuple):
     layer: fields.Fields
     rank: int = 3  # of the volume
     check_together: Callable[["Key"], None] | None = None  # raises ValueError for fields that disagree
+    plain: Callable[[Json], Json] = dict  # gives a layer without its fusions, which other entries may share
 
     def with_fields(self, **layer: fields.Allowed) -> "KeyShape":
         return self._replace(layer={**self.layer, **layer})
@@ -68,16 +71,30 @@ def layout_name(input_channels_last: bool, results_channels_last: bool) -> str:
     return "channels_last" if input_channels_last else "mixed" if results_channels_last else "contiguous"
 
 
-class Key(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Key:
     pass_name: str
-    layer: tuple[tuple[str, Any], ...]  # must match exactly: channels, window, dtype, layout, precision
+    layer: tuple[tuple[str, Any], ...]  # channels, window, dtype, layout, precision and fusions
     batch: int  # this and the volume are buckets
     volume: tuple[int, ...]
+    size: tuple[int, ...] = dataclasses.field(compare=False, repr=False)  # the exact batch and volume
 
     @classmethod
     def of(cls, pass_name: str, layer: Json, batch: int, volume: Iterable[int]) -> "Key":
         pairs = ((name, tuple(value) if isinstance(value, list) else value) for name, value in layer.items())
-        return cls(pass_name, tuple(sorted(pairs)), bucket(batch), tuple(map(bucket, volume)))
+        size = tuple(int(max(length, 1)) for length in (batch, *volume))
+        return cls(pass_name, tuple(sorted(pairs)), bucket(size[0]), tuple(map(bucket, size[1:])), size)
+
+    @property
+    def plain_layer(self) -> Hashable:
+        """What passes have in common if they differ only in size and fusions."""
+        kind, layer = PASSES.get(self.pass_name), dict(self.layer)
+        return self.pass_name, frozenset((kind.keys.plain(layer) if kind else layer).items())
+
+    def is_near(self, other: "Key") -> bool:
+        """Whether one's measurement says anything of the other: shape and amount of work must be alike."""
+        work, others = (key.batch * math.prod(key.volume) for key in (self, other))
+        return max(self.distance(other)[0], abs(work.bit_length() - others.bit_length())) <= _MOST_DOUBLINGS
 
     def distance(self, other: "Key") -> tuple[int, int]:
         """In doublings: of the volume first, since that shapes the tiles, and then of the batch."""
@@ -111,8 +128,8 @@ class Record:
         return {
             "pass": self.key.pass_name,
             "layer": dict(self.key.layer),
-            "batch": self.key.batch,
-            "volume": list(self.key.volume),
+            "batch": self.key.size[0],
+            "volume": list(self.key.size[1:]),
             "config": dataclasses.asdict(self.config),
             "triton_us": round(self.triton_us, 2),
             "torch_us": self.torch_us and round(self.torch_us, 2),

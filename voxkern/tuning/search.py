@@ -14,12 +14,12 @@ from torch import Tensor
 from voxkern.portable.formats import last_offset
 from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.config import Config
-from voxkern.runtime.device import Target
+from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
 from voxkern.runtime.replay import ALIGNMENT
-from voxkern.runtime.resources import resources
-from voxkern.runtime.settings import fastest_cudnn, without_autocast
-from voxkern.tuning.exactness import largest_error
+from voxkern.runtime.resources import UnreadableBinaryError, resources
+from voxkern.runtime.settings import cudnn_search, fastest_cudnn, without_autocast
+from voxkern.tuning.exactness import Widen, largest_error, widened
 from voxkern.tuning.hazards import wgmma_hazards
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Record, triton_version
@@ -37,14 +37,19 @@ def search(one: Pass, target: Target) -> Record:
     """Measure every candidate, on operands of its own. Raises BuildError if none can be built."""
     with target.launching():
         operands = one.new_operands(target.device)
-        return _measure(one, _compile_and_screen(one, operands, target), operands, target)
+        return _measure(one, _compile_and_screen(one, operands, target), operands, target, widened)
 
 
 def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
-    """Measure one config, on operands laid out as `like` are, so that nothing else is compiled."""
-    return _measure(
-        one, [config], [None if tensor is None else _lookalike(tensor) for tensor in like], target
-    )
+    """Measure one config, on operands laid out as `like` are, so that nothing else is compiled.
+
+    A model's activations fill the memory now. So the result is compared with torch's in the same dtype, from
+    the op that is timed anyway. Only if they differ does a float32 copy of the operands decide.
+    """
+    operands = [None if tensor is None else _lookalike(tensor) for tensor in like]
+    with contextlib.suppress(TuningError):
+        return _measure(one, [config], operands, target, list)
+    return _measure(one, [config], operands, target, widened)
 
 
 def _lookalike(tensor: Tensor) -> Tensor:
@@ -53,11 +58,17 @@ def _lookalike(tensor: Tensor) -> Tensor:
     return tensor.new_empty(room).as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _measure(one: Pass, configs: Sequence[Config], operands: list[Any], target: Target) -> Record:
+def _measure(
+    one: Pass, configs: Sequence[Config], operands: list[Any], target: Target, widen: Widen
+) -> Record:
     assert target.time_us is not None
     generator = torch.Generator(target.device).manual_seed(0)  # the user's random state is left alone
+    is_reference_timed = one.torch_may_win and (widen is not widened or operands[0].dtype.itemsize >= 4)
     with torch.no_grad(), without_autocast(target.device):
-        configs = _check(one, configs, operands, *one.prepare_check(operands, target.gpu, generator))
+        with cudnn_search(is_reference_timed):
+            configs = _check(
+                one, configs, operands, *one.prepare_check(operands, target.gpu, generator, widen)
+            )
         one.prepare_timing(operands, generator)
         times = {}
         for config in configs:
@@ -78,9 +89,8 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
     with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = [functools.partial(one.run, config, operands) for config in configs]
         launches = dict(zip(configs, compile_together(runs), strict=True))
-        measure = functools.cache(resources)  # the candidates share their repacking kernels
         default, *others = launches
-        kept = [default]
+        kept, reason_against = [default], functools.cache(functools.partial(_reason_against, gpu=target.gpu))
         for config in others:
             try:
                 kernels = [launch.kernel for launch in launches[config]]
@@ -88,16 +98,24 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
             except Exception as error:  # a compiler fails in many types, and none should end the search
                 logger.debug("dropped %s: it does not compile: %s", config, error)
                 continue
-            needs = list(pool.map(measure, finished))
-            if any(need.shared_memory > target.gpu.shared_memory for need in needs):
-                logger.debug("dropped %s: it does not fit in shared memory", config)
-            elif any(need.spilled_bytes > _MOST_SPILLED_BYTES for need in needs):
-                logger.debug("dropped %s: it spills", config)
-            elif any(pool.map(wgmma_hazards, finished)):  # a race can pass the check of its result
-                logger.debug("dropped %s: it races with a wgmma for its registers", config)
+            if reason := next(filter(None, pool.map(reason_against, finished)), None):
+                logger.debug("dropped %s: %s", config, reason)
             else:
                 kept.append(config)
     return kept
+
+
+def _reason_against(kernel: Any, gpu: Gpu) -> str | None:
+    """A race can pass the check of a result, so a wgmma kernel must be readable. Spills only cost time."""
+    if kernel.metadata.shared > gpu.shared_memory:
+        return "it does not fit in shared memory"
+    with contextlib.suppress(UnreadableBinaryError):
+        if resources(kernel).spilled_bytes > _MOST_SPILLED_BYTES:
+            return "it spills"
+    try:
+        return "it races with a wgmma for its registers" if wgmma_hazards(kernel) else None
+    except UnreadableBinaryError as error:
+        return f"it may race with a wgmma, and {error}"
 
 
 def _check(

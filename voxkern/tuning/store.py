@@ -170,8 +170,14 @@ def _locked(path: Path) -> Iterator[Path]:
     with _writing():
         real = _real(path)
         real.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(real.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
-            yield real
+        with filelock.FileLock(lock := real.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+            try:
+                yield real
+            finally:
+                # A waiter that then wins the deleted file notices, and tries again. On Windows, where an open
+                # file cannot be deleted, filelock deletes it afterwards.
+                with contextlib.suppress(OSError):
+                    lock.unlink()
 
 
 @contextlib.contextmanager

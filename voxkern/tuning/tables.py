@@ -44,13 +44,22 @@ class Table:
                 "they are used until you tune again"
             )
 
-    def nearest(self, key: Key) -> Record | None:
-        records = self._layers.get((key.pass_name, key.layer), {})
-        return records[min(records, key=key.distance)] if records else None
+    def nearest(self, key: Key, *, any_fusion: bool = False) -> Record | None:
+        """The layer's entry at the nearest size, if one is near. Among fusions, the most alike."""
+        near = [
+            record
+            for record in self._layers.get(key.plain_layer, {}).values()
+            if key.is_near(record.key) and (any_fusion or record.key.layer == key.layer)
+        ]
+        return min(
+            near,
+            key=lambda record: (key.distance(record.key), len({*record.key.layer} ^ {*key.layer})),
+            default=None,
+        )
 
     def remember(self, record: Record) -> None:
         # Replaced, not changed, since other threads may be searching it.
-        layer = record.key.pass_name, record.key.layer
+        layer = record.key.plain_layer
         self._layers[layer] = {**self._layers.get(layer, {}), record.key: record}
         forget_recordings()
 
@@ -62,7 +71,7 @@ class Table:
 
     def forget(self, record: Record, reason: str) -> None:
         """For this process only."""
-        layer = record.key.pass_name, record.key.layer
+        layer = record.key.plain_layer
         self._layers[layer] = {key: kept for key, kept in self._layers[layer].items() if kept != record}
         forget_recordings()
         self.warn(f"has a config that is not used, since it {reason}: {record.config}")
@@ -75,7 +84,7 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Verdicts:
-    """What this process found out about a GPU, which no file keeps."""
+    """What this process has found out about a GPU, beyond its tuning files."""
 
     torch_won: dict[Key, bool] = dataclasses.field(default_factory=dict)  # each trial's outcome
     unusable: set[Hashable] = dataclasses.field(default_factory=set)  # by `Pass.failure_key`

@@ -271,7 +271,7 @@ def _conv_checks() -> list[Check]:
         ),
         (
             "slices",
-            replace(flat, input=(1, 96, 4, 64, 128), filters=96, kernel=(2, 3, 1)),
+            ConvLayer((1, 96, 4, 192, 128), 96, (2, 3, 1), padding=((1, 0), (1, 1), (0, 0))),
             torch.bfloat16,
             "contiguous",
         ),

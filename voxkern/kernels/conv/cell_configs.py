@@ -12,7 +12,7 @@ import torch
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.conv import division, forms
-from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
+from voxkern.kernels.conv.config import ConvConfig, MatrixConfig, WeightGradientConfig
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.device import Gpu
 
@@ -80,6 +80,16 @@ def with_long_epilogue(config: ConvConfig, plain: ConvConfig) -> ConvConfig:
     if config.lines == 1 or config.diagonal:
         return plain
     return replace(config, lines=2 if config.slices * config.block_n <= 64 else 1)
+
+
+def has_room_to_fuse(config: MatrixConfig, geometry: ConvGeometry) -> bool:
+    """Whether its accumulators take no more registers than the largest default cell's."""
+    time, down, _ = geometry.axes
+    lines = config.lines if isinstance(config, ConvConfig) else 1
+    if isinstance(config, WeightGradientConfig) and config.shifts_lines:
+        lines = down.taps
+    columns = (time.taps if config.diagonal else 1) * lines * config.slices * config.block_n
+    return config.block_m * columns // config.num_warps <= _ROWS * _MOST_COLUMNS // _WARPS
 
 
 def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:

@@ -6,7 +6,7 @@ has threads, times that vector.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from voxkern.kernels.conv.heuristic import block_for
 from voxkern.runtime.device import Gpu
 
 _Config: TypeAlias = DepthwiseConfig | DepthwiseGradientConfig
+_Either = TypeVar("_Either", DepthwiseConfig, DepthwiseGradientConfig)
 
 _WARPS = 4
 _RUNS = (8, 4, 2, 1)
@@ -37,16 +38,11 @@ def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> Dept
     accumulators = _accumulators(time)
     taps = line.taps if accumulators * line.taps <= _MOST_PIECE_WEIGHTS else 1
 
-    def registers(run: int) -> int:
-        return 2 * accumulators * run + _entry_registers(geometry, run, taps)
-
-    run = _longest(line, [run for run in _RUNS if registers(run) <= _FORWARD_REGISTERS])
+    run = _longest(line, [run for run in _RUNS if _registers(geometry, run, taps) <= _FORWARD_REGISTERS])
     block_m, block_n = _tile(geometry, dtype, gpu)
-    programs = _row_tiles(geometry, run, block_m) * ceil_div(geometry.groups, block_n) * geometry.out_channels
-    # An SM holds two of the largest programs. It needs more of the smaller ones to hide their loads' latency.
-    pairs = min(_FORWARD_REGISTERS // registers(run), _MOST_RESIDENT // 2)
-    frames = _walk_frames(programs, time, accumulators - 0.5, 2 * gpu.sm_count, pairs)
-    return DepthwiseConfig(block_m, block_n, _WARPS, accumulators > 1, frames, taps > 1, run)
+    return divided(
+        DepthwiseConfig(block_m, block_n, _WARPS, accumulators > 1, 1, taps > 1, run), geometry, gpu
+    )
 
 
 def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
@@ -65,11 +61,29 @@ def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu)
     tap_tiles = ceil_div(pieces, max(sum(fits(run, more + 1) for more in range(_MOST_GRADIENT_LINES)), 1))
     block_m, block_n = _tile(geometry, dtype, gpu)
     tiles = tap_tiles * ceil_div(geometry.groups, block_n) * geometry.in_channels * geometry.out_channels
-    row_tiles = _row_tiles(geometry, run, block_m)
     splits = max(_GRADIENT_PROGRAMS_PER_SM * gpu.sm_count // tiles, 1)
-    frames = _walk_frames(row_tiles, time, 1, splits)
     taps *= ceil_div(pieces, tap_tiles)
-    return DepthwiseGradientConfig(block_m, block_n, _WARPS, accumulators > 1, frames, taps, splits, run)
+    config = DepthwiseGradientConfig(block_m, block_n, _WARPS, accumulators > 1, 1, taps, splits, run)
+    return divided(config, geometry, gpu)
+
+
+def divided(config: _Either, geometry: ConvGeometry, gpu: Gpu) -> _Either:
+    """The config, with the length of a walk that suits its tiles at this size."""
+    time, _, line = geometry.axes
+    row_tiles = _row_tiles(geometry, config.block_w, config.block_m)
+    if isinstance(config, DepthwiseGradientConfig):
+        return replace(config, frames=_walk_frames(row_tiles, time, 1, config.splits))
+    programs = row_tiles * ceil_div(geometry.groups, config.block_n) * geometry.out_channels
+    # An SM holds two of the largest programs. It needs more of the smaller ones to hide their loads' latency.
+    registers = _registers(geometry, config.block_w, line.taps if config.unroll else 1)
+    pairs = min(_FORWARD_REGISTERS // registers, _MOST_RESIDENT // 2)
+    frames = _walk_frames(programs, time, _accumulators(time) - 0.5, 2 * gpu.sm_count, pairs)
+    return replace(config, frames=frames)
+
+
+def _registers(geometry: ConvGeometry, run: int, taps: int) -> int:
+    """A forward thread's, for its sums and its entries."""
+    return 2 * _accumulators(geometry.axes[0]) * run + _entry_registers(geometry, run, taps)
 
 
 def _accumulators(time: Axis) -> int:

@@ -157,7 +157,7 @@ def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None
 def windowed_config(
     name: str, geometry: PatchGeometry, precision: str | None, channels_last: bool, gpu: Gpu
 ) -> PatchConfig:
-    """The larger tiles follow the time bound. Three products take twice the registers and the loads."""
+    """Larger tiles share more loads. Three products take twice the registers and the loads."""
     step, has_room = (32, gpu.arch == "sm_90") if precision == "tf32" else (16, False)
     columns = _fitted(128, geometry.axes[0].size if name == "input_gradient" else geometry.instances)
     if name == "parameter_gradient":

@@ -1,0 +1,58 @@
+"""Trials on disk, so that other processes and ranks need not repeat them.
+
+They are kept as tuning files, in a folder for each set of versions, and apart from the tuned configs.
+"""
+
+import dataclasses
+import functools
+import re
+from pathlib import Path
+
+import torch
+
+from voxkern.runtime.compile_cache import source_digest
+from voxkern.runtime.config import Config
+from voxkern.runtime.device import Gpu
+from voxkern.tuning import store
+from voxkern.tuning.records import Key, Record, triton_version
+
+_DIVISION_FIELDS = ("frames", "splits")  # they follow a call's exact size, which a key rounds
+
+
+def path_for(gpu: Gpu) -> Path:
+    versions = {
+        "torch": torch.__version__,
+        "triton": triton_version(),
+        "cudnn": torch.backends.cudnn.version(),
+        "voxkern": source_digest()[:12],
+    }
+    folder = "_".join(f"{name}-{version}" for name, version in versions.items())
+    return store.user_folder() / "trials" / re.sub(r"[^\w.+-]", "-", folder) / store.file_name(gpu)
+
+
+def all_files() -> list[Path]:
+    return sorted(path for folder in store.user_folder().glob("trials/*") for path in store.files_in(folder))
+
+
+def find(key: Key, config: Config, gpu: Gpu) -> Record | None:
+    """The stored trial of this pass, unless it was of other tiles, as before a tuning."""
+    try:
+        status = (path := path_for(gpu)).stat()
+        record = _read(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(key)
+    except (OSError, store.StoreError):  # a new trial will replace it
+        return None
+    return record if record and _tiles(record.config) == _tiles(config) else None
+
+
+def save(record: Record, gpu: Gpu) -> None:
+    store.save(path_for(gpu), gpu, [record])
+
+
+@functools.lru_cache(maxsize=8)
+def _read(path: Path, state: tuple[int, ...]) -> dict[Key, Record]:
+    """The file is read again whenever its `state` changes, since another rank may have added to it."""
+    return {record.key: record for record in store.read_existing(path).records()[0]}
+
+
+def _tiles(config: Config) -> dict[str, int]:
+    return {name: value for name, value in dataclasses.asdict(config).items() if name not in _DIVISION_FIELDS}
