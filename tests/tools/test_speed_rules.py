@@ -13,6 +13,7 @@ from voxkern.runtime import dispatch
 from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
 from voxkern.runtime.settings import tf32_allowed
+from voxkern.testing import _GPUS
 from voxkern.testing._machine_code import global_loads, main_loop, ptxas_report
 from voxkern.tuning import store
 from voxkern.tuning.hazards import wgmma_hazards
@@ -31,6 +32,7 @@ HELPERS = {
     "zone_table_kernel",
 }
 SHIPPED_FOLDER = store.SHIPPED_FOLDER  # a fixture hides it from tests
+H100 = _GPUS["sm_90"]
 MATRIX_PASSES = ("forward", "input_gradient", "weight_gradient")
 
 
@@ -57,9 +59,9 @@ def broken_rules(workload, pass_, launch):
     if not (group == "stem" or (is_half and group in ("narrow", "dense", "causal", "fused"))):
         return  # with no rule for its loads, it is spared a slow disassembly
     loads = global_loads(main_loop(launch.kernel))
-    if (
-        launch.kernel.metadata.num_warps == 8
-    ):  # a narrow tile of filters is less than a vector for each thread
+    config = pass_.default_config(H100)
+    if config.num_warps == 8 or config.block_n * config.block_k < 8 * 32 * config.num_warps:
+        # A narrow tile of filters is less than a vector for each thread.
         loads -= {(4, True), (8, True)} if (16, True) in loads else set()
     if group == "stem":
         are_wide = loads and all(size >= 8 and is_asynchronous for size, is_asynchronous in loads)
@@ -130,3 +132,14 @@ def test_the_moments_epilogue_spills_nothing(name):
         fused = FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True)
         fused.run(fused.default_config(gpu), fused.new_operands("meta"))
     assert {resources(launch.kernel).spilled_bytes for launch in launches} == {0}
+
+
+@pytest.mark.parametrize("name", ["nnunet-stem", "nnunet-32", "nnunet-64-32", "nnunet-down", "nnunet-128"])
+def test_a_shipped_config_neither_spills_nor_races_with_the_moments_epilogue(name, monkeypatch):
+    monkeypatch.setattr(store, "SHIPPED_FOLDER", SHIPPED_FOLDER)
+    plain = WORKLOADS[name].passes("channels_last", H100)[0]
+    fused = FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True)
+    with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
+        fused.run(config_for(fused, H100), fused.new_operands("meta"))
+    found = {(resources(one.kernel).spilled_bytes, *wgmma_hazards(one.kernel)) for one in launches}
+    assert found == {(0,)}

@@ -172,7 +172,7 @@ class ConvPass(Pass):
         if self._launcher == "weight_gradient":
             return cell_configs.with_shifts(plain, self._product(), self.dtype, self.tf32, gpu)
         if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self._layer()):
-            return cell_configs.with_phases(plain, self._layer(), self.dtype, gpu)
+            return cell_configs.with_phases(plain, self._layer(), self.dtype, gpu, self.channels_last)
         channels_last = self.channels_last and self._layer() == self.geometry  # folded sums are contiguous
         return cell_configs.with_lines(plain, self._product(), self.dtype, self.tf32, gpu, channels_last)
 

@@ -265,7 +265,7 @@ def _conv_checks() -> list[Check]:
         ),
         (
             "phases",
-            replace(narrow, input=(2, 32, 64, 64, 64), stride=(2, 2, 2)),
+            replace(narrow, input=(2, 32, 32, 32, 32), stride=(2, 2, 2)),
             torch.float16,
             "channels_last",
         ),

@@ -77,6 +77,8 @@ def with_lines(
 
 def with_long_epilogue(config: ConvConfig, plain: ConvConfig) -> ConvConfig:
     """Leave registers for an epilogue that loads several tiles, such as the coordinates' share."""
+    if plain.diagonal and plain.block_k == 16:  # so short a step leaves the most loads in flight
+        return replace(plain, block_m=_ROWS // 2)
     if config.lines == 1 or config.diagonal:
         return plain
     return replace(config, lines=2 if config.slices * config.block_n <= 64 else 1)
@@ -92,11 +94,16 @@ def has_room_to_fuse(config: MatrixConfig, geometry: ConvGeometry) -> bool:
     return config.block_m * columns // config.num_warps <= _ROWS * _MOST_COLUMNS // _WARPS
 
 
-def with_phases(plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> ConvConfig:
-    """For the input gradient of the layer `geometry`. A launch for each phase wins if each fills the GPU."""
+def with_phases(
+    plain: ConvConfig, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu, channels_last: bool
+) -> ConvConfig:
+    """For the input gradient of the layer `geometry`.
+
+    A launch for each phase won where each fills the GPU. But in NCDHW a phase stores single elements.
+    """
     product = forms.gradient_product(geometry)
-    is_large = division.count_programs(plain, product) >= division.PROGRAMS_PER_SM * gpu.sm_count
-    if not _suits(dtype, gpu) or is_large:
+    is_large = division.count_programs(plain, product) >= division.resident_programs(plain.num_warps, gpu)
+    if not _suits(dtype, gpu) or (is_large and channels_last):
         return plain
     along = geometry.axes[forms.axis_of_lines(geometry.axes)]
     strided = [axis for axis in geometry.axes if axis.stride > 1]

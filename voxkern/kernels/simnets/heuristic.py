@@ -55,7 +55,9 @@ def default_config(
     instances = max(_fitted(instances, geometry.instances), least)
     taps = max(_fitted(taps, tile_taps(name, geometry)), least)
     if name == "parameter_gradient":
-        warps = 8 if least > 1 and formula.is_mex and channels_last else 4  # 4 would spill on Triton 3.9
+        # With 4 warps these spill: a channels-last MEX on Triton 3.9, and a similarity of volumes.
+        is_tight = channels_last if formula.is_mex else len(geometry.axes) > 3
+        warps = 8 if least > 1 and is_tight else 4
         return ParameterGradientConfig(rows, instances, taps, warps, 1, _PROGRAMS_PER_SM * gpu.sm_count)
     if least > 1:
         row_tiles = ceil_div(geometry.batch * math.prod(geometry.positions), rows)
