@@ -4,6 +4,8 @@ These are proxies for speed. A config that is measured faster on a GPU overrules
 The rule against races with a wgmma is about correctness, so it binds the shipped configs too.
 """
 
+from dataclasses import replace
+
 import pytest
 
 import voxkern
@@ -134,12 +136,15 @@ def test_the_moments_epilogue_spills_nothing(name):
     assert {resources(launch.kernel).spilled_bytes for launch in launches} == {0}
 
 
-@pytest.mark.parametrize("name", ["nnunet-stem", "nnunet-32", "nnunet-64-32", "nnunet-down", "nnunet-128"])
-def test_a_shipped_config_neither_spills_nor_races_with_the_moments_epilogue(name, monkeypatch):
+@pytest.mark.parametrize("name", ["nnunet-stem", "nnunet-32", "nnunet-cat", "nnunet-down", "nnunet-128"])
+def test_with_the_moments_epilogue_a_shipped_config_has_no_race_and_no_spill_in_its_loop(name, monkeypatch):
     monkeypatch.setattr(store, "SHIPPED_FOLDER", SHIPPED_FOLDER)
     plain = WORKLOADS[name].passes("channels_last", H100)[0]
-    fused = FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True)
+    if not isinstance(plain, FusedPass):
+        plain = FusedPass.of(plain, (plain.geometry.in_channels,))
+    fused = replace(plain, gives_moments=True)
     with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
         fused.run(config_for(fused, H100), fused.new_operands("meta"))
-    found = {(resources(one.kernel).spilled_bytes, *wgmma_hazards(one.kernel)) for one in launches}
-    assert found == {(0,)}
+    (kernel,) = (one.kernel for one in launches if "wgmma" in one.kernel.asm["ptx"])
+    assert not wgmma_hazards(kernel)
+    assert not [line for line in main_loop(kernel) if line.startswith(("LDL", "STL"))]

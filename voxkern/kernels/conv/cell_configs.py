@@ -77,10 +77,11 @@ def with_lines(
 
 def with_long_epilogue(config: ConvConfig, plain: ConvConfig) -> ConvConfig:
     """Leave registers for an epilogue that loads several tiles, such as the coordinates' share."""
-    if plain.diagonal and plain.block_k == 16:  # so short a step leaves the most loads in flight
-        return replace(plain, block_m=_ROWS // 2)
-    if config.lines == 1 or config.diagonal:
-        return plain
+    if config.diagonal:
+        would_spill = plain.num_warps == 4 and (plain.block_k == 16 or _keeps_operands_longer())
+        return replace(plain, block_m=_ROWS // 2) if would_spill else plain
+    if config.lines == 1:
+        return config
     return replace(config, lines=2 if config.slices * config.block_n <= 64 else 1)
 
 
