@@ -66,7 +66,7 @@ def estimate(steps: Sequence[Step], counts: dict[str, Count], cores: int) -> str
             title = step.jobs[0].name if len(step.jobs) == 1 else step.name
             sums = sum(count.kernels for count in new), sum(count.graphs for count in new), sum(job_seconds)
             lines[title] = [*sums, 0, 0]
-        own = _step_seconds(step, [counts[job.name] for job in step.jobs], screening_seconds)
+        own = _step_seconds(step, [counts[job.name] for job in step.jobs], screening_seconds / cores)
         alone += own
         lines[title][-2:] = lines[title][-2] + own, compiled_at + alone
     lines["All"] = [*map(sum, list(zip(*lines.values(), strict=True))[:-1]), compiled_at + alone]

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +31,8 @@ _NAMES_IN_RESULTS = {
 def layer_steps(workload: Workload, layout: str, shapes: Path | None, gpu: Gpu) -> list[Step]:
     title = f"{workload.name} {layout}"
     jobs = [Job(title, functools.partial(_compile, workload, layout))]
-    steps, counts = [], Counter[str]()
-    for pass_ in workload.passes(layout, gpu):
-        counts[pass_.name] += 1
-        name = pass_.name + f" {counts[pass_.name]}" * (counts[pass_.name] > 1)
+    steps = []
+    for name, pass_ in workload.named_passes(layout, gpu).items():
         work = functools.partial(tune, _SECTIONS[layout], _row_name(workload), name, pass_)
         steps.append(Step(f"tune {title} {name}", work, jobs))
     return [*steps, Step(f"bench {title}", functools.partial(_benchmark, workload, layout, shapes), jobs)]

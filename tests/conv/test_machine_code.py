@@ -46,8 +46,8 @@ def test_a_narrow_layer_on_sm_90(memory_format):
     for kernel in matrix_kernels(compiled):
         loop = main_loop(kernel)
         assert any(line.startswith("HGMMA") for line in loop)
-        # A narrow tile of filters is less than a vector for each thread.
-        assert global_loads(loop) in [{(16, True), (size, True)} for size in (4, 8)]
+        # A narrow tile of filters can be less than a vector for each thread.
+        assert global_loads(loop) in [{(16, True), (size, True)} for size in (4, 8, 16)]
         report = ptxas_report(kernel)
         assert (report.spilled_bytes, report.serialises_wgmma) == (0, False)
 

@@ -25,7 +25,7 @@ def test_a_grid_in_parts_gives_the_same_bits_and_so_does_its_replay(name, back_e
         whole = results_of(layer, layer, input)
         replay.forget_recordings()
         with (
-            mock.patch.object(launch, "_MOST_WARPS", 4),
+            mock.patch.object(launch, "_MOST_WARPS", 8 if name == "similarity_mex" else 4),  # one program
             mock.patch.object(launch, "start", wraps=launch.start) as start,
         ):
             for _ in "12":

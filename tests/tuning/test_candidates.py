@@ -23,7 +23,6 @@ from voxkern.workloads.conv import LAYOUTS, ConvLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer
 
 GPU = _GPUS["sm_90"]
-RUN_TIME_FIELDS = ("frames", "splits", "programs")  # any value of these is the same kernel
 
 
 def kernel_of(pass_):
@@ -35,7 +34,7 @@ def kernel_of(pass_):
 
 
 def compiled_fields(config):
-    return tuple(field for field in vars(config).items() if field[0] not in RUN_TIME_FIELDS)
+    return tuple(config.tiles().items())
 
 
 def first_offers():

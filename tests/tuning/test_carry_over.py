@@ -1,20 +1,25 @@
 """What a measurement gives to calls of other sizes, and to fused passes."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch import nn
 
+import voxkern
 from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.graph.backend import rewrite
 from voxkern.kernels.conv import division
 from voxkern.passes.fused_conv import FusedPass
-from voxkern.runtime import launch
-from voxkern.runtime.device import Gpu
+from voxkern.runtime import dispatch, launch
+from voxkern.runtime.device import Gpu, Target
+from voxkern.runtime.failures import BuildError
 from voxkern.tuning import lookup, store, tables
 from voxkern.tuning.records import Record, triton_version
 from voxkern.workloads import catalogue
+from voxkern.workloads.checks import Check
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.listing import listing_passes
 
@@ -193,3 +198,60 @@ def test_a_workloads_passes_are_those_of_its_call():
         "input_gradient 2": 8,
         "weight_gradient 2": 8,
     }
+
+
+def test_another_card_of_the_architecture_gets_its_own_division_of_work(shipped, programs):
+    pcie = replace(H100, name="NVIDIA H100 PCIe", sm_count=114)
+    gradient, deep = passes(2, 32, 128, 128, 128)[2], passes(2, 320, 8, 8, 8)[0]
+    for one in gradient, deep:
+        config = lookup.config_for(one, pcie)
+        assert config.tiles() == shipped[one.key].config.tiles()
+        assert 0.8 < programs(one, config) / division.resident_programs(config.num_warps, pcie) <= 1
+
+
+def test_a_borrowed_config_that_cannot_be_built_stays_with_its_own_pass():
+    fused = with_moments(plain := passes(2, 128, 32, 32, 32)[0])
+    remember(plain, stored := replace(plain.default_config(H100), num_stages=5))
+    failure = BuildError(triton.OutOfResources(2, 1, "shared memory"))
+    lookup.note_failure(
+        fused, failure, Target(H100, torch.device("cpu"), None, None, None), allows_torch=True
+    )
+    assert lookup.choose(fused, H100, allows_torch=True) == fused.default_config(H100)
+    assert lookup.config_for(plain, H100) == stored
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"op": "mex", "input": [64, 4, 64, 64], "num_instances": 3, "blocks": [4, 1, 1], "dtype": "float32"}
+        | {"use_unshared_regions": False},
+        {
+            "op": "causal_conv3d",
+            "input": [1, 8, 8, 64, 64],
+            "out_channels": 8,
+            "kernel": [2, 1, 1],
+            "cache": True,
+        },
+    ],
+    ids=["mex", "causal"],
+)
+def test_a_check_runs_the_full_sized_layers_tuned_configs_through_the_op(row):
+    workload = catalogue.from_row(row)
+    with voxkern.testing.interpret(), mock.patch.object(launch, "start", wraps=launch.start) as start:
+        target = dispatch.current_target()
+        gradient = workload.passes("contiguous", target.gpu)[1]
+        stored = replace(gradient.default_config(target.gpu), num_stages=7)
+        tables.user_table(target.gpu).remember(Record(gradient.key, stored, 1.0, None, triton_version(), "2"))
+        assert max(Check(workload, "contiguous").run(target).values()) <= 1
+    assert 7 in {call.args[3].get("num_stages") for call in start.call_args_list}
+
+
+def test_listing_a_layer_with_a_residual_takes_no_memory():
+    row = {
+        "input": [2, 32, 2048, 2048, 2048],
+        "out_channels": 32,
+        "kernel": 3,
+        "padding": 1,
+        "residual": True,
+    }
+    assert len(catalogue.from_row(row).passes("channels_last", H100)) == 4

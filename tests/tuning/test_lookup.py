@@ -36,9 +36,9 @@ def test_the_order_is_user_shipped_same_architecture_heuristic(user_folder, ship
         (shipped_folder, GPU),
         (user_folder, GPU),
     ]
-    for frames, (folder, gpu) in enumerate(sources, start=2):
-        save(folder, gpu, record(frames=frames))
-        assert lookup.config_for(forward_pass(), GPU).frames == frames
+    for stages, (folder, gpu) in enumerate(sources, start=4):
+        save(folder, gpu, record(num_stages=stages))
+        assert lookup.config_for(forward_pass(), GPU).num_stages == stages
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ def export(
             if aside := store.save(copy, stored.gpu, stored.records()[0]):
                 output.say(store.set_aside_message(copy, aside))
                 set_aside.append(str(aside))
+            store.remove_lock(copy)
         except store.StoreError as error:
             output.fail(Exit.FAILED, f"{copy} {error}", as_json)
     _report("exported", list(files), as_json, set_aside=set_aside)

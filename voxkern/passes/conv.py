@@ -190,7 +190,7 @@ class ConvPass(Pass):
             return config
         product, default = self._product(), self.default_config(gpu)
         if config.diagonal and not default.diagonal and product.axes[0].output_size == 1:
-            return default  # a walk would multiply each frame by taps that feed no output
+            return None  # a walk would multiply each frame by taps that feed no output
         if self._is_depthwise:
             return depthwise_configs.divided(config, product, gpu)
         config = division.divided(config, product, self.dtype, gpu)
@@ -198,7 +198,7 @@ class ConvPass(Pass):
             return config
         # Tiles that leave SMs idle give way to the heuristic's, which may be smaller or split K.
         enough = min(division.FULL_WAVE * gpu.sm_count, division.count_programs(default, product))
-        return config if division.count_programs(config, product) >= enough else default
+        return config if division.count_programs(config, product) >= enough else None
 
     def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
         if self._is_depthwise or self.name == "bias_gradient":

@@ -84,8 +84,7 @@ class _CoordPass(Pass):
         return self.plain.candidates(gpu)
 
     def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
-        fitted = self.plain.fitted_to_size(config, gpu)
-        return self.default_config(gpu) if fitted == self.plain.default_config(gpu) else fitted
+        return self.plain.fitted_to_size(config, gpu)
 
     def prepare_check(
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar, Self
 
 _UNROLLED = ("num_stages", "lines", "slices", "step_frames")  # code or memory grows with each
+_PROGRAM_COUNTS = ("splits", "programs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,3 +33,14 @@ class Config:
             if not valid or (name in _UNROLLED and value > 16):
                 raise ValueError(f"{name} cannot be {value!r}")
         return cls(**stored)
+
+    def tiles(self) -> dict[str, int]:
+        """The fields that decide which kernel is compiled. The others divide the work among its programs."""
+        return {name: value for name, value in vars(self).items() if name not in ("frames", *_PROGRAM_COUNTS)}
+
+    def for_sm_count(self, sm_count: int, measured_sm_count: int) -> Self:
+        """The config that gives each of `sm_count` SMs the programs that this gave each measured one."""
+        counts = {name: value for name, value in vars(self).items() if name in _PROGRAM_COUNTS}
+        return dataclasses.replace(
+            self, **{name: max(count * sm_count // measured_sm_count, 1) for name, count in counts.items()}
+        )

@@ -59,7 +59,7 @@ class Pass(ABC):
         return config
 
     def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
-        """A config that was measured at another size, with this size's division of work."""
+        """A config from another size, with this size's division of work, or None if its tiles do not suit."""
         return config
 
     @abstractmethod

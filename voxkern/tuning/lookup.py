@@ -5,7 +5,7 @@ import functools
 import logging
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +27,14 @@ logger = logging.getLogger("voxkern")
 _lock = threading.RLock()  # also keeps two searches from timing each other
 _open_blocks = 0
 _given_up: set[tuple[Gpu, Key]] = set()
+_forced: dict[Key, Config] = {}
 
 
 class _Entry(NamedTuple):
     table: tables.Table
     record: Record
     has_verdict: bool  # it timed the same fusions on this GPU, so it can hand the pass to torch
+    sm_count: int  # of the GPU that was measured
 
 
 @contextlib.contextmanager
@@ -124,7 +126,9 @@ def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: b
     """Make `choose` give something else for a pass that could not be built, or raise Triton's error."""
     device.raise_pending_fault(target.device)
     entry = _best_stored(one.key, target.gpu)
-    if entry and (resource := failure.lacking_resource):  # another Triton, or a hand edit, can need more
+    if entry and entry.record.key.layer != one.key.layer:  # the entry may still suit its own fusions
+        tables.verdicts_for(target.gpu).cannot_borrow.add(one.key)
+    elif entry and (resource := failure.lacking_resource):  # another Triton, or a hand edit, can need more
         entry.table.forget(entry.record, f"needs too much {resource}")
     elif allows_torch:
         _leave_to_torch(
@@ -141,13 +145,30 @@ def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: b
 def config_for(one: Pass, gpu: Gpu) -> Any:
     """What runs when Triton is required."""
     key = one.key
+    if key in _forced:
+        return _forced[key]
     if (entry := _best_stored(key, gpu)) is None:
         return one.default_config(gpu)
     measured, config = entry.record.key, entry.record.config
     if measured.layer != key.layer:
         config = one.fitted_to_fusion(config, gpu)
-    is_as_measured = measured.size == key.size and config == entry.record.config
-    return config if is_as_measured else one.fitted_to_size(config, gpu)
+    if (measured.size, entry.sm_count, entry.record.config) == (key.size, gpu.sm_count, config):
+        return config
+    return one.fitted_to_size(config.for_sm_count(gpu.sm_count, entry.sm_count), gpu) or one.default_config(
+        gpu
+    )
+
+
+@contextlib.contextmanager
+def forcing(configs: Mapping[Key, Config]) -> Iterator[None]:
+    """Give these passes these configs in every thread, as a check of a large layer on a small one needs."""
+    _forced.update(configs)
+    forget_recordings()
+    try:
+        yield
+    finally:
+        _forced.clear()
+        forget_recordings()
 
 
 def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
@@ -171,10 +192,11 @@ def tune(one: Pass, target: Target) -> Record:
 
 def _best_stored(key: Key, gpu: Gpu) -> _Entry | None:
     """From the first table that has the pass at a near size; or else has its layer with other fusions."""
-    for any_fusion in False, True:
+    for any_fusion in [False] if key in tables.verdicts_for(gpu).cannot_borrow else [False, True]:
         for table, is_this_gpu in tables.tables_for(gpu):
             if record := table.nearest(key, any_fusion=any_fusion):
-                return _Entry(table, record, is_this_gpu and not any_fusion)
+                measured_on = table.gpu if table.gpu and not is_this_gpu else gpu
+                return _Entry(table, record, is_this_gpu and not any_fusion, measured_on.sm_count)
     return None
 
 

@@ -19,7 +19,7 @@ from voxkern.runtime.failures import BuildError
 from voxkern.runtime.replay import ALIGNMENT
 from voxkern.runtime.resources import UnreadableBinaryError, resources
 from voxkern.runtime.settings import cudnn_search, fastest_cudnn, without_autocast
-from voxkern.tuning.exactness import Widen, largest_error, widened
+from voxkern.tuning.exactness import largest_error, widened
 from voxkern.tuning.hazards import wgmma_hazards
 from voxkern.tuning.interface import Operands, Pass
 from voxkern.tuning.records import Record, triton_version
@@ -37,7 +37,7 @@ def search(one: Pass, target: Target) -> Record:
     """Measure every candidate, on operands of its own. Raises BuildError if none can be built."""
     with target.launching():
         operands = one.new_operands(target.device)
-        return _measure(one, _compile_and_screen(one, operands, target), operands, target, widened)
+        return _measure(one, _compile_and_screen(one, operands, target), operands, target, is_widened=True)
 
 
 def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
@@ -48,8 +48,8 @@ def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
     """
     operands = [None if tensor is None else _lookalike(tensor) for tensor in like]
     with contextlib.suppress(TuningError):
-        return _measure(one, [config], operands, target, list)
-    return _measure(one, [config], operands, target, widened)
+        return _measure(one, [config], operands, target, is_widened=False)
+    return _measure(one, [config], operands, target, is_widened=True)
 
 
 def _lookalike(tensor: Tensor) -> Tensor:
@@ -59,11 +59,12 @@ def _lookalike(tensor: Tensor) -> Tensor:
 
 
 def _measure(
-    one: Pass, configs: Sequence[Config], operands: list[Any], target: Target, widen: Widen
+    one: Pass, configs: Sequence[Config], operands: list[Any], target: Target, is_widened: bool
 ) -> Record:
     assert target.time_us is not None
     generator = torch.Generator(target.device).manual_seed(0)  # the user's random state is left alone
-    is_reference_timed = one.torch_may_win and (widen is not widened or operands[0].dtype.itemsize >= 4)
+    is_reference_timed = one.torch_may_win and (not is_widened or operands[0].dtype.itemsize >= 4)
+    widen = widened if is_widened else list
     with torch.no_grad(), without_autocast(target.device):
         with cudnn_search(is_reference_timed):
             configs = _check(
@@ -88,20 +89,22 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
     configs = one.candidates(target.gpu)
     with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = [functools.partial(one.run, config, operands) for config in configs]
-        launches = dict(zip(configs, compile_together(runs), strict=True))
-        default, *others = launches
-        kept, reason_against = [default], functools.cache(functools.partial(_reason_against, gpu=target.gpu))
-        for config in others:
+        screen = functools.cache(lambda kernel: pool.submit(_reason_against, kernel, target.gpu))
+        screenings = {}  # all begin before any is awaited, and a kernel that candidates share has one
+        for config, launches in list(zip(configs, compile_together(runs), strict=True))[1:]:
             try:
-                kernels = [launch.kernel for launch in launches[config]]
+                kernels = [launch.kernel for launch in launches]
                 finished = {one.result() if isinstance(one, triton.FutureKernel) else one for one in kernels}
             except Exception as error:  # a compiler fails in many types, and none should end the search
                 logger.debug("dropped %s: it does not compile: %s", config, error)
                 continue
-            if reason := next(filter(None, pool.map(reason_against, finished)), None):
-                logger.debug("dropped %s: %s", config, reason)
-            else:
-                kept.append(config)
+            screenings[config] = list(map(screen, finished))
+    kept = [configs[0]]
+    for config, pending in screenings.items():
+        if reason := next(filter(None, (screening.result() for screening in pending)), None):
+            logger.debug("dropped %s: %s", config, reason)
+        else:
+            kept.append(config)
     return kept
 
 

@@ -155,6 +155,16 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_lock(path: Path) -> None:
+    """Delete the lock file that a save left, as some versions of filelock do themselves.
+
+    This holds the lock, so a waiter that then wins the deleted file notices, and tries again.
+    """
+    if (lock := _real(path).with_suffix(".lock")).exists():
+        with _locked(path), contextlib.suppress(OSError):  # Windows deletes no file that is open
+            lock.unlink()
+
+
 def _real(path: Path) -> Path:
     """Behind any links. A save must not replace a device, such as /dev/null."""
     if path.exists() and not path.is_file():
@@ -170,14 +180,8 @@ def _locked(path: Path) -> Iterator[Path]:
     with _writing():
         real = _real(path)
         real.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(lock := real.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
-            try:
-                yield real
-            finally:
-                # A waiter that then wins the deleted file notices, and tries again. On Windows, where an open
-                # file cannot be deleted, filelock deletes it afterwards.
-                with contextlib.suppress(OSError):
-                    lock.unlink()
+        with filelock.FileLock(real.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+            yield real
 
 
 @contextlib.contextmanager

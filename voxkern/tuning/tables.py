@@ -88,6 +88,7 @@ class Verdicts:
 
     torch_won: dict[Key, bool] = dataclasses.field(default_factory=dict)  # each trial's outcome
     unusable: set[Hashable] = dataclasses.field(default_factory=set)  # by `Pass.failure_key`
+    cannot_borrow: set[Key] = dataclasses.field(default_factory=set)  # another fusion's config failed
     reported: set[str] = dataclasses.field(default_factory=set)  # the causes that were warned of
     compiled: set[Hashable] = dataclasses.field(default_factory=set)  # each (key, config) compiled ahead
 

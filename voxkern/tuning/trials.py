@@ -3,7 +3,6 @@
 They are kept as tuning files, in a folder for each set of versions, and apart from the tuned configs.
 """
 
-import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -15,8 +14,6 @@ from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 from voxkern.tuning import store
 from voxkern.tuning.records import Key, Record, triton_version
-
-_DIVISION_FIELDS = ("frames", "splits")  # they follow a call's exact size, which a key rounds
 
 
 def path_for(gpu: Gpu) -> Path:
@@ -41,7 +38,7 @@ def find(key: Key, config: Config, gpu: Gpu) -> Record | None:
         record = _read(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(key)
     except (OSError, store.StoreError):  # a new trial will replace it
         return None
-    return record if record and _tiles(record.config) == _tiles(config) else None
+    return record if record and record.config.tiles() == config.tiles() else None
 
 
 def save(record: Record, gpu: Gpu) -> None:
@@ -52,7 +49,3 @@ def save(record: Record, gpu: Gpu) -> None:
 def _read(path: Path, state: tuple[int, ...]) -> dict[Key, Record]:
     """The file is read again whenever its `state` changes, since another rank may have added to it."""
     return {record.key: record for record in store.read_existing(path).records()[0]}
-
-
-def _tiles(config: Config) -> dict[str, int]:
-    return {name: value for name, value in dataclasses.asdict(config).items() if name not in _DIVISION_FIELDS}

@@ -14,7 +14,8 @@ from voxkern.runtime.device import Target
 from voxkern.runtime.dispatch import backend
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.interface import Operands, Pass
-from voxkern.tuning.lookup import config_for
+from voxkern.tuning.lookup import config_for, forcing
+from voxkern.tuning.records import Key
 from voxkern.workloads import limits
 from voxkern.workloads.accuracy import patch_shares_of_bound, shares_of_bound
 from voxkern.workloads.catalogue import Layer, Workload
@@ -79,11 +80,19 @@ class Check:
 
     def _passes(self, small: Layer, target: Target) -> list[tuple[Pass, Config]]:
         """Those of the small layer, each with the config that it gets at full size."""
-        configs = [config_for(one, target.gpu) for one in self.workload.passes(self.layout, target.gpu)]
-        # The parts of a small input can share a key where those of the large one do not.
-        return list(
-            zip(replace(self.workload, layer=small).passes(self.layout, target.gpu), configs, strict=False)
-        )
+        full = self.workload.named_passes(self.layout, target.gpu)
+        named = replace(self.workload, layer=small).named_passes(self.layout, target.gpu)
+        return [(one, config_for(full.get(name, one), target.gpu)) for name, one in named.items()]
+
+    def _tuned_configs(self, small: Layer, target: Target) -> dict[Key, Config]:
+        """The full-sized layer's stored configs, by the keys of the small layer's passes."""
+        tuned = {
+            one.key.plain_layer: config
+            for one in self.workload.passes(self.layout, target.gpu)
+            if (config := config_for(one, target.gpu)) != one.default_config(target.gpu)
+        }
+        keys = (one.key for one in replace(self.workload, layer=small).passes(self.layout, target.gpu))
+        return {key: tuned[key.plain_layer] for key in keys if key.plain_layer in tuned}
 
     def _run_pool(self, small: PoolLayer | InterpolationLayer, target: Target) -> dict[str, float]:
         dtype = self.workload.dtype
@@ -109,14 +118,14 @@ class Check:
         return shares_of_bound(small, operands, results[: len(operands)])
 
     def _run_patches(self, small: PatchLayer, target: Target) -> dict[str, float]:
-        """Through the op, since a stored config serves every size of its layer."""
+        """Through the op. A default config depends on the size, so only stored ones are forced."""
         generator = torch.Generator(target.device).manual_seed(0)
         operands = small.random_operands(self.workload.dtype, self.layout, generator)
         for operand in operands[:2]:
             operand.mul_(self.spread)
         if self.learns_epsilon:
             operands.insert(-1, torch.ones((), device=target.device))
-        with tf32_allowed(matmul=False), backend("triton"):
+        with tf32_allowed(matmul=False), backend("triton"), forcing(self._tuned_configs(small, target)):
             results = all_passes(small.in_voxkern, operands)
         return patch_shares_of_bound(small, operands, results)
 
@@ -142,7 +151,7 @@ class Check:
             passes = self._passes(small, target)
             has_parts = isinstance(small, FusedLayer) or (isinstance(small, CausalLayer) and small.cache)
             if has_parts and self.workload.train:  # its op puts the gradients together
-                with backend("triton"):
+                with backend("triton"), forcing({one.key: config for one, config in passes}):
                     results, passes = [*all_passes(small.in_voxkern, operands)], passes[:1]
             for index, (one, config) in enumerate(passes):
                 results[index] = _poisoned_run(one, config, arguments[index])[0]

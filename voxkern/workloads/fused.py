@@ -123,5 +123,8 @@ class AffineLayer(FusedLayer):
 @functools.lru_cache(maxsize=1)
 def _pattern(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
     """Small odd halves, which every dtype holds, and which keep integer sums off an activation's kink."""
+    pattern = new_tensor(shape, dtype, device, channels_last)
+    if pattern.is_meta:
+        return pattern
     values = torch.empty(shape, dtype=torch.int8).random_(-4, 4, generator=torch.Generator().manual_seed(0))
-    return new_tensor(shape, dtype, device, channels_last).copy_(values).add_(0.5)
+    return pattern.copy_(values).add_(0.5)

@@ -65,7 +65,7 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
     is_short = block_k * dtype.itemsize == 64 or forms.is_pointwise(geometry)
     if is_short and not diagonal and _uses_tensor_cores(dtype, tf32):
         warps = 4
-    stages = 2 if length <= block_k and not diagonal else 3  # one step has nothing to prefetch
+    stages = 2 if length <= block_k <= 32 and not diagonal else 3  # one short step has nothing to prefetch
     config = ConvConfig(block_m, block_n, block_k, warps, stages, diagonal, 1, most_splits)
     return division.divided(_fit(config, accumulators, dtype, gpu), geometry, dtype, gpu)
 
