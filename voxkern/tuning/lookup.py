@@ -154,9 +154,8 @@ def config_for(one: Pass, gpu: Gpu) -> Any:
         config = one.fitted_to_fusion(config, gpu)
     if (measured.size, entry.sm_count, entry.record.config) == (key.size, gpu.sm_count, config):
         return config
-    return one.fitted_to_size(config.for_sm_count(gpu.sm_count, entry.sm_count), gpu) or one.default_config(
-        gpu
-    )
+    fitted = one.fitted_to_size(config.for_sm_count(gpu.sm_count, entry.sm_count), gpu)
+    return fitted or one.default_config(gpu)
 
 
 @contextlib.contextmanager
