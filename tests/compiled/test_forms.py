@@ -127,6 +127,7 @@ SWEEP = [
     ("form/depthwise: multiplier", "sm_80"),
     ("causal", "sm_90"),
     ("reflect", "sm_80"),
+    ("workload/hunyuan-128", "sm_90"),
     ("tf32", "sm_90"),
     ("coord", "sm_90"),
     ("norm-instance", "sm_90"),

@@ -31,6 +31,8 @@ UFUNCS: dict[str, np.ufunc] = {
 def function_of(op: str, flags: tuple[str, ...], same: list[str]) -> tuple[_Function, list[str]]:
     """The function, and the types of its operands. `same` has the instruction's type for each."""
     type = same[0]
+    if op == "min" and flags == ("relu",):  # a clamp to [0, b], as replicate padding compiles to on sm_90
+        return lambda a, b: np.maximum(np.minimum(a, b), 0), same
     if set(flags) - {"lo", "hi", "wide", "l", "r", "wrap", "clamp"}:
         raise Unsupported("this modifier")
     if op in ("mul", "mad"):
