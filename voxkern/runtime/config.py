@@ -35,11 +35,11 @@ class Config:
         return cls(**stored)
 
     def tiles(self) -> dict[str, int]:
-        """The fields that decide which kernel is compiled. The others divide the work among its programs."""
+        """The fields that shape one program: all but those that divide the work among programs."""
         return {name: value for name, value in vars(self).items() if name not in ("frames", *_PROGRAM_COUNTS)}
 
     def for_sm_count(self, sm_count: int, measured_sm_count: int) -> Self:
-        """The config that gives each of `sm_count` SMs the programs that this gave each measured one."""
+        """Scale the program counts, so that each SM gets as many as it did on the measured GPU."""
         counts = {name: value for name, value in vars(self).items() if name in _PROGRAM_COUNTS}
         return dataclasses.replace(
             self, **{name: max(count * sm_count // measured_sm_count, 1) for name, count in counts.items()}

@@ -55,7 +55,7 @@ class Pass(ABC):
         return self.candidates(gpu)[0]
 
     def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
-        """A config that was measured with other fusions, changed if this pass's need more registers."""
+        """Adapt a config that was measured with other fusions, so that it leaves registers for these."""
         return config
 
     def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:

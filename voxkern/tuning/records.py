@@ -14,7 +14,7 @@ from voxkern.tuning.json_file import member
 
 Json = dict[str, Any]
 
-_MOST_DOUBLINGS = 3
+_MOST_DOUBLINGS = 3  # of size, between a measurement and a call that may use it
 
 
 class KeyShape(NamedTuple):
@@ -92,7 +92,7 @@ class Key:
         return self.pass_name, frozenset((kind.keys.plain(layer) if kind else layer).items())
 
     def is_near(self, other: "Key") -> bool:
-        """Whether one's measurement says anything of the other: shape and amount of work must be alike."""
+        """Whether the two sizes are close enough, in shape and in amount of work, to share a measurement."""
         work, others = (key.batch * math.prod(key.volume) for key in (self, other))
         return max(self.distance(other)[0], abs(work.bit_length() - others.bit_length())) <= _MOST_DOUBLINGS
 

@@ -90,7 +90,7 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
     with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = [functools.partial(one.run, config, operands) for config in configs]
         screen = functools.cache(lambda kernel: pool.submit(_reason_against, kernel, target.gpu))
-        screenings = {}  # all begin before any is awaited, and a kernel that candidates share has one
+        screenings = {}  # they run side by side, and a kernel that candidates share is screened once
         for config, launches in list(zip(configs, compile_together(runs), strict=True))[1:]:
             try:
                 kernels = [launch.kernel for launch in launches]

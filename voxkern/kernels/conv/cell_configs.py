@@ -41,7 +41,8 @@ def with_lines(
     length = geometry.taps // along.taps * channels
     # A split K, and a walk of whole 128-byte steps, ran faster without a cell. So did a loop of one step.
     has_long_steps = ages > 1 and block_n == 32 and channels * dtype.itemsize % 128 == 0
-    if plain.splits > 1 or has_long_steps or length == ages * _STEP > _STEP:
+    is_one_step = ages > 1 and length == ages * _STEP
+    if plain.splits > 1 or has_long_steps or is_one_step:
         return plain
     inner = filters if channels_last else geometry.axes[2].output_size
     is_scattered = inner % 8 != 0 and block_n > 16  # stores that are not vectors take a register an entry
@@ -59,7 +60,7 @@ def with_lines(
     if ages * slices > 1 and (is_scattered or _keeps_operands_longer()):
         lines, block_k = min(lines, 2), 16
     if ages * slices == 1 and channels >= 64:
-        lines = min(lines, 2)  # four won only with fewer channels
+        lines = min(lines, 2)  # on an H100, four output rows won only with fewer channels
     cells = ceil_div(along.output_size, lines)
     # A narrow layer takes its lines in a walk. One too small for that would only compile another kernel.
     is_stranded = block_n <= 32 and slices == 1 and _can_share(time) and (ages == 1 or at == 0)
@@ -69,7 +70,8 @@ def with_lines(
         return plain
     config = ConvConfig(_ROWS, block_n, block_k, _WARPS, 3, ages > 1, 1, lines=lines, slices=slices)
     if ages * slices > 1:  # two programs to an SM hide each other's waits
-        config = replace(config, block_m=_ROWS // 2, num_warps=_WARPS // 2, num_stages=2 + (block_k < _STEP))
+        stages = 2 if block_k == _STEP else 3  # shorter steps need more of them in flight
+        config = replace(config, block_m=_ROWS // 2, num_warps=_WARPS // 2, num_stages=stages)
     config = division.divided(config, geometry, dtype, gpu)
     slots = division.resident_programs(config.num_warps, gpu)
     return config if _keeps_busy(division.count_programs(config, geometry), slots) else plain
@@ -86,7 +88,7 @@ def with_long_epilogue(config: ConvConfig, plain: ConvConfig) -> ConvConfig:
 
 
 def has_room_to_fuse(config: MatrixConfig, geometry: ConvGeometry) -> bool:
-    """Whether its accumulators take no more registers than the largest default cell's."""
+    """Whether a config's accumulators take no more registers than the largest default cell's."""
     time, down, _ = geometry.axes
     lines = config.lines if isinstance(config, ConvConfig) else 1
     if isinstance(config, WeightGradientConfig) and config.shifts_lines:
