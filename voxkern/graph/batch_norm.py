@@ -1,4 +1,4 @@
-"""In inference, a norm with fixed statistics becomes the epilogue of the convolution before it.
+"""Folds an inference norm with fixed statistics into the epilogue of the convolution before it.
 
 Scaling the weights instead would round them again, which in half precision or TF32 spoils a filter whose taps
 cancel, and can overflow or underflow.
@@ -15,10 +15,10 @@ def fold_into_convolutions(graph: Graph) -> None:
         conv = norm.kwargs["input"]
         if norm.kwargs["kind"] != "fixed" or example(norm).requires_grad:
             continue
-        is_free = (
+        is_fusable = (
             conv.target is calls.convolution and len(conv.users) == 1 and "fixed_norm" not in conv.kwargs
         )
-        if is_free and example(conv).dtype == example(norm).dtype and may_delay(conv, norm):
+        if is_fusable and example(conv).dtype == example(norm).dtype and may_delay(conv, norm):
             names = "running_mean", "running_var", "weight", "bias", "eps"
             absorb(conv, norm, fixed_norm=tuple(norm.kwargs[name] for name in names))
             note(norm, "folded a norm with fixed statistics")

@@ -1,6 +1,6 @@
-"""A convolution gives the next norm its statistics, and applies the previous one as it reads.
+"""Fuses a norm's statistics into the convolution before it, and its scaling into the convolution after it.
 
-This comes last. Only our calls and indifferent ones then read our results, so none of those changes in place.
+This rewrite runs last, when only our calls and layout-agnostic ops read our results, so none is mutated.
 """
 
 import operator
@@ -28,37 +28,45 @@ def join_norms_and_convolutions(graph: Graph) -> None:
         if kind in ("instance", "batch") and len(conv.users) == 1 and conv.kwargs["bias"] is not None:
             conv.update_kwarg("bias_cancels", norm.kwargs.get("residual") is not conv)
         if not dispatch.is_surely_torch(dispatch.current_choice(), example(conv)):
-            norm.update_kwarg("moments", _moments_of(conv))
+            norm.update_kwarg("moments", _request_moments(conv))
             note(norm, "takes its statistics from the convolution")
-            _fold_into_reader(norm)
+            _fold_into_next_conv(norm)
 
 
-def _moments_of(conv: Node) -> Node:
+def _request_moments(conv: Node) -> Node:
     conv.update_kwarg("gives_moments", True)
     with conv.graph.inserting_after(conv):
-        output, moments = (conv.graph.call_function(operator.getitem, (conv, at)) for at in range(2))
+        output, moments = (conv.graph.call_function(operator.getitem, (conv, index)) for index in range(2))
     conv.replace_all_uses_with(output, lambda reader: reader not in (output, moments))
     output.meta["example_value"] = conv.meta.pop("example_value")
     return moments
 
 
-def _fold_into_reader(norm: Node) -> None:
+def _fold_into_next_conv(norm: Node) -> None:
     conv, *others = norm.users or [norm]
-    own: dict[str, Any] = {"activation": "none", "slope": 0.0, "running_mean": None, **norm.kwargs}
+    options: dict[str, Any] = {"activation": "none", "slope": 0.0, "running_mean": None, **norm.kwargs}
     if others or conv.target is not calls.convolution or conv.kwargs["parts"] != [norm]:
         return
-    is_fused = conv.kwargs.keys() & _OTHER_FUSIONS or "residual" in own
-    are_constants = not any(isinstance(own.get(name), Node) for name in ("eps", "slope", "num_groups"))
-    if is_fused or own["running_mean"] is not None or not are_constants or not may_delay(norm, conv):
+    is_fused = conv.kwargs.keys() & _OTHER_FUSIONS or "residual" in options
+    are_constants = not any(isinstance(options.get(name), Node) for name in ("eps", "slope", "num_groups"))
+    if is_fused or options["running_mean"] is not None or not are_constants or not may_delay(norm, conv):
         return
-    activation = Activation(own["activation"], float(own["slope"]))
-    if _prologue_wins(conv, own["input"], activation):
+    activation = Activation(options["activation"], float(options["slope"]))
+    if _prologue_wins(conv, options["input"], activation):
         kind, groups = (
-            "batch" if own["kind"] == "batch" else "group",
-            own.get("num_groups", example(norm).shape[1]),
+            "batch" if options["kind"] == "batch" else "group",
+            options.get("num_groups", example(norm).shape[1]),
         )
-        normed = own["moments"], own["weight"], own["bias"], kind, groups, own["eps"], *activation
-        conv.kwargs = {**conv.kwargs, "parts": [own["input"]], "normed": normed}
+        normed = (
+            options["moments"],
+            options["weight"],
+            options["bias"],
+            kind,
+            groups,
+            options["eps"],
+            *activation,
+        )
+        conv.kwargs = {**conv.kwargs, "parts": [options["input"]], "normed": normed}
         norm.graph.erase_node(norm)
         note(conv, "applies the norm before it as it reads")
 

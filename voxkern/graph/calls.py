@@ -1,7 +1,7 @@
 """The functions that a rewritten graph calls. Inductor traces through them, down to voxkern's ops.
 
-They take keywords only, which are what the rewrites edit. Each gives a channels-last result, in any rank
-that has such a format. A float may arrive as a symbol, and is made a constant.
+The rewrites edit their arguments, which are keyword-only. Each returns a channels-last result, in the ranks
+that have that format. A float argument may arrive as a symbol, and is then specialised to a constant.
 """
 
 import math
@@ -24,7 +24,7 @@ from voxkern.ops.norm import norm
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime import dispatch
 
-_LEAST_HEAVY_WEIGHT = 2**18  # a smaller one is copied within the cache
+_MIN_LARGE_WEIGHT = 2**18  # elements; copying a smaller weight stays within the CPU's cache
 
 
 def geometry_of(
@@ -38,15 +38,11 @@ def geometry_of(
 
 
 def _is_mostly_weight(weight: Tensor, output_shape: Sequence[int]) -> bool:
-    """On a CPU, a pass over such a weight costs more than copies of the layer's volumes."""
-    is_heavy = statically_known_true(weight.numel() >= _LEAST_HEAVY_WEIGHT)
-    outweighs = statically_known_true(weight.numel() > 4 * math.prod(output_shape))
-    return (
-        is_heavy
-        and outweighs
-        and weight.is_cpu
-        and dispatch.is_surely_torch(dispatch.current_choice(), weight)
-    )
+    """Return whether converting this CPU weight's layout would cost more than converting the volumes."""
+    is_large = statically_known_true(weight.numel() >= _MIN_LARGE_WEIGHT)
+    dominates = statically_known_true(weight.numel() > 4 * math.prod(output_shape))
+    choice = dispatch.current_choice()
+    return is_large and dominates and weight.is_cpu and dispatch.is_surely_torch(choice, weight)
 
 
 def convolution(
@@ -65,10 +61,10 @@ def convolution(
     gives_moments: bool = False,
     normed: tuple[Any, ...] | None = None,
 ) -> Any:
-    """With `gives_moments`, a pair of the output and its moments.
+    """Return the convolution's output, or with `gives_moments` a pair of the output and its moments.
 
-    `fixed_norm` follows it, as `_affine` takes it. With `bias_cancels`, a norm takes the bias off again.
-    `normed` is the rest of a `Normed`, then the fields of the `Norm` that the input waits for.
+    `fixed_norm` holds `_affine`'s arguments for a norm of the output. `bias_cancels` says that the next norm
+    subtracts the bias again. `normed` describes a norm of the input: `Normed`'s other fields, then `Norm`'s.
     """
     rank, units = weight.dim() - 2, conv.UNIT_AXES[weight.dim() - 2]
     if bias_cancels and bias is not None and weight.requires_grad:
@@ -76,33 +72,33 @@ def convolution(
     dtype = autocast_dtype(weight)
     bias = None if bias is None else bias.to(dtype)
     geometry = geometry_of(parts, weight, window, upsample, 0 if history is None else history.shape[2])
-    stays = weight.is_contiguous() and _is_mostly_weight(weight, geometry.output_shape)
-    arranged = contiguous if stays else channels_last
-    settings = conv.settings_of(geometry, rank > 1 and not stays, dispatch.current_choice())
-    history = None if history is None else arranged(history, dtype)
-    weight, *parts = (views.as_volume(arranged(one, dtype), units) for one in (weight, *parts))
+    is_ncdhw = weight.is_contiguous() and _is_mostly_weight(weight, geometry.output_shape)
+    to_layout = contiguous if is_ncdhw else channels_last
+    settings = conv.settings_of(geometry, rank > 1 and not is_ncdhw, dispatch.current_choice())
+    history = None if history is None else to_layout(history, dtype)
+    weight, *parts = (views.as_volume(to_layout(tensor, dtype), units) for tensor in (weight, *parts))
     if residual is not None:
-        residual = views.as_volume(arranged(residual), units)
-    after = Activation(activation, float(slope))
+        residual = views.as_volume(to_layout(residual), units)
+    epilogue = Activation(activation, float(slope))
     if fixed_norm is not None:
         affine = _affine(accumulator_dtype(dtype), *fixed_norm)
-        output = affine_conv3d(parts, weight, bias, history, residual, affine, after, settings)
+        output = affine_conv3d(parts, weight, bias, history, residual, affine, epilogue, settings)
     elif normed is not None:
-        waiting = Normed(parts[0], *normed[:3]), weight, bias, Norm(*normed[3:])
-        output, moments = normed_conv3d(*waiting, gives_moments, settings)
+        operands = Normed(parts[0], *normed[:3]), weight, bias, Norm(*normed[3:])
+        output, moments = normed_conv3d(*operands, gives_moments, settings)
     elif gives_moments:
         output, _, moments = fused_conv3d(
-            parts, weight, bias, history, residual, False, True, after, settings
+            parts, weight, bias, history, residual, False, True, epilogue, settings
         )
     else:
-        output = fused.convolve(parts, weight, bias, history, residual, after, settings)
+        output = fused.convolve(parts, weight, bias, history, residual, epilogue, settings)
     output = views.with_rank(output, rank, units)
-    output = channels_last(output) if stays else output
+    output = channels_last(output) if is_ncdhw else output
     return (output, moments) if gives_moments else output
 
 
 class _WithZeroGradient(torch.autograd.Function):
-    """Gives a bias zeros when the weight gets its gradient, with no pass over the volume."""
+    """Gives the bias a zero gradient whenever the weight gets one, without reducing over the volume."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor) -> Tensor:
@@ -114,7 +110,7 @@ class _WithZeroGradient(torch.autograd.Function):
 
 
 def _affine(dtype: torch.dtype, mean: Tensor, variance: Tensor, gain: Any, shift: Any, eps: float) -> Tensor:
-    """A norm with these statistics, as a row of scales and a row of offsets."""
+    """Return a norm with fixed statistics as a row of per-channel scales and a row of offsets."""
     scale = (variance.to(dtype) + eps).rsqrt() * (1 if gain is None else gain)
     return torch.stack([scale, (0 if shift is None else shift) - mean * scale])
 
@@ -122,7 +118,7 @@ def _affine(dtype: torch.dtype, mean: Tensor, variance: Tensor, gain: Any, shift
 def transposed_convolution(
     *, input: Tensor, weight: Tensor, bias: Tensor | None, window: dict[str, Any]
 ) -> Tensor:
-    input, weight = (channels_last(one, autocast_dtype(one)) for one in (input, weight))
+    input, weight = (channels_last(tensor, autocast_dtype(tensor)) for tensor in (input, weight))
     return conv.conv_transpose(weight.dim() - 2, input, weight, bias, **window)
 
 
@@ -138,13 +134,13 @@ def normalisation(
     gains: Sequence[Any] = (),
     **others: Any,
 ) -> Tensor:
-    """A PReLU's `slope` is its weight. An RMS norm's channels are at `dim`.
+    """Apply a norm. For a PReLU, `slope` is its weight.
 
-    Its `gains` and its bias are numbers, or tensors of any rank.
+    An RMS norm has its channels at `dim`. Its `gains` and its bias are numbers, or tensors of any rank.
     """
     slopes, slope = (slope, 0.0) if activation == "prelu" else (None, float(slope))
     if others["kind"] == "rms":
-        others |= _vectors(input, input.shape[dim], [others["weight"], *gains], others["bias"])
+        others |= _rms_parameters(input, input.shape[dim], [others["weight"], *gains], others["bias"])
     output = norm(
         input=channels_last(_moved(input, dim, 1)),
         eps=float(eps),
@@ -161,21 +157,23 @@ def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
     return tensor if source == destination else tensor.movedim(source, destination)
 
 
-def _vectors(input: Tensor, channels: int, gains: Sequence[Any], bias: Any) -> dict[str, Tensor | None]:
+def _rms_parameters(
+    input: Tensor, channels: int, gains: Sequence[Any], bias: Any
+) -> dict[str, Tensor | None]:
     weight = ones = input.new_ones(channels, dtype=accumulator_dtype(input.dtype))
 
-    def spread(value: Any) -> Tensor:
+    def broadcast(value: Any) -> Tensor:
         return ones * (value.flatten().to(ones.dtype) if isinstance(value, Tensor) else value)
 
     for gain in gains:
-        weight = weight if gain is None else weight * spread(gain)
-    return {"weight": weight, "bias": None if not isinstance(bias, Tensor) and not bias else spread(bias)}
+        weight = weight if gain is None else weight * broadcast(gain)
+    return {"weight": weight, "bias": None if not isinstance(bias, Tensor) and not bias else broadcast(bias)}
 
 
 def pooling(*, input: Tensor, is_max: bool, window: Sequence[Any]) -> Tensor:
     function = pool.max_pool if is_max else pool.avg_pool
-    found: Tensor = function(input.dim() - 2, channels_last(input), *window)
-    return found
+    output: Tensor = function(input.dim() - 2, channels_last(input), *window)
+    return output
 
 
 def interpolation(*, input: Tensor, scale_factor: Any, **others: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""A layer that a model runs a few samples or frames at a time, to spare torch's kernels, runs at once."""
+"""Merges the calls of a layer that a model runs on a few samples or frames at a time for torch's sake."""
 
 import operator
 from typing import Any
@@ -25,22 +25,22 @@ def join_chunks(graph: Graph) -> None:
     for node in graph.nodes:
         if (layers := concatenated(node, 0)) and _are_alike(layers, calls.normalisation, "input"):
             is_by_sample = layers[0].kwargs["kind"] == "group"
-            if is_by_sample and (whole := _whole([one.kwargs["input"] for one in layers], 0, node)):
+            if is_by_sample and (whole := _unsplit([norm.kwargs["input"] for norm in layers], 0, node)):
                 _join(node, layers, input=whole)
         elif (layers := concatenated(node, 2)) and _are_alike(layers, calls.convolution, "parts"):
-            whole = _whole(_without_overlaps(layers), 2, node)
+            whole = _unsplit(_without_overlaps(layers), 2, node)
             if whole:
                 _join(node, layers, parts=[whole])
 
 
 def _are_alike(layers: list[Node], function: Any, operand: str) -> bool:
-    """But for that operand. Nothing else reads them."""
-    settings = [(one.target, len(one.users), {**one.kwargs, operand: None}) for one in layers]
+    """Return whether the layers all call `function`, differ only in `operand`, and have one user each."""
+    settings = [(layer.target, len(layer.users), {**layer.kwargs, operand: None}) for layer in layers]
     return settings[0][:2] == (function, 1) and settings.count(settings[0]) == len(layers)
 
 
 def _without_overlaps(convs: list[Node]) -> list[Any]:
-    """Their inputs, if each after the first starts with what its windows need of the one before."""
+    """Return the inputs without their overlap in time, or [] unless that is exactly the window's halo."""
     if not has_constant_window(convs[0]):
         return []
     weight, window = example(convs[0].kwargs["weight"]), convs[0].kwargs["window"]
@@ -50,24 +50,24 @@ def _without_overlaps(convs: list[Node]) -> list[Any]:
         return []
     chunks = inputs if taps == 1 else inputs[:1]
     for input in inputs[len(chunks) :]:
-        tail, *own = concatenated(input, 2) or [input]
-        is_tail = len(own) == 1 and name_of(tail) == "getitem" and tail.args[0] is chunks[-1]
+        tail, *fresh = concatenated(input, 2) or [input]
+        is_tail = len(fresh) == 1 and name_of(tail) == "getitem" and tail.args[0] is chunks[-1]
         if (
             not is_tail
             or time_index(*tail.args) != slice(1 - taps, None)
             or not holds(example(tail).shape[2] >= taps - 1)
         ):
             return []
-        chunks += own
+        chunks += fresh
     return chunks
 
 
-def _whole(chunks: list[Any], dim: int, until: Node) -> Any:
-    """The tensor that was split into exactly these."""
+def _unsplit(chunks: list[Any], dim: int, until: Node) -> Any:
+    """Return the tensor that was split into exactly these chunks, or None."""
     split = chunks[0].args[0] if chunks and chunks[0].args else None
     if not isinstance(split, Node) or name_of(split) not in ("split", "chunk") or parsed(split, _dim) != dim:
         return None
-    in_order = [(operator.getitem, (split, at)) for at in range(len(example(split)))]
+    in_order = [(operator.getitem, (split, index)) for index in range(len(example(split)))]
     is_whole = [(chunk.target, chunk.args) for chunk in chunks] == in_order
     return split.args[0] if is_whole and may_delay(split, until) else None
 

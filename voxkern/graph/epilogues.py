@@ -1,4 +1,4 @@
-"""A residual sum and an activation become part of the convolution or the norm that they follow."""
+"""Folds a residual sum and an activation into the convolution or the norm that they follow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ from voxkern.graph.nodes import (
 from voxkern.graph.saving import may_save
 from voxkern.graph.sizes import are_equal, may_guard
 
-# Each has the signature of torch's, and gives the input, an `Activation`'s name and its slope.
+# Each lambda has the signature of torch's function, and returns (input, `Activation` name, slope).
 _ACTIVATIONS: dict[str, Callable[..., tuple[Node, str, Any]]] = {
     "relu": lambda input, inplace=False: (input, "relu", 0.0),
     "leaky_relu": lambda input, negative_slope=0.01, inplace=False: (input, "leaky_relu", negative_slope),
@@ -39,15 +39,15 @@ def fold_into_producers(graph: Graph) -> None:
 
 
 def _fold_sum(node: Node) -> None:
-    terms: list[Any] = [one for one in node.args if type(example(one)) is type(example(node))]
+    terms: list[Any] = [arg for arg in node.args if type(example(arg)) is type(example(node))]
     if not len(node.args) == len(terms) == 2 or node.kwargs or terms[0] is terms[1]:
         return
     total = example(node)
-    if all(one.dtype == total.dtype and are_equal(one.shape, total.shape) for one in map(example, terms)):
-        for producer, residual in sorted([terms, terms[::-1]], reverse=True):  # the later one first
+    if all(term.dtype == total.dtype and are_equal(term.shape, total.shape) for term in map(example, terms)):
+        for producer, residual in sorted([terms, terms[::-1]], reverse=True):  # try the later term first
             # Under autocast torch's norms may give float32, where ours would round the residual.
             is_exact = example(producer.kwargs.get("input", producer)).dtype == example(node).dtype
-            if is_exact and "residual" not in producer.kwargs and _may_join(producer, node, "a sum"):
+            if is_exact and "residual" not in producer.kwargs and _may_fuse(producer, node, "a sum"):
                 absorb(producer, node, residual=residual)
                 return
 
@@ -75,18 +75,18 @@ def _fold_activation(node: Node) -> None:
     if residual is not None and not may_save(node, residual):
         note(producer, "left %s to Inductor, since the residual may change before the backward pass", name)
         return
-    if example(input).dtype != example(node).dtype or not _may_join(producer, node, name):
+    if example(input).dtype != example(node).dtype or not _may_fuse(producer, node, name):
         return
     if producer is input:
         absorb(producer, node, activation=name, slope=slope)
-    else:  # the views stay, and the last one stands for the activation
+    else:  # keep the views in between; the last one replaces the activation's node
         producer.kwargs = {**producer.kwargs, "activation": name, "slope": float(example(slope))}
         input.meta["example_value"] = example(node)
         node.replace_all_uses_with(input)
         node.graph.erase_node(node)
 
 
-def _may_join(producer: Node, node: Node, title: str) -> bool:
+def _may_fuse(producer: Node, node: Node, title: str) -> bool:
     if producer.target not in (calls.convolution, calls.normalisation) or "activation" in producer.kwargs:
         return False
     if "fixed_norm" in producer.kwargs and example(node).requires_grad:

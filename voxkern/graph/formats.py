@@ -1,6 +1,6 @@
-"""Copies into another order of axes, whose gradients go back the other way. Inductor fuses most of them.
+"""Differentiable layout conversions, which convert the gradient back. Inductor fuses most of the copies.
 
-An order lists a tensor's axes from the outermost in memory.
+An `order` lists a tensor's axes from the outermost in memory to the innermost, like `Tensor.dim_order`.
 """
 
 from typing import Any
@@ -37,8 +37,8 @@ def laid_out(tensor: Tensor, order: tuple[int, ...], dtype: torch.dtype | None =
 
 
 def copied(tensor: Tensor, order: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-    found: Tensor = _Copy.apply(tensor.permute(order), dtype or tensor.dtype)
-    return found.permute(_inverse(order))
+    copy: Tensor = _Copy.apply(tensor.permute(order), dtype or tensor.dtype)
+    return copy.permute(_inverse(order))
 
 
 def _inverse(order: tuple[int, ...]) -> list[int]:

@@ -1,4 +1,4 @@
-"""An RMS norm over channels that is written out in arithmetic becomes a call, with its casts and gains."""
+"""Recognises a channel RMS norm written as arithmetic, with its casts and gains, and makes it one call."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ from voxkern.graph.sizes import are_equal, holds, may_guard
 from voxkern.ops.tensors import kernels_could_take
 
 # We compare squared lengths with the square of `normalize`'s eps, which must be a normal float32.
-_LEAST_LENGTH_EPS, _MOST_LENGTH_EPS = 1e-12, 1
+_MIN_LENGTH_EPS, _MAX_LENGTH_EPS = 1e-12, 1
 
 
 def gather_norms(graph: Graph) -> None:
@@ -43,10 +43,8 @@ def _replace_norm(node: Node) -> bool:
     if name in ("normalize", "rms_norm"):
         found = parsed(node, _normalize if name == "normalize" else _rms_norm)
     else:
-        found = not node.kwargs and len(node.args) == 2 and _over_root_mean_square(name, *node.args)
-        found = found or (
-            name == "mul" and _calls(node, name, 2) and _over_root_mean_square(name, *node.args[::-1])
-        )
+        found = not node.kwargs and len(node.args) == 2 and _match_rms(name, *node.args)
+        found = found or (name == "mul" and _is_call(node, name, 2) and _match_rms(name, *node.args[::-1]))
     if not found:
         return False
     input, dim, first_reader, settings = found
@@ -54,10 +52,10 @@ def _replace_norm(node: Node) -> bool:
     is_moved = dim in (-1, dims - 1) and name_of(_uncast(input)) in ("movedim", "permute")
     if dims not in (4, 5) or not (is_moved or dim in (1, 1 - dims)) or not may_guard(volume.shape[dim]):
         return False
-    tensors = [one for one in map(example, node.all_input_nodes) if isinstance(one, Tensor)]
+    tensors = [value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor)]
     if why_not_ours(volume, *tensors) or not may_delay(first_reader or node.prev, node):
         return False
-    if name == "normalize":  # a length is the root mean square times the root of the number of channels
+    if name == "normalize":  # the L2 norm is the RMS times sqrt(channels)
         channels = int(volume.shape[dim])
         settings |= {"eps": settings["eps"] ** 2 / channels, "gains": (channels**-0.5,)}
     elif not holds(example(settings["eps"]) >= 0):
@@ -70,7 +68,7 @@ def _replace_norm(node: Node) -> bool:
 
 
 def _normalize(input: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Any:
-    if p != 2 or not isinstance(eps, float) or not _LEAST_LENGTH_EPS <= eps <= _MOST_LENGTH_EPS:
+    if p != 2 or not isinstance(eps, float) or not _MIN_LENGTH_EPS <= eps <= _MAX_LENGTH_EPS:
         return None
     return input, dim, None, {"weight": None, "bias": None, "eps": eps, "eps_is_floor": True}
 
@@ -80,21 +78,21 @@ def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any =
     return (input, -1, None, settings) if eps is not None and len(normalized_shape) == 1 else None
 
 
-def _over_root_mean_square(name: str, input: Any, root: Any) -> Any:
-    """x * rsqrt(mean(x^2) + eps), or x / sqrt of that. The x that is squared may be widened."""
+def _match_rms(name: str, input: Any, root: Any) -> Any:
+    """Match x * rsqrt(mean(x^2) + eps) or x / sqrt(mean(x^2) + eps). The squared x may be upcast first."""
     inverse = {"mul": "rsqrt", "truediv": "sqrt", "div": "sqrt"}.get(name)
-    if not (inverse and _calls(root, inverse, 1) and _calls(total := root.args[0], "add", 2)):
+    if not (inverse and _is_call(root, inverse, 1) and _is_call(total := root.args[0], "add", 2)):
         return None
     mean, eps = total.args
     if not (_is_number(eps) and isinstance(mean, Node) and name_of(mean) == "mean"):
         return None
     square, dim = parsed(mean, _mean) or (mean, None)
-    if not ((_calls(square, "pow", 2) and square.args[1] == 2) or _calls(square, "square", 1)):
+    if not ((_is_call(square, "pow", 2) and square.args[1] == 2) or _is_call(square, "square", 1)):
         return None
     squared: Any = square.args[0]
     if input is not squared and not (name_of(squared) in CASTS and squared.args[0] is input):
         return None
-    widest = max(squared, input, key=lambda one: example(one).element_size())
+    widest = max(squared, input, key=lambda node: example(node).element_size())
     return (
         widest,
         dim,
@@ -107,7 +105,7 @@ def _mean(input: Node, dim: Any, keepdim: bool = False) -> tuple[Node, Any] | No
     return (input, dim) if keepdim else None
 
 
-def _calls(node: Any, name: str, arguments: int) -> bool:
+def _is_call(node: Any, name: str, arguments: int) -> bool:
     return isinstance(node, Node) and (name_of(node), len(node.args), node.kwargs) == (name, arguments, {})
 
 
@@ -116,7 +114,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _uncast(node: Node) -> Any:
-    """What it widens, or else itself."""
+    """Return the operand of an upcast. Any other node is returned unchanged."""
     if name_of(node) not in CASTS or not isinstance(operand := example(node.args[0]), Tensor):
         return node
     is_wider = operand.is_floating_point() and operand.element_size() < example(node).element_size()
@@ -124,7 +122,7 @@ def _uncast(node: Node) -> Any:
 
 
 def _drop_widening(cast: Node) -> None:
-    """Around an op that computes in float32 anyway."""
+    """Remove an upcast and the matching downcast around an op that computes in float32 anyway."""
     layer: Any = cast.args[0]
     if layer.target not in (calls.normalisation, calls.interpolation) or len(layer.users) > 1:
         return
@@ -133,7 +131,7 @@ def _drop_widening(cast: Node) -> None:
     is_undone = (example(narrow).dtype, example(narrow).device) == (result.dtype, result.device)
     if not is_undone or not may_delay(layer, cast):
         return
-    # A norm saves its input, which was a copy.
+    # A norm saves its input. The upcast was a private copy, but the original may be mutated later.
     may_read_narrow = layer.target is calls.interpolation or may_save(layer, narrow)
     if narrow is wide or (
         example(wide).dtype == torch.float32 and may_read_narrow and may_delay(wide, layer)
@@ -153,9 +151,9 @@ def _fold_factor_or_term(node: Node) -> None:
             continue
         before, after = example(norm), example(node)
         is_alike = before.dtype == after.dtype and are_equal(before.shape, after.shape)
-        is_free = len(norm.users) == 1 and other is not norm and norm.kwargs["bias"] is None
+        is_fusable = len(norm.users) == 1 and other is not norm and norm.kwargs["bias"] is None
         is_vector = is_alike and _is_per_channel(other, norm) and may_save_parameter(node, other)
-        if is_free and is_vector and may_delay(norm, node):
+        if is_fusable and is_vector and may_delay(norm, node):
             gains: Any = norm.kwargs.get("gains", ())
             absorb(norm, node, **{"gains": (*gains, other)} if name_of(node) == "mul" else {"bias": other})
             return

@@ -1,4 +1,4 @@
-"""Calls that return their operand's memory would hide a value's readers, so they go where that is safe."""
+"""Removes identity and in-place calls where that is safe, since their aliases hide who reads a value."""
 
 import operator
 from typing import Any
@@ -20,8 +20,8 @@ from voxkern.graph.nodes import (
 )
 
 _MAYBE_IDENTITIES = {*CASTS, "contiguous"}
-# Each is called with the operand, and with as many of the other arguments.
-_TWINS: dict[str, tuple[Any, int]] = {
+# Maps a call to its out-of-place function, and to how many arguments that takes after the operand.
+_OUT_OF_PLACE: dict[str, tuple[Any, int]] = {
     **dict.fromkeys(["iadd", "add_"], (operator.add, 1)),
     **dict.fromkeys(["relu", "relu_"], (F.relu, 0)),
     **dict.fromkeys(["leaky_relu", "leaky_relu_"], (F.leaky_relu, 1)),
@@ -34,10 +34,10 @@ def drop_identities(graph: Graph) -> None:
         operand = node.args[0] if node.args else None
         if not isinstance(operand, Node):
             continue
-        is_idle = name_of(node) in DROPOUTS and _drops_nothing(*node.args, **node.kwargs)
-        if is_idle and len(operand.users) == 1 and only_reads(operand):
-            operand.meta["example_value"] = example(node)  # on fake tensors it makes a copy
-        if (is_idle or name_of(node) in _MAYBE_IDENTITIES) and example(node) is example(operand):
+        is_noop = name_of(node) in DROPOUTS and _drops_nothing(*node.args, **node.kwargs)
+        if is_noop and len(operand.users) == 1 and only_reads(operand):
+            operand.meta["example_value"] = example(node)  # on fake tensors, dropout returns a copy
+        if (is_noop or name_of(node) in _MAYBE_IDENTITIES) and example(node) is example(operand):
             node.replace_all_uses_with(operand)
             graph.erase_node(node)
 
@@ -49,17 +49,18 @@ def _drops_nothing(
 
 
 def write_out_of_place(graph: Graph) -> None:
-    """Where the changed tensor is new and has no alias. Its later readers then read the result."""
+    """Make in-place calls on fresh, unaliased tensors functional. Later users then read the new result."""
     for node in graph.nodes:
-        target = node.args[0] if name_of(node) in _TWINS and node.args else None
+        target = node.args[0] if name_of(node) in _OUT_OF_PLACE and node.args else None
         if not (isinstance(target, Node) and shares_memory(node, target) and set(node.kwargs) <= {"inplace"}):
             continue
-        dtypes = {example(one).dtype for one in node.all_input_nodes if torch.is_tensor(example(one))}
+        dtypes = {example(arg).dtype for arg in node.all_input_nodes if torch.is_tensor(example(arg))}
         is_viewed = any(reader < node and is_view(reader) for reader in target.users)
         if len(dtypes) == 1 and only_reads(target) and not is_viewed and may_delay(target, node):
-            twin, others = _TWINS[name_of(node)]
-            node.op, node.target, node.args, node.kwargs = "call_function", twin, node.args[: 1 + others], {}
-            # Later changes in place were of the same memory, and must still seem so.
+            function, count = _OUT_OF_PLACE[name_of(node)]
+            node.op, node.target, node.kwargs = "call_function", function, {}
+            node.args = node.args[: 1 + count]
+            # Later in-place calls alias this node's example, so it is the operand that gets new memory.
             with _torch.faking(example(target)):
                 changed = example(target)
                 target.meta["example_value"] = changed.detach().clone().requires_grad_(changed.requires_grad)

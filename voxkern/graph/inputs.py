@@ -1,4 +1,4 @@
-"""Padding, repeated entries and concatenation before a convolution become part of how it reads."""
+"""Folds padding, upsampling, frame caches and concatenation into the loads of the next convolution."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,16 +28,16 @@ def fold_into_convolutions(graph: Graph) -> None:
     folds: dict[str, Callable[[Node, Node], dict[str, Any] | None]] = {
         "padding": _padding,
         "upsampling or repeated frames": _repeats,
-        "a cache of frames": _history,
+        "a cache of frames": _frame_cache,
         "a concatenation": _concatenation,
     }
     for node in graph.find_nodes(op="call_function", target=calls.convolution):
-        for title, fold in folds.items() if has_constant_window(node) else ():  # from the layer outwards
+        for title, fold in folds.items() if has_constant_window(node) else ():  # nearest to the layer first
             (source,) = node.kwargs["parts"]
             if not (changes := fold(node, source)):
                 continue
             operands = [*changes["parts"], *filter(None, [changes.get("history")])]
-            if not all(is_nonempty(example(one)) for one in operands):
+            if not all(is_nonempty(example(operand)) for operand in operands):
                 continue
             _slice_the_last_part(source)
             if not all(reader.target is calls.convolution for reader in source.users):
@@ -53,7 +53,7 @@ def fold_into_convolutions(graph: Graph) -> None:
 
 
 def _slice_the_last_part(whole: Node) -> None:
-    """For the next cache, a model may copy the last frames of the concatenation."""
+    """Redirect a clone of the concatenation's last frames (a model's next cache) to its last part."""
     last = (concatenated(whole, 2) or [whole])[-1]
     for tail in list(whole.users) if last is not whole else ():
         frames = time_index(*tail.args) if name_of(tail) == "getitem" else None
@@ -62,27 +62,27 @@ def _slice_the_last_part(whole: Node) -> None:
         ):
             continue
         is_inside = frames.start < 0 and holds(-frames.start <= example(last).shape[2])
-        is_alike = len({(one.dtype, one.requires_grad) for one in map(example, (last, whole))}) == 1
+        is_alike = len({(part.dtype, part.requires_grad) for part in map(example, (last, whole))}) == 1
         if (
             is_inside
             and is_alike
-            and all(name_of(one) == "clone" and may_delay(whole, one) for one in tail.users)
+            and all(name_of(user) == "clone" and may_delay(whole, user) for user in tail.users)
         ):
             tail.update_arg(0, last)
             tail.meta["has_other_strides"] = True
 
 
-def _padded(conv: Node, sides: list[tuple[int, int]], mode: str) -> dict[str, Any] | None:
-    """Its window, with this padding inside its own. An axis can have only one mode."""
+def _add_padding(conv: Node, sides: list[tuple[int, int]], mode: str) -> dict[str, Any] | None:
+    """Return the window with `sides` padded before its own padding, or None if the two cannot be merged."""
     window = _window_of(conv)
-    if (own := _sides_of(conv)) is None:
+    if (own_sides := _sides_of(conv)) is None:
         return None
     pairs, modes = [], []
-    for inner, outer, before in zip(sides, own, _modes_of(conv), strict=True):
-        if any(inner) and any(outer) and (before != mode or mode not in ("zeros", "replicate")):
+    for inner, outer, own_mode in zip(sides, own_sides, _modes_of(conv), strict=True):
+        if any(inner) and any(outer) and (own_mode != mode or mode not in ("zeros", "replicate")):
             return None
         pairs.append((inner[0] + outer[0], inner[1] + outer[1]))
-        modes.append(mode if any(inner) else before)
+        modes.append(mode if any(inner) else own_mode)
     return {**window, "padding": pairs, "padding_mode": tuple(modes)} if min(map(min, pairs)) >= 0 else None
 
 
@@ -93,7 +93,7 @@ def _window_of(conv: Node) -> Any:
 def _sides_of(conv: Node) -> list[tuple[int, int]] | None:
     padding, rank = _window_of(conv)["padding"], example(conv).dim() - 2
     if are_numbers(padding):
-        return [(one, one) for one in per_axis("padding", padding, rank, 0)]
+        return [(side, side) for side in per_axis("padding", padding, rank, 0)]
     return list(padding) if isinstance(padding, list) else None
 
 
@@ -112,13 +112,13 @@ def _padding(conv: Node, source: Node) -> dict[str, Any] | None:
     (input, sides, mode), rank = found, example(source).dim() - 2
     if not isinstance(sides, (list, tuple)):
         return None
-    # Such padding makes up for a short cache, and so takes few enough values to compile each.
-    if concatenated(input, 2) and all(may_guard(example(one)) for one in sides):
-        sides = [int(example(one)) for one in sides]
+    # Padding that fills up a short cache takes only a few values, so each can be compiled.
+    if concatenated(input, 2) and all(may_guard(example(side)) for side in sides):
+        sides = [int(example(side)) for side in sides]
     if not are_numbers(sides) or len(sides) > 2 * rank or min(sides, default=0) < 0:
         return None
     sides = [*sides, *[0] * (2 * rank - len(sides))]
-    window = _padded(conv, list(zip(sides[::2], sides[1::2], strict=True))[::-1], mode)
+    window = _add_padding(conv, list(zip(sides[::2], sides[1::2], strict=True))[::-1], mode)
     return window and {"parts": [input], "window": window}
 
 
@@ -127,12 +127,12 @@ def _repeats(conv: Node, source: Node) -> dict[str, Any] | None:
     if input is source or example(input).dim() != example(source).dim() or -before >= factors[0]:
         return None
     sides = [(before, after)] + [(0, 0)] * (len(factors) - 1)
-    window = _padded(conv, sides, "replicate") if before or after else _window_of(conv)
+    window = _add_padding(conv, sides, "replicate") if before or after else _window_of(conv)
     upsample = factors if max(factors) > 1 else None
     return {"parts": [input], "window": window, "upsample": upsample} if window else None
 
 
-def _history(conv: Node, source: Node) -> dict[str, Any] | None:
+def _frame_cache(conv: Node, source: Node) -> dict[str, Any] | None:
     parts, sides, window = concatenated(source, 2), _sides_of(conv), _window_of(conv)
     if len(parts) != 2 or example(source).dim() != 5 or not sides or conv.kwargs.get("upsample"):
         return None

@@ -1,4 +1,4 @@
-"""Our results stay channels-last through calls that cannot tell. Others get what eager torch gives."""
+"""Keeps our results channels-last through layout-agnostic ops, and gives other ops eager's strides."""
 
 import torch
 from torch.fx import Graph, Node
@@ -9,14 +9,14 @@ from voxkern.graph.sizes import is_empty_or_data_dependent
 
 
 def restore_at_borders(graph: Graph) -> None:
-    moved: dict[Node, None] = {}  # whose strides may not be eager's
+    moved: dict[Node, None] = {}  # an ordered set of the nodes whose strides may differ from eager's
     for node in graph.nodes:
-        reads_moved = any(one in moved for one in node.all_input_nodes)
-        if is_ours(node) or "has_other_strides" in node.meta or (reads_moved and _is_indifferent(node)):
+        reads_moved = any(operand in moved for operand in node.all_input_nodes)
+        if is_ours(node) or "has_other_strides" in node.meta or (reads_moved and _ignores_layout(node)):
             moved[node] = None
     for node in moved:
-        # The first such reader may change its copy or take a view, so the later ones read that copy too.
-        if first := min((one for one in node.users if one not in moved and not is_size(one)), default=None):
+        # The first layout-sensitive user may mutate or view its copy, so later users read that copy too.
+        if first := min((use for use in node.users if use not in moved and not is_size(use)), default=None):
             _restore_strides(node, first)
         if is_ours(node) and node.target not in (calls.convolution, calls.transposed_convolution):
             _restore_dtype(node)
@@ -27,7 +27,7 @@ def restore_at_borders(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _is_indifferent(node: Node) -> bool:
+def _ignores_layout(node: Node) -> bool:
     if is_view(node):
         return _is_only_read(node) and _is_only_read(node.args[0], or_returned=True)  # type: ignore[arg-type]
     # Whether a cast to a memory format copies, or returns its operand, depends on the strides.
@@ -37,12 +37,12 @@ def _is_indifferent(node: Node) -> bool:
 
 
 def _is_only_read(node: Node, or_returned: bool = False) -> bool:
-    """Through all of its views."""
+    """Return whether the node and all of its views are only read, by layout-agnostic ops."""
     return all(
-        _is_only_read(one, or_returned)
-        if is_view(one)
-        else is_size(one) or (or_returned and one.op == "output") or _is_indifferent(one)
-        for one in node.users
+        _is_only_read(user, or_returned)
+        if is_view(user)
+        else is_size(user) or (or_returned and user.op == "output") or _ignores_layout(user)
+        for user in node.users
     )
 
 
@@ -51,7 +51,7 @@ def _restore_strides(node: Node, first: Node) -> None:
     if name_of(node) == "clone" and first is min(node.users):
         replace(node, formats.copied, tensor=node.args[0], order=order)
         return
-    with node.graph.inserting_after(node):  # where gradients are on, if they are for the node
+    with node.graph.inserting_after(node):  # here the grad mode is still the node's
         # Our ops may save their results, which the reader must not change.
         copy = node.graph.call_function(formats.copied if is_ours(node) else formats.laid_out, (node, order))
     copy.meta["example_value"] = example(node)
@@ -61,9 +61,9 @@ def _restore_strides(node: Node, first: Node) -> None:
 
 
 def _restore_dtype(node: Node) -> None:
-    """Under autocast torch widens some results. A convolution would only round them again."""
+    """Upcast a result as autocast would, except for convolutions, which would only round it again."""
     dtype: torch.dtype = example(node).dtype
-    readers = [one for one in node.users if node not in one.kwargs.get("parts", ())]  # type: ignore[operator]
+    readers = [user for user in node.users if node not in user.kwargs.get("parts", ())]  # type: ignore[operator]
     if readers and dtype != example(node.kwargs["input"]).dtype:
         with node.graph.inserting_after(node):
             widened = node.graph.call_method("to", (node, dtype))

@@ -1,4 +1,4 @@
-"""What the rewrites ask of a graph's nodes. Each has an example: a fake tensor like eager torch's result."""
+"""Queries and edits of FX nodes. A node's "example" is the fake tensor of eager torch's result."""
 
 import logging
 import operator
@@ -17,7 +17,7 @@ logger = logging.getLogger("voxkern")
 
 CASTS = {"to", "type_as", "float", "half", "bfloat16"}
 DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
-# Their values do not depend on strides. Unless they return an operand's memory, they only read.
+# The values of these ops do not depend on strides. Unless the result aliases an operand, they only read.
 _READERS = {
     *("add", "sub", "mul", "truediv", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "sin", "cos"),
     *("cat", "concat", "concatenate", "stack", "pad", "repeat", "repeat_interleave", "clone", "zeros_like"),
@@ -27,7 +27,7 @@ _READERS = {
     *("dropout", "dropout2d", "dropout3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "linear"),
     *("scaled_dot_product_attention", "new_zeros", "new_ones", "new_full"),
 }
-# Nor do these, but they may return their operand's memory: all of it, or else a part.
+# These ignore strides too, but may return a view of the whole operand. The other `_VIEWS` may select a part.
 REARRANGEMENTS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("permute", "movedim", "transpose", "contiguous"),
@@ -36,13 +36,13 @@ _VIEWS = {*REARRANGEMENTS, "getitem", "expand", "split", "chunk", "unbind"}
 
 
 def name_of(node: Node) -> str:
-    """Of the method or the function that it calls. A user's own function may do anything, so has none."""
+    """Return the name of the torch function or method called, or "" for a user's, which may do anything."""
     if node.op == "call_method":
         return str(node.target)
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-    home = getattr(node.target, "__module__", None) or ""
+    module = getattr(node.target, "__module__", None) or ""
     # Anyone can add a function of any name to `torch.ops`.
-    is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch._ops")
+    is_torchs = module.partition(".")[0] == "torch" and not module.startswith("torch._ops")
     if name in _READERS or name in _VIEWS:
         is_torchs = any(
             node.target is getattr(space, name, None) for space in (torch, F, _torch.native_functional)
@@ -63,41 +63,41 @@ def is_ours(node: Node) -> bool:
 
 
 def is_size(node: Node) -> bool:
-    """Or a number that is computed from sizes."""
+    """Return whether the node is a size, or a number computed from sizes."""
     if name_of(node) == "size" or (node.target is getattr and node.args[1] == "shape"):
         return True
     is_number = isinstance(
         example(node), (torch.Size, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
     )
-    return is_number and not any(isinstance(example(one), Tensor) for one in node.all_input_nodes)
+    return is_number and not any(isinstance(example(arg), Tensor) for arg in node.all_input_nodes)
 
 
 def shares_memory(node: Node, other: Node) -> bool:
     first, second = example(node), example(other)
-    are_dense = all(isinstance(one, Tensor) and one.layout == torch.strided for one in (first, second))
+    are_dense = all(isinstance(value, Tensor) and value.layout == torch.strided for value in (first, second))
     return are_dense and first.untyped_storage() is second.untyped_storage()
 
 
 def only_reads(node: Node) -> bool:
-    """Whether it gives a new tensor, and changes no volume."""
+    """Return whether the node makes a new tensor and mutates nothing but a norm's running statistics."""
     if is_ours(node):
         return True
     is_reader = name_of(node) in _READERS and isinstance(example(node), Tensor)
-    return is_reader and not any(shares_memory(node, one) for one in node.all_input_nodes)
+    return is_reader and not any(shares_memory(node, arg) for arg in node.all_input_nodes)
 
 
 def is_view(node: Node) -> bool:
-    """Of its first argument, which may be a tuple of such views."""
+    """Return whether the node is a view of its first argument, which may be a tuple of views."""
     if name_of(node) not in _VIEWS or not node.args or not isinstance(operand := node.args[0], Node):
         return False
     if not isinstance(example(operand), Tensor):
         return is_view(operand)
-    is_retyped = any(isinstance(one, torch.dtype) for one in (*node.args, *node.kwargs.values()))
-    return not is_retyped and all(one is operand or is_size(one) for one in node.all_input_nodes)
+    is_retyped = any(isinstance(arg, torch.dtype) for arg in (*node.args, *node.kwargs.values()))
+    return not is_retyped and all(arg is operand or is_size(arg) for arg in node.all_input_nodes)
 
 
 def may_delay(node: Node, until: Node) -> bool:
-    """Whether nothing between the two can change a tensor, or switch autocast or gradients."""
+    """Return whether `node` can move to `until`: nothing between mutates, or sets autocast or grad mode."""
     between = node.next
     while between is not until:
         is_operand = between.op in ("placeholder", "get_attr") or name_of(between) == "item"
@@ -113,12 +113,12 @@ def _updates_operand(norm: Node, other: Node) -> bool:
     running: list[Any] = [norm.kwargs.get(name) for name in ("running_mean", "running_var")]
     is_updated = norm.kwargs.get("kind") != "fixed"
     return is_updated and any(
-        shares_memory(one, operand) for one in running for operand in other.all_input_nodes
+        shares_memory(buffer, operand) for buffer in running for operand in other.all_input_nodes
     )
 
 
 def parsed(node: Node, signature: Callable[..., Any]) -> Any:
-    """What `signature` makes of the node's arguments, or None if it is called in another way."""
+    """Call `signature` with the node's arguments. Return None if they do not fit it."""
     try:
         return signature(*node.args, **node.kwargs)
     except TypeError:
@@ -126,14 +126,13 @@ def parsed(node: Node, signature: Callable[..., Any]) -> Any:
 
 
 def are_numbers(value: Any) -> bool:
-    """One or several, none of them a symbol."""
-    return all(
-        isinstance(one, (int, float)) for one in (value if isinstance(value, (list, tuple)) else [value])
-    )
+    """Return whether the value, or every item of a list or tuple, is a number and not a symbol."""
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return all(isinstance(item, (int, float)) for item in items)
 
 
 def has_constant_window(conv: Node) -> bool:
-    """Whether none of a convolution's stride, padding, dilation and groups is computed by the graph."""
+    """Return whether the convolution's stride, padding, dilation and groups are all constants."""
     computed: list[Node] = []
     torch.fx.node.map_arg(conv.kwargs["window"], computed.append)
     return not computed
@@ -144,33 +143,33 @@ def _cat(tensors: Any, dim: Any = 0, axis: Any = None) -> tuple[Any, Any]:
 
 
 def concatenated(node: Node, dim: int) -> list[Node]:
-    """Its parts, if it is a concatenation along that axis."""
+    """Return the parts of a concatenation along `dim`, or [] if the node is anything else."""
     if name_of(node) not in ("cat", "concat", "concatenate") or not (found := parsed(node, _cat)):
         return []
-    (parts, own), dims = found, example(node).dim()
+    (parts, cat_dim), dims = found, example(node).dim()
     is_plain = isinstance(parts, (list, tuple)) and all(example(part).dim() == dims for part in parts)
-    return list(parts) if is_plain and own in (dim, dim - dims) else []
+    return list(parts) if is_plain and cat_dim in (dim, dim - dims) else []
 
 
 def erase_unread(*nodes: Node) -> None:
-    """And the operands that only they read."""
-    waiting = set(nodes)
-    while waiting:
-        waiting.remove(node := max(waiting))
+    """Erase the nodes that are pure and unused, and then their operands likewise."""
+    pending = set(nodes)
+    while pending:
+        pending.remove(node := max(pending))
         is_pure = is_view(node) or (only_reads(node) and node.kwargs.get("running_mean") is None)
         if is_pure and not node.users:
-            waiting.update(node.all_input_nodes)
+            pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
 
 
 def replace(node: Node, function: Callable[..., Any], **arguments: Any) -> Node:
-    """It stays the same node, so it keeps its example and its readers."""
+    """Retarget the node in place, so that it keeps its example and its users."""
     node.op, node.target, node.args, node.kwargs = "call_function", function, (), arguments
     return node
 
 
 def absorb(producer: Node, reader: Node, **changes: Any) -> None:
-    """Do the producer's work, with these changes, in the place of its only reader."""
+    """Replace the producer's only user with the producer's call, updated with `changes`."""
     replace(reader, producer.target, **{**producer.kwargs, **changes})  # type: ignore[arg-type]
     reader.meta["nn_module_stack"] = producer.meta.get("nn_module_stack", {})
     producer.graph.erase_node(producer)

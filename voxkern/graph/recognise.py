@@ -1,6 +1,6 @@
-"""torch's convolutions, norms, pooling and interpolation become `calls`, where those take the same arguments.
+"""Replaces torch's convolutions, norms, pooling and interpolation with `calls`, if the arguments allow.
 
-Each function here has the signature of torch's, and gives the call and its keywords.
+Each parser here has the signature of torch's function, and returns the replacement and its keywords.
 """
 
 import functools
@@ -144,8 +144,8 @@ def _interpolate(
         mode = "nearest"
     factors: Any = torch.fx.node.map_arg(scale_factor, example)
     lengths = example(input).shape[2:]
-    # A length of 0 is disputed at any fraction, so a size that cannot be compared passes only whole factors.
-    if is_disputed([one if may_guard(one) else 0 for one in lengths], factors, recompute_scale_factor):
+    # A size that cannot be guarded on counts as 0, which `is_disputed` rejects at every fractional factor.
+    if is_disputed([n if may_guard(n) else 0 for n in lengths], factors, recompute_scale_factor):
         return None
     given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
     return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})
@@ -157,11 +157,11 @@ _BY_RANK: dict[str, Callable[..., _Call]] = {
     "max_pool{}d": _max_pool,
     "avg_pool{}d": _avg_pool,
 }
-# torch's function: its signature, and the numbers of dimensions that a batch for it has.
+# Maps torch's function to its parser, and to the numbers of dimensions that a batched input may have.
 _SIGNATURES: dict[Any, tuple[Callable[..., _Call | None], tuple[int, ...]]] = {
     **{
-        getattr(F, name.format(rank)): (one, (rank + 2,))
-        for name, one in _BY_RANK.items()
+        getattr(F, name.format(rank)): (parser, (rank + 2,))
+        for name, parser in _BY_RANK.items()
         for rank in (1, 2, 3)
     },
     F.group_norm: (_group_norm, (3, 4, 5)),
@@ -172,7 +172,7 @@ _SIGNATURES: dict[Any, tuple[Callable[..., _Call | None], tuple[int, ...]]] = {
 
 
 def pass_inputs_by_position(graph: Graph) -> None:
-    """The other rewrites read a known function's first operand from `args`."""
+    """Move a known function's first operand into `args`, where the other rewrites look for it."""
     for node in graph.nodes:
         if not node.args and is_known(node):
             for keyword in node.kwargs.keys() & {"input", "tensor", "tensors"}:
@@ -185,7 +185,7 @@ def replace_torchs_calls(graph: Graph) -> None:
         if node.op == "call_function" and node.target in _SIGNATURES:
             signature, dims = _SIGNATURES[node.target]
             name = node.target.__name__
-            if free_unbacked_symbols([example(one) for one in node.all_input_nodes]):
+            if free_unbacked_symbols([example(arg) for arg in node.all_input_nodes]):
                 note(node, "left %s to Inductor, since a size or an argument depends on the data", name)
                 continue
             call = parsed(node, signature)
@@ -198,7 +198,7 @@ def replace_torchs_calls(graph: Graph) -> None:
 
 
 def why_not_ours(volume: Tensor, *others: Tensor) -> str | None:
-    """Why none of our ops should get these tensors, if there is a reason."""
+    """Return the reason why our ops should not take these tensors, or None if they should."""
     choice = dispatch.current_choice()
     if not kernels_could_take(volume, *others):
         return "its tensors are not plain, dense and real"
@@ -212,7 +212,7 @@ def why_not_ours(volume: Tensor, *others: Tensor) -> str | None:
 
 def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
     result = example(node)
-    operands = [one for one in map(example, node.all_input_nodes) if isinstance(one, Tensor)]
+    operands = [value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor)]
     if not isinstance(result, Tensor) or result.dim() not in dims:
         return "its result is not one batch of sequences, images or volumes"
     if reason := why_not_ours(result, *operands):
@@ -225,13 +225,13 @@ def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
         return "its result has unusual strides"
     try:
         with _torch.faking(result), torch.no_grad(), without_autocast(result.device):
-            call[0](**torch.fx.node.map_arg(call[1], functools.partial(_stand_in, dtype=result.dtype)))
+            call[0](**torch.fx.node.map_arg(call[1], functools.partial(_fake_operand, dtype=result.dtype)))
     except (ArgumentError, TypeError) as error:
         return str(error)
     return None
 
 
-def _stand_in(node: Node, dtype: torch.dtype) -> Any:
-    """In one dtype, since it is not known here whether autocast will be on."""
+def _fake_operand(node: Node, dtype: torch.dtype) -> Any:
+    """Return a fake operand of `dtype`. All get one dtype, since the autocast state is not known here."""
     value = example(node)
     return torch.empty_like(value, dtype=dtype) if isinstance(value, Tensor) else value

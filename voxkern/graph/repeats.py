@@ -1,4 +1,4 @@
-"""Follows slices, repeats and concatenations along time back to one volume, however a model spells them."""
+"""Traces slices, repeats and concatenations along time back to one source volume."""
 
 import operator
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from voxkern.graph.sizes import holds, is_nonempty
 
 
 class Repeats(NamedTuple):
-    """`source` upsampled by `factors`, between copies of its first and its last frame.
+    """`source` upsampled by `factors`, with copies of its first frame `before` and of its last `after`.
 
-    A negative `before` cuts frames off. With `only_ends`, it is those copies alone.
+    A negative `before` drops leading frames. With `only_ends`, the value consists of those copies alone.
     """
 
     source: Node
@@ -29,26 +29,26 @@ class Repeats(NamedTuple):
 
 
 def repeats_of(node: Node) -> Repeats:
-    """Of the node itself, if it repeats nothing."""
-    found = _followed(node)
+    """Describe the node as repeats of a source, which is the node itself if it repeats nothing."""
+    found = _trace(node)
     if found.only_ends and holds(example(found.source).shape[2] == 1):
         return found._replace(
             factors=(1, *found.factors[1:]), before=found.before + found.after - 1, after=0, only_ends=False
         )
-    return _itself(node) if found.only_ends else found
+    return _identity(node) if found.only_ends else found
 
 
-def _itself(node: Node) -> Repeats:
+def _identity(node: Node) -> Repeats:
     return Repeats(node, (1,) * (example(node).dim() - 2))
 
 
-def _followed(node: Node) -> Repeats:
-    """A volume's lone frame may have lost its time axis."""
+def _trace(node: Node) -> Repeats:
+    """Trace the node back to its source. A 4D node may be a volume's single frame, without its time axis."""
     name, dims = name_of(node), example(node).dim()
     found = None
-    # A slice of no frames has neither a first nor a last one. A frame that is repeated 0 times counts as 0.
+    # An empty slice has no first or last frame. `repeat` is exempt, since 0 copies are a valid count.
     if name != "repeat" and not is_nonempty(example(node)):
-        return _itself(node)
+        return _identity(node)
     if node.target is calls.interpolation and node.kwargs["mode"] == "nearest":
         found = _upsampled(node.kwargs["input"], _whole_factors(node))
     elif name == "repeat_interleave" and (
@@ -57,15 +57,15 @@ def _followed(node: Node) -> Repeats:
         if are_numbers(call[1:]) and call[2] % dims >= 2:
             found = _upsampled(call[0], [call[1] if dim == call[2] % dims else 1 for dim in range(2, dims)])
     elif dims == 5 and (parts := concatenated(node, 2)):
-        found = _joined([_followed(part) for part in parts])
+        found = _joined([_trace(part) for part in parts])
     elif name == "getitem":
         found = _indexed(*node.args)
     elif name == "contiguous":
-        found = _followed(node.args[0])  # type: ignore[arg-type]
+        found = _trace(node.args[0])  # type: ignore[arg-type]
     elif name in ("squeeze", "unsqueeze", "repeat", "expand") and example(node.args[0]).dim() in (4, 5):
-        found = _of_ends(node)
+        found = _repeated_end_frame(node)
     is_alike = found is not None and example(found.source).dtype == example(node).dtype
-    return found if found and is_alike else _itself(node)
+    return found if found and is_alike else _identity(node)
 
 
 def _whole_factors(interpolation: Node) -> Any:
@@ -79,13 +79,13 @@ def _whole_factors(interpolation: Node) -> Any:
 def _upsampled(input: Any, factors: Any) -> Repeats | None:
     if not all(factor in range(1, MOST_REPEATS + 1) for factor in factors):
         return None
-    inner = _followed(input)
+    inner = _trace(input)
     return inner.upsampled([1] * (len(inner.factors) - len(factors)) + list(map(int, factors)))
 
 
-def _of_ends(node: Node) -> Repeats | None:
+def _repeated_end_frame(node: Node) -> Repeats | None:
     operand, *others = node.args
-    inner, before, after = _followed(operand), example(operand), example(node)  # type: ignore[arg-type]
+    inner, before, after = _trace(operand), example(operand), example(node)  # type: ignore[arg-type]
     if inner.before + inner.after != 1 or not inner.only_ends or after.dim() not in (4, 5):
         return None
     if name_of(node) in ("squeeze", "unsqueeze"):
@@ -97,21 +97,21 @@ def _of_ends(node: Node) -> Repeats | None:
 
 
 def time_index(operand: Any, index: Any) -> Any:
-    """The int or the slice that a `getitem` takes of a volume's frames, if it takes all of its other axes."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    if entries.count(...) == 1:
-        entries[(at := entries.index(...)) : at + 1] = [slice(None)] * (6 - len(entries))
+    """Return the int or slice that a `getitem` applies to time, or None unless it keeps other axes whole."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if items.count(...) == 1:
+        items[(at := items.index(...)) : at + 1] = [slice(None)] * (6 - len(items))
     if (
         example(operand).dim() != 5
-        or len(entries) < 3
-        or any(one != slice(None) for one in entries[:2] + entries[3:])
+        or len(items) < 3
+        or any(item != slice(None) for item in items[:2] + items[3:])
     ):
         return None
-    return entries[2]
+    return items[2]
 
 
 def _indexed(operand: Any, index: Any) -> Repeats | None:
-    if name_of(operand) == "split":  # of the first frame from the rest
+    if name_of(operand) == "split":  # only a split of the first frame from the rest is traced
         call = parsed(operand, lambda input, sizes, dim=0: (input, sizes, dim))
         if (
             not call
@@ -122,7 +122,7 @@ def _indexed(operand: Any, index: Any) -> Repeats | None:
         operand, index = call[0], (slice(None), slice(None), slice(1, None) if index else slice(1))
     if not hasattr(example(operand), "dim") or example(operand).dim() not in (4, 5):
         return None
-    inner = _followed(operand)
+    inner = _trace(operand)
     if inner.only_ends:
         gains_time = example(operand).dim() == 4 and index == (*[slice(None)] * 2, None, *[slice(None)] * 2)
         return inner if gains_time else None
@@ -141,14 +141,14 @@ def _indexed(operand: Any, index: Any) -> Repeats | None:
 
 
 def _joined(parts: list[Repeats]) -> Repeats | None:
-    runs = [at for at, part in enumerate(parts) if not part.only_ends]
-    if len(runs) != 1 or len({(part.source, part.factors[1:]) for part in parts}) > 1:
+    bodies = [index for index, part in enumerate(parts) if not part.only_ends]
+    if len(bodies) != 1 or len({(part.source, part.factors[1:]) for part in parts}) > 1:
         return None
-    ahead, run, behind = parts[: runs[0]], parts[runs[0]], parts[runs[0] + 1 :]
+    ahead, body, behind = parts[: bodies[0]], parts[bodies[0]], parts[bodies[0] + 1 :]
     if (
         any(part.after for part in ahead)
         or any(part.before for part in behind)
-        or -run.before > run.factors[0]
+        or -body.before > body.factors[0]
     ):
         return None
-    return run._replace(before=sum(part.before for part in parts), after=sum(part.after for part in parts))
+    return body._replace(before=sum(part.before for part in parts), after=sum(part.after for part in parts))

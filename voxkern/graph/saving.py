@@ -19,7 +19,7 @@ _MAYBE_COPIES = {"clone", "to", "pad", "repeat", "pow", "cat", "concat", "concat
 
 
 def may_save(layer: Node, *operands: Node) -> bool:
-    """Whether `layer` has no backward pass, or nothing can change these operands before that runs.
+    """Return whether `layer` has no backward pass, or nothing can mutate the operands before that runs.
 
     The caller holds the graph's inputs and outputs, so those and their views can always change.
     """
@@ -33,16 +33,16 @@ def may_save(layer: Node, *operands: Node) -> bool:
 
 
 def _possible_aliases(graph: Graph, tensors: Sequence[Node]) -> set[Node]:
-    """The nodes that share memory with these, or will once Inductor has dropped the copies between them."""
+    """Return the nodes that share memory with `tensors`, or will once Inductor drops redundant copies."""
     aliases: set[Node] = set()
-    waiting = list(tensors)
-    while waiting:
-        tensor = waiting.pop()
+    pending = list(tensors)
+    while pending:
+        tensor = pending.pop()
         views = {node for node in graph.nodes if shares_memory(node, tensor)} - aliases
         aliases |= views
         for view in views:
-            waiting += [source for source in view.all_input_nodes if _may_be_dropped(view, source)]
-            waiting += [copy for copy in view.users if _may_be_dropped(copy, view)]
+            pending += [source for source in view.all_input_nodes if _may_be_dropped(view, source)]
+            pending += [copy for copy in view.users if _may_be_dropped(copy, view)]
     return aliases
 
 
@@ -54,6 +54,6 @@ def _may_be_dropped(copy: Node, source: Node) -> bool:
 
 
 def may_save_parameter(layer: Node, parameter: Any) -> bool:
-    """A weaker rule for a bias or a gain, which is usually an input: the graph itself must not change it."""
+    """Return whether the graph leaves a bias or gain unchanged. `may_save` would refuse any graph input."""
     value = example(parameter)
     return not (example(layer).requires_grad and isinstance(value, Tensor) and _torch.version(value))

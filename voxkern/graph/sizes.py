@@ -1,4 +1,4 @@
-"""Questions about sizes that may be symbolic.
+"""Predicates on sizes that may be symbolic.
 
 Comparing a symbolic size adds a guard to the graph. That fails if the size depends on the data, and it may
 contradict the user's `mark_dynamic`. For such sizes, a condition that cannot be proved counts as false.
@@ -14,13 +14,13 @@ from voxkern import _torch
 
 
 def may_guard(value: Any) -> bool:
-    """Whether the graph may be made to depend on the present value of this size or condition."""
+    """Return whether the graph may guard on the current value of this size or condition."""
     symbols = free_symbols(value)
     return not symbols or not (free_unbacked_symbols(value) or symbols & _torch.marked_dynamic(value))
 
 
 def holds(condition: Any) -> bool:
-    """Whether the condition is true at every size that the graph will run at."""
+    """Return whether the condition is true at every size that the graph will run at."""
     return statically_known_true(condition) or (may_guard(condition) and bool(condition))
 
 
@@ -33,12 +33,12 @@ def is_nonempty(tensor: Tensor) -> bool:
 
 
 def is_empty_or_data_dependent(tensor: Tensor) -> bool:
-    """Our ops take an empty tensor at run time, so a size that only might be 0 does not count."""
+    """A size that only might be 0 does not count as empty, since our ops take empty tensors at run time."""
     return bool(free_unbacked_symbols(tensor)) or any(holds(size == 0) for size in tensor.shape)
 
 
 def may_drop_unit_axes(result: Tensor) -> bool:
-    """Whether our op's volume can be viewed as this image or sequence.
+    """Return whether our op's 5D result can be viewed as this image or sequence.
 
     The view guards on `1 % size`. If torch cannot simplify that, as after a stride, it takes the guard to
     contradict a range that the user marked.

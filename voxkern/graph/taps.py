@@ -1,6 +1,7 @@
-"""After doubling, two of three taps meet the same entry. Added up, they make a transposed convolution.
+"""Turns 2x nearest upsampling and a 3-tap convolution into one transposed convolution.
 
-In half precision the sums of the weights would be rounded, which spoils a filter whose taps cancel.
+Two of the three taps read the same element, so their weights can be added. Half precision is left alone:
+rounding those sums would spoil a filter whose taps cancel.
 """
 
 from typing import Any
@@ -15,32 +16,32 @@ from voxkern.graph.nodes import example, note, replace
 
 def merge_after_doubling(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=calls.convolution):
-        own: dict[str, Any] = node.kwargs
-        if own.keys() != {"parts", "weight", "bias", "window", "upsample"} or set(own["upsample"] or ()) != {
-            2
-        }:
+        kwargs: dict[str, Any] = node.kwargs
+        if kwargs.keys() != {"parts", "weight", "bias", "window", "upsample"} or set(
+            kwargs["upsample"] or ()
+        ) != {2}:
             continue
-        (input, *others), window = own["parts"], own["window"]
-        is_wide = all(one.element_size() >= 4 for one in map(example, (node, input)))
+        (input, *others), window = kwargs["parts"], kwargs["window"]
+        is_wide = all(tensor.element_size() >= 4 for tensor in map(example, (node, input)))
         if others or not is_wide or window["groups"] != 1:
             continue
-        geometry = calls.geometry_of([example(input)], example(own["weight"]), window, own["upsample"])
+        geometry = calls.geometry_of([example(input)], example(kwargs["weight"]), window, kwargs["upsample"])
         windows = [axis[1:] for axis in geometry.axes]
-        if windows.count((3, 1, 1, 1, 1)) == len(own["upsample"]) and set(geometry.padding_modes) == {
+        if windows.count((3, 1, 1, 1, 1)) == len(kwargs["upsample"]) and set(geometry.padding_modes) == {
             "zeros"
         }:
             with graph.inserting_before(node):
-                weight = graph.call_function(merged_taps, (own["weight"],))
+                weight = graph.call_function(merged_taps, (kwargs["weight"],))
             window = {"stride": 2, "padding": 1, "output_padding": 0, "groups": 1, "dilation": 1}
             replace(
                 node,
                 calls.transposed_convolution,
                 input=input,
                 weight=weight,
-                bias=own["bias"],
+                bias=kwargs["bias"],
                 window=window,
             )
-            note(node, "merged the taps that meet the same entry")
+            note(node, "merged the taps that read the same element")
 
 
 def merged_taps(weight: Tensor) -> Tensor:
