@@ -53,19 +53,10 @@ def _fold_into_next_conv(norm: Node) -> None:
         return
     activation = Activation(options["activation"], float(options["slope"]))
     if _prologue_wins(conv, options["input"], activation):
-        kind, groups = (
-            "batch" if options["kind"] == "batch" else "group",
-            options.get("num_groups", example(norm).shape[1]),
-        )
-        normed = (
-            options["moments"],
-            options["weight"],
-            options["bias"],
-            kind,
-            groups,
-            options["eps"],
-            *activation,
-        )
+        kind = "batch" if options["kind"] == "batch" else "group"
+        groups = options.get("num_groups", example(norm).shape[1])
+        affine = options["weight"], options["bias"]
+        normed = options["moments"], *affine, kind, groups, options["eps"], *activation
         conv.kwargs = {**conv.kwargs, "parts": [options["input"]], "normed": normed}
         norm.graph.erase_node(norm)
         note(conv, "applies the norm before it as it reads")

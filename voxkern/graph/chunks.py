@@ -52,11 +52,9 @@ def _without_overlaps(convs: list[Node]) -> list[Any]:
     for input in inputs[len(chunks) :]:
         tail, *fresh = concatenated(input, 2) or [input]
         is_tail = len(fresh) == 1 and name_of(tail) == "getitem" and tail.args[0] is chunks[-1]
-        if (
-            not is_tail
-            or time_index(*tail.args) != slice(1 - taps, None)
-            or not holds(example(tail).shape[2] >= taps - 1)
-        ):
+        if not is_tail or time_index(*tail.args) != slice(1 - taps, None):
+            return []
+        if not holds(example(tail).shape[2] >= taps - 1):
             return []
         chunks += fresh
     return chunks

@@ -59,12 +59,9 @@ def _fold_activation(node: Node) -> None:
     if name != "prelu" and not may_guard(example(slope)):  # the kernels need it as a constant
         return
     producer = input
-    while (
-        name != "prelu"
-        and name_of(producer) in REARRANGEMENTS
-        and is_view(producer)
-        and len(producer.users) == 1
-    ):
+    while name != "prelu" and name_of(producer) in REARRANGEMENTS:
+        if not is_view(producer) or len(producer.users) != 1:
+            break
         producer = producer.args[0]
     if name == "prelu":
         is_by_channel = producer.kwargs.get("dim", 1) == 1 and example(slope).dim() == 1

@@ -44,7 +44,8 @@ def _replace_norm(node: Node) -> bool:
         found = parsed(node, _normalize if name == "normalize" else _rms_norm)
     else:
         found = not node.kwargs and len(node.args) == 2 and _match_rms(name, *node.args)
-        found = found or (name == "mul" and _is_call(node, name, 2) and _match_rms(name, *node.args[::-1]))
+        if not found and name == "mul" and _is_call(node, name, 2):
+            found = _match_rms(name, *node.args[::-1])
     if not found:
         return False
     input, dim, first_reader, settings = found
@@ -93,12 +94,8 @@ def _match_rms(name: str, input: Any, root: Any) -> Any:
     if input is not squared and not (name_of(squared) in CASTS and squared.args[0] is input):
         return None
     widest = max(squared, input, key=lambda node: example(node).element_size())
-    return (
-        widest,
-        dim,
-        square if squared is input else squared,
-        {"weight": None, "bias": None, "eps": eps},
-    )
+    first_reader = square if squared is input else squared
+    return widest, dim, first_reader, {"weight": None, "bias": None, "eps": eps}
 
 
 def _mean(input: Node, dim: Any, keepdim: bool = False) -> tuple[Node, Any] | None:
@@ -143,11 +140,8 @@ def _drop_widening(cast: Node) -> None:
 def _fold_factor_or_term(node: Node) -> None:
     norm: Any
     for norm, other in node.args, node.args[::-1]:
-        if (
-            not isinstance(norm, Node)
-            or norm.target is not calls.normalisation
-            or norm.kwargs["kind"] != "rms"
-        ):
+        is_norm = isinstance(norm, Node) and norm.target is calls.normalisation
+        if not is_norm or norm.kwargs["kind"] != "rms":
             continue
         before, after = example(norm), example(node)
         is_alike = before.dtype == after.dtype and are_equal(before.shape, after.shape)

@@ -56,18 +56,14 @@ def _slice_the_last_part(whole: Node) -> None:
     """Redirect a clone of the concatenation's last frames (a model's next cache) to its last part."""
     last = (concatenated(whole, 2) or [whole])[-1]
     for tail in list(whole.users) if last is not whole else ():
-        frames = time_index(*tail.args) if name_of(tail) == "getitem" else None
-        if not (
-            isinstance(frames, slice) and frames == slice(frames.start, None) and are_numbers(frames.start)
-        ):
+        frames: Any = time_index(*tail.args) if name_of(tail) == "getitem" else None
+        is_suffix = isinstance(frames, slice) and frames == slice(frames.start, None)
+        if not is_suffix or not are_numbers(frames.start):
             continue
         is_inside = frames.start < 0 and holds(-frames.start <= example(last).shape[2])
         is_alike = len({(part.dtype, part.requires_grad) for part in map(example, (last, whole))}) == 1
-        if (
-            is_inside
-            and is_alike
-            and all(name_of(user) == "clone" and may_delay(whole, user) for user in tail.users)
-        ):
+        is_cloned = all(name_of(user) == "clone" and may_delay(whole, user) for user in tail.users)
+        if is_inside and is_alike and is_cloned:
             tail.update_arg(0, last)
             tail.meta["has_other_strides"] = True
 
@@ -148,11 +144,8 @@ def _frame_cache(conv: Node, source: Node) -> dict[str, Any] | None:
 
 def _concatenation(conv: Node, source: Node) -> dict[str, Any] | None:
     parts, groups = concatenated(source, 1), _window_of(conv)["groups"]
-    return (
-        {"parts": parts}
-        if 0 < len(parts) <= MOST_PARTS and groups == 1 and _are_plain(parts, source)
-        else None
-    )
+    is_fusable = 0 < len(parts) <= MOST_PARTS and groups == 1 and _are_plain(parts, source)
+    return {"parts": parts} if is_fusable else None
 
 
 def _are_plain(parts: list[Node], whole: Node) -> bool:

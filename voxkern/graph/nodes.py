@@ -66,10 +66,9 @@ def is_size(node: Node) -> bool:
     """Return whether the node is a size, or a number computed from sizes."""
     if name_of(node) == "size" or (node.target is getattr and node.args[1] == "shape"):
         return True
-    is_number = isinstance(
-        example(node), (torch.Size, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-    )
-    return is_number and not any(isinstance(example(arg), Tensor) for arg in node.all_input_nodes)
+    numbers = torch.Size, int, float, torch.SymInt, torch.SymFloat, torch.SymBool
+    reads_tensor = any(isinstance(example(arg), Tensor) for arg in node.all_input_nodes)
+    return isinstance(example(node), numbers) and not reads_tensor
 
 
 def shares_memory(node: Node, other: Node) -> bool:

@@ -37,13 +37,8 @@ def _conv(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> _Call:
-    window = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "padding_mode": "zeros",
-    }
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    window["padding_mode"] = "zeros"
     return calls.convolution, {"parts": [input], "weight": weight, "bias": bias, "window": window}
 
 
@@ -63,14 +58,7 @@ def _conv_transpose(
 
 
 def _norm(kind: str, input: Node, weight: Any, bias: Any, eps: Any, **others: Any) -> _Call:
-    return calls.normalisation, {
-        "kind": kind,
-        "input": input,
-        "weight": weight,
-        "bias": bias,
-        "eps": eps,
-        **others,
-    }
+    return calls.normalisation, dict(kind=kind, input=input, weight=weight, bias=bias, eps=eps, **others)
 
 
 def _group_norm(input: Node, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> _Call:

@@ -51,10 +51,9 @@ def _trace(node: Node) -> Repeats:
         return _identity(node)
     if node.target is calls.interpolation and node.kwargs["mode"] == "nearest":
         found = _upsampled(node.kwargs["input"], _whole_factors(node))
-    elif name == "repeat_interleave" and (
-        call := parsed(node, lambda input, repeats, dim: (input, repeats, dim))
-    ):
-        if are_numbers(call[1:]) and call[2] % dims >= 2:
+    elif name == "repeat_interleave":
+        call = parsed(node, lambda input, repeats, dim: (input, repeats, dim))
+        if call and are_numbers(call[1:]) and call[2] % dims >= 2:
             found = _upsampled(call[0], [call[1] if dim == call[2] % dims else 1 for dim in range(2, dims)])
     elif dims == 5 and (parts := concatenated(node, 2)):
         found = _joined([_trace(part) for part in parts])
@@ -101,23 +100,15 @@ def time_index(operand: Any, index: Any) -> Any:
     items = list(index) if isinstance(index, tuple) else [index]
     if items.count(...) == 1:
         items[(at := items.index(...)) : at + 1] = [slice(None)] * (6 - len(items))
-    if (
-        example(operand).dim() != 5
-        or len(items) < 3
-        or any(item != slice(None) for item in items[:2] + items[3:])
-    ):
-        return None
-    return items[2]
+    keeps_other_axes = len(items) >= 3 and all(item == slice(None) for item in items[:2] + items[3:])
+    return items[2] if example(operand).dim() == 5 and keeps_other_axes else None
 
 
 def _indexed(operand: Any, index: Any) -> Repeats | None:
     if name_of(operand) == "split":  # only a split of the first frame from the rest is traced
         call = parsed(operand, lambda input, sizes, dim=0: (input, sizes, dim))
-        if (
-            not call
-            or not isinstance(call[1], (list, tuple))
-            or (call[1][0], len(call[1]), call[2]) != (1, 2, 2)
-        ):
+        has_sizes = call and isinstance(call[1], (list, tuple))
+        if not has_sizes or (call[1][0], len(call[1]), call[2]) != (1, 2, 2):
             return None
         operand, index = call[0], (slice(None), slice(None), slice(1, None) if index else slice(1))
     if not hasattr(example(operand), "dim") or example(operand).dim() not in (4, 5):
@@ -131,11 +122,8 @@ def _indexed(operand: Any, index: Any) -> Repeats | None:
         return inner._replace(before=1, after=0, only_ends=True)
     if frames in (-1, slice(-1, None)):
         return inner._replace(before=0, after=1, only_ends=True)
-    if (
-        isinstance(frames, slice)
-        and frames == slice(frames.start, None)
-        and frames.start in range(MOST_REPEATS)
-    ):
+    is_suffix = isinstance(frames, slice) and frames == slice(frames.start, None)
+    if is_suffix and frames.start in range(MOST_REPEATS):
         return inner._replace(before=inner.before - frames.start)
     return None
 
@@ -145,10 +133,7 @@ def _joined(parts: list[Repeats]) -> Repeats | None:
     if len(bodies) != 1 or len({(part.source, part.factors[1:]) for part in parts}) > 1:
         return None
     ahead, body, behind = parts[: bodies[0]], parts[bodies[0]], parts[bodies[0] + 1 :]
-    if (
-        any(part.after for part in ahead)
-        or any(part.before for part in behind)
-        or -body.before > body.factors[0]
-    ):
+    has_misplaced_ends = any(part.after for part in ahead) or any(part.before for part in behind)
+    if has_misplaced_ends or -body.before > body.factors[0]:
         return None
     return body._replace(before=sum(part.before for part in parts), after=sum(part.after for part in parts))

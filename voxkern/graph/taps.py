@@ -17,9 +17,8 @@ from voxkern.graph.nodes import example, note, replace
 def merge_after_doubling(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=calls.convolution):
         kwargs: dict[str, Any] = node.kwargs
-        if kwargs.keys() != {"parts", "weight", "bias", "window", "upsample"} or set(
-            kwargs["upsample"] or ()
-        ) != {2}:
+        has_only_upsampling = kwargs.keys() == {"parts", "weight", "bias", "window", "upsample"}
+        if not has_only_upsampling or set(kwargs["upsample"] or ()) != {2}:
             continue
         (input, *others), window = kwargs["parts"], kwargs["window"]
         is_wide = all(tensor.element_size() >= 4 for tensor in map(example, (node, input)))
@@ -27,20 +26,13 @@ def merge_after_doubling(graph: Graph) -> None:
             continue
         geometry = calls.geometry_of([example(input)], example(kwargs["weight"]), window, kwargs["upsample"])
         windows = [axis[1:] for axis in geometry.axes]
-        if windows.count((3, 1, 1, 1, 1)) == len(kwargs["upsample"]) and set(geometry.padding_modes) == {
-            "zeros"
-        }:
+        pads_zeros = set(geometry.padding_modes) == {"zeros"}
+        if pads_zeros and windows.count((3, 1, 1, 1, 1)) == len(kwargs["upsample"]):
             with graph.inserting_before(node):
                 weight = graph.call_function(merged_taps, (kwargs["weight"],))
             window = {"stride": 2, "padding": 1, "output_padding": 0, "groups": 1, "dilation": 1}
-            replace(
-                node,
-                calls.transposed_convolution,
-                input=input,
-                weight=weight,
-                bias=kwargs["bias"],
-                window=window,
-            )
+            bias = kwargs["bias"]
+            replace(node, calls.transposed_convolution, input=input, weight=weight, bias=bias, window=window)
             note(node, "merged the taps that read the same element")
 
 
