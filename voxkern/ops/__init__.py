@@ -1,1 +1,1 @@
-"""The public functions, each of which checks its arguments and calls an op; and the ops, in `library`."""
+"""The public functions, which check their arguments and call the `torch.library` ops in `library`."""

@@ -1,4 +1,4 @@
-"""The `activation=` argument."""
+"""Parses the `activation=` argument."""
 
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ _NAMES = ("relu", "leaky_relu", "silu", "gelu")
 
 
 def checked_activation(activation: ActivationLike, takes_prelu: bool = False) -> Activation:
-    """A PReLU's slopes are its `weight`, which the caller checks."""
+    """Parse a name or a module. A PReLU's slopes are its `weight`, which the caller must check."""
     if activation is None:
         return NO_ACTIVATION
     if isinstance(activation, Activation):  # from a graph rewrite
@@ -40,5 +40,5 @@ def checked_activation(activation: ActivationLike, takes_prelu: bool = False) ->
 
 
 def _acts_as(module: Any, kind: type[nn.Module]) -> bool:
-    """A subclass with a `forward` of its own may compute anything."""
+    """Return whether the module is a `kind` that keeps its `forward`. An override may compute anything."""
     return isinstance(module, kind) and type(module).forward is kind.forward

@@ -28,9 +28,12 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 def autocast(tensor: Tensor) -> Tensor:
     if (dtype := autocast_dtype(tensor)) == tensor.dtype:
         return tensor
-    if not _is_cast_once(tensor):
+    if not _is_cacheable(tensor):
         return tensor.to(dtype)
-    casts, key = _casts(), (id(tensor), dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+    casts, key = (
+        _cast_cache(),
+        (id(tensor), dtype, torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+    )
     version = _torch.version(tensor), tensor.data_ptr()
     if key not in casts or casts[key][0] != version:
         casts[key] = version, tensor, tensor.to(dtype)  # holding the tensor keeps its id from being reused
@@ -38,14 +41,14 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def autocast_all(input: Any, *others: Any) -> tuple[Any, ...]:
-    """What is not a tensor is left for the checks to name."""
+    """Autocast every tensor. Other values pass through, for the argument checks to report."""
     if not (isinstance(input, Tensor) and autocasts("cuda" if input.is_cuda else input.device.type)):
         return input, *others
-    return tuple(autocast(one) if isinstance(one, Tensor) else one for one in (input, *others))
+    return tuple(autocast(arg) if isinstance(arg, Tensor) else arg for arg in (input, *others))
 
 
-def _is_cast_once(tensor: Tensor) -> bool:
-    """torch's rule for a weight, outside of tracing."""
+def _is_cacheable(tensor: Tensor) -> bool:
+    """Return whether torch's autocast would cache this tensor's cast. Nothing is cached while tracing."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
         return False
     is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
@@ -54,10 +57,10 @@ def _is_cast_once(tensor: Tensor) -> bool:
     return torch.is_autocast_cache_enabled()
 
 
-def _casts() -> dict[Any, tuple[Any, Tensor, Tensor]]:
-    """Ours must be dropped with torch's own, which Python can neither read nor watch.
+def _cast_cache() -> dict[Any, tuple[Any, Tensor, Tensor]]:
+    """Return this thread's cache of casts, which is dropped whenever torch drops its own.
 
-    So they hang on an empty weight that torch casts, and that nothing but torch's cache keeps alive.
+    Python cannot watch torch's cache, so ours is the `__dict__` of an empty weight that only it keeps alive.
     """
     holder: Tensor | None = _state.holder()
     if holder is None:

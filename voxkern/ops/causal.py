@@ -26,9 +26,9 @@ from voxkern.runtime import dispatch
 
 
 class CausalCache(NamedTuple):
-    """What `causal_conv3d` needs of the chunks so far."""
+    """The state that `causal_conv3d` carries from one chunk to the next."""
 
-    frames: Tensor  # a copy of the last ones, one fewer than a window spans
+    frames: Tensor  # a copy of the latest input frames, one fewer than the window spans
     phase: int  # the number of frames so far, modulo the time stride
 
     def detach(self) -> Self:
@@ -62,22 +62,22 @@ def causal_conv3d(
     residual: Tensor | None = None,
     upsample: PerAxis | None = None,
 ) -> Any:
-    """A `conv3d` in which output frame `t` sees input frame `t * stride` and earlier ones.
+    """Compute a `conv3d` in which output frame `t` sees only input frame `t * stride` and earlier ones.
 
     Args:
         input: (N, C, T, H, W) or (C, T, H, W): a clip, or its next chunk, which may have any length. As in
             `conv3d`, it may be a sequence of parts.
-        padding: of H and W alone, in any of `conv3d`'s forms.
+        padding: the padding of H and W only, given in any way that `conv3d` accepts.
         cache: what the call for the previous chunk returned, or a tensor of the frames before the input.
         return_cache: return `(output, cache)`.
         time_padding_mode: "zeros" or "replicate", for the frames before the first.
-        padding_mode: of H and W, or one for each.
+        padding_mode: the mode for H and W, or one mode for each.
         layout, spatial: as for `conv3d`. The first name in `spatial` is time. A cache has the input's layout.
         activation, residual, upsample: as for `conv3d`. A cache has the channels of all the parts, and is
             upsampled in time alone.
 
     Returns:
-        A frame for each window that ends in this chunk: ceil(T / stride) of them for a whole clip.
+        One frame for each window that ends in this chunk, which is ceil(T / stride) for a whole clip.
     """
     function, return_cache = (
         checked_activation(activation),
@@ -93,13 +93,13 @@ def causal_conv3d(
         geometry.axes[0],
         geometry.upsample,
     )
-    earlier, phase = _checked_cache(cache, whole, parts[0], time.stride, axes)
+    cached, phase = _checked_cache(cache, whole, parts[0], time.stride, axes)
     frames = parts[0].shape[2] * (factors[0] if factors else 1)
-    if is_sharded(parts[0]) and (return_cache or earlier is not None) and Shards(*parts, earlier).dim == 2:
+    if is_sharded(parts[0]) and (return_cache or cached is not None) and Shards(*parts, cached).dim == 2:
         refuse("time in a causal convolution with a cache: shard the height or the width")
     if is_tracing():
         tracing.pin_same_padding(padding, parts[0].shape[3:], geometry.axes[1:])
-        _pin_frame_counts(time, frames, earlier, phase, return_cache)
+        _pin_frame_counts(time, frames, cached, phase, return_cache)
     if residual is not None:
         _, filters, _, *plane = geometry.output_shape
         count = ceil_div(phase + frames, time.stride) - ceil_div(phase, time.stride)
@@ -107,27 +107,27 @@ def causal_conv3d(
         residual = views.batched(residual, 3, axes)
 
     channels_last = views.wants_channels_last(axes, weight, *parts)
-    if factors and factors[0] > 1 and (return_cache or earlier is not None):
+    if factors and factors[0] > 1 and (return_cache or cached is not None):
         # A chunk's first window may start within the repeats of a frame.
         parts = [part.repeat_interleave(factors[0], 2) for part in parts]
         geometry = geometry._replace(upsample=parse_upsample((1, *factors[1:]), 3, axes))
-    output = _convolve(parts, weight, bias, earlier, phase, residual, function, geometry, channels_last)
+    output = _convolve(parts, weight, bias, cached, phase, residual, function, geometry, channels_last)
     output = views.like_input(output, whole, axes, function.saves_output)
     if not return_cache:
         return output
     last = fused.joined([_last_frames(part, time.span - 1) for part in parts])
     missing = time.span - 1 - last.shape[2]
-    kept = [last] if earlier is None or missing == 0 else [_last_frames(earlier, missing), last]
-    # A copy, since a view would keep the whole chunk alive.
-    cached = views.like_input(torch.cat(kept, 2), whole, axes)
+    kept = [last] if cached is None or missing == 0 else [_last_frames(cached, missing), last]
+    # `cat` always copies. A view would keep the whole chunk alive.
+    new_frames = views.like_input(torch.cat(kept, 2), whole, axes)
     if not torch.is_grad_enabled() and (trap := _gradient_trap.value) is not None:
         with torch.enable_grad():
-            cached = cached + trap
-    return output, CausalCache(cached, (phase + frames) % time.stride)
+            new_frames = new_frames + trap
+    return output, CausalCache(new_frames, (phase + frames) % time.stride)
 
 
 class _GradientTrap(_torch.LiveValue):
-    """Inside a reentrant checkpoint, a zero whose backward pass raises. Elsewhere it is None.
+    """A zero whose backward pass raises, inside a reentrant checkpoint. Elsewhere the value is None.
 
     That checkpoint runs its function without a graph, and connects only the tensors that it returns directly.
     A cache leaves it unconnected, so a gradient that reached the cache would otherwise vanish.
@@ -135,7 +135,7 @@ class _GradientTrap(_torch.LiveValue):
 
     def read(self) -> Tensor | None:
         for variables in _torch.enclosing_function_forwards():
-            if variables["ctx"].next_functions:  # it has none if the checkpoint itself is under `no_grad`
+            if variables["ctx"].next_functions:  # empty if the checkpoint itself runs under `no_grad`
                 # Autograd skips nodes that lead to no wanted gradient, so this one leads to the inputs.
                 inputs = [value for value in variables.get("args", ()) if isinstance(value, Tensor)]
                 zero = torch.zeros((), device="cpu", requires_grad=True)
@@ -181,7 +181,7 @@ def _checked(
 def _checked_cache(
     cache: Cache, input: Tensor, x: Tensor, stride: int, axes: NamedAxes
 ) -> tuple[Tensor | None, int]:
-    """The batched frames, and the phase."""
+    """Return the cache's frames as a batched volume, and its phase."""
     if cache is None:
         return None, 0
     frames, phase = cache if isinstance(cache, CausalCache) else (cache, 0)
@@ -206,12 +206,12 @@ def _checked_cache(
     return frames, phase
 
 
-def _pin_frame_counts(time: Axis, frames: Any, earlier: Any, phase: int, return_cache: bool) -> None:
-    """Short chunks and short caches take branches of their own."""
-    long_chunk = max(-phase % time.stride + 1, time.span - 1 if return_cache and earlier is not None else 0)
+def _pin_frame_counts(time: Axis, frames: Any, cached: Any, phase: int, return_cache: bool) -> None:
+    """Guard a `jit.trace` on the frame counts, since short chunks and short caches take other branches."""
+    long_chunk = max(-phase % time.stride + 1, time.span - 1 if return_cache and cached is not None else 0)
     counts = [frames.clamp(max=long_chunk)]
-    if earlier is not None:
-        counts.append(earlier.shape[2].clamp(max=time.span - 1))
+    if cached is not None:
+        counts.append(cached.shape[2].clamp(max=time.span - 1))
     tracing.pin("the frames of a causal convolution", counts)
 
 
@@ -223,7 +223,7 @@ def _convolve(
     parts: list[Tensor],
     weight: Tensor,
     bias: Tensor | None,
-    earlier: Tensor | None,
+    cached: Tensor | None,
     phase: int,
     residual: Tensor | None,
     activation: Activation,
@@ -244,7 +244,7 @@ def _convolve(
         )
         return padded[:, :, :0] if residual is None else padded[:, :, :0] + residual
     if first_end >= frames:
-        # As an empty batch, so that the result is part of the graph.
+        # Convolve an empty batch, so that the empty result is still part of the autograd graph.
         nothing = fused.joined([part[:, :, :0] for part in parts]).reshape(0, *geometry.input_shape[1:])
         empty = conv3d(nothing, weight, bias, settings(0, "zeros"))
         return fused.finished(empty.reshape(batch, empty.shape[1], 0, *empty.shape[3:]), residual, activation)
@@ -253,8 +253,8 @@ def _convolve(
     if reach < 0:
         parts, reach = [part[:, :, -reach:] for part in parts], 0
     mode, history = geometry.padding_modes[0], None
-    if earlier is not None and reach > 0 and earlier.shape[2] > 0:
-        history = _last_frames(earlier, reach)
+    if cached is not None and reach > 0 and cached.shape[2] > 0:
+        history = _last_frames(cached, reach)
         reach -= history.shape[2]
         if reach > 0 and mode == "replicate":
             history, reach = torch.cat([history[:, :, :1].expand(-1, -1, reach, -1, -1), history], 2), 0

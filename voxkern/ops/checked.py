@@ -13,18 +13,18 @@ from voxkern.distributed.shards import check_shards, is_sharded
 from voxkern.ops import tracing
 from voxkern.runtime import dispatch
 
-_Found = TypeVar("_Found")
+_Result = TypeVar("_Result")
 
-_MOST_ENTRIES = 4096
-_found: dict[tuple[Any, ...], Any] = {}
+_MAX_CACHE_SIZE = 4096
+_cache: dict[tuple[Any, ...], Any] = {}
 
 
 def checked_once(
-    check: Callable[..., _Found], operands: tuple[Tensor | None, ...], arguments: tuple[Any, ...]
-) -> _Found:
-    """`check(*operands, *arguments)`, which may depend on the back end but not on the operands' values."""
+    check: Callable[..., _Result], operands: tuple[Tensor | None, ...], arguments: tuple[Any, ...]
+) -> _Result:
+    """Return `check(*operands, *arguments)`, cached. It may depend on the back end, but on no tensor data."""
     if torch.compiler.is_dynamo_compiling() and any(map(is_sharded, operands)):
-        eager: _Found = _checked_eagerly(check, operands, arguments)
+        eager: _Result = _checked_eagerly(check, operands, arguments)
         return eager
     check_shards(*operands)
     if torch.compiler.is_compiling():
@@ -36,26 +36,23 @@ def checked_once(
             return check(*operands, *arguments)
     key: Any
     try:
-        # marshal takes lists and dicts, and tells 1 from 1.0 and True.
+        # marshal accepts lists and dicts, and distinguishes 1 from 1.0 and True.
         key = (
             check,
             marshal.dumps(arguments, 2),
             dispatch.current_choice(),
-            *[
-                one is not None and (one.shape, one.stride(), one.dtype, one.device, one.layout)
-                for one in operands
-            ],
+            *[x is not None and (x.shape, x.stride(), x.dtype, x.device, x.layout) for x in operands],
         )
-        found: _Found | None = _found.get(key)
-    except (ValueError, TypeError, AttributeError, RuntimeError):  # such as symbolic sizes, or no tensor
-        key = found = None
-    if found is None:
-        found = check(*operands, *arguments)
-        if len(_found) >= _MOST_ENTRIES:
-            _found.clear()
+        result: _Result | None = _cache.get(key)
+    except (ValueError, TypeError, AttributeError, RuntimeError):  # symbolic sizes, or a non-tensor operand
+        key = result = None
+    if result is None:
+        result = check(*operands, *arguments)
+        if len(_cache) >= _MAX_CACHE_SIZE:
+            _cache.clear()
         if key is not None and _is_plain(arguments):
-            _found[key] = found
-    return found
+            _cache[key] = result
+    return result
 
 
 # `check_shards` breaks the graph, and torch 2.11 cannot compile the rest of the function.
@@ -63,7 +60,7 @@ _checked_eagerly = _torch.never_compiled(checked_once)
 
 
 def _is_plain(value: Any) -> bool:
-    """marshal writes an array's bytes without its dtype or its shape."""
+    """Return whether marshal gives the value a safe key. It drops an array's dtype and shape."""
     if isinstance(value, (tuple, list, dict)):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, (int, str))

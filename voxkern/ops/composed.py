@@ -1,6 +1,6 @@
-"""Each op as torch's own differentiable functions, for tools and tensors that know only those.
+"""Each op composed from torch's differentiable functions, for tracers and subclasses that know only those.
 
-Unlike the torch path, these run outside any op of ours, and spare neither time nor memory.
+Unlike the torch fallback, these run outside our ops, and are not optimised for time or memory.
 """
 
 import math
@@ -32,13 +32,13 @@ def check_is_allowed() -> None:
 def conv(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, unit_axes: Sequence[int] = ()
 ) -> Tensor:
-    """The operands lack the geometry's `unit_axes`."""
-    kept = [at for at in range(3) if at not in unit_axes]
-    axes, modes = [geometry.axes[at] for at in kept], [geometry.padding_modes[at] for at in kept]
+    """Convolve operands that lack the geometry's `unit_axes`, with torch's function of that rank."""
+    kept = [i for i in range(3) if i not in unit_axes]
+    axes, modes = [geometry.axes[i] for i in kept], [geometry.padding_modes[i] for i in kept]
     _, _, stride, dilation, before, _ = zip(*axes, strict=True)
-    for dim, at in enumerate(kept, start=2):
-        if geometry.upsample and geometry.upsample[at] > 1:
-            input = input.repeat_interleave(geometry.upsample[at], dim)
+    for dim, i in enumerate(kept, start=2):
+        if geometry.upsample and geometry.upsample[i] > 1:
+            input = input.repeat_interleave(geometry.upsample[i], dim)
     if geometry.transposed:
         extra = [axis.before - axis.after for axis in axes]
         function = getattr(F, f"conv_transpose{len(axes)}d")
@@ -47,15 +47,15 @@ def conv(
         whole = function(input, weight, None, stride, 0, 0, geometry.groups, dilation)
         output = F.pad(whole, [-side for side in _sides(axes)])
         return output if bias is None else output + bias.to(output.dtype).view(-1, *[1] * len(axes))
-    is_torchs = [
+    torch_pads = [
         mode == "zeros" and axis.before == axis.after for axis, mode in zip(axes, modes, strict=True)
     ]
     for mode in dict.fromkeys(modes):
-        chosen = [own == mode and not skip for own, skip in zip(modes, is_torchs, strict=True)]
+        chosen = [axis_mode == mode and not skip for axis_mode, skip in zip(modes, torch_pads, strict=True)]
         if any(chosen):
-            sides = [side if chosen[-1 - at // 2] else 0 for at, side in enumerate(_sides(axes))]
+            sides = [side if chosen[-1 - i // 2] else 0 for i, side in enumerate(_sides(axes))]
             input = F.pad(input, sides, mode.replace("zeros", "constant"))
-    padding = [side if own else 0 for side, own in zip(before, is_torchs, strict=True)]
+    padding = [side if native else 0 for side, native in zip(before, torch_pads, strict=True)]
     function = getattr(F, f"conv{len(axes)}d")
     return function(input, weight, bias, stride, padding, dilation, geometry.groups)  # type: ignore[no-any-return]
 
@@ -79,14 +79,16 @@ def avg_pool(input: Tensor, geometry: PoolGeometry) -> Tensor:
 
 
 def add_coords(input: Tensor, extent: Tensor | None, coords: Coords) -> Tensor:
-    added = [one.to(input.dtype).expand_as(input[:, 0]) for one in coordinate_channels(input, extent, coords)]
+    added = [
+        axis.to(input.dtype).expand_as(input[:, 0]) for axis in coordinate_channels(input, extent, coords)
+    ]
     return torch.cat([input, torch.stack(added, 1)], 1)
 
 
 def simnet(
     input: Tensor, anchors: Tensor, gains: Tensor, geometry: PatchGeometry, formula: Formula
 ) -> Tensor:
-    if is_tracing():  # The geometry gives an axis with one position a stride of its own.
+    if is_tracing():  # the geometry picks its own stride for an axis with a single output
         axes = zip(input.shape[1:], geometry.axes, strict=True)
         pinned = [size for size, axis in axes if formula.is_mex or (axis.output_size == 1 and axis.taps > 1)]
         tracing.pin("the patches of a SimNets layer", pinned)
@@ -107,7 +109,7 @@ def simnet(
 
 
 def _mex(terms: Tensor, epsilon: Tensor, formula: Formula) -> Tensor:
-    """Measured from the extreme term, so that neither it nor its derivatives overflow or cancel."""
+    """Compute MEX relative to the extreme term, so that no value or derivative overflows or cancels."""
     if formula.name == "mean":
         return terms.mean(-1)
     sign = epsilon.detach().sign()
@@ -116,7 +118,7 @@ def _mex(terms: Tensor, epsilon: Tensor, formula: Formula) -> Tensor:
         return peak.squeeze(-1)
     peak = peak.detach()
     gaps = torch.where(terms == peak, terms.nan_to_num(0, 0, 0) - peak.nan_to_num(0, 0, 0), terms - peak)
-    # An infinite gap times a share of 0 would make epsilon's derivatives NaN.
+    # An infinite gap times a softmax weight of 0 would make epsilon's derivatives NaN.
     exponents = torch.where(gaps.isinf(), -math.inf, epsilon * gaps.nan_to_num(math.nan, 0, 0))
     if not formula.normalised:
         return peak.squeeze(-1) + exponents.logsumexp(-1) / epsilon

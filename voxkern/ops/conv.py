@@ -23,7 +23,7 @@ from voxkern.ops.library import conv as library
 from voxkern.ops.library.conv import ConvSettings
 from voxkern.runtime import dispatch
 
-# An image's H plays time, so that the kernels walk along it.
+# An image's H becomes the depth axis, so that the kernels' depth loop runs along it.
 UNIT_AXES = {1: (0, 1), 2: (1,), 3: ()}
 
 
@@ -104,7 +104,7 @@ def conv3d(
             which may then be dicts by name. The layout's other axes are batch axes. `layout` requires it.
         activation: "relu", "leaky_relu", "silu", "gelu", or torch's module for one of them.
         residual: a tensor of the output's shape, which is added before the activation.
-        upsample: an int, or one for each axis. Each input entry is repeated that often, before the padding.
+        upsample: an int, or one for each axis. Each element is repeated that often, before the padding.
 
     Returns:
         (N, F, D', H', W'), without N if the input has none. It is channels-last if an input or the weight is.
@@ -164,8 +164,8 @@ def conv_transpose3d(
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose3d`, through Triton kernels on a GPU.
 
-    `weight` is (C, F / groups, kD, kH, kW). `padding` is what is cut from the ends of the output, in any of
-    `conv3d`'s forms; "same" leaves `size * stride`. The other arguments are torch's, or `conv3d`'s.
+    `weight` is (C, F / groups, kD, kH, kW). `padding` is cut from the ends of the output, and is given as for
+    `conv3d`; "same" leaves `size * stride`. The other arguments are torch's, or `conv3d`'s.
     """
     window = stride, padding, output_padding, groups, dilation
     return conv_transpose(3, input, weight, bias, *window, layout, spatial)
@@ -222,7 +222,7 @@ def _run(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[An
     rank, convolve = arguments[0], _convolve_complex if input.is_complex() else library.conv3d
     if rank == 3 and axes.layout is None and input.dim() == 5:
         return convolve(input, weight, bias, settings)
-    x, weight = (views.as_volume(one, UNIT_AXES[rank]) for one in (views.batched(input, rank, axes), weight))
+    x, weight = (views.as_volume(t, UNIT_AXES[rank]) for t in (views.batched(input, rank, axes), weight))
     output = views.with_rank(convolve(x, weight, bias, settings), rank, UNIT_AXES[rank])
     return views.like_input(output, input, axes)
 
@@ -261,7 +261,7 @@ def _must_compose(weight: Any, bias: Any, *others: Any) -> bool:
 
 
 def _intercepts(parameter: Any) -> bool:
-    """Such as the weights that collect per-sample gradients, which only torch's convolution may touch."""
+    """Return whether the parameter overrides torch functions, like those that collect per-sample grads."""
     return (
         type(parameter) not in _torch.PLAIN_TENSORS
         and isinstance(parameter, Tensor)
@@ -270,12 +270,12 @@ def _intercepts(parameter: Any) -> bool:
 
 
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
-    """In the call's own rank, and with the weight as it is, which is what quantisers look for."""
+    """Call torch's convolution in the caller's rank with the weight untouched, as quantisers expect."""
     composed.check_is_allowed()
     with _torch.as_numbers():
         axes, settings, _ = _checked(*autocast_all(input, weight, bias), *arguments)
     x, units = views.batched(input, arguments[0], axes), UNIT_AXES[arguments[0]]
-    shapes = [list(tensors.shape_of(one)) for one in (x, weight)]
+    shapes = [list(tensors.shape_of(tensor)) for tensor in (x, weight)]
     for shape in shapes:
         for place in units:
             shape.insert(2 + place, 1)
@@ -299,7 +299,7 @@ def _checked(
     upsample: PerAxis | None,
     *window: Any,
 ) -> tuple[NamedAxes, ConvSettings, tuple[int, ...]]:
-    """The last is the shape of the batched output."""
+    """Check the arguments. Return the axes, the op's settings and the shape of the batched output."""
     axes = named_axes(layout, spatial, rank)
     x = checked_input(input, weight, rank, axes, "C, F / groups" if transposed else "F, C / groups")
     if transposed:
@@ -327,7 +327,7 @@ def _checked_fused(
 
 
 def checked_input(input: Tensor, weight: Tensor, rank: int, axes: NamedAxes, weight_channels: str) -> Tensor:
-    """The batched input, if the weight suits it."""
+    """Check the input against the weight, and return it with a batch axis."""
     x = views.batched(input, rank, axes)
     tensors.check_is_dense("weight", weight)
     if weight.dim() != rank + 2:
@@ -345,9 +345,7 @@ def check_bias(bias: Tensor | None, filters: int, input: Tensor) -> None:
         return
     tensors.check_is_dense("bias", bias)
     if bias.dim() != 1 or bias.shape[0] != filters:
-        raise ArgumentError(
-            f"bias must have shape ({filters},), an entry per filter, but has {tuple(bias.shape)}"
-        )
+        raise ArgumentError(f"bias must have shape ({filters},), one per filter, but has {tuple(bias.shape)}")
     tensors.check_matches_input("bias", bias, input)
 
 

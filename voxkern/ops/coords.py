@@ -38,7 +38,7 @@ def add_coords(
     layout: Names | None = None,
     spatial: Names | None = None,
 ) -> Tensor:
-    """The input, then a channel for each spatial axis that holds its coordinate, in the order of the axes.
+    """Append to the input one channel of coordinates for each spatial axis, in the order of the axes.
 
     Args:
         input: (N, C, *size), with one to three spatial axes and any strides. The batch axis is required.
@@ -118,7 +118,7 @@ def coord_conv3d(
     layout: Names | None = None,
     spatial: Names | None = None,
 ) -> Tensor:
-    """The convolution of `add_coords(input)`, without storing that, and with float32 coordinates.
+    """Convolve `add_coords(input)` without materialising it, and with float32 coordinates.
 
     `input` is (N, C, D, H, W) or (C, D, H, W), and `weight` is (F, C + 3 + radius, kD, kH, kW), with the
     coordinate channels last. The other arguments are those of `conv3d` and of `add_coords`.
@@ -155,7 +155,7 @@ def coord_conv(
 
 
 def _checked_axes(input: Tensor, layout: Names | None, spatial: Names | None) -> tuple[NamedAxes, int]:
-    """Of `add_coords`, with its rank."""
+    """Check the input of `add_coords`, and return its axes and its spatial rank."""
     axes = named_axes(layout, spatial, None)
     tensors.check_is_dense("input", input)
     tensors.check_is_real("input", input)
@@ -200,9 +200,9 @@ def _checked(
     tensors.check_matches_input("weight", weight, batched)
     check_bias(bias, weight.shape[0], batched)
 
-    own_shape = (weight.shape[0], channels, *weight.shape[2:])
+    plain_shape = (weight.shape[0], channels, *weight.shape[2:])
     stride, padding, dilation, padding_mode = window
-    geometry = conv_geometry(batched.shape, own_shape, stride, padding, dilation, 1, padding_mode, axes)
+    geometry = conv_geometry(batched.shape, plain_shape, stride, padding, dilation, 1, padding_mode, axes)
     channels_last = views.wants_channels_last(axes, batched, weight)
     return axes, settings_of(geometry.as_volume(), channels_last, dispatch.current_choice())
 
@@ -213,7 +213,7 @@ def checked_coords(rank: int, radius: bool, radius_center: float) -> Coords:
 
 
 def extent_tensor(extent: Extent, axes: NamedAxes, dtype: torch.dtype) -> Tensor:
-    """Numbers become a CPU tensor of `dtype`. A tensor's values are not read: that would synchronise."""
+    """Return numbers as a CPU tensor of `dtype`. A tensor's values go unchecked, to avoid a host sync."""
     ordered = axes.in_order("extent", extent)
     library.refuse_gradient(torch.is_grad_enabled() and _requires_grad(ordered))
     if isinstance(ordered, Tensor):
@@ -231,7 +231,7 @@ def extent_tensor(extent: Extent, axes: NamedAxes, dtype: torch.dtype) -> Tensor
 
 
 def _checked_extent(extent: Extent | None, given: Tensor, input: Tensor, axes: NamedAxes) -> Tensor | None:
-    """(1 or N, rank, 2), in the working dtype, on the device of `input`, which is `given` batched."""
+    """Return the extent as (1 or N, rank, 2), in the accumulator dtype. `input` is `given`, batched."""
     if extent is None:
         return None
     dtype, rank, samples = accumulator_dtype(input.dtype), input.dim() - 2, input.shape[0]
@@ -240,7 +240,7 @@ def _checked_extent(extent: Extent | None, given: Tensor, input: Tensor, axes: N
         raise NotImplementedError("extent has no derivative, but carries a tangent: pass extent.detach()")
     merged = axes.layout is not None and given.dim() > input.dim()
     if merged:
-        # The samples are those along N, or else along the first batch axis.
+        # A per-sample extent runs along N, or along the first batch axis if there is no N.
         batch, first = views.batch_shape(given, axes), axes.batch.index("N") if "N" in axes.batch else 0
         samples = batch[first]
     ends = extent.unsqueeze(0) if extent.dim() == 2 else extent
@@ -262,13 +262,13 @@ def _checked_extent(extent: Extent | None, given: Tensor, input: Tensor, axes: N
 
 def _requires_grad(value: object) -> bool:
     if isinstance(value, (list, tuple)):
-        return any([_requires_grad(entry) for entry in value])  # noqa: C419 - the compiler needs a list
+        return any([_requires_grad(item) for item in value])  # noqa: C419 - the compiler needs a list
     return isinstance(value, Tensor) and value.requires_grad
 
 
 def _is_within(value: Any, limit: float) -> bool:
-    """Asking the tensor would be slower, and would fail on a fake one."""
+    """Check the magnitudes in Python, since checking the tensor is slower and fails on a fake one."""
     if isinstance(value, (float, int, numbers.Real)):
         return abs(float(value)) <= limit
     is_nested = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
-    return not is_nested or all(_is_within(entry, limit) for entry in value)
+    return not is_nested or all(_is_within(item, limit) for item in value)

@@ -1,4 +1,4 @@
-"""Forward mode and second derivatives, which autograd takes of an op's composition from torch's ops.
+"""Forward-mode and second derivatives, taken by autograd of an op's composition from torch's ops.
 
 `function` is that composition, and `names` are its operands, which `saved` holds. A backward op also saves
 its `grad_output`, and which gradients are `wanted`. Only the operands that vary are differentiated, so that
@@ -16,7 +16,7 @@ _Function: TypeAlias = Callable[..., Any]
 
 
 def tangent(function: _Function, names: Sequence[str], saved: Any, tangents: Any) -> Any:
-    """By reverse mode twice, since forward mode cannot be nested."""
+    """Compute a JVP by applying reverse mode twice, since forward mode cannot be nested."""
     varied = [name for name in names if getattr(tangents, name) is not None]
     results, pull_back = _linearised(function, names, vars(saved), varied)
     _, push_forward, *_ = torch.func.vjp(pull_back, results)
@@ -25,14 +25,14 @@ def tangent(function: _Function, names: Sequence[str], saved: Any, tangents: Any
 
 def gradient_tangents(function: _Function, names: Sequence[str], saved: Any, tangents: Any) -> Any:
     backward = _backward(function, names, saved.wanted)
-    found = iter(tangent(backward, ["grad_output", *names], saved, tangents))
-    return tuple(next(found) if one else saved.grad_output.new_empty(0) for one in saved.wanted)
+    results = iter(tangent(backward, ["grad_output", *names], saved, tangents))
+    return tuple(next(results) if wanted else saved.grad_output.new_empty(0) for wanted in saved.wanted)
 
 
 def second_gradients(
     function: _Function, names: Sequence[str], saved: Any, needs: Collection[str], gradients: Sequence[Any]
 ) -> dict[str, Any]:
-    used = [wanted and one is not None for wanted, one in zip(saved.wanted, gradients, strict=True)]
+    used = [wanted and grad is not None for wanted, grad in zip(saved.wanted, gradients, strict=True)]
     operands = ["grad_output", *names]
     varied = [name for name in operands if name in needs]
     _, pull_back = _linearised(_backward(function, names, used), operands, vars(saved), varied)

@@ -1,4 +1,4 @@
-"""A convolution's sequence of inputs, its residual and its activation: their checks, and which op runs."""
+"""Checks a convolution's input parts, residual and activation, and picks the op that runs them."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -24,8 +24,8 @@ def parts_of(input: Any) -> list[Tensor]:
         return [input]
     if len(input) == 0:
         raise ArgumentError("input must be a Tensor or a sequence of them, but is empty")
-    for at, part in enumerate(input):
-        tensors.check_is_dense(f"input[{at}]", part)
+    for i, part in enumerate(input):
+        tensors.check_is_dense(f"input[{i}]", part)
     return list(input)
 
 
@@ -34,26 +34,26 @@ def channel_dim(rank: int, axes: NamedAxes) -> int:
 
 
 def stand_in(parts: Sequence[Tensor], rank: int, axes: NamedAxes) -> Tensor:
-    """For the checks: a tensor of the concatenation's shape that takes no memory."""
+    """Return a tensor of the concatenation's shape that takes no memory, for the argument checks."""
     first, dim = parts[0], channel_dim(rank, axes)
     if len(parts) == 1:
         return first
     views.standardised(first, rank, axes)
     shape = list(first.shape)
-    for at, part in enumerate(parts[1:], start=1):
-        tensors.check_matches_input(f"input[{at}]", part, first)
-        own = list(part.shape)
-        if len(own) != len(shape) or own[:dim] != shape[:dim] or own[dim:][1:] != shape[dim:][1:]:
+    for i, part in enumerate(parts[1:], start=1):
+        tensors.check_matches_input(f"input[{i}]", part, first)
+        other = list(part.shape)
+        if len(other) != len(shape) or other[:dim] != shape[:dim] or other[dim:][1:] != shape[dim:][1:]:
             raise ArgumentError(
-                f"input[{at}] must have the shape of input[0], {tuple(first.shape)}, but for its channels, "
+                f"input[{i}] must have the shape of input[0], {tuple(first.shape)}, but for its channels, "
                 f"and has {tuple(part.shape)}"
             )
-        shape[dim] = shape[dim] + own[dim]
+        shape[dim] = shape[dim] + other[dim]
     return torch.empty((), dtype=first.dtype, device=first.device).expand(shape)
 
 
 def check_residual(residual: Tensor | None, input: Tensor, sample: Sequence[int], axes: NamedAxes) -> None:
-    """`sample` is the shape of one of the output's: its channels, then its spatial axes."""
+    """Check the residual against the output. `sample` is the output's (channels, *spatial) shape."""
     if residual is None:
         return
     tensors.check_is_dense("residual", residual)
@@ -63,7 +63,7 @@ def check_residual(residual: Tensor | None, input: Tensor, sample: Sequence[int]
         *sample,
     ]
     if axes.layout is not None:
-        shape = [shape[at] for at in axes.to_layout()]
+        shape = [shape[dim] for dim in axes.to_layout()]
     if list(residual.shape) != shape:
         raise ArgumentError(
             f"residual must have the output's shape, {tuple(shape)}, but has {tuple(residual.shape)}"
@@ -87,7 +87,7 @@ def convolve(
     activation: Activation,
     settings: ConvSettings,
 ) -> Tensor:
-    """Of checked volumes."""
+    """Convolve volumes that are already checked, with the fused op where it applies."""
     if len(parts) > MOST_PARTS or settings.groups > 1 or any(part.shape[1] == 0 for part in parts):
         parts = [joined(parts)]
     operands = *parts, weight, bias, history, residual

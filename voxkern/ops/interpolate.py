@@ -28,7 +28,7 @@ def interpolate(
 
     Args:
         input: (N, C, L), (N, C, H, W) or (N, C, D, H, W), with any strides.
-        size: of the output: an int, or one for each axis.
+        size: the output's size, as an int or one for each axis.
         scale_factor: in place of `size`: a number, or one for each axis. Sizes are rounded down.
         mode: "nearest", or whichever of "linear", "bilinear" and "trilinear" suits the input.
         align_corners: in a linear mode, whether the first and the last outputs lie on those inputs.
@@ -36,7 +36,7 @@ def interpolate(
     Returns:
         (N, C, *size), in the input's memory format and dtype, under autocast too.
     """
-    if is_tracing() and isinstance(size, (tuple, list)):  # It may follow another tensor's shape.
+    if is_tracing() and isinstance(size, (tuple, list)):  # the size may come from another tensor's shape
         with _torch.as_numbers():
             settings = _checked(input, size, scale_factor, mode, align_corners)
         settings = settings._replace(size=[*settings.size[: -len(size)], *size])

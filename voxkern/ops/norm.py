@@ -54,7 +54,7 @@ def group_norm(
 
     Args:
         input: (N, C, *size), with any strides.
-        num_groups: it must divide C.
+        num_groups: the number of groups, which must divide C.
         weight, bias: (C,). With a half-precision input they may be float32.
         eps: added to the variance.
         activation: "relu", "leaky_relu", "silu" or "gelu", torch's module for one of those, or an `nn.PReLU`.
@@ -115,9 +115,9 @@ def norm(
     moments: Tensor | None = None,
     eps_is_floor: bool = False,
 ) -> Tensor:
-    """`kind` is "instance", or a `NormGeometry`'s. `channels_last` is the output's, or else the input's.
+    """Apply a norm. `kind` is "instance" or a `NormGeometry` kind. The layout defaults to the input's.
 
-    A graph rewrite gives an `Activation` with a PReLU's `slopes`, and may know the input's `moments`.
+    A graph rewrite passes an `Activation` with a PReLU's `slopes`, and may pass the input's `moments`.
     """
     name, slope = checked_activation(activation, takes_prelu=True)
     slopes = activation.weight if name == "prelu" and slopes is None else slopes
@@ -145,10 +145,10 @@ def norm(
 
 
 def update_running(mean: Tensor, variance: Tensor, pooled: Tensor, count: int, momentum: float) -> None:
-    """As torch does it: the variance is unbiased, and an instance norm averages its samples' updates.
+    """Update running statistics like torch: with unbiased variance, averaged over an instance norm's samples.
 
-    Only the updated value is rounded, since a batch's statistic may be too large for half precision. `lerp`
-    will not do, since it makes NaN of a running statistic that is already infinite.
+    Only the updated value is rounded, since a batch's statistic may overflow half precision. `lerp` is
+    avoided because it turns an infinite running statistic into NaN.
     """
     means, variances = pooled.detach().unbind(2)
     for running, measured in (mean, means), (variance, variances * (count / (count - 1))):
@@ -157,7 +157,7 @@ def update_running(mean: Tensor, variance: Tensor, pooled: Tensor, count: int, m
 
 
 def _checked(input: Tensor, residual: Tensor | None, *rest: Any) -> tuple[int, bool, str]:
-    """The number of groups, whether the input is channels-last, and the back end."""
+    """Check the operands. Return the number of groups, whether the input is channels-last, and the backend."""
     *vectors, kind, num_groups = rest
     tensors.check_is_dense("input", input)
     tensors.check_is_real("input", input)

@@ -33,7 +33,7 @@ def max_pool1d(
     layout: Names | None = None,
     spatial: Names | None = None,
 ) -> Any:
-    """`torch.nn.functional.max_pool1d`, with the padding forms of `max_pool3d`."""
+    """`torch.nn.functional.max_pool1d`, with the padding options of `max_pool3d`."""
     axes = NamedAxes(layout, spatial)
     return max_pool(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, axes)
 
@@ -50,7 +50,7 @@ def max_pool2d(
     layout: Names | None = None,
     spatial: Names | None = None,
 ) -> Any:
-    """`torch.nn.functional.max_pool2d`, with the padding forms of `max_pool3d`."""
+    """`torch.nn.functional.max_pool2d`, with the padding options of `max_pool3d`."""
     axes = NamedAxes(layout, spatial)
     return max_pool(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, axes)
 
@@ -72,15 +72,15 @@ def max_pool3d(
     Args:
         input: (N, C, D, H, W) or (C, D, H, W), with any strides.
         kernel_size: an int, or one for each axis.
-        stride: the same; `kernel_size` by default.
-        padding: in any of `conv3d`'s forms. Padding never wins a window.
+        stride: an int, or one for each axis; `kernel_size` by default.
+        padding: given in any way that `conv3d` accepts. Padding is never a window's maximum.
         dilation: an int, or one for each axis.
         ceil_mode: keep a last window that overhangs the padding, if it starts before the input ends.
         return_indices: also return each maximum's int64 index in its flattened volume.
         layout, spatial: as for `conv3d`. Indices count through the axes in the order of `spatial`.
 
     Returns:
-        (N, C, D', H', W') in the input's memory format, or that and the indices.
+        (N, C, D', H', W') in the input's memory format, or a pair of that and the indices.
     """
     axes = NamedAxes(layout, spatial)
     return max_pool(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices, axes)
@@ -97,7 +97,7 @@ def avg_pool1d(
     layout: Names | None = None,
     spatial: Names | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.avg_pool1d`, with the padding forms of `avg_pool3d`."""
+    """`torch.nn.functional.avg_pool1d`, with the padding options of `avg_pool3d`."""
     axes = NamedAxes(layout, spatial)
     return avg_pool(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None, axes)
 
@@ -114,7 +114,7 @@ def avg_pool2d(
     layout: Names | None = None,
     spatial: Names | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.avg_pool2d`, with the padding forms of `avg_pool3d`."""
+    """`torch.nn.functional.avg_pool2d`, with the padding options of `avg_pool3d`."""
     axes = NamedAxes(layout, spatial)
     return avg_pool(
         2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, axes
@@ -168,18 +168,18 @@ def max_pool(
     volume = views.as_volume(batched if return_indices else _autocast(batched, rank))
     if is_tracing():
         tracing.pin_same_padding(padding, volume.shape[2:], settings.geometry(tensors.shape_of(volume)).axes)
-    winners_dtype = None
+    argmax_dtype = None
     if return_indices:
         if is_sharded(input):
             refuse("max pooling with return_indices=True")
-        winners_dtype = torch.int64
+        argmax_dtype = torch.int64
     elif _torch.is_transformed() or (torch.is_grad_enabled() and input.requires_grad):
-        # torch's pooling works in indices, and converting them would make it slower.
+        # The torch fallback produces int64 indices, and converting them to tap numbers would slow it.
         in_torch = dispatch.never_runs_kernels(settings.backend, input)
-        winners_dtype = torch.int64 if in_torch else tap_dtype(math.prod(settings.kernel))
-    output, winners = (sharded if is_sharded(input) else library).max_pool(volume, winners_dtype, settings)
+        argmax_dtype = torch.int64 if in_torch else tap_dtype(math.prod(settings.kernel))
+    output, argmax = (sharded if is_sharded(input) else library).max_pool(volume, argmax_dtype, settings)
     output = _like_input(output, input, rank, axes)
-    return (output, _like_input(winners, input, rank, axes)) if return_indices else output
+    return (output, _like_input(argmax, input, rank, axes)) if return_indices else output
 
 
 def avg_pool(

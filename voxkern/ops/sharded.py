@@ -1,4 +1,4 @@
-"""The ops with windows, on `DTensor`s. Each has the arguments of the library's op of that name."""
+"""The sliding-window ops on `DTensor`s. Each takes the arguments of the library op of the same name."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -53,16 +53,16 @@ def convolve(
     local = geometry.with_axes(geometry.axes, _put(modes, at, "zeros"))
     names = "padding_mode", "time_padding_mode", "height_padding_mode"
     settings = settings._replace(**{name: getattr(local, name) for name in names})
-    addend, own = shards.local(residual), chunk(reach.output_size, shards.rank, shards.ranks)
+    addend, own_outputs = shards.local(residual), chunk(reach.output_size, shards.rank, shards.ranks)
 
     def run(section: Section) -> Tensor:
-        inputs, entries, outputs, sides = section
+        inputs, held, outputs, sides = section
         if settings.transposed:
-            before = outputs.start + axis.before - entries.start * axis.stride
-            sides = before, (len(entries) - 1) * axis.stride + axis.span - before - len(outputs)
-        earlier = None if history is None else inputs.pop()
-        added = None if addend is None else cut(addend, shards.dim, own, outputs)
-        return fused.convolve(inputs, weight, bias, earlier, added, activation, _padded(settings, at, sides))
+            before = outputs.start + axis.before - held.start * axis.stride
+            sides = before, (len(held) - 1) * axis.stride + axis.span - before - len(outputs)
+        cache = None if history is None else inputs.pop()
+        added = None if addend is None else cut(addend, shards.dim, own_outputs, outputs)
+        return fused.convolve(inputs, weight, bias, cache, added, activation, _padded(settings, at, sides))
 
     output = shards.joined(
         windowed(shards, volumes, reach, run), reach.output_size, settings.channels_last, volumes
@@ -72,11 +72,11 @@ def convolve(
 
 
 class _MustNotChange(torch.autograd.Function):
-    """Autograd sees a change in place to a `DTensor`, but not to the shard in it, which the op has saved."""
+    """Makes autograd notice an in-place change to a `DTensor` whose local shard the op has saved."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor) -> Tensor:
-        ctx.mark_dirty(output)  # or the result would be a view
+        ctx.mark_dirty(output)  # otherwise the result would be a view
         ctx.save_for_backward(output)
         return output
 
@@ -91,14 +91,14 @@ def _repeated(volume: Tensor, at: int, factor: int, conv: ConvSettings) -> Tenso
     settings = InterpolationSettings(
         _put(size, at, factor * size[at]), [], False, False, conv.channels_last, conv.backend
     )
-    return _resampled(volume, settings, [entry // factor for entry in range(factor * size[at])])
+    return _resampled(volume, settings, [i // factor for i in range(factor * size[at])])
 
 
 @_torch.never_compiled
 def interpolate(input: Tensor, settings: InterpolationSettings) -> Tensor:
-    """The op itself tells where each output lies, by interpolating the entries' numbers."""
+    """Interpolate a sharded volume. Interpolating a ramp of indices gives each output's source position."""
     at = Shards(input).dim - 2
-    line = torch.arange(
+    ramp = torch.arange(
         input.shape[2 + at],
         dtype=torch.float64 if settings.linear else accumulator_dtype(input.dtype),
         device="cpu",
@@ -106,37 +106,37 @@ def interpolate(input: Tensor, settings: InterpolationSettings) -> Tensor:
     factors = settings.factors and [1.0, 1.0, settings.factors[at]]
     alone = settings._replace(size=[1, 1, settings.size[at]], factors=factors, backend="torch")
     return _resampled(
-        input, settings, interpolate_ops.interpolate(line.view(1, 1, 1, 1, -1), alone).flatten().tolist()
+        input, settings, interpolate_ops.interpolate(ramp.view(1, 1, 1, 1, -1), alone).flatten().tolist()
     )
 
 
-def _resampled(input: Tensor, settings: InterpolationSettings, places: list[Any]) -> Tensor:
+def _resampled(input: Tensor, settings: InterpolationSettings, positions: list[Any]) -> Tensor:
     shards = Shards(input)
     dim, size = shards.dim, input.shape[shards.dim]
 
-    def under(outputs: range) -> range:
-        return range(int(places[outputs[0]]), min(int(places[outputs[-1]]) + 1 + settings.linear, size))
+    def inputs_of(outputs: range) -> range:
+        return range(int(positions[outputs[0]]), min(int(positions[outputs[-1]]) + 1 + settings.linear, size))
 
     def run(section: Section) -> Tensor:
-        (x,), entries, outputs, _ = section
-        own = torch.tensor(places[outputs.start : outputs.stop], dtype=torch.float64, device="cpu")
-        index = (own.long() - entries.start).to(x.device, non_blocking=True)
+        (x,), held, outputs, _ = section
+        sources = torch.tensor(positions[outputs.start : outputs.stop], dtype=torch.float64, device="cpu")
+        index = (sources.long() - held.start).to(x.device, non_blocking=True)
         whole: Any = [slice(None)] * dim
-        found = x[*whole, index.clamp(0, len(entries) - 1)]
+        sampled = x[*whole, index.clamp(0, len(held) - 1)]
         if settings.linear:
-            share = own.frac().to(x.device, x.dtype, non_blocking=True).view(-1, *[1] * (4 - dim))
-            found = found.lerp(x[*whole, (index + 1).clamp(0, len(entries) - 1)], share)
+            fraction = sources.frac().to(x.device, x.dtype, non_blocking=True).view(-1, *[1] * (4 - dim))
+            sampled = sampled.lerp(x[*whole, (index + 1).clamp(0, len(held) - 1)], fraction)
         factors = settings.factors and _put(settings.factors, dim - 2, 1.0)
         rest = settings._replace(size=_put(settings.size, dim - 2, len(outputs)), factors=factors)
-        return interpolate_ops.interpolate(found, rest)
+        return interpolate_ops.interpolate(sampled, rest)
 
-    found = windowed(shards, [input], Reach(size, len(places), under), run)
-    return shards.joined(found, len(places), settings.channels_last)
+    output = windowed(shards, [input], Reach(size, len(positions), inputs_of), run)
+    return shards.joined(output, len(positions), settings.channels_last)
 
 
 @_torch.never_compiled
-def max_pool(input: Tensor, winners_dtype: Any, settings: Any) -> tuple[Tensor, Any]:
-    return _pooled(input, settings, lambda x, local: pool.max_pool(x, winners_dtype, local)[0]), None
+def max_pool(input: Tensor, argmax_dtype: Any, settings: Any) -> tuple[Tensor, Any]:
+    return _pooled(input, settings, lambda x, local: pool.max_pool(x, argmax_dtype, local)[0]), None
 
 
 @_torch.never_compiled
@@ -151,13 +151,11 @@ def _pooled(input: Tensor, settings: Any, op: Any) -> Tensor:
     reach = Reach.sliding(axis)._replace(output_size=geometry.output_shape[shards.dim])
 
     def run(section: Section) -> Tensor:
-        (x,), entries, outputs, (before, after) = section
-        if (
-            entries.stop == axis.size
-        ):  # the overhang of `ceil_mode` is not padding, which an average may count
+        (x,), held, outputs, (before, after) = section
+        if held.stop == axis.size:  # `ceil_mode`'s overhang is not padding, which an average may count
             after = min(after, axis.after)
-        found = op(x, _padded(settings, at, (before, after)))
-        return cut(found, shards.dim, range(outputs.start, outputs.start + found.shape[shards.dim]), outputs)
+        y = op(x, _padded(settings, at, (before, after)))
+        return cut(y, shards.dim, range(outputs.start, outputs.start + y.shape[shards.dim]), outputs)
 
     return shards.joined(windowed(shards, [input], reach, run), reach.output_size, settings.channels_last)
 
@@ -186,7 +184,7 @@ def coord_conv(
 ) -> Tensor:
     shards, geometry = Shards(input), settings.geometry(input.shape, weight.shape)
     at = shards.dim - 2
-    if geometry.padding_modes[at] != "zeros":  # the coordinates of fetched padding do not lie on a line
+    if geometry.padding_modes[at] != "zeros":  # copied padding has coordinates that are not affine
         widened = add_coords(input, extent, coords, settings.channels_last, settings.backend)
         return convolve([widened], weight, bias, None, None, NO_ACTIVATION, settings)
     weight, bias = shards.parameters(weight, bias)
@@ -208,7 +206,7 @@ def _with_coords(
     channels_last: bool,
     saved: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Each section gets the part of the extent that it covers."""
+    """Run `op` on each section of the shard, with the part of the extent that the section covers."""
     if extent is None:
         extent = torch.arange(-1, 2, 2, dtype=accumulator_dtype(input.dtype), device=input.device)
         extent = extent.expand(1, coords.rank, 2)
@@ -217,14 +215,14 @@ def _with_coords(
 
     def run(section: Section) -> Any:
         ends, (first, last) = extent.clone(), extent[:, shards.dim - 5].unbind(1)
-        for side, entry in enumerate((section.entries[0], section.entries[-1])):
+        for side, index in enumerate((section.entries[0], section.entries[-1])):
             ends[:, shards.dim - 5, side] = first.lerp(
-                last, entry / (axis.size - 1) if axis.size > 1 else 0.5
+                last, index / (axis.size - 1) if axis.size > 1 else 0.5
             )
         return op(section, ends)
 
-    found = windowed(shards, [input], Reach.sliding(axis), run)
-    return shards.joined(found, axis.output_size, channels_last, saved)
+    output = windowed(shards, [input], Reach.sliding(axis), run)
+    return shards.joined(output, axis.output_size, channels_last, saved)
 
 
 @_torch.never_compiled
@@ -258,7 +256,7 @@ def similarity_mex(
 def _one_region(
     region: list[int], periodic: list[bool], at: int, length: int, shards: Shards
 ) -> tuple[Any, Any]:
-    """In a form that holds for a section of any length."""
+    """Restate the sharded axis's single region so that it holds for a section of any length."""
     if Regions(region[at], periodic[at]).groups(length) == 1:
         return _put(region, at, 1), _put(periodic, at, True)
     if shards.ranks > 1:
@@ -271,9 +269,7 @@ def _patches(
 ) -> Tensor:
     at = shards.dim - 1
     reach = Reach.sliding(settings.geometry(input, anchors).axes[at])
-    if not any(settings.padding):  # a NaN in the place of a halo would spread to the gradients
+    if not any(settings.padding):  # a NaN standing in for a halo would spread to the gradients
         settings = settings._replace(outside=0.0)
-    found = windowed(
-        shards, [input], reach, lambda one: op(one.inputs[0], _padded(settings, at, one.padding))
-    )
-    return shards.joined(found, reach.output_size, settings.channels_last, [input])
+    y = windowed(shards, [input], reach, lambda part: op(part.inputs[0], _padded(settings, at, part.padding)))
+    return shards.joined(y, reach.output_size, settings.channels_last, [input])

@@ -1,4 +1,4 @@
-"""The norms on `DTensor`s. Only each set's moments cross the ranks, and two sums in the backward pass."""
+"""The norms on `DTensor`s. Ranks exchange only the moments, and two sums in the backward pass."""
 
 from typing import Any
 
@@ -15,30 +15,30 @@ from voxkern.portable.norm.formulas import NormOperands
 
 @_torch.never_compiled
 def norm(operands: NormOperands, settings: NormSettings) -> tuple[Tensor, Tensor]:
-    """As the library's op."""
+    """Apply `library.norm` to a sharded input."""
     input, *vectors, residual = operands
     shards = Shards(input, residual)
     local = NormOperands(shards.local(input), *shards.parameters(*vectors), shards.local(residual))  # type: ignore[call-arg]
     if settings.kind in ("fixed", "rms"):
         output, moments = library.norm(local, settings)
     else:
-        output, moments = _OfTheWhole.apply(shards, settings, settings.geometry(input.shape).set_size, *local)
+        output, moments = _GlobalNorm.apply(shards, settings, settings.geometry(input.shape).set_size, *local)
     saved = [input, None if settings.activation == "none" else residual]
     output = shards.joined(output, input.shape[shards.dim], settings.channels_last, saved)
     return output, shards.by_sample(moments) if settings.kind == "group" else moments
 
 
-class _OfTheWhole(torch.autograd.Function):
-    """`count` is the size of a whole set."""
+class _GlobalNorm(torch.autograd.Function):
+    """A norm with moments reduced over all ranks. `count` is the global number of elements per statistic."""
 
     @staticmethod
     def forward(ctx: Any, shards: Shards, settings: NormSettings, count: int, *given: Any) -> Any:
         operands, over_batch = NormOperands(*given), settings.kind == "batch"
-        share = settings.geometry(operands.input.shape).set_size / max(count, 1)
+        fraction = settings.geometry(operands.input.shape).set_size / max(count, 1)
         bare = NormOperands(operands.input, None, None, None, None, None)
-        own_mean, own_variance = library.norm(bare, settings._replace(activation="none"))[1].unbind(2)
-        mean = shards.summed(share * own_mean, over_batch)
-        variance = shards.summed(share * (own_variance + (own_mean - mean).square()), over_batch)
+        rank_mean, rank_variance = library.norm(bare, settings._replace(activation="none"))[1].unbind(2)
+        mean = shards.summed(fraction * rank_mean, over_batch)
+        variance = shards.summed(fraction * (rank_variance + (rank_mean - mean).square()), over_batch)
         operands = operands._replace(moments=torch.stack([mean, variance], 2))
         ctx.save_for_backward(*operands)
         ctx.mark_non_differentiable(operands.moments)
@@ -49,51 +49,51 @@ class _OfTheWhole(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> Any:
         """With g the gradient of the normalised input u, dx = (g - mean(g) - u * mean(g * u)) / deviation.
 
-        Under fixed moments the op gives the first term, and the two sums as its parameters' gradients.
+        With fixed moments, the op returns the first term, and the two sums as its parameters' gradients.
         """
-        (shards, settings, count), tensors = ctx.layer, ctx.saved_tensors  # a checkpoint gives them only once
+        (shards, settings, count), tensors = ctx.layer, ctx.saved_tensors  # a checkpoint unpacks only once
         input, moments, weight, bias, slopes, residual = tensors
-        if len(moments) == 0:  # this rank has no sample, and nor have those that it shares sets with
+        if len(moments) == 0:  # neither this rank nor those that it reduces with have a sample
             needed = zip(tensors, ctx.needs_input_grad[3:], strict=True)
-            return None, None, None, *(torch.zeros_like(one) if needs else None for one, needs in needed)
+            return None, None, None, *(torch.zeros_like(saved) if needs else None for saved, needs in needed)
         channels, groups = input.shape[1], settings.groups
         ones = input.new_ones(channels, dtype=accumulator_dtype(input.dtype))
         gain, shift = ones * (1 if weight is None else weight), ones * (0 if bias is None else bias)
         fixed = settings._replace(kind="fixed", groups=channels)
-        # A call has one set of moments, so samples that have their own take a call each.
-        samples = [slice(at, at + 1) for at in range(len(input))] if len(moments) > 1 else [slice(None)]
+        # A fixed norm takes one set of moments, so per-sample moments need one call per sample.
+        samples = [slice(i, i + 1) for i in range(len(input))] if len(moments) > 1 else [slice(None)]
         moments = moments.repeat_interleave(channels // groups, 1)
         calls = [
-            NormOperands(
-                input[one], moments[one], gain, shift, slopes, None if residual is None else residual[one]
-            )
-            for one in samples
+            NormOperands(input[n], moments[n], gain, shift, slopes, None if residual is None else residual[n])
+            for n in samples
         ]
-        found = [
-            library.norm_gradients(grad_output[one], call, fixed, NormOperands._fields)
-            for one, call in zip(samples, calls, strict=True)
+        results = [
+            library.norm_gradients(grad_output[n], call, fixed, NormOperands._fields)
+            for n, call in zip(samples, calls, strict=True)
         ]
-        sums = torch.stack([torch.stack([one["weight"], one["bias"]]) for one in found])  # type: ignore[list-item]
+        sums = torch.stack([torch.stack([grads["weight"], grads["bias"]]) for grads in results])  # type: ignore[list-item]
         means = (
             shards.summed((sums * gain).unflatten(2, (groups, -1)).sum(3), settings.kind == "batch") / count
         )
         scale = (moments[:, None, :, 1] + settings.eps).rsqrt()
         terms = -means.repeat_interleave(channels // groups, 2) * scale
         plain = fixed._replace(activation="none")
-        for call, one, (of_u, constant) in zip(calls, found, terms, strict=True):
-            one["input"] = library.norm(NormOperands(*call[:2], of_u, constant, None, one["input"]), plain)[0]
+        for call, grads, (slope, offset) in zip(calls, results, terms, strict=True):
+            grads["input"] = library.norm(
+                NormOperands(*call[:2], slope, offset, None, grads["input"]), plain
+            )[0]
         return (
             None,
             None,
             None,
-            *(_combined(name, found, NormOperands(*tensors)) for name in NormOperands._fields),
+            *(_combined(name, results, NormOperands(*tensors)) for name in NormOperands._fields),
         )
 
 
-def _combined(name: str, found: list[Any], saved: NormOperands) -> Any:
+def _combined(name: str, results: list[Any], saved: NormOperands) -> Any:
     if name == "moments" or getattr(saved, name) is None:
         return None
-    parts = [one[name] for one in found]
+    parts = [grads[name] for grads in results]
     if len(parts) == 1:
         return parts[0]
     return torch.cat(parts) if name in ("input", "residual") else torch.stack(parts).sum(0)

@@ -20,7 +20,7 @@ from voxkern.portable.simnets.statistics import kept_planes
 from voxkern.runtime import dispatch
 
 _Value = TypeVar("_Value")
-_Fields: TypeAlias = tuple[Tensor, Tensor, Tensor, PatchSettings]  # of the op
+_Fields: TypeAlias = tuple[Tensor, Tensor, Tensor, PatchSettings]  # the arguments of the `simnet` op
 
 # Beyond these, epsilon times a distance leaves float32's range, and the limit is as good as exact.
 _TINY_EPSILON = 1e-30
@@ -42,7 +42,7 @@ def mex(
     shared_offset_region: int | Sequence[int] | None = (-1,),
     unshared_offset_region: int | Sequence[int] | None = (-1,),
 ) -> Tensor:
-    """The MEX of each block: log(mean(exp(epsilon * (x + offsets)))) / epsilon.
+    """Compute the MEX of each block: log(mean(exp(epsilon * (x + offsets)))) / epsilon.
 
     Blocks slide over the channels as well as the height and the width. None means an option's default.
     For a volume, every tuple of sizes below also has a d, before its h.
@@ -54,7 +54,7 @@ def mex(
         softmax_mode: take the sum in place of the mean.
         padding: (c, h, w), on both sides; (h, w) means (0, h, w), and (n,) means (n, n, n).
         strides: (c, h, w); (h, w) means (-1, h, w), (n,) means (n, n, n), and -1 the input's size.
-        blocks: in the same forms. Checked against `offsets`, if given.
+        blocks: given like `strides`. Checked against `offsets`, if given.
         epsilon: any number: inf gives the maximum, -inf the minimum and 0 the mean. Or a tensor of one
             element, which gets a gradient and has the same limits.
         blocks_out_of_bounds_value: the value of taps outside the input. They are ordinary terms.
@@ -123,7 +123,7 @@ def mex_offsets_shape(
     shared_offset_region: int | Sequence[int] | None = (-1,),
     unshared_offset_region: int | Sequence[int] | None = (-1,),
 ) -> tuple[int, ...]:
-    """The shape of `mex`'s offsets for an input of (C, H, W), (N, C, H, W) or (N, C, D, H, W)."""
+    """Return the shape of `mex`'s offsets for an input of (C, H, W), (N, C, H, W) or (N, C, D, H, W)."""
     sizes = arguments.listed(input_shape)
     if len(sizes) not in (3, 4, 5):
         raise ArgumentError(
@@ -156,14 +156,14 @@ def similarity(
     ignore_nan_input: bool | None = False,
     out_of_bounds_value: float | None = 0.0,
 ) -> Tensor:
-    """Minus the weighted distance between each patch and each template. None means an option's default.
+    """Compute minus the weighted distance from each patch to each template. None means an option's default.
 
     For a volume, every tuple of sizes below also has a d, before its h.
 
     Args:
         input: (N, C, H, W) or (N, C, D, H, W), with any strides.
         templates: (instances, C, h, w).
-        weights: of the same shape, and used as they are, whatever their sign.
+        weights: shaped like `templates`, and used as they are, whatever their sign.
         similarity_function: "L1" for -sum(w * |x - t|), or "L2" for -sum(w * (x - t)^2).
         blocks: (h, w). Checked against `templates`, if given.
         strides: (h, w). The default is 2, not 1.
@@ -306,7 +306,7 @@ def similarity_formula(
 def mex_formula(
     epsilon: float | None, softmax_mode: bool | None, outside: float | None
 ) -> tuple[Formula, float]:
-    """For an epsilon that is a number, with the gain that stands for it."""
+    """Return the formula for a numeric epsilon, and the gain that the op takes in its place."""
     epsilon = 1.0 if epsilon is None else arguments.number("epsilon", epsilon)
     outside = 0.0 if outside is None else arguments.number("blocks_out_of_bounds_value", outside)
     softmax_mode = arguments.flag("softmax_mode", softmax_mode, False)
@@ -339,8 +339,8 @@ def _mex_formula(
             f"{tuple(epsilon.shape)} and is on {epsilon.device}"
         )
     formula, _ = mex_formula(1.0, softmax_mode, outside)
-    # Reading the value would synchronise, so the device moves it to where the formula gives the limit.
-    # In softmax mode there is no limit at 0, and NaN stands in for the error that a number gets.
+    # Reading epsilon would synchronise, so it is clamped on the device to where the formula gives the limit.
+    # Softmax mode has no limit at 0, so there NaN replaces the error that a numeric epsilon raises.
     epsilon = epsilon.reshape(()).to(dtype).clamp(-_HUGE_EPSILON, _HUGE_EPSILON)
     nudge = 2 * _TINY_EPSILON if formula.normalised else torch.nan
     return formula, torch.where(epsilon.abs() < _TINY_EPSILON, epsilon + nudge, epsilon)

@@ -1,4 +1,4 @@
-"""What every op does with its tensors: checks, subclasses and memory formats."""
+"""Tensor helpers that every op shares: argument checks, subclasses and memory formats."""
 
 from typing import Any
 
@@ -43,37 +43,37 @@ def check_matches_input(name: str, tensor: Tensor, input: Tensor) -> None:
 
 
 def kernels_could_take(*operands: Tensor | None) -> bool:
-    """torch's layers also take integers, other layouts and wrappers such as DTensor, which our ops do not."""
-    for one in operands:
-        if one is None:
+    """Return whether the operands are dense, real floats, and not wrappers such as DTensor."""
+    for operand in operands:
+        if operand is None:
             continue
-        if type(one) not in _torch.PLAIN_TENSORS and _torch.is_wrapper(one):
+        if type(operand) not in _torch.PLAIN_TENSORS and _torch.is_wrapper(operand):
             return False
-        if one.dtype not in _DTYPES or one.layout != torch.strided or one.is_nested:
+        if operand.dtype not in _DTYPES or operand.layout != torch.strided or operand.is_nested:
             return False
     return True
 
 
 def are_plain(*operands: Any) -> bool:
-    """Whether the kernels could take them, and no subclass or mode is to be asked first.
+    """Return whether the kernels could take the operands, and no subclass or mode intercepts the call.
 
-    `torch.compile` cannot follow a subclass's own call of torch's function, so there it is handed our ops.
+    `torch.compile` cannot trace a subclass's own call of torch's function, so there subclasses get our ops.
     """
-    for one in operands:
-        if one is None or type(one) in _torch.PLAIN_TENSORS:
+    for operand in operands:
+        if operand is None or type(operand) in _torch.PLAIN_TENSORS:
             continue
         if is_sharded(operands[0]):  # torch's own rules refuse most windows, or gather the volume
             check_shards(*operands)  # before a layer chooses its route by their shapes and strides
             return has_whole_channels(operands[0]) and operands[0].dtype in _DTYPES
-        if not (torch.compiler.is_dynamo_compiling() and isinstance(one, Tensor)):
+        if not (torch.compiler.is_dynamo_compiling() and isinstance(operand, Tensor)):
             return False
     return kernels_could_take(*operands) and not _torch.has_function_modes()
 
 
 def need_torchs_ops(*operands: Any) -> bool:
-    """Whether the call must be made of torch's own functions, since what takes it would not know our op."""
-    for one in operands:
-        if type(one) not in _torch.PLAIN_TENSORS and isinstance(one, Tensor) and _torch.is_wrapper(one):
+    """Return whether the call must be composed from torch's ops, for a subclass, an exporter or a tracer."""
+    for x in operands:
+        if type(x) not in _torch.PLAIN_TENSORS and isinstance(x, Tensor) and _torch.is_wrapper(x):
             return True
     if _torch.is_exporting():
         return torch.onnx.is_in_onnx_export() or dispatch.current_choice().startswith("torch")
@@ -86,19 +86,19 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def wants_torchs_ops() -> bool:
-    """Whether a patched layer should run its own method, since a tool would not know our ops."""
+    """Return whether a patched layer should run its original method, for a tool that lacks our ops."""
     is_watched = torch.compiler.is_compiling() or _torch.has_dispatch_modes()
     is_asked = is_watched and dispatch.current_choice().startswith("torch")
     return is_asked or need_torchs_ops() or _torch.is_beyond_functions()
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """torch's own rule, by which slices keep their format and ambiguous tensors are contiguous."""
-    least = tensor.stride(1)
-    if least == 0:
+    """Apply torch's rule, by which slices keep their format and ambiguous tensors count as contiguous."""
+    bound = tensor.stride(1)
+    if bound == 0:
         return False
     for dim in (1, *range(tensor.dim() - 1, 1, -1), 0):
-        if tensor.shape[dim] == 0 or tensor.stride(dim) < least or (dim == 0 and least == tensor.stride(1)):
+        if tensor.shape[dim] == 0 or tensor.stride(dim) < bound or (dim == 0 and bound == tensor.stride(1)):
             return False
-        least = tensor.stride(dim) * tensor.shape[dim]
+        bound = tensor.stride(dim) * tensor.shape[dim]
     return True

@@ -28,7 +28,7 @@ def _scripted_check() -> Any:
 
 
 def pin(what: str, values: Iterable[Any]) -> None:
-    """Make the trace raise unless each traced integer has its example's value. `what` depends on them."""
+    """Make the trace raise unless each traced integer equals the example's. `what` goes in the message."""
     message = f"voxkern: this trace holds {what} for its example's size, so trace again at this size"
     for value in values:
         if isinstance(value, Tensor):
@@ -38,7 +38,7 @@ def pin(what: str, values: Iterable[Any]) -> None:
 
 
 def pin_arguments(arguments: Any) -> None:
-    """Arguments may be taken from a shape, as a global pooling's `kernel_size` is."""
+    """Pin the arguments that were computed from a shape, such as a global pooling's `kernel_size`."""
     if isinstance(arguments, (tuple, list, dict)):
         for argument in arguments.values() if isinstance(arguments, dict) else arguments:
             pin_arguments(argument)
@@ -47,7 +47,7 @@ def pin_arguments(arguments: Any) -> None:
 
 
 def pin_same_padding(padding: Any, sizes: Sequence[Any], axes: Sequence[Axis]) -> None:
-    """With a stride, "same" padding depends on the size's remainder. `padding` is the user's argument."""
+    """Pin each size's remainder, on which strided "same" padding depends. `padding` is the user's value."""
     if "'same'" in repr(padding):
         for size, axis in zip(sizes, axes, strict=True):
             if axis.stride > 1 and axis.span > 1:

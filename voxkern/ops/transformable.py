@@ -12,7 +12,7 @@ from voxkern.ops.op import OPS, Op
 
 
 class _Rest:
-    """An op and its other arguments, which `torch.func` must not flatten as it would a tuple."""
+    """An op and its non-tensor arguments. `torch.func` would flatten them if they were a tuple."""
 
     def __init__(self, op: Op, arguments: tuple[Any, ...]) -> None:
         self.op, self.arguments = op, arguments

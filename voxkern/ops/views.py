@@ -1,4 +1,4 @@
-"""From a user's tensor to the volume that an op takes, and back. Only merging batch axes may copy."""
+"""Views a user's tensor as the 5D volume that an op takes, and back. Only merging batch axes may copy."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ AXIS_NAMES = {1: "L", 2: "H, W", 3: "D, H, W"}
 
 
 def standardised(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
-    """As (*batch, C, *spatial), with any number of batch axes."""
+    """View the input as (*batch, C, *spatial), with any number of batch axes."""
     tensors.check_is_dense("input", input)
     if axes.layout is not None:
         return input.permute(axes.to_standard(input.shape))
@@ -27,10 +27,10 @@ def standardised(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
 
 
 def batched(input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
-    """As (N, C, *spatial)."""
+    """Reshape the input to (N, C, *spatial)."""
     input = standardised(input, rank, axes)
-    more = input.dim() - rank - 2
-    return input if more == 0 else input.unsqueeze(0) if more < 0 else input.flatten(0, more)
+    extra = input.dim() - rank - 2
+    return input if extra == 0 else input.unsqueeze(0) if extra < 0 else input.flatten(0, extra)
 
 
 def like_input(output: Tensor, input: Tensor, axes: NamedAxes, is_saved: bool = False) -> Tensor:
@@ -45,13 +45,13 @@ def like_input(output: Tensor, input: Tensor, axes: NamedAxes, is_saved: bool = 
 
 
 def batch_shape(input: Tensor, axes: NamedAxes) -> list[int]:
-    """Of the axes that `batched` merges."""
+    """Return the sizes of the axes that `batched` merges."""
     assert axes.layout is not None
     return [input.shape[axes.layout.index(name)] for name in axes.batch]
 
 
 def as_volume(tensor: Tensor, unit_axes: Sequence[int] | None = None) -> Tensor:
-    """With unit axes at these spatial places, or else in front."""
+    """View the tensor as 5D by inserting unit axes at these spatial positions, by default the first."""
     for place in range(5 - tensor.dim()) if unit_axes is None else unit_axes:
         tensor = tensor.unsqueeze(2 + place)
     return tensor
@@ -66,7 +66,7 @@ def with_rank(
 
 
 def _squeezed(result: Tensor, dims: list[int], is_saved: bool) -> Tensor:
-    """Autograd must not see a view, or an in-place op that follows would cost copies, or be refused."""
+    """Drop unit dims without autograd seeing a view, on which later in-place ops would copy or fail."""
     # Only a real view lets autograd notice a change to what was saved, such as a pooling's indices.
     is_saved = result.dtype == torch.int64 or (is_saved and (result.requires_grad or _torch.is_exporting()))
     if is_saved or tensors.need_torchs_ops(result):  # a trace would keep the shape
@@ -79,7 +79,7 @@ def _squeezed(result: Tensor, dims: list[int], is_saved: bool) -> Tensor:
 
 
 def wants_channels_last(axes: NamedAxes, *operands: Tensor) -> bool:
-    """torch's rule, which leaves out rank 1, or else the user's layout."""
+    """Return whether the user's layout, or an operand of spatial rank 2 or 3, is channels-last."""
     return axes.ends_with_channels or any(
         operand.dim() > 3 and tensors.is_channels_last(operand) for operand in operands
     )
