@@ -1,4 +1,4 @@
-"""Helpers for `torch.vmap` rules. A rule merges the mapped dim into one of the op's axes and calls it once."""
+"""Helpers for `torch.vmap` rules, which merge the mapped dim into an axis of the op and call it once."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,9 +35,8 @@ class Mapped(NamedTuple):
         """Undo `joined`. The 1D empty placeholder of an unwanted result stays unmapped."""
         if result.dim() == 1 and result.shape[0] == 0:
             return result, None
-        return result.unflatten(
-            axis, (self.size, result.shape[axis] // self.size if inner is None else inner)
-        ), axis
+        inner = result.shape[axis] // self.size if inner is None else inner
+        return result.unflatten(axis, (self.size, inner)), axis
 
     def by_sample(self, call: Any, *names: str) -> Any:
         """Run the op with the mapped dim of the named operands merged into their batch."""

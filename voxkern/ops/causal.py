@@ -79,20 +79,15 @@ def causal_conv3d(
     Returns:
         One frame for each window that ends in this chunk, which is ceil(T / stride) for a whole clip.
     """
-    function, return_cache = (
-        checked_activation(activation),
-        arguments.flag("return_cache", return_cache, False),
-    )
+    function = checked_activation(activation)
+    return_cache = arguments.flag("return_cache", return_cache, False)
     *parts, weight, bias, residual = autocast_all(*fused.parts_of(input), weight, bias, residual)
     check_shards(*parts, residual, cache.frames if isinstance(cache, CausalCache) else cache)
     whole = parts[0] if len(parts) == 1 else fused.stand_in(parts, 3, named_axes(layout, spatial, 3))
     window = stride, padding, dilation, groups, padding_mode, time_padding_mode
     axes, geometry = checked_once(_checked, (whole, weight, bias), (layout, spatial, upsample, *window))
-    parts, time, factors = (
-        [views.batched(part, 3, axes) for part in parts],
-        geometry.axes[0],
-        geometry.upsample,
-    )
+    parts = [views.batched(part, 3, axes) for part in parts]
+    time, factors = geometry.axes[0], geometry.upsample
     cached, phase = _checked_cache(cache, whole, parts[0], time.stride, axes)
     frames = parts[0].shape[2] * (factors[0] if factors else 1)
     if is_sharded(parts[0]) and (return_cache or cached is not None) and Shards(*parts, cached).dim == 2:

@@ -36,13 +36,9 @@ def checked_once(
             return check(*operands, *arguments)
     key: Any
     try:
+        layouts = [x is not None and (x.shape, x.stride(), x.dtype, x.device, x.layout) for x in operands]
         # marshal accepts lists and dicts, and distinguishes 1 from 1.0 and True.
-        key = (
-            check,
-            marshal.dumps(arguments, 2),
-            dispatch.current_choice(),
-            *[x is not None and (x.shape, x.stride(), x.dtype, x.device, x.layout) for x in operands],
-        )
+        key = check, marshal.dumps(arguments, 2), dispatch.current_choice(), *layouts
         result: _Result | None = _cache.get(key)
     except (ValueError, TypeError, AttributeError, RuntimeError):  # symbolic sizes, or a non-tensor operand
         key = result = None

@@ -190,9 +190,8 @@ def conv(
     arguments = rank, layout, spatial, False, upsample, stride, padding, dilation, groups, padding_mode
     if isinstance(input, Tensor) and activation is None and residual is None:
         return _run(input, weight, bias, arguments)
-    return _run_fused(
-        fused.parts_of(input), weight, bias, residual, checked_activation(activation), arguments
-    )
+    parts = fused.parts_of(input)
+    return _run_fused(parts, weight, bias, residual, checked_activation(activation), arguments)
 
 
 def conv_transpose(
@@ -262,11 +261,8 @@ def _must_compose(weight: Any, bias: Any, *others: Any) -> bool:
 
 def _intercepts(parameter: Any) -> bool:
     """Return whether the parameter overrides torch functions, like those that collect per-sample grads."""
-    return (
-        type(parameter) not in _torch.PLAIN_TENSORS
-        and isinstance(parameter, Tensor)
-        and has_torch_function_unary(parameter)
-    )
+    is_subclass = type(parameter) not in _torch.PLAIN_TENSORS and isinstance(parameter, Tensor)
+    return is_subclass and has_torch_function_unary(parameter)
 
 
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[Any, ...]) -> Tensor:
@@ -320,10 +316,8 @@ def _checked_fused(
     whole = fused.stand_in(parts, rank, named_axes(layout, spatial, rank))
     axes, settings, shape = _checked(whole, weight, bias, *arguments)
     fused.check_residual(residual, whole, shape[1:], axes)
-    channels_last = views.wants_channels_last(
-        axes, weight, *[views.batched(part, rank, axes) for part in parts]
-    )
-    return axes, settings._replace(channels_last=channels_last)
+    batches = [views.batched(part, rank, axes) for part in parts]
+    return axes, settings._replace(channels_last=views.wants_channels_last(axes, weight, *batches))
 
 
 def checked_input(input: Tensor, weight: Tensor, rank: int, axes: NamedAxes, weight_channels: str) -> Tensor:

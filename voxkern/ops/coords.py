@@ -148,9 +148,8 @@ def coord_conv(
     if is_tracing():
         geometry = settings.geometry(tensors.shape_of(volume), tensors.shape_of(weight))
         tracing.pin_same_padding(padding, volume.shape[2:], geometry.axes)
-    output = (sharded if is_sharded(input) else library).coord_conv(
-        volume, weight, bias, ends, coords, settings
-    )
+    ops = sharded if is_sharded(input) else library
+    output = ops.coord_conv(volume, weight, bias, ends, coords, settings)
     return views.like_input(views.with_rank(output, rank), input, axes)
 
 

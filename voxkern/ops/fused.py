@@ -58,10 +58,8 @@ def check_residual(residual: Tensor | None, input: Tensor, sample: Sequence[int]
         return
     tensors.check_is_dense("residual", residual)
     tensors.check_matches_input("residual", residual, input)
-    shape = [
-        *(input.shape[: -len(sample)] if axes.layout is None else views.batch_shape(input, axes)),
-        *sample,
-    ]
+    batch = input.shape[: -len(sample)] if axes.layout is None else views.batch_shape(input, axes)
+    shape = [*batch, *sample]
     if axes.layout is not None:
         shape = [shape[dim] for dim in axes.to_layout()]
     if list(residual.shape) != shape:
@@ -95,9 +93,10 @@ def convolve(
     if not (is_plain or _torch.is_transformed() or tensors.need_torchs_ops(*operands)):
         is_trained = _torch.needs_gradient(*operands) and not _torch.is_exporting()
         keeps_sums = is_trained and not activation.keeps_sign
-        return fused_conv3d(parts, weight, bias, history, residual, keeps_sums, False, activation, settings)[
-            0
-        ]
+        results = fused_conv3d(
+            parts, weight, bias, history, residual, keeps_sums, False, activation, settings
+        )
+        return results[0]
     if history is None:
         return finished(conv3d(joined(parts), weight, bias, settings), residual, activation)
     return finished(continued_conv3d(joined(parts), weight, bias, history, settings), residual, activation)

@@ -49,9 +49,8 @@ def similarity_mex(
     if spans_templates and all(axis[1:] == (1, 1, 1, 0, 0) for axis in spatial):
         mixing = library.Mixing(second.region, second.periodic, second.name, second.normalised)
         fused = library.MixtureOperands(input, templates, weights, offsets, epsilon)
-        return (sharded.similarity_mex if is_sharded(input) else library.similarity_mex)(
-            fused, mixing, first._replace(planes=0)
-        )
+        op = sharded.similarity_mex if is_sharded(input) else library.similarity_mex
+        return op(fused, mixing, first._replace(planes=0))
     return run(*checked_mex(run(input, templates, weights, first), offsets, **mex or {}))
 
 

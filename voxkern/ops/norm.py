@@ -157,7 +157,7 @@ def update_running(mean: Tensor, variance: Tensor, pooled: Tensor, count: int, m
 
 
 def _checked(input: Tensor, residual: Tensor | None, *rest: Any) -> tuple[int, bool, str]:
-    """Check the operands. Return the number of groups, whether the input is channels-last, and the backend."""
+    """Check the operands. Return the group count, whether the input is channels-last, and the back end."""
     *vectors, kind, num_groups = rest
     tensors.check_is_dense("input", input)
     tensors.check_is_real("input", input)

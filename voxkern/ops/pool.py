@@ -115,10 +115,8 @@ def avg_pool2d(
     spatial: Names | None = None,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool2d`, with the padding options of `avg_pool3d`."""
-    axes = NamedAxes(layout, spatial)
-    return avg_pool(
-        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, axes
-    )
+    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return avg_pool(2, input, *window, NamedAxes(layout, spatial))
 
 
 def avg_pool3d(
@@ -144,10 +142,8 @@ def avg_pool3d(
     Returns:
         (N, C, D', H', W'), in the input's memory format.
     """
-    axes = NamedAxes(layout, spatial)
-    return avg_pool(
-        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, axes
-    )
+    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return avg_pool(3, input, *window, NamedAxes(layout, spatial))
 
 
 def max_pool(
@@ -198,9 +194,8 @@ def avg_pool(
     volume = views.as_volume(_autocast(views.batched(input, rank, axes), rank))
     if is_tracing():
         tracing.pin_same_padding(padding, volume.shape[2:], settings.geometry(tensors.shape_of(volume)).axes)
-    return _like_input(
-        (sharded if is_sharded(input) else library).avg_pool(volume, settings), input, rank, axes
-    )
+    output = (sharded if is_sharded(input) else library).avg_pool(volume, settings)
+    return _like_input(output, input, rank, axes)
 
 
 def _autocast(input: Tensor, rank: int) -> Tensor:

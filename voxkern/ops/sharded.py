@@ -64,9 +64,8 @@ def convolve(
         added = None if addend is None else cut(addend, shards.dim, own_outputs, outputs)
         return fused.convolve(inputs, weight, bias, cache, added, activation, _padded(settings, at, sides))
 
-    output = shards.joined(
-        windowed(shards, volumes, reach, run), reach.output_size, settings.channels_last, volumes
-    )
+    local_output = windowed(shards, volumes, reach, run)
+    output = shards.joined(local_output, reach.output_size, settings.channels_last, volumes)
     is_saved = activation.saves_output and output.requires_grad and not torch.compiler.is_compiling()
     return _MustNotChange.apply(output) if is_saved else output
 
@@ -98,16 +97,12 @@ def _repeated(volume: Tensor, at: int, factor: int, conv: ConvSettings) -> Tenso
 def interpolate(input: Tensor, settings: InterpolationSettings) -> Tensor:
     """Interpolate a sharded volume. Interpolating a ramp of indices gives each output's source position."""
     at = Shards(input).dim - 2
-    ramp = torch.arange(
-        input.shape[2 + at],
-        dtype=torch.float64 if settings.linear else accumulator_dtype(input.dtype),
-        device="cpu",
-    )
+    dtype = torch.float64 if settings.linear else accumulator_dtype(input.dtype)
+    ramp = torch.arange(input.shape[2 + at], dtype=dtype, device="cpu")
     factors = settings.factors and [1.0, 1.0, settings.factors[at]]
     alone = settings._replace(size=[1, 1, settings.size[at]], factors=factors, backend="torch")
-    return _resampled(
-        input, settings, interpolate_ops.interpolate(ramp.view(1, 1, 1, 1, -1), alone).flatten().tolist()
-    )
+    positions = interpolate_ops.interpolate(ramp.view(1, 1, 1, 1, -1), alone)
+    return _resampled(input, settings, positions.flatten().tolist())
 
 
 def _resampled(input: Tensor, settings: InterpolationSettings, positions: list[Any]) -> Tensor:
@@ -168,9 +163,8 @@ def add_coords(
         return coord_ops.add_coords(section.inputs[0], ends, coords, channels_last, backend)
 
     shards = Shards(input)
-    return _with_coords(
-        shards, input, extent, coords, Axis(input.shape[shards.dim], 1, 1, 1, 0, 0), op, channels_last
-    )
+    axis = Axis(input.shape[shards.dim], 1, 1, 1, 0, 0)
+    return _with_coords(shards, input, extent, coords, axis, op, channels_last)
 
 
 @_torch.never_compiled
@@ -216,9 +210,8 @@ def _with_coords(
     def run(section: Section) -> Any:
         ends, (first, last) = extent.clone(), extent[:, shards.dim - 5].unbind(1)
         for side, index in enumerate((section.entries[0], section.entries[-1])):
-            ends[:, shards.dim - 5, side] = first.lerp(
-                last, index / (axis.size - 1) if axis.size > 1 else 0.5
-            )
+            fraction = index / (axis.size - 1) if axis.size > 1 else 0.5
+            ends[:, shards.dim - 5, side] = first.lerp(last, fraction)
         return op(section, ends)
 
     output = windowed(shards, [input], Reach.sliding(axis), run)
@@ -232,9 +225,8 @@ def simnet(input: Tensor, anchors: Tensor, gains: Tensor, settings: simnets.Patc
     region, periodic = _one_region(settings.region, settings.periodic, at, geometry.positions[at], shards)
     settings = settings._replace(region=region, periodic=periodic)
     anchors, gains = shards.parameters(anchors, gains)
-    return (
-        _patches(shards, input, anchors, settings, lambda x, own: simnets.simnet(x, anchors, gains, own)[0]),
-    )
+    y = _patches(shards, input, anchors, settings, lambda x, own: simnets.simnet(x, anchors, gains, own)[0])
+    return (y,)
 
 
 @_torch.never_compiled

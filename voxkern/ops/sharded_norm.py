@@ -72,22 +72,16 @@ class _GlobalNorm(torch.autograd.Function):
             for n, call in zip(samples, calls, strict=True)
         ]
         sums = torch.stack([torch.stack([grads["weight"], grads["bias"]]) for grads in results])  # type: ignore[list-item]
-        means = (
-            shards.summed((sums * gain).unflatten(2, (groups, -1)).sum(3), settings.kind == "batch") / count
-        )
+        group_sums = (sums * gain).unflatten(2, (groups, -1)).sum(3)
+        means = shards.summed(group_sums, settings.kind == "batch") / count
         scale = (moments[:, None, :, 1] + settings.eps).rsqrt()
         terms = -means.repeat_interleave(channels // groups, 2) * scale
         plain = fixed._replace(activation="none")
         for call, grads, (slope, offset) in zip(calls, results, terms, strict=True):
-            grads["input"] = library.norm(
-                NormOperands(*call[:2], slope, offset, None, grads["input"]), plain
-            )[0]
-        return (
-            None,
-            None,
-            None,
-            *(_combined(name, results, NormOperands(*tensors)) for name in NormOperands._fields),
-        )
+            correction = NormOperands(*call[:2], slope, offset, None, grads["input"])
+            grads["input"] = library.norm(correction, plain)[0]
+        operands = NormOperands(*tensors)
+        return None, None, None, *(_combined(name, results, operands) for name in NormOperands._fields)
 
 
 def _combined(name: str, results: list[Any], saved: NormOperands) -> Any:

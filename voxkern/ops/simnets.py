@@ -130,17 +130,10 @@ def mex_offsets_shape(
             f"input_shape must be (N, C, H, W) or (C, H, W), or a volume's (N, C, D, H, W), "
             f"but got {input_shape!r}"
         )
-    return _mex_geometry(
-        (1, *arguments.integers("input_shape", sizes[len(sizes) > 3 :], minimum=1)),
-        num_instances,
-        blocks,
-        padding,
-        strides,
-        blocks_round_down,
-        use_unshared_regions,
-        shared_offset_region,
-        unshared_offset_region,
-    ).anchors_shape
+    shape = 1, *arguments.integers("input_shape", sizes[len(sizes) > 3 :], minimum=1)
+    window = blocks, padding, strides, blocks_round_down
+    regions = use_unshared_regions, shared_offset_region, unshared_offset_region
+    return _mex_geometry(shape, num_instances, *window, *regions).anchors_shape
 
 
 def similarity(
@@ -206,13 +199,8 @@ def checked_similarity(
         raise ArgumentError(
             f"blocks must be the templates' size, {tuple(templates.shape[2:])}, but got {blocks!r}"
         )
-    formula = similarity_formula(
-        similarity_function,
-        normalization_term,
-        normalization_term_fudge,
-        ignore_nan_input,
-        out_of_bounds_value,
-    )
+    density = normalization_term, normalization_term_fudge, ignore_nan_input
+    formula = similarity_formula(similarity_function, *density, out_of_bounds_value)
     arguments.check_fits("out_of_bounds_value", formula.outside, accumulator_dtype(input.dtype))
     window = or_default(strides, 2), or_default(padding, 0)
     layer = tuple(input.shape), tuple(templates.shape), *window
