@@ -1,1 +1,1 @@
-"""Layers to tune, check, inspect and benchmark: those of real models, and a user's own."""
+"""Layers to tune, check, inspect and benchmark, taken from real models or from a user's file."""

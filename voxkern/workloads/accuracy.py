@@ -1,4 +1,4 @@
-"""The accuracy bounds, against the float64 reference."""
+"""Accuracy bounds, measured against the float64 reference."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ RESULTS = ("output", "input gradient", "weight gradient", "bias gradient")
 _MEX_RESULTS = ("output", "input gradient", "offsets gradient", "epsilon gradient")
 _SIMILARITY_RESULTS = ("output", "input gradient", "templates gradient", "weights gradient")
 
-_TRUNCATION = 3 / 4  # of an eps for each product, on an A100; less on an H100
+_TRUNCATION = 3 / 4  # error per accumulated product on an A100, in float32 eps; an H100 has less
 
 # Five times the float32 error of the original SimNets code.
 _PATCH_TOLERANCE = 2e-5
 _FLOAT64_PATCH_TOLERANCE = 1e-11
-_FLUSHED = torch.finfo(torch.float32).smallest_normal  # the exponentials have no denormals
+_FLUSHED = torch.finfo(torch.float32).smallest_normal  # the exponentials flush denormals to zero
 
 
 def shares_of_bound(
@@ -31,7 +31,7 @@ def shares_of_bound(
     *,
     tf32: bool = False,
 ) -> dict[str, float]:
-    """For each result that is not None, its worst error over the error allowed there. Above 1 is a failure.
+    """Return each non-None result's worst ratio of error to allowed error. A ratio above 1 is a failure.
 
     The bound is twice torch's own error + 4 eps(float32) * conv(|x|, |w|) + one ulp, or 1e-12 in float64.
     With `tf32` it allows for tensor cores, which truncate as they add: docs/numerics.md derives that term.
@@ -68,7 +68,7 @@ def shares_of_bound(
 def patch_shares_of_bound(
     layer: PatchLayer, operands: list[Tensor], results: Sequence[Tensor]
 ) -> dict[str, float]:
-    """The same for MEX and similarity.
+    """Return `shares_of_bound` for MEX and similarity.
 
     The bound is 2e-5 * (|exact| + the result's root mean square) + one ulp, with 1e-11 in float64. Epsilon's
     gradient is one sum of terms of either sign, so the size of those terms stands in for the mean.

@@ -1,4 +1,4 @@
-"""Named layers, from a shapes file or from the list that ships with the package."""
+"""Named layers, loaded from a shapes file or from the list that ships with the package."""
 
 import json
 from collections import Counter
@@ -24,8 +24,8 @@ from voxkern.workloads.simnets import PatchLayer
 Layer: TypeAlias = ConvLayer | NormLayer | PatchLayer | PoolLayer | InterpolationLayer
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
 
-_MOST_BYTES = 4 << 20
-_MOST_LAYERS = 20_000  # days of tuning
+_MAX_BYTES = 4 << 20
+_MAX_LAYERS = 20_000  # this many would take days to tune
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Workload(Generic[_Layer]):
     group: str
     layer: _Layer
     dtype: torch.dtype
-    train: bool = True  # the backward pass counts too
+    train: bool = True  # whether the backward passes are included
     bias: bool = True
 
     def passes(self, layout: str, gpu: Gpu) -> Sequence[Pass]:
@@ -42,7 +42,7 @@ class Workload(Generic[_Layer]):
         return self.layer.passes(self.dtype, layout, gpu, self.train, bias)
 
     def named_passes(self, layout: str, gpu: Gpu) -> dict[str, Pass]:
-        """A name that repeats, as for each part of an input, gets a number: "input_gradient 2"."""
+        """Return the passes by name. A repeated name, as for each input part, becomes "input_gradient 2"."""
         named, counts = {}, Counter[str]()
         for pass_ in self.passes(layout, gpu):
             counts[pass_.name] += 1
@@ -56,23 +56,23 @@ def built_in() -> list[Workload]:
 
 
 def select(workloads: list[Workload], names: Iterable[str]) -> list[Workload]:
-    """The workloads that `names` stand for: each is a workload, a group or "all"."""
+    """Return the workloads that `names` select. Each name is a workload, a group or "all"."""
     chosen = []
     for name in names:
-        found = [workload for workload in workloads if name in ("all", workload.name, workload.group)]
-        if not found:
+        matches = [workload for workload in workloads if name in ("all", workload.name, workload.group)]
+        if not matches:
             groups = ", ".join(dict.fromkeys(workload.group for workload in workloads))
             known = ", ".join(workload.name for workload in workloads)
             raise ArgumentError(
                 f"there is no workload or group {name!r:.60}. Groups: all, {groups}. Workloads: {known}"
             )
-        chosen += found
+        chosen += matches
     return list(dict.fromkeys(chosen))
 
 
 def from_file(path: Path) -> list[Workload]:
     try:
-        listed = json_file.read(path, _MOST_BYTES)
+        listed = json_file.read(path, _MAX_BYTES)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
@@ -80,8 +80,8 @@ def from_file(path: Path) -> list[Workload]:
     listed = [listed] if isinstance(listed, dict) else listed
     if not isinstance(listed, list) or not listed:
         raise ArgumentError(f"{path} must hold a list of one or more layers")
-    if len(listed) > _MOST_LAYERS:
-        raise ArgumentError(f"{path} must hold at most {_MOST_LAYERS:,} layers, but has {len(listed):,}")
+    if len(listed) > _MAX_LAYERS:
+        raise ArgumentError(f"{path} must hold at most {_MAX_LAYERS:,} layers, but has {len(listed):,}")
     workloads: dict[str, Workload] = {}
     for number, row in enumerate(listed, start=1):
         try:

@@ -1,4 +1,4 @@
-"""A causal convolution at one size, with the ways to compute it."""
+"""The causal convolution workload, with its voxkern, torch and reference implementations."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -15,7 +15,7 @@ from voxkern.workloads.conv import ConvLayer, padded
 
 @dataclass(frozen=True)
 class CausalLayer(ConvLayer):
-    """`padding` is that of H and W. With a cache, the first frames of `input` are passed as that."""
+    """A causal layer. `padding` covers H and W. With `cache`, the input's first frames are the cache."""
 
     time_padding_mode: str = "zeros"
     cache: bool = False
@@ -26,11 +26,11 @@ class CausalLayer(ConvLayer):
 
     @property
     def geometry(self) -> ConvGeometry:
-        one = causal_geometry(
+        base = causal_geometry(
             self.input, self.weight, *self.window, self.padding_mode, self.time_padding_mode
         )
-        time = one.axes[0]._replace(size=self.input[2], before=0 if self.cache else self.reach)
-        return one.with_time(time, "zeros" if self.cache else self.time_padding_mode)
+        time = base.axes[0]._replace(size=self.input[2], before=0 if self.cache else self.reach)
+        return base.with_time(time, "zeros" if self.cache else self.time_padding_mode)
 
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
         small = super().with_output(batch, size)
@@ -61,7 +61,7 @@ class CausalLayer(ConvLayer):
         return reference_conv(input, weight, bias, *window, self.geometry.padding_modes)
 
     def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As video autoencoders do it: concatenate, pad and convolve."""
+        """Concatenate, pad and convolve, as video autoencoders do."""
         cache, chunk = self._split(input)
         input = chunk if cache is None else torch.cat([cache, chunk], 2)
         pairs = [(0 if self.cache else self.reach, 0), *self.padding]

@@ -1,4 +1,4 @@
-"""The self-check: every kernel against the reference, with the configs that this GPU gets."""
+"""The self-check, which compares every kernel with the reference, using the configs that this GPU gets."""
 
 import itertools
 import math
@@ -41,7 +41,7 @@ class Check:
     workload: Workload
     layout: str
     tf32: bool = False
-    spread: int = 1  # of a SimNets layer's values. A wide one takes the exact route
+    spread: int = 1  # scales a SimNets layer's values. A large scale forces the exact fallback
     learns_epsilon: bool = False
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Check:
         return f"{self.workload.name} {self.layout}"
 
     def run(self, target: Target) -> dict[str, float]:
-        """Each result's error, as a share of the bound."""
+        """Return each result's error, as a fraction of the bound."""
         layer = self._small
         if isinstance(layer, PoolLayer | InterpolationLayer):
             return self._run_pool(layer, target)
@@ -79,29 +79,29 @@ class Check:
         return full.with_output(2, _SMALLER_OUTPUT if wide else _SMALL_OUTPUT)
 
     def _passes(self, small: Layer, target: Target) -> list[tuple[Pass, Config]]:
-        """Those of the small layer, each with the config that it gets at full size."""
+        """Return the small layer's passes, each with the config that it gets at full size."""
         full = self.workload.named_passes(self.layout, target.gpu)
         named = replace(self.workload, layer=small).named_passes(self.layout, target.gpu)
-        return [(one, config_for(full.get(name, one), target.gpu)) for name, one in named.items()]
+        return [(pass_, config_for(full.get(name, pass_), target.gpu)) for name, pass_ in named.items()]
 
     def _tuned_configs(self, small: Layer, target: Target) -> dict[Key, Config]:
-        """The full-sized layer's stored configs, by the keys of the small layer's passes."""
+        """Return the full-sized layer's tuned configs, keyed by the small layer's passes."""
         tuned = {
-            one.key.plain_layer: config
-            for one in self.workload.passes(self.layout, target.gpu)
-            if (config := config_for(one, target.gpu)) != one.default_config(target.gpu)
+            pass_.key.plain_layer: config
+            for pass_ in self.workload.passes(self.layout, target.gpu)
+            if (config := config_for(pass_, target.gpu)) != pass_.default_config(target.gpu)
         }
-        keys = (one.key for one in replace(self.workload, layer=small).passes(self.layout, target.gpu))
+        keys = (pass_.key for pass_ in replace(self.workload, layer=small).passes(self.layout, target.gpu))
         return {key: tuned[key.plain_layer] for key in keys if key.plain_layer in tuned}
 
     def _run_pool(self, small: PoolLayer | InterpolationLayer, target: Target) -> dict[str, float]:
         dtype = self.workload.dtype
         operands = small.random_operands(dtype, self.layout, torch.Generator(target.device).manual_seed(0))
         results: list[Tensor | None] = [None, None]
-        winners: list[Tensor] = []
+        argmax: list[Tensor] = []
         with target.launching():
-            for index, (one, config) in enumerate(self._passes(small, target)):
-                results[index], *winners = _poisoned_run(one, config, [operands[index], *winners, None])
+            for index, (pass_, config) in enumerate(self._passes(small, target)):
+                results[index], *argmax = _poisoned_run(pass_, config, [operands[index], *argmax, None])
         return shares_of_bound(small, operands, results)
 
     def _run_norm(self, small: NormLayer, target: Target) -> dict[str, float]:
@@ -111,14 +111,14 @@ class Check:
         with target.launching():
             output, moments = _poisoned_run(*forward, named)
             gradients = [
-                _poisoned_run(*one, [named.input, moments, *named[2:], operands[-1]]) for one in rest
+                _poisoned_run(*pair, [named.input, moments, *named[2:], operands[-1]]) for pair in rest
             ]
-        # What the passes leave out: the backward pass of a row that does not train, or a bare residual's.
+        # Pad with None where no pass gives a gradient: in inference, or for a residual with no activation.
         results = [output, *itertools.chain(*gradients), *[None] * len(operands)]
         return shares_of_bound(small, operands, results[: len(operands)])
 
     def _run_patches(self, small: PatchLayer, target: Target) -> dict[str, float]:
-        """Through the op. A default config depends on the size, so only stored ones are forced."""
+        """Check through the public op. Default configs depend on the size, so only tuned ones are forced."""
         generator = torch.Generator(target.device).manual_seed(0)
         operands = small.random_operands(self.workload.dtype, self.layout, generator)
         for operand in operands[:2]:
@@ -138,23 +138,23 @@ class Check:
             if self.tf32:  # operands that TF32 holds exactly keep the bound as tight as without it
                 operand.copy_(operand.half())
         input, weight, bias, grad_output = operands
-        own = [input, weight[:, : small.geometry.in_channels], grad_output]
+        backward_args = [input, weight[:, : small.geometry.in_channels], grad_output]
         arguments: list[Operands] = [
             small.forward_operands(input, weight, bias),
-            own,
-            own,
-            [grad_output, None] if isinstance(small, CoordLayer) else own,
+            backward_args,
+            backward_args,
+            [grad_output, None] if isinstance(small, CoordLayer) else backward_args,
         ]
 
         results: list[Tensor | None] = [None] * 4
         with tf32_allowed(self.tf32), target.launching():
             passes = self._passes(small, target)
             has_parts = isinstance(small, FusedLayer) or (isinstance(small, CausalLayer) and small.cache)
-            if has_parts and self.workload.train:  # its op puts the gradients together
-                with backend("triton"), forcing({one.key: config for one, config in passes}):
+            if has_parts and self.workload.train:  # only the op assembles the parts' gradients
+                with backend("triton"), forcing({pass_.key: config for pass_, config in passes}):
                     results, passes = [*all_passes(small.in_voxkern, operands)], passes[:1]
-            for index, (one, config) in enumerate(passes):
-                results[index] = _poisoned_run(one, config, arguments[index])[0]
+            for index, (pass_, config) in enumerate(passes):
+                results[index] = _poisoned_run(pass_, config, arguments[index])[0]
         if isinstance(small, CoordLayer) and results[2] is not None and results[3] is not None:
             added = results[3][:, :-1].unflatten(1, (-1, *small.kernel))
             results[2:] = torch.cat([results[2], added], 1), results[3][:, -1]
@@ -162,16 +162,16 @@ class Check:
             return shares_of_bound(small, operands, results, tf32=self.tf32)
 
 
-def _poisoned_run(one: Pass, config: Config, operands: Operands) -> list[Tensor]:
-    """An entry that no kernel writes is NaN."""
-    results = one.new_results(operands[0].device)
+def _poisoned_run(pass_: Pass, config: Config, operands: Operands) -> list[Tensor]:
+    """Run the pass into a NaN-filled result, so that an element which no kernel writes is caught."""
+    results = pass_.new_results(operands[0].device)
     results[0].fill_(math.nan)
-    one.launch(config, operands, results, {})
+    pass_.launch(config, operands, results, {})
     return results
 
 
 def standard_checks() -> list[Check]:
-    """Every kernel, in each of its forms, every dtype and both layouts; the commonest first."""
+    """Return checks that cover every kernel, algorithm, dtype and layout, with the commonest first."""
     return _conv_checks() + _pool_checks() + _norm_checks() + _interpolation_checks() + _patch_checks()
 
 

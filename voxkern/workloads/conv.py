@@ -1,4 +1,4 @@
-"""A convolution layer at one size, with the three ways to compute it."""
+"""The convolution workload, with its voxkern, torch and reference implementations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -45,19 +45,19 @@ class ConvLayer(BaseLayer):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of the input, the weight, the bias and the output gradient."""
+        """The shapes of the input, the weight, the bias and the output gradient."""
         return self.input, self.weight, (self.filters,), self.geometry.output_shape
 
     @property
     def products(self) -> tuple[int, ...]:
-        """The most that tensor cores add into one entry of the output, and of each gradient."""
+        """The most products that tensor cores accumulate per element of the output and of each gradient."""
         geometry = self.geometry
         channels = (geometry.in_channels, geometry.out_channels)[:: -1 if geometry.transposed else 1]
         windows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes)
         return channels[0] * geometry.taps, channels[1] * geometry.taps, windows, 0
 
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
-        """The same layer, on no more input than an output of about this size needs."""
+        """Return this layer with just enough input for an output of about `size`."""
         needed = (
             max(
                 (count - 1) * axis.stride + axis.span - axis.before - axis.after,
@@ -73,14 +73,14 @@ class ConvLayer(BaseLayer):
     def new_operands(
         self, dtype: torch.dtype, memory_format: torch.memory_format, device: torch.device | str
     ) -> list[Tensor]:
-        """Uninitialised tensors of `shapes`."""
+        """Return an uninitialised tensor for each of `shapes`."""
         return [
             new_tensor(shape, dtype, device, memory_format != torch.contiguous_format)
             for shape in self.shapes
         ]
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
-        """As the first of `passes` takes them."""
+        """Return the operands in the order that the forward pass takes them."""
         return [input, weight, bias, None]
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -90,38 +90,42 @@ class ConvLayer(BaseLayer):
         return reference_conv(input, weight, bias, *self.window, self.padding_mode)
 
     def in_magnitudes(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Given absolute values, the sum of the sizes of each result's terms."""
+        """Given the operands' absolute values, sum the magnitudes of each result's terms."""
         return self.in_reference(input, weight, bias)
 
     def in_peer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """What torch's own error is taken from.
+        """Compute the result from which the bound takes torch's own error.
 
-        On a CPU its half-precision convolution can be far off, or hang, so that step alone is widened.
+        torch's half-precision CPU convolution can be far off, or hang, so that step alone is upcast.
         """
         dtype = accumulator_dtype(input.dtype) if input.is_cpu else input.dtype
         bias = None if bias is None else bias.to(dtype)
         return self.in_torch(input, weight.to(dtype), bias).to(input.dtype)
 
     def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As a torch user would write it, with a padded copy only where torch needs one."""
+        """Convolve as a torch user would, with a padded copy only where torch needs one."""
         padding = [before for before, _ in self.padding]
         if self.padding_mode != "zeros" or any(before != after for before, after in self.padding):
             input, padding = padded(input, self.padding, self.geometry.padding_modes), [0] * len(padding)
-        torchs: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv{len(padding)}d")
-        return torchs(input.to(weight.dtype), weight, bias, self.stride, padding, self.dilation, self.groups)
+        function: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv{len(padding)}d")
+        return function(
+            input.to(weight.dtype), weight, bias, self.stride, padding, self.dilation, self.groups
+        )
 
 
 def padded(input: Tensor, pairs: Sequence[tuple[int, int]], modes: Sequence[str]) -> Tensor:
-    """With a copy for each mode."""
+    """Pad each axis in its own mode, with one copy per distinct mode."""
     for mode in dict.fromkeys(modes):
-        own = [pair if its == mode else (0, 0) for pair, its in zip(pairs, modes, strict=True)]
-        if any(sides := [side for pair in reversed(own) for side in pair]):
+        selected = [
+            pair if axis_mode == mode else (0, 0) for pair, axis_mode in zip(pairs, modes, strict=True)
+        ]
+        if any(sides := [side for pair in reversed(selected) for side in pair]):
             input = torch.nn.functional.pad(input, sides, mode.replace("zeros", "constant"))
     return input
 
 
 def all_passes(op: Callable[..., Tensor], operands: list[Tensor]) -> list[Tensor]:
-    """The output and every gradient. The last operand is the output gradient."""
+    """Return the output of `op` and every gradient. The last operand is the output gradient."""
     leaves = [leaf.detach().requires_grad_() for leaf in operands[:-1]]
     output = op(*leaves)
     return [output.detach(), *torch.autograd.grad(output, leaves, operands[-1])]

@@ -1,4 +1,4 @@
-"""A coordinate convolution at one size, with the ways to compute it."""
+"""The coordinate convolution workload, with its voxkern, torch and reference implementations."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from voxkern.workloads.conv import ConvLayer
 
 @dataclass(frozen=True)
 class CoordLayer(ConvLayer):
-    """Its rank is that of its kernel, and `geometry` is that of the input's own channels."""
+    """A coordinate convolution of its kernel's rank. `geometry` leaves out the coordinate channels."""
 
     radius: bool = False
     radius_center: float = 0.0
@@ -43,30 +43,30 @@ class CoordLayer(ConvLayer):
         return coord_conv(input, weight, bias, *window, self.padding_mode, self.coords, self.extent)
 
     def in_reference(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return super().in_reference(self._widened(input), weight, bias)
+        return super().in_reference(self._with_coords(input), weight, bias)
 
     def in_magnitudes(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        own, added = self._widened(input).split([input.shape[1], self.coords.channels], 1)
-        return super().in_reference(torch.cat([own, added.abs()], 1), weight, bias)
+        data, added = self._with_coords(input).split([input.shape[1], self.coords.channels], 1)
+        return super().in_reference(torch.cat([data, added.abs()], 1), weight, bias)
 
     def in_peer(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """With float32 coordinates, rounded once."""
+        """Compute torch's result with float32 coordinates, and round it once."""
         dtype = accumulator_dtype(input.dtype)
         bias = None if bias is None else bias.to(dtype)
-        return super().in_torch(self._widened(input).to(dtype), weight.to(dtype), bias).to(input.dtype)
+        return super().in_torch(self._with_coords(input).to(dtype), weight.to(dtype), bias).to(input.dtype)
 
     def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As a torch user would write it for the default extent: concatenate, then convolve."""
-        lines = [torch.linspace(-1, 1, size, device=input.device) * (size > 1) for size in input.shape[2:]]
-        grid = torch.stack(torch.meshgrid(lines, indexing="ij"))
+        """Concatenate the default extent's coordinates and convolve, as a torch user would."""
+        ramps = [torch.linspace(-1, 1, size, device=input.device) * (size > 1) for size in input.shape[2:]]
+        grid = torch.stack(torch.meshgrid(ramps, indexing="ij"))
         if self.radius:
             grid = torch.cat([grid, (grid - self.radius_center).norm(dim=0)[None]])
         added = grid.to(input.dtype).expand(len(input), *grid.shape)
-        if input.stride(1) == 1:  # or the concatenation would change the memory format
+        if input.stride(1) == 1:  # otherwise the concatenation would change the memory format
             added = added.movedim(1, -1).contiguous().movedim(-1, 1)
         return super().in_torch(torch.cat([input, added], 1), weight, bias)
 
-    def _widened(self, input: Tensor) -> Tensor:
+    def _with_coords(self, input: Tensor) -> Tensor:
         extent = (
             None if self.extent is None else torch.tensor(self.extent, dtype=accumulator_dtype(input.dtype))
         )

@@ -1,4 +1,4 @@
-"""A convolution with several inputs, upsampling, a residual or an activation, at one size."""
+"""Workloads for a convolution with several inputs, upsampling, a residual or an activation."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -20,9 +20,9 @@ from voxkern.workloads.conv import ConvLayer
 
 @dataclass(frozen=True)
 class FusedLayer(ConvLayer):
-    """`input` has the channels of all the parts, which are slices of it. The residual is a fixed pattern."""
+    """A fused layer. Its parts are channel slices of `input`, and its residual is a fixed pattern."""
 
-    parts: tuple[int, ...] = ()  # their channels, if there are several
+    parts: tuple[int, ...] = ()  # the channel count of each part, if there are several
     upsample: tuple[int, ...] | None = None
     residual: bool = False
     activation: ActivationLike = None
@@ -56,7 +56,7 @@ class FusedLayer(ConvLayer):
         return self._finished(self._sums(input, weight, bias), input)
 
     def in_magnitudes(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """No activation's slope is much above 1."""
+        """Sum the magnitudes before the activation, since no activation's slope is much above 1."""
         residual = self._residual(input)
         return self._sums(input, weight, bias) + (0 if residual is None else residual.abs())
 
@@ -111,7 +111,7 @@ class AffineLayer(FusedLayer):
         return affine_conv3d(parts, *operands, activation, settings)
 
     def _affine(self, input: Tensor) -> Tensor:
-        """Values up to 1, so that the plain layer's magnitudes still bound the scaled sums."""
+        """Return scales and offsets of at most 1, so that the plain layer's magnitudes remain a bound."""
         values = torch.linspace(1, -0.25, 2 * self.filters, device=input.device)
         return values.view(2, -1).to(accumulator_dtype(input.dtype))
 
@@ -122,7 +122,7 @@ class AffineLayer(FusedLayer):
 
 @functools.lru_cache(maxsize=1)
 def _pattern(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, channels_last: bool) -> Tensor:
-    """Small odd halves, which every dtype holds, and which keep integer sums off an activation's kink."""
+    """Return small values n + 0.5, which every dtype holds, and which keep sums off an activation's kink."""
     pattern = new_tensor(shape, dtype, device, channels_last)
     if pattern.is_meta:
         return pattern

@@ -1,4 +1,4 @@
-"""An interpolation at one size, with the ways to compute it."""
+"""The interpolation workload, with its voxkern, torch and reference implementations."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -34,14 +34,14 @@ class InterpolationLayer(BaseLayer):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of the input and the output gradient."""
+        """The shapes of the input and the output gradient."""
         return self.input, self.geometry.output_shape
 
     def reduced(self) -> Self:
-        """The same ratios on a few entries. Lines keep their alignment, and so the kernel its form."""
+        """Return a small layer with the same ratios and row alignment, and so with the same algorithm."""
         _, channels, *outer, width = self.input
         width = min(width, 2 * _WIDEST_VECTOR + width % _WIDEST_VECTOR)
-        return self.resized((1, channels, *(min(one, 3) for one in outer), width))
+        return self.resized((1, channels, *(min(length, 3) for length in outer), width))
 
     def resized(self, input: tuple[int, ...]) -> Self:
         ratios = zip(input[2:], self.geometry.size, self.input[2:], strict=True)
@@ -63,7 +63,7 @@ class InterpolationLayer(BaseLayer):
     in_magnitudes = in_reference  # no weight is negative
 
     def in_peer(self, input: Tensor) -> Tensor:
-        """What torch's own error is taken from: with sums in float32, rounded once."""
+        """Compute torch's result in float32 and round it once. The bound takes torch's error from this."""
         return self.in_torch(input.to(accumulator_dtype(input.dtype))).to(input.dtype)
 
     def in_torch(self, input: Tensor) -> Tensor:

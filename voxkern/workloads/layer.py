@@ -1,4 +1,4 @@
-"""What every workload's layer has: operands, a call of voxkern's op, and the passes that the call makes."""
+"""The base of every workload's layer: its operands, a call of voxkern's op, and that call's passes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class BaseLayer(ABC):
     def passes(
         self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True, bias: bool = True
     ) -> list[Any]:
-        """The passes of a real call, one for each tuning key. It takes no memory, at any size.
+        """Return the passes of a real call, one per tuning key. This allocates no memory, at any size.
 
         `bias=False` leaves out the last operand, which is a convolution's bias.
         """

@@ -1,4 +1,4 @@
-"""A norm with its activation and residual at one size, with the ways to compute it."""
+"""The workload of a norm, activation and residual, with its voxkern, torch and reference implementations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ _RUNNING: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
 def _running(input: Tensor, dtype: torch.dtype) -> Tensor:
-    """Means and variances that every dtype holds exactly. They are kept, so that no timed call makes them."""
+    """Return means and variances that every dtype holds exactly, cached so that no timed call makes them."""
     if (key := (input.shape[1], dtype, input.device)) not in _RUNNING:
         _RUNNING[key] = (
             (torch.arange(2 * key[0], device=input.device) % 7 / 16 + 0.5625).view(2, -1).to(dtype)
@@ -35,15 +35,15 @@ def _running(input: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class NormLayer(BaseLayer):
-    """Its operands are the input, the weight, the bias, and any slopes and residual."""
+    """A norm whose operands are the input, the weight, the bias, and any PReLU slopes and residual."""
 
     op: str
     input: tuple[int, ...]
     activation: str = "none"  # an `Activation`'s name
     residual: bool = False
-    num_groups: int = 1  # of a group norm
-    training: bool = True  # or else a batch norm takes running statistics
-    num_slopes: int = 1  # of a PReLU
+    num_groups: int = 1  # for a group norm
+    training: bool = True  # if false, a batch norm uses running statistics
+    num_slopes: int = 1  # for a PReLU
 
     @property
     def geometry(self) -> NormGeometry:
@@ -55,7 +55,7 @@ class NormLayer(BaseLayer):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of the operands and the output gradient."""
+        """The shapes of the operands and the output gradient."""
         slopes = [(self.num_slopes,)] * (self.activation == "prelu")
         return self.input, self.input[1:2], self.input[1:2], *slopes, *[self.input] * (1 + self.residual)
 
@@ -65,7 +65,7 @@ class NormLayer(BaseLayer):
         return ["output", *(f"{leaf} gradient" for leaf in leaves + ["residual"] * self.residual)]
 
     def reduced(self) -> Self:
-        """The same layer on a few tiles. A channel keeps its alignment, and so the kernels their form."""
+        """Return a layer of a few tiles with the same channel alignment, and so the same algorithm."""
         batch, channels, positions = *self.input[:2], self.geometry.positions
         vectors = max(_SMALL_ELEMENTS // channels // _WIDEST_VECTOR, 1) + 1
         positions = min(positions, vectors * _WIDEST_VECTOR + positions % _WIDEST_VECTOR)
@@ -87,14 +87,13 @@ class NormLayer(BaseLayer):
         named = self.named(operands)
         activation: Any = {"none": None, "gelu_tanh": _TANH_GELU}.get(self.activation, self.activation)
         if named.slopes is not None:
-            activation = object.__new__(
-                torch.nn.PReLU
-            )  # its own weight would cost a timed call more than a launch
+            # Skip `__init__`, since making its weight would cost a timed call more than a launch does.
+            activation = object.__new__(torch.nn.PReLU)
             vars(activation)["weight"] = named.slopes
         return self._norm(ops, named, activation=activation, residual=named.residual)
 
     def in_torch(self, *operands: Tensor) -> Tensor:
-        """As a model's code has it, with the residual and the activation in place."""
+        """Compute the layer as a model's code would, with the residual and the activation in place."""
         named = self.named(operands)
         if self.op == "channel_rms_norm":
             last = named.input.movedim(1, -1)
@@ -102,7 +101,7 @@ class NormLayer(BaseLayer):
             output = output.movedim(-1, 1)
         else:
             output = self._norm(functional, named)
-        # Changing a view in place costs autograd a copy, and torch's instance norm gives one.
+        # Mutating a view costs autograd a copy, and torch's instance norm returns a view.
         inplace = self.op in ("batch_norm", "group_norm") or not output.requires_grad
         if named.residual is not None:
             output, inplace = output.add_(named.residual) if inplace else output + named.residual, True
@@ -113,7 +112,7 @@ class NormLayer(BaseLayer):
         return reference.norm(*self.named(operands), self.geometry)
 
     def in_magnitudes(self, *operands: Tensor) -> Tensor:
-        """Given absolute values, the sum of the sizes of the terms that each result has."""
+        """Given the operands' absolute values, sum the magnitudes of each result's terms."""
         input, moments, _, _, slopes, residual = self.named(operands)
         mean, variance = reference.statistics(input.detach(), moments, self.geometry)
         sets = (input.reshape(len(input), self.geometry.groups, -1) + mean) / (variance + _EPS).sqrt()
@@ -122,17 +121,17 @@ class NormLayer(BaseLayer):
         return output if slopes is None else output * (1 + slopes.view(-1, *[1] * (input.dim() - 2)))
 
     def in_peer(self, *operands: Tensor) -> Tensor:
-        """What torch's own error is taken from: in float32, rounded once."""
+        """Compute torch's result in float32 and round it once. The bound takes torch's error from this."""
         dtype = operands[0].dtype
-        return self.in_torch(*(one.to(accumulator_dtype(dtype)) for one in operands)).to(dtype)
+        return self.in_torch(*(operand.to(accumulator_dtype(dtype)) for operand in operands)).to(dtype)
 
-    def _norm(self, home: Any, named: NormOperands, **keywords: Any) -> Tensor:
-        before: Any = [self.num_groups] if self.op == "group_norm" else []
+    def _norm(self, module: Any, named: NormOperands, **keywords: Any) -> Tensor:
+        positional: Any = [self.num_groups] if self.op == "group_norm" else []
         if self.op == "batch_norm":
             keywords["training"] = self.training
-            before = [None, None] if self.training else _running(named.input, named.input.dtype).unbind()
+            positional = [None, None] if self.training else _running(named.input, named.input.dtype).unbind()
         affine = {"weight": named.weight, "bias": named.bias, "eps": _EPS}
-        output: Tensor = getattr(home, self.op)(named.input, *before, **affine, **keywords)
+        output: Tensor = getattr(module, self.op)(named.input, *positional, **affine, **keywords)
         return output
 
 

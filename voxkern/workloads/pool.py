@@ -1,4 +1,4 @@
-"""A pooling layer at one size, with the ways to compute it."""
+"""The pooling workload, with its voxkern, torch and reference implementations."""
 
 import functools
 import math
@@ -43,7 +43,7 @@ class PoolLayer(BaseLayer):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of the input and the output gradient."""
+        """The shapes of the input and the output gradient."""
         return self.input, self.geometry.output_shape
 
     @property
@@ -51,7 +51,7 @@ class PoolLayer(BaseLayer):
         return self.count_include_pad, self.divisor_override
 
     def reduced(self) -> Self:
-        """The same layer on a few windows. Its lines keep their alignment, and so its kernels their form."""
+        """Return a layer of a few windows with the same row alignment, and so the same algorithm."""
         *outer, last = self.geometry.axes
         period = _WIDEST_VECTOR * last.stride
         width = min(last.size, last.span + (last.size - last.span) % period)
@@ -78,33 +78,33 @@ class PoolLayer(BaseLayer):
         return reference.avg_pool(input, *self.window, *self._divisor)
 
     def in_magnitudes(self, input: Tensor) -> Tensor:
-        """Given absolute values, the sum of the sizes of the terms that each result can have."""
+        """Given the input's absolute values, sum the magnitudes of the terms that each result can have."""
         divisor = 1 if self.is_max else self.divisor_override and abs(self.divisor_override)
         return reference.avg_pool(input, *self.window, self.count_include_pad, divisor)
 
     def in_peer(self, input: Tensor) -> Tensor:
-        """What torch's own error is taken from: with sums in float32, rounded once."""
+        """Compute torch's result in float32 and round it once. The bound takes torch's error from this."""
         return self.in_torch(input.to(accumulator_dtype(input.dtype))).to(input.dtype)
 
     def in_torch(self, input: Tensor) -> Tensor:
-        """As a torch user would write it, with a padded copy only where torch needs one."""
+        """Pool as a torch user would, with a padded copy only where torch needs one."""
         functional, geometry = torch.nn.functional, self.geometry
         padding, ceil_mode = [before for before, _ in self.padding], self.ceil_mode
         sides = [side for axis in reversed(geometry.covered_axes) for side in (axis.before, axis.after)]
-        pads = all(axis.before == axis.after <= axis.taps // 2 for axis in geometry.axes)
+        torch_pads = all(axis.before == axis.after <= axis.taps // 2 for axis in geometry.axes)
         if self.is_max:
-            if not pads:
+            if not torch_pads:
                 input, padding, ceil_mode = functional.pad(input, sides, value=-math.inf), [0] * 3, False
             output: Tensor = functional.max_pool3d(
                 input, self.kernel, self.stride, padding, self.dilation, ceil_mode
             )
             return output
-        if pads and all(axis.size >= axis.taps for axis in geometry.axes):
+        if torch_pads and all(axis.size >= axis.taps for axis in geometry.axes):
             return functional.avg_pool3d(input, self.kernel, self.stride, padding, ceil_mode, *self._divisor)
         mean = functools.partial(functional.avg_pool3d, kernel_size=self.kernel, stride=self.stride)
         if geometry.common_divisor is not None:
             return mean(functional.pad(input, sides), divisor_override=geometry.common_divisor)
-        own = [side for pair in reversed(self.padding) for side in pair]
-        counted = functional.pad(torch.ones_like(input[:1, :1]), own, value=float(self.count_include_pad))
-        counted = functional.pad(counted, [whole - side for whole, side in zip(sides, own, strict=True)])
+        pads = [side for pair in reversed(self.padding) for side in pair]
+        counted = functional.pad(torch.ones_like(input[:1, :1]), pads, value=float(self.count_include_pad))
+        counted = functional.pad(counted, [whole - side for whole, side in zip(sides, pads, strict=True)])
         return mean(functional.pad(input, sides)) / mean(counted)

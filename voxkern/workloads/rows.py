@@ -1,4 +1,4 @@
-"""A layer's row in a shapes file: its fields, their defaults and their checks."""
+"""Parses a layer's row in a shapes file: its fields, their defaults and their checks."""
 
 import dataclasses
 import json
@@ -34,8 +34,8 @@ from voxkern.workloads.transposed import TransposedLayer
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
-_MOST_CHARACTERS = 200  # of a value, so that any message can quote it, and any number fits a float
-_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # controls, breaks, half characters
+_MAX_CHARACTERS = 200  # per value, so that any message can quote it, and any number fits a float
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # controls, line breaks, surrogates
 
 _REQUIRED = dataclasses.MISSING
 _COMMON = {"name": "", "group": "custom", "op": "conv3d", "dtype": "float16", "train": True}
@@ -77,14 +77,14 @@ OPS = tuple(_FIELDS)
 
 
 def completed(row: Any) -> dict[str, Any]:
-    """With its defaults, once its names and its choices are checked."""
+    """Check the row's field names and choices, and return it with the defaults filled in."""
     if not isinstance(row, dict):
         raise ArgumentError(
             f"a layer must be an object with input, out_channels, kernel, but got {row!r:.60}"
         )
     for name, value in row.items():
-        if len(repr(value)) > _MOST_CHARACTERS:
-            raise ArgumentError(f"{name!r:.60} must have a value of at most {_MOST_CHARACTERS} characters")
+        if len(repr(value)) > _MAX_CHARACTERS:
+            raise ArgumentError(f"{name!r:.60} must have a value of at most {_MAX_CHARACTERS} characters")
         if name in ("name", "group") and _NOT_TEXT.search(str(value)):
             raise ArgumentError(f"{name} must be one line with no control characters, but got {value!r}")
     _check_choice(row, "op", OPS)
@@ -176,7 +176,7 @@ def _transposed_layer(row: dict[str, Any], bare: ConvLayer) -> TransposedLayer:
     layer = TransposedLayer(**vars(bare))
     window = bare.stride, row["padding"], row["output_padding"], bare.dilation, bare.groups
     axes = transposed_geometry(layer.input, layer.weight, *window).axes
-    # As much as possible as an output padding, which torch takes without a copy.
+    # Express as much as possible as output padding, which torch takes without a copy.
     extras = tuple(
         min(max(axis.before - axis.after, 0), max(axis.stride, axis.dilation) - 1) for axis in axes
     )
@@ -230,7 +230,7 @@ def _patch_layer(row: dict[str, Any]) -> PatchLayer:
     fields["input"] = shape = _input_shape(row, 2 + rank, "four sizes N, C, H and W, or a volume's five")
     fields["num_instances"] = arguments.positive_integer("num_instances", row["num_instances"])
     for name, value in fields.items():
-        if value in ("inf", "-inf", "nan"):  # which JSON has no numbers for
+        if value in ("inf", "-inf", "nan"):  # JSON has no numbers for these
             fields[name] = float(value)
         elif name.endswith("_region"):
             fields[name] = simnets.region_sizes(name, value, rank)

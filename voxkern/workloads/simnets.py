@@ -1,4 +1,4 @@
-"""A MEX or similarity layer at one size, with the ways to compute it."""
+"""The MEX and similarity workloads, with their voxkern, torch and reference implementations."""
 
 import math
 from abc import abstractmethod
@@ -22,7 +22,7 @@ _GRID = 2**-10
 
 @dataclass(frozen=True)
 class PatchLayer(BaseLayer):
-    """Fields have the names of the op's arguments. Blocks, strides and padding are in full."""
+    """A SimNets layer. Its fields are named after the op's arguments, and list a size for every axis."""
 
     input: tuple[int, ...]
     num_instances: int
@@ -45,14 +45,14 @@ class PatchLayer(BaseLayer):
 
     @abstractmethod
     def in_torch(self, input: Tensor, *parameters: Tensor) -> Tensor:
-        """As a torch user would write it: unfold, then a term for every patch, instance and tap."""
+        """Compute the layer as a torch user would: unfold, then one term per patch, instance and tap."""
 
     def in_reference(self, input: Tensor, *parameters: Tensor) -> Tensor:
         return self.in_torch(input.double(), *(parameter.double() for parameter in parameters))
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """Of the input, the parameters and the output gradient."""
+        """The shapes of the input, the parameters and the output gradient."""
         return [self.input, *self.parameter_shapes, self.geometry.output_shape]
 
     @property
@@ -60,7 +60,7 @@ class PatchLayer(BaseLayer):
         return math.prod(self.geometry.output_shape) * self.geometry.taps
 
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
-        """The same layer, on no more input than an output of about this height and width needs."""
+        """Return this layer with just enough input for an output of about this height and width."""
         size = (2, *size)[2 - len(self.input) :]  # a volume keeps two planes
         needed = (
             min(max((count - 1) * axis.stride + axis.taps - 2 * axis.before, 1), axis.size)
@@ -69,7 +69,7 @@ class PatchLayer(BaseLayer):
         return replace(self, input=(min(batch, self.input[0]), self.input[1], *needed))
 
     def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
-        """On a grid, so that float32 and float64 agree on every x + o, and so on every maximum."""
+        """Draw values on a grid, so that float32 and float64 agree on each x + offset, and each maximum."""
         operands = []
         for index, shape in enumerate(self.shapes):
             is_image = index in (0, len(self.shapes) - 1)
@@ -83,7 +83,7 @@ class PatchLayer(BaseLayer):
 
 @dataclass(frozen=True)
 class MexLayer(PatchLayer):
-    """Its operands may include a tensor for epsilon, after the offsets."""
+    """A MEX layer, whose operands may include a tensor for epsilon after the offsets."""
 
     strides: tuple[int, ...] = (1, 1, 1)
     padding: tuple[int, ...] = (0, 0, 0)
@@ -205,7 +205,7 @@ class SimilarityLayer(PatchLayer):
 
 @dataclass(frozen=True)
 class MixtureLayer(SimilarityLayer):
-    """Then a MEX of `outputs` instances over all the templates. Epsilon may follow its offsets."""
+    """A similarity, then a MEX of `outputs` instances over all templates. Epsilon may follow the offsets."""
 
     outputs: int = 1
     epsilon: float = 1.0
@@ -218,7 +218,7 @@ class MixtureLayer(SimilarityLayer):
     def mex(self) -> MexLayer:
         axes = len(self.blocks)
         window = (self.num_instances, *[1] * axes), (1,) * (1 + axes), (0,) * (1 + axes)
-        return MexLayer(self.geometry.output_shape, self.outputs, *window, **self._of(_MEX_FIELDS))
+        return MexLayer(self.geometry.output_shape, self.outputs, *window, **self._keywords(_MEX_FIELDS))
 
     @property
     def parameter_shapes(self) -> list[tuple[int, ...]]:
@@ -234,18 +234,18 @@ class MixtureLayer(SimilarityLayer):
 
     def in_voxkern(self, input: Tensor, *parameters: Tensor) -> Tensor:
         templates, weights, offsets, *epsilon = parameters
-        mex = self._of(_MEX_FIELDS) | {"epsilon": epsilon[0] if epsilon else self.epsilon}
-        similarity = self._of([field.name for field in fields(SimilarityLayer)[2:]])
+        mex = self._keywords(_MEX_FIELDS) | {"epsilon": epsilon[0] if epsilon else self.epsilon}
+        similarity = self._keywords([field.name for field in fields(SimilarityLayer)[2:]])
         return similarity_mex(input, templates, weights, offsets, similarity=similarity, mex=mex)
 
     def in_torch(self, input: Tensor, *parameters: Tensor) -> Tensor:
         return self.mex.in_torch(super().in_torch(input, *parameters[:2]), *parameters[2:])
 
     def in_reference(self, input: Tensor, *parameters: Tensor) -> Tensor:
-        wide = [one.double() for one in (input, *parameters[:2])]
+        wide = [operand.double() for operand in (input, *parameters[:2])]
         return self.mex.in_reference(super().in_torch(*wide), *parameters[2:])
 
-    def _of(self, names: Sequence[str]) -> dict[str, Any]:
+    def _keywords(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
 

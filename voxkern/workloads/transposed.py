@@ -1,4 +1,4 @@
-"""A transposed convolution at one size, with the ways to compute it."""
+"""The transposed convolution workload, with its voxkern, torch and reference implementations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class TransposedLayer(ConvLayer):
         return reference_transpose(input, weight, bias, self.stride, self._cuts(), self.dilation, self.groups)
 
     def in_torch(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """As a torch user would write it, with a cut copy only where torch needs one."""
+        """Convolve as a torch user would, with a cropped copy only where torch needs one."""
         conv: Callable[..., Tensor] = getattr(torch.nn.functional, f"conv_transpose{len(self.kernel)}d")
         input = input.to(weight.dtype)
         if all(before == after for before, after in self.padding):
