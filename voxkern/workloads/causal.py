@@ -26,9 +26,8 @@ class CausalLayer(ConvLayer):
 
     @property
     def geometry(self) -> ConvGeometry:
-        base = causal_geometry(
-            self.input, self.weight, *self.window, self.padding_mode, self.time_padding_mode
-        )
+        modes = self.padding_mode, self.time_padding_mode
+        base = causal_geometry(self.input, self.weight, *self.window, *modes)
         time = base.axes[0]._replace(size=self.input[2], before=0 if self.cache else self.reach)
         return base.with_time(time, "zeros" if self.cache else self.time_padding_mode)
 

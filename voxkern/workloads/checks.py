@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, float16, float32, float64
 
 from voxkern._errors import ArgumentError
 from voxkern.runtime.config import Config
@@ -62,11 +62,9 @@ class Check:
             return self._run_pool(layer, target)
         if isinstance(layer, NormLayer):
             return self._run_norm(layer, target)
-        return (
-            self._run_patches(layer, target)
-            if isinstance(layer, PatchLayer)
-            else self._run_conv(layer, target)
-        )
+        if isinstance(layer, PatchLayer):
+            return self._run_patches(layer, target)
+        return self._run_conv(layer, target)
 
     @property
     def _small(self) -> Layer:
@@ -179,14 +177,9 @@ def _pool_checks() -> list[Check]:
     stem = PoolLayer(True, (2, 8, 4, 6, 32), (3, 3, 3), (2, 2, 2), ((1, 1),) * 3, (1, 1, 1))
     border = replace(stem, is_max=False, padding=((2, 0), (0, 1), (1, 1)), count_include_pad=False)
     rows = [
-        ("max-pool", stem, torch.float16, "contiguous"),
-        (
-            "max-pool-dilated",
-            replace(stem, dilation=(1, 2, 3), ceil_mode=True),
-            torch.float32,
-            "channels_last",
-        ),
-        ("avg-pool-border", border, torch.bfloat16, "channels_last"),
+        ("max-pool", stem, float16, "contiguous"),
+        ("max-pool-dilated", replace(stem, dilation=(1, 2, 3), ceil_mode=True), float32, "channels_last"),
+        ("avg-pool-border", border, bfloat16, "channels_last"),
     ]
     return [Check(Workload(name, "check", layer, dtype), layout) for name, layer, dtype, layout in rows]
 
@@ -194,11 +187,11 @@ def _pool_checks() -> list[Check]:
 def _norm_checks() -> list[Check]:
     volume, odd = (2, 32, 8, 8, 8), (2, 6, 7, 9, 11)
     rows = [
-        ("instance", NormLayer("instance_norm", volume, "leaky_relu"), torch.float16, "channels_last"),
-        ("group", NormLayer("group_norm", odd, "prelu", True, num_groups=2), torch.float32, "contiguous"),
-        ("batch", NormLayer("batch_norm", volume, "gelu"), torch.bfloat16, "contiguous"),
-        ("rms", NormLayer("channel_rms_norm", odd, "silu"), torch.bfloat16, "channels_last"),
-        ("floored", FlooredRmsLayer("channel_rms_norm", odd), torch.float32, "channels_last"),
+        ("instance", NormLayer("instance_norm", volume, "leaky_relu"), float16, "channels_last"),
+        ("group", NormLayer("group_norm", odd, "prelu", True, num_groups=2), float32, "contiguous"),
+        ("batch", NormLayer("batch_norm", volume, "gelu"), bfloat16, "contiguous"),
+        ("rms", NormLayer("channel_rms_norm", odd, "silu"), bfloat16, "channels_last"),
+        ("floored", FlooredRmsLayer("channel_rms_norm", odd), float32, "channels_last"),
     ]
     return [
         Check(Workload(f"norm-{name}", "check", layer, dtype), layout) for name, layer, dtype, layout in rows
@@ -208,17 +201,12 @@ def _norm_checks() -> list[Check]:
 def _interpolation_checks() -> list[Check]:
     doubled = InterpolationLayer((2, 8, 4, 6, 32), scale_factor=2, mode="trilinear")
     rows = [
-        ("trilinear", doubled, torch.float16, "contiguous"),
-        (
-            "nearest",
-            replace(doubled, scale_factor=(1, 2, 2), mode="nearest"),
-            torch.bfloat16,
-            "channels_last",
-        ),
+        ("trilinear", doubled, float16, "contiguous"),
+        ("nearest", replace(doubled, scale_factor=(1, 2, 2), mode="nearest"), bfloat16, "channels_last"),
         (
             "resize",
             replace(doubled, scale_factor=(0.7, 1, 1.4), align_corners=True),
-            torch.float32,
+            float32,
             "channels_last",
         ),
     ]
@@ -243,19 +231,19 @@ def _patch_checks() -> list[Check]:
         l2, padding=(1, 1), normalization_term=True, ignore_nan_input=True, out_of_bounds_value=math.nan
     )
     return [
-        check("mex", pointwise, torch.float32, "contiguous"),
-        check("mex-learnt", mex, torch.float16, "channels_last", learns_epsilon=True),
-        check("mex-flat", replace(mex, epsilon=1e-4), torch.float32, "contiguous"),
-        check("mex-wide", replace(mex, num_instances=5), torch.float32, "contiguous", spread=256),
-        check("max-plus", replace(mex, num_instances=5, epsilon=math.inf), torch.bfloat16, "contiguous"),
-        check("mex-pool", pool, torch.float64, "contiguous"),
-        check("l2", l2, torch.float32, "contiguous"),
-        check("l2-marginal", marginal, torch.float32, "channels_last"),
-        check("mex-volume", volume, torch.float32, "channels_last"),
-        check("mex-windowed", windowed, torch.float32, "channels_last"),
-        check("mex-redone", windowed, torch.float32, "contiguous", spread=256),
-        check("mixture", mixture, torch.float32, "contiguous"),
-        check("l1", replace(l2, num_instances=5, similarity_function="L1"), torch.float16, "contiguous"),
+        check("mex", pointwise, float32, "contiguous"),
+        check("mex-learnt", mex, float16, "channels_last", learns_epsilon=True),
+        check("mex-flat", replace(mex, epsilon=1e-4), float32, "contiguous"),
+        check("mex-wide", replace(mex, num_instances=5), float32, "contiguous", spread=256),
+        check("max-plus", replace(mex, num_instances=5, epsilon=math.inf), bfloat16, "contiguous"),
+        check("mex-pool", pool, float64, "contiguous"),
+        check("l2", l2, float32, "contiguous"),
+        check("l2-marginal", marginal, float32, "channels_last"),
+        check("mex-volume", volume, float32, "channels_last"),
+        check("mex-windowed", windowed, float32, "channels_last"),
+        check("mex-redone", windowed, float32, "contiguous", spread=256),
+        check("mixture", mixture, float32, "contiguous"),
+        check("l1", replace(l2, num_instances=5, similarity_function="L1"), float16, "contiguous"),
     ]
 
 
@@ -264,48 +252,38 @@ def _conv_checks() -> list[Check]:
     narrow, no_padding = ConvLayer(volume, 32), ((0, 0),) * 3
     flat = replace(narrow, kernel=(2, 1, 3), padding=((1, 0), (0, 0), (2, 1)))
     rows = [
-        ("diagonal", narrow, torch.float16, "contiguous"),
-        ("wide", replace(flat, input=(2, 128, 32, 32, 32), filters=136), torch.bfloat16, "channels_last"),
-        (
-            "strided",
-            replace(narrow, input=(2, 16, 64, 64, 64), stride=(1, 2, 2)),
-            torch.bfloat16,
-            "contiguous",
-        ),
-        (
-            "phases",
-            replace(narrow, input=(2, 32, 32, 32, 32), stride=(2, 2, 2)),
-            torch.float16,
-            "channels_last",
-        ),
+        ("diagonal", narrow, float16, "contiguous"),
+        ("wide", replace(flat, input=(2, 128, 32, 32, 32), filters=136), bfloat16, "channels_last"),
+        ("strided", replace(narrow, input=(2, 16, 64, 64, 64), stride=(1, 2, 2)), bfloat16, "contiguous"),
+        ("phases", replace(narrow, input=(2, 32, 32, 32, 32), stride=(2, 2, 2)), float16, "channels_last"),
         (
             "slices",
             ConvLayer((1, 96, 4, 192, 128), 96, (2, 3, 1), padding=((1, 0), (1, 1), (0, 0))),
-            torch.bfloat16,
+            bfloat16,
             "contiguous",
         ),
-        ("coord", CoordLayer(volume, 32), torch.bfloat16, "contiguous"),
+        ("coord", CoordLayer(volume, 32), bfloat16, "contiguous"),
         (
             "coord-radius",
             CoordLayer(volume, 8, (1, 2, 3), padding_mode="reflect", radius=True),
-            torch.float32,
+            float32,
             "channels_last",
         ),
-        ("depthwise", replace(narrow, groups=32), torch.float16, "contiguous"),
+        ("depthwise", replace(narrow, groups=32), float16, "contiguous"),
         (
             "depthwise-up",
             TransposedLayer((2, 6, 32, 32, 32), 12, (2, 1, 3), (1, 1, 2), flat.padding, groups=6),
-            torch.bfloat16,
+            bfloat16,
             "channels_last",
         ),
-        ("stem", replace(narrow, input=(2, 1, 64, 128, 128)), torch.float16, "contiguous"),
-        ("head", ConvLayer(volume, 3, (1, 1, 1), padding=no_padding), torch.float16, "contiguous"),
-        ("up", TransposedLayer(volume, 16, (2, 2, 2), (2, 2, 2), no_padding), torch.float16, "contiguous"),
-        ("split", replace(flat, input=(1, 256, 2, 4, 4), filters=16), torch.float16, "contiguous"),
+        ("stem", replace(narrow, input=(2, 1, 64, 128, 128)), float16, "contiguous"),
+        ("head", ConvLayer(volume, 3, (1, 1, 1), padding=no_padding), float16, "contiguous"),
+        ("up", TransposedLayer(volume, 16, (2, 2, 2), (2, 2, 2), no_padding), float16, "contiguous"),
+        ("split", replace(flat, input=(1, 256, 2, 4, 4), filters=16), float16, "contiguous"),
         (
             "causal",
             CausalLayer(volume, 16, (3, 1, 2), padding=((0, 0), (1, 0)), cache=True),
-            torch.bfloat16,
+            bfloat16,
             "channels_last",
         ),
         (
@@ -313,20 +291,20 @@ def _conv_checks() -> list[Check]:
             FusedLayer(
                 volume, 16, (2, 1, 2), parts=(24, 8), upsample=(1, 2, 1), residual=True, activation="silu"
             ),
-            torch.bfloat16,
+            bfloat16,
             "channels_last",
         ),
-        ("affine", AffineLayer(volume, 32, (2, 1, 2), activation="relu"), torch.float16, "channels_last"),
-        ("tf32", flat, torch.float32, "channels_last"),
-        ("reflect", replace(flat, padding_mode="reflect"), torch.float16, "channels_last"),
+        ("affine", AffineLayer(volume, 32, (2, 1, 2), activation="relu"), float16, "channels_last"),
+        ("tf32", flat, float32, "channels_last"),
+        ("reflect", replace(flat, padding_mode="reflect"), float16, "channels_last"),
         (
             "replicate-odd",
             replace(flat, input=(1, 3, 45, 91, 75), filters=5, padding_mode="replicate"),
-            torch.float16,
+            float16,
             "contiguous",
         ),
-        ("circular-grouped", replace(flat, groups=2, padding_mode="circular"), torch.float32, "contiguous"),
-        ("dilated", replace(flat, input=(1, 6, 9, 9, 9), dilation=(2, 1, 2)), torch.float64, "channels_last"),
+        ("circular-grouped", replace(flat, groups=2, padding_mode="circular"), float32, "contiguous"),
+        ("dilated", replace(flat, input=(1, 6, 9, 9, 9), dilation=(2, 1, 2)), float64, "channels_last"),
     ]
     return [
         Check(Workload(name, "check", layer, dtype, train=name != "affine"), layout, name == "tf32")

@@ -59,25 +59,18 @@ class ConvLayer(BaseLayer):
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
         """Return this layer with just enough input for an output of about `size`."""
         needed = (
-            max(
-                (count - 1) * axis.stride + axis.span - axis.before - axis.after,
-                axis.before + 1,
-                axis.after + 1,
-            )
-            for count, axis in zip(size, self.geometry.axes, strict=True)
+            max((n - 1) * axis.stride + axis.span - axis.before - axis.after, axis.before + 1, axis.after + 1)
+            for n, axis in zip(size, self.geometry.axes, strict=True)
         )
-        return replace(
-            self, input=(min(batch, self.input[0]), self.input[1], *map(min, needed, self.input[2:]))
-        )
+        shape = min(batch, self.input[0]), self.input[1], *map(min, needed, self.input[2:])
+        return replace(self, input=shape)
 
     def new_operands(
         self, dtype: torch.dtype, memory_format: torch.memory_format, device: torch.device | str
     ) -> list[Tensor]:
         """Return an uninitialised tensor for each of `shapes`."""
-        return [
-            new_tensor(shape, dtype, device, memory_format != torch.contiguous_format)
-            for shape in self.shapes
-        ]
+        channels_last = memory_format != torch.contiguous_format
+        return [new_tensor(shape, dtype, device, channels_last) for shape in self.shapes]
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
         """Return the operands in the order that the forward pass takes them."""

@@ -34,9 +34,8 @@ class CoordLayer(ConvLayer):
 
     @property
     def geometry(self) -> ConvGeometry:
-        return conv_geometry(
-            self.input, (self.filters, self.input[1], *self.kernel), *self.window, self.padding_mode
-        )
+        weight = self.filters, self.input[1], *self.kernel
+        return conv_geometry(self.input, weight, *self.window, self.padding_mode)
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.dilation
@@ -67,7 +66,6 @@ class CoordLayer(ConvLayer):
         return super().in_torch(torch.cat([input, added], 1), weight, bias)
 
     def _with_coords(self, input: Tensor) -> Tensor:
-        extent = (
-            None if self.extent is None else torch.tensor(self.extent, dtype=accumulator_dtype(input.dtype))
-        )
+        dtype = accumulator_dtype(input.dtype)
+        extent = None if self.extent is None else torch.tensor(self.extent, dtype=dtype)
         return add_coords(input, self.radius, self.radius_center, extent)

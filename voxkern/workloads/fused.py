@@ -39,18 +39,13 @@ class FusedLayer(ConvLayer):
 
     def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
         operands = [*input.split(self._counts, 1), weight, bias, None]
-        return (
-            [*operands, self._residual(input)] if self.parts or self.residual or self.activation else operands
-        )
+        is_fused = self.parts or self.residual or self.activation
+        return [*operands, self._residual(input)] if is_fused else operands
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        parts, fused = (
-            input.split(self.parts, 1) if self.parts else input,
-            (self.activation, self._residual(input), self.upsample),
-        )
-        return conv(
-            len(self.kernel), parts, weight, bias, *self.window, self.padding_mode, None, None, *fused
-        )
+        parts = input.split(self.parts, 1) if self.parts else input
+        window, fusions = (*self.window, self.padding_mode), (self._residual(input), self.upsample)
+        return conv(len(self.kernel), parts, weight, bias, *window, None, None, self.activation, *fusions)
 
     def in_reference(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._finished(self._sums(input, weight, bias), input)

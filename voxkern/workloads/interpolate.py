@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
 from torch import Tensor
+from torch.nn import functional
 
 from voxkern.geometry.interpolate import InterpolationGeometry, interpolation_geometry
 from voxkern.geometry.window import ceil_div
 from voxkern.ops.interpolate import interpolate
-from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.reference import interpolate as reference
 from voxkern.workloads.layer import BaseLayer
 
@@ -48,12 +48,6 @@ class InterpolationLayer(BaseLayer):
         size = tuple(ceil_div(length * new, old) for length, new, old in ratios)
         return replace(self, input=input, size=size, scale_factor=None)
 
-    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
-        return [
-            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
-            for shape in self.shapes
-        ]
-
     def in_voxkern(self, input: Tensor) -> Tensor:
         return interpolate(input, *self.arguments)
 
@@ -67,5 +61,5 @@ class InterpolationLayer(BaseLayer):
         return self.in_torch(input.to(accumulator_dtype(input.dtype))).to(input.dtype)
 
     def in_torch(self, input: Tensor) -> Tensor:
-        output: Tensor = torch.nn.functional.interpolate(input, *self.arguments)
+        output: Tensor = functional.interpolate(input, *self.arguments)
         return output

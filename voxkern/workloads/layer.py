@@ -22,6 +22,12 @@ class BaseLayer(ABC):
     def in_voxkern(self, *args: Any, **kwargs: Any) -> Tensor:
         """Call voxkern's op on the operands."""
 
+    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
+        return [
+            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
+            for shape in self.shapes
+        ]
+
     def passes(
         self, dtype: torch.dtype, layout: str, gpu: Gpu, train: bool = True, bias: bool = True
     ) -> list[Any]:

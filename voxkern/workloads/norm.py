@@ -12,7 +12,7 @@ from voxkern.geometry.activation import Activation
 from voxkern.geometry.norm import NormGeometry
 from voxkern.ops import norm as ops
 from voxkern.portable.activation import activate
-from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.reference import norm as reference
 from voxkern.workloads.layer import BaseLayer
@@ -27,9 +27,8 @@ _RUNNING: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 def _running(input: Tensor, dtype: torch.dtype) -> Tensor:
     """Return means and variances that every dtype holds exactly, cached so that no timed call makes them."""
     if (key := (input.shape[1], dtype, input.device)) not in _RUNNING:
-        _RUNNING[key] = (
-            (torch.arange(2 * key[0], device=input.device) % 7 / 16 + 0.5625).view(2, -1).to(dtype)
-        )
+        values = torch.arange(2 * key[0], device=input.device) % 7 / 16 + 0.5625
+        _RUNNING[key] = values.view(2, -1).to(dtype)
     return _RUNNING[key]
 
 
@@ -49,9 +48,8 @@ class NormLayer(BaseLayer):
     def geometry(self) -> NormGeometry:
         groups = self.num_groups if self.op == "group_norm" else self.input[1]
         activation = Activation(self.activation, _SLOPE * (self.activation == "leaky_relu"))
-        return NormGeometry(
-            self.input, _KINDS[self.op] if self.training else "fixed", groups, _EPS, activation
-        )
+        kind = _KINDS[self.op] if self.training else "fixed"
+        return NormGeometry(self.input, kind, groups, _EPS, activation)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -70,12 +68,6 @@ class NormLayer(BaseLayer):
         vectors = max(_SMALL_ELEMENTS // channels // _WIDEST_VECTOR, 1) + 1
         positions = min(positions, vectors * _WIDEST_VECTOR + positions % _WIDEST_VECTOR)
         return replace(self, input=(min(batch, 2), channels, 1, 1, positions))
-
-    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
-        return [
-            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
-            for shape in self.shapes
-        ]
 
     def named(self, operands: Sequence[Tensor]) -> NormOperands:
         input, weight, bias, *rest = operands

@@ -12,7 +12,7 @@ from voxkern.geometry.arguments import Pairs
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.geometry.window import Axis
 from voxkern.ops.pool import avg_pool3d, max_pool3d
-from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.reference import pool as reference
 from voxkern.workloads.layer import BaseLayer
 
@@ -60,12 +60,6 @@ class PoolLayer(BaseLayer):
 
     def resized(self, input: tuple[int, ...]) -> Self:
         return replace(self, input=input)
-
-    def random_operands(self, dtype: torch.dtype, layout: str, generator: torch.Generator) -> list[Tensor]:
-        return [
-            new_tensor(shape, dtype, generator.device, layout == "channels_last").normal_(generator=generator)
-            for shape in self.shapes
-        ]
 
     def in_voxkern(self, input: Tensor) -> Any:
         if self.is_max:

@@ -143,10 +143,8 @@ def _conv_layer(row: dict[str, Any]) -> ConvLayer:
     if row["op"] == "causal_conv3d":
         time, *plane = causal_geometry(shape, *window, row["time_padding_mode"]).axes
         frames = shape[2] + (time.span - 1) * row["cache"]
-        fields: dict[str, Any] = vars(bare) | {
-            "input": (*shape[:2], frames, *shape[3:]),
-            "padding": _pairs(plane),
-        }
+        input = *shape[:2], frames, *shape[3:]
+        fields: dict[str, Any] = vars(bare) | {"input": input, "padding": _pairs(plane)}
         return CausalLayer(**fields, time_padding_mode=row["time_padding_mode"], cache=row["cache"])
     layer = dataclasses.replace(bare, padding=_pairs(conv_geometry(shape, *window).axes))
     if row["op"] == "coord_conv3d":

@@ -109,21 +109,10 @@ class MexLayer(PatchLayer):
         return [self.geometry.anchors_shape]
 
     def in_voxkern(self, input: Tensor, *parameters: Tensor) -> Tensor:
-        return mex(
-            input,
-            parameters[0],
-            None,
-            self.softmax_mode,
-            self.padding,
-            self.strides,
-            None,
-            parameters[1] if parameters[1:] else self.epsilon,
-            self.blocks_out_of_bounds_value,
-            self.blocks_round_down,
-            self.use_unshared_regions,
-            self.shared_offset_region,
-            self.unshared_offset_region,
-        )
+        epsilon = parameters[1] if parameters[1:] else self.epsilon
+        window = self.padding, self.strides, None, epsilon, *self._border
+        regions = self.use_unshared_regions, self.shared_offset_region, self.unshared_offset_region
+        return mex(input, parameters[0], None, self.softmax_mode, *window, *regions)
 
     def in_torch(self, input: Tensor, *parameters: Tensor) -> Tensor:
         return self._naively(reference.plain_mex, input, *parameters)
@@ -132,20 +121,17 @@ class MexLayer(PatchLayer):
         return self._naively(reference.mex, input.double(), *(parameter.double() for parameter in parameters))
 
     @property
+    def _border(self) -> tuple[float, bool]:
+        return self.blocks_out_of_bounds_value, self.blocks_round_down
+
+    @property
     def _region(self) -> tuple[int, ...]:
         return self.unshared_offset_region if self.use_unshared_regions else self.shared_offset_region
 
     def _naively(
         self, reduce: Callable[..., Tensor], input: Tensor, offsets: Tensor, *epsilon: Tensor
     ) -> Tensor:
-        windows = reference.patches(
-            input,
-            self.blocks,
-            self.strides,
-            self.padding,
-            self.blocks_out_of_bounds_value,
-            self.blocks_round_down,
-        )
+        windows = reference.patches(input, self.blocks, self.strides, self.padding, *self._border)
         sizes = region_sizes("region", self._region, input.dim() - 2)
         region = [
             length if size < 0 else size for size, length in zip(sizes, windows.shape[2:-1], strict=True)
@@ -180,16 +166,8 @@ class SimilarityLayer(PatchLayer):
 
     def in_voxkern(self, input: Tensor, *parameters: Tensor) -> Tensor:
         templates, weights = parameters
-        window = self.blocks, self.strides, self.padding
-        return similarity(
-            input,
-            templates,
-            weights,
-            self.similarity_function,
-            *window,
-            *self._density,
-            self.out_of_bounds_value,
-        )
+        options = self.similarity_function, self.blocks, self.strides, self.padding, *self._density
+        return similarity(input, templates, weights, *options, self.out_of_bounds_value)
 
     def in_torch(self, input: Tensor, *parameters: Tensor) -> Tensor:
         templates, weights = parameters

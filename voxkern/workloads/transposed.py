@@ -32,9 +32,8 @@ class TransposedLayer(ConvLayer):
             1 + ceil_div(max(count + axis.before + axis.after - axis.span, 0), axis.stride)
             for count, axis in zip(size, self.geometry.axes, strict=True)
         )
-        return replace(
-            self, input=(min(batch, self.input[0]), self.input[1], *map(min, needed, self.input[2:]))
-        )
+        shape = min(batch, self.input[0]), self.input[1], *map(min, needed, self.input[2:])
+        return replace(self, input=shape)
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
