@@ -215,7 +215,7 @@ def test_autotune_says_where_a_damaged_file_went(path):
 
 def test_a_save_never_makes_a_file_too_large_to_read(path, monkeypatch):
     save_layers(path, [1])
-    monkeypatch.setattr(store, "_MOST_BYTES", path.stat().st_size)
+    monkeypatch.setattr(store, "_MAX_BYTES", path.stat().st_size)
     with pytest.raises(store.StoreError, match="would grow beyond"):
         save_layers(path, [2])
     assert stored_filters(path) == [1]

@@ -33,7 +33,7 @@ def check(
     with contextlib.nullcontext() if dispatch.current_target() else testing.interpret():
         target = dispatch.current_target()
         assert target is not None
-        rows = [_run(one, target) for one in output.with_progress(checks, lambda one: one.name)]
+        rows = [_run(case, target) for case in output.with_progress(checks, lambda case: case.name)]
 
     where = "the interpreter" if target.device.type == "cpu" else target.gpu.name
     passed = sum(row["passed"] for row in rows)
@@ -46,13 +46,13 @@ def check(
         raise typer.Exit(Exit.FAILED)
 
 
-def _run(one: Check, target: Target) -> dict[str, Any]:
+def _run(case: Check, target: Target) -> dict[str, Any]:
     try:
-        shares = one.run(target)
+        shares = case.run(target)
     except Exception as error:  # a compile error or a bad access is a result to report, like any other
-        return {"name": one.name, "passed": False, "error": f"{type(error).__name__}: {error}"}
+        return {"name": case.name, "passed": False, "error": f"{type(error).__name__}: {error}"}
     finite = {name: round(share, 3) if math.isfinite(share) else None for name, share in shares.items()}
-    return {"name": one.name, "passed": max(shares.values()) <= 1, "share_of_bound": finite}
+    return {"name": case.name, "passed": max(shares.values()) <= 1, "share_of_bound": finite}
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

@@ -1,4 +1,4 @@
-"""How every command speaks: results on standard output, progress and errors on standard error."""
+"""Output for every command. Results go to standard output, and progress and errors to standard error."""
 
 import enum
 import json
@@ -53,7 +53,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*("-" if cell is None else str(cell) for cell in row))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 1000  # a row a line, for grep
+        console.width = 1000  # keep each row on one line, for grep
     console.print(table)
 
 

@@ -39,7 +39,7 @@ def shape_flag(name: str, help: str, metavar: str = "INTS") -> Any:
 def chosen(
     names: list[str] | None, shapes: Path | None, as_json: bool, flags: dict[str, Any] | None = None
 ) -> list[Workload]:
-    """Everything that was asked for, checked before any work starts."""
+    """Return all the requested workloads, so that bad ones are refused before any work starts."""
     try:
         workloads = catalogue.select(catalogue.built_in(), names or [])
         if shapes is not None:
@@ -61,7 +61,7 @@ def titled_passes(workloads: list[Workload], layout: Layout, gpu: Gpu) -> list[t
 
 
 def _parse(value: Any) -> Any:
-    """Both 3,3,1 and 3x3x1 are lists. What is not numbers is left for the layer's own checks to name."""
+    """Parse 3,3,1 or 3x3x1 as a list. Anything else passes through, for the layer's checks to report."""
     try:
         numbers = [int(part) for part in value.replace("x", ",").split(",")]
     except (ValueError, AttributeError):

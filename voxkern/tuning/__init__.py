@@ -1,1 +1,1 @@
-"""Measures, stores and looks up the config that each pass runs with. It knows no family."""
+"""Measures, stores and looks up the config that each pass runs with. Nothing here is specific to an op."""

@@ -1,4 +1,4 @@
-"""Checks at full size, where the float64 reference would be too slow.
+"""Checks a result at full size, where the float64 reference would be too slow.
 
 Sums of products of -1, 0 and 1 are exact in float32 and in TF32, in any order. On such operands torch
 in float32 gives the exact answer, once the noise of its FFT and Winograd algorithms is rounded away.
@@ -18,7 +18,7 @@ _SLAB_ELEMENTS = 2**23
 
 
 def distinct(operand: Tensor) -> Tensor:
-    """Without the repeats of an expanded tensor, so that it can be filled."""
+    """Return a view without an expanded tensor's repeated elements, so that it can be filled."""
     return operand[tuple(slice(None if step else 1) for step in operand.stride())]
 
 
@@ -26,15 +26,15 @@ def fill_exact(operands: Sequence[Tensor | None], generator: torch.Generator) ->
     for operand in operands:
         if operand is not None:
             distinct(operand).random_(-1, 2, generator=generator)
-            operand[(slice(1),) * operand.dim()] = 1  # an expanded gradient may have no other entry
+            operand[(slice(1),) * operand.dim()] = 1  # an expanded gradient's only element must not be 0
 
 
 def widened(operands: Sequence[Tensor | None]) -> list[Any]:
-    return [None if one is None else one.to(accumulator_dtype(one.dtype)) for one in operands]
+    return [None if x is None else x.to(accumulator_dtype(x.dtype)) for x in operands]
 
 
 def largest_error(result: Tensor, expected: Tensor) -> float:
-    """NaN or infinite if an entry is, unless it is expected to be or its right value overflows."""
+    """Return the largest absolute error. An expected NaN, infinity or overflow counts as no error."""
 
     def largest(result: Tensor, expected: Tensor) -> Tensor:
         agrees = (expected == result) | (expected.isnan() & result.isnan())
@@ -50,17 +50,17 @@ def largest_finite(values: Tensor) -> float:
 
 
 def _slabs(tensor: Tensor) -> Sequence[Tensor]:
-    """Views along the longest axis, so that a comparison's temporaries take little memory."""
+    """Split into views along the longest axis, so that a comparison's temporaries take little memory."""
     if tensor.numel() <= _SLAB_ELEMENTS:
         return [tensor]
     return tensor.chunk(tensor.numel() // _SLAB_ELEMENTS + 1, tensor.shape.index(max(tensor.shape)))
 
 
 def rounding_allowance(expected: Tensor, dtype: torch.dtype) -> float:
-    """Entries on a padded border are rounded more than once."""
+    """Return two roundings' error, since elements on a padded border are rounded more than once."""
     return 2 * torch.finfo(dtype).eps * largest_finite(expected)
 
 
 def inexact_allowance(expected: Tensor, dtype: torch.dtype, tf32: bool) -> float:
-    """For passes that no operands make exact. Wrong indices and miscompiles are far grosser."""
+    """Return the tolerance of a pass that no operands make exact. Real faults are far larger."""
     return (5e-3 if tf32 else 1e-4) * largest_finite(expected) + rounding_allowance(expected, dtype)

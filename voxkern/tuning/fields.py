@@ -1,14 +1,14 @@
-"""The values that a key's fields can have, so that an entry which no pass would look up is noticed."""
+"""The allowed values of a key's fields, which expose a stored entry that no pass would ever look up."""
 
 import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-# `int` for a positive one, a tuple of the choices, or a list that has one of these for each axis.
+# `int` allows any positive int, a tuple lists the choices, and a list holds one `Allowed` per axis.
 Allowed: TypeAlias = type[int] | tuple[Any, ...] | list["Allowed"]
 Fields: TypeAlias = Mapping[str, Allowed]
 
-ABSENT = object()  # the choice of leaving a field out
+ABSENT = object()  # as a choice, this lets the field be left out
 FLAG = (False, True)
 SIZES: Allowed = [int, int, int]
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -16,7 +16,7 @@ LAYOUTS = ("contiguous", "channels_last", "mixed")
 
 
 def check(values: dict[str, Any], fields: Fields) -> None:
-    """Raises KeyError for a field that is missing, and ValueError for any other fault."""
+    """Raise KeyError for a missing field, and ValueError for any other fault."""
     if unknown := [name for name in values if name not in fields]:
         raise ValueError(f"{unknown[0]!r:.60} is not one of the fields: {', '.join(fields)}")
     for name, allowed in fields.items():
@@ -25,7 +25,7 @@ def check(values: dict[str, Any], fields: Fields) -> None:
 
 
 def _fits(value: Any, allowed: Allowed) -> bool:
-    """By equality, as in a look-up, for which 32.0 is 32."""
+    """Compare by equality, as a look-up does, so that 32.0 passes for 32."""
     if isinstance(allowed, list):
         return isinstance(value, tuple) and len(value) == len(allowed) and all(map(_fits, value, allowed))
     if isinstance(allowed, tuple):

@@ -24,7 +24,7 @@ _MENTIONED = re.compile(r"\bR(\d+)")
 
 
 def wgmma_hazards(kernel: "CompiledKernel") -> list[str]:
-    """The instructions that overwrite a left operand, or touch an accumulator, of a wgmma in flight."""
+    """Return the instructions that overwrite the left operand, or touch the accumulator, of a live wgmma."""
     if "wgmma" not in kernel.asm.get("ptx", ""):
         return []
     return hazards_in(run_on_binary(kernel, "cuobjdump", "-sass"))
@@ -51,12 +51,12 @@ def hazards_in(sass: str) -> list[str]:
         accumulator = range(first, first + columns // (2 if ".F32" in text else 4))
         left = range(int(wgmma[3]), int(wgmma[3]) + 4) if wgmma[3] else range(0)
         # Follow every path until a wait covers this wgmma. `commits` counts its own group and the later ones.
-        pending, fewest_commits = [(start, 0)], dict[int, int]()
+        pending, min_commits = [(start, 0)], dict[int, int]()
         while pending:
             index, commits = pending.pop()
-            if fewest_commits.get(index, commits + 1) <= commits:
+            if min_commits.get(index, commits + 1) <= commits:
                 continue
-            fewest_commits[index], text = commits, code[index]
+            min_commits[index], text = commits, code[index]
             if wait := _WAIT.match(text):
                 if commits > int(wait[1], 16):
                     continue

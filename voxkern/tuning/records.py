@@ -1,4 +1,4 @@
-"""A measurement, the key that it is filed under, and their form in JSON."""
+"""Tuning records, the keys that they are stored under, and their JSON encoding."""
 
 import dataclasses
 import functools
@@ -14,16 +14,16 @@ from voxkern.tuning.json_file import member
 
 Json = dict[str, Any]
 
-_MOST_DOUBLINGS = 3  # of size, between a measurement and a call that may use it
+_MAX_DOUBLINGS = 3  # a call may use a record whose size differs by up to this many doublings
 
 
 class KeyShape(NamedTuple):
-    """What the keys of a pass look like."""
+    """The schema of a pass's keys."""
 
     layer: fields.Fields
-    rank: int = 3  # of the volume
+    rank: int = 3  # the number of sizes in a key's volume
     check_together: Callable[["Key"], None] | None = None  # raises ValueError for fields that disagree
-    plain: Callable[[Json], Json] = dict  # gives a layer without its fusions, which other entries may share
+    plain: Callable[[Json], Json] = dict  # strips a layer's fusions, so that records can be shared
 
     def with_fields(self, **layer: fields.Allowed) -> "KeyShape":
         return self._replace(layer={**self.layer, **layer})
@@ -42,24 +42,24 @@ class PassKind(NamedTuple):
     keys: KeyShape
 
 
-PASSES: dict[str, PassKind] = {}  # by their names in a file
+PASSES: dict[str, PassKind] = {}  # keyed by the pass's name in a tuning file
 
 
 def register(family: str, revision: int, keys: KeyShape, **config_types: type[Config]) -> None:
-    """Let the entries of these passes be read."""
+    """Register these passes, so that their stored entries can be read."""
     PASSES.update({f"{family}.{name}": PassKind(kind, revision, keys) for name, kind in config_types.items()})
 
 
 @functools.cache
 def triton_version() -> str:
-    """Of the Triton that is imported, which on ROCm is installed under another name."""
+    """Return the imported Triton's version. On ROCm, the distribution has another name."""
     import triton
 
     return str(triton.__version__)
 
 
 def bucket(size: int) -> int:
-    """The nearest power of two, by ratio."""
+    """Round to the nearest power of two, on a log scale."""
     return 1 << round(math.log2(max(size, 1)))
 
 
@@ -75,7 +75,7 @@ def layout_name(input_channels_last: bool, results_channels_last: bool) -> str:
 class Key:
     pass_name: str
     layer: tuple[tuple[str, Any], ...]  # channels, window, dtype, layout, precision and fusions
-    batch: int  # this and the volume are buckets
+    batch: int  # the batch and the volume are rounded by `bucket`
     volume: tuple[int, ...]
     size: tuple[int, ...] = dataclasses.field(compare=False, repr=False)  # the exact batch and volume
 
@@ -87,17 +87,17 @@ class Key:
 
     @property
     def plain_layer(self) -> Hashable:
-        """What passes have in common if they differ only in size and fusions."""
+        """The part of the key that passes share if they differ only in size and fusions."""
         kind, layer = PASSES.get(self.pass_name), dict(self.layer)
         return self.pass_name, frozenset((kind.keys.plain(layer) if kind else layer).items())
 
     def is_near(self, other: "Key") -> bool:
-        """Whether the two sizes are close enough, in shape and in amount of work, to share a measurement."""
+        """Return whether the sizes are close enough, in shape and in work, to share a measurement."""
         work, others = (key.batch * math.prod(key.volume) for key in (self, other))
-        return max(self.distance(other)[0], abs(work.bit_length() - others.bit_length())) <= _MOST_DOUBLINGS
+        return max(self.distance(other)[0], abs(work.bit_length() - others.bit_length())) <= _MAX_DOUBLINGS
 
     def distance(self, other: "Key") -> tuple[int, int]:
-        """In doublings: of the volume first, since that shapes the tiles, and then of the batch."""
+        """Return the doublings between the volumes, which shape the tiles, and then between the batches."""
         volume = sum(
             abs(a.bit_length() - b.bit_length()) for a, b in zip(self.volume, other.volume, strict=False)
         )
@@ -112,8 +112,8 @@ class Record:
     torch_us: float | None  # None if torch could not run it, or has no such op
     triton_version: str
     torch_version: str
-    revision: int | None = None  # of the kernels that were measured, if it is not this release's
-    # The time of every config that a search found to be right. No tuning file keeps these.
+    revision: int | None = None  # the measured kernels' revision, if it is not this release's
+    # The time of every candidate that gave a correct result. Tuning files do not store these.
     candidates_us: dict[Config, float] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -140,7 +140,7 @@ class Record:
 
     @classmethod
     def from_json(cls, entry: Any) -> "Record":
-        """Raises ValueError, with the reason, for an entry that cannot be used."""
+        """Parse an entry, or raise a ValueError that says why it cannot be used."""
         try:
             key, revision = key_of(entry), member(entry, "revision", float)
             kind = PASSES.get(key.pass_name)

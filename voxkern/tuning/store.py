@@ -19,7 +19,7 @@ from voxkern.tuning.records import Json, Key, Record, key_of
 FORMAT = 1
 SHIPPED_FOLDER = Path(__file__).parents[1] / "autotune_configs"
 _LOCK_TIMEOUT_S = 60
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 
 
 class StoreError(Exception):
@@ -35,7 +35,7 @@ class TuningFile(NamedTuple):
     entries: list[Any]  # as stored, so that a rewrite keeps the ones that this release cannot use
 
     def records(self) -> tuple[list[Record], list[str]]:
-        """The usable entries, and the reason for each of the rest."""
+        """Return the usable entries as records, and the reason why each other entry is unusable."""
         records: dict[Key, tuple[int, Record]] = {}
         reasons = []
         for number, entry in enumerate(self.entries, start=1):
@@ -50,7 +50,7 @@ class TuningFile(NamedTuple):
         return [record for _, record in records.values()], reasons
 
     def to_text(self) -> str:
-        """An entry a line, in a fixed order, so that changes are easy to review."""
+        """Serialise one entry per line, in a fixed order, so that changes are easy to review."""
         entries = ",\n".join(sorted(f"  {json.dumps(entry)}" for entry in self.entries))
         gpu = json.dumps(dataclasses.asdict(self.gpu))
         return f'{{\n "format": {FORMAT},\n "gpu": {gpu},\n "entries": [\n{entries}\n ]\n}}\n'
@@ -74,14 +74,14 @@ def file_name(gpu: Gpu) -> str:
 
 
 def files_in(folder: Path, arch: str = "*") -> list[Path]:
-    """Only tuning files, since the folder may hold others."""
+    """Return the folder's tuning files, ignoring any other files in it."""
     return sorted(folder.glob(f"*.{arch}.*sm.json"))
 
 
 def read(path: Path) -> TuningFile | None:
-    """None if there is no such file."""
+    """Return the parsed file, or None if it does not exist."""
     try:
-        stored = json_file.read(_real(path), _MOST_BYTES)
+        stored = json_file.read(_real(path), _MAX_BYTES)
         if (found := member(stored, "format", float)) > FORMAT:
             raise StoreError(
                 f"has format {found!s:.20}, from a newer voxkern than this one, which reads {FORMAT}"
@@ -118,9 +118,9 @@ def check_writable(path: Path) -> None:
 
 
 def save(path: Path, gpu: Gpu, records: Sequence[Record]) -> Path | None:
-    """Add or replace entries. Other writers lose nothing, and neither does a kill at any point.
+    """Add or replace entries. Neither concurrent writers nor a kill at any point can lose data.
 
-    If the file was damaged, returns where it now is, which the user must be told.
+    If the file was damaged, return the path that it was moved to, which the caller must tell the user.
     """
     new = {record.key: record.to_json() for record in records}
     with _locked(path) as real:
@@ -130,10 +130,10 @@ def save(path: Path, gpu: Gpu, records: Sequence[Record]) -> Path | None:
             existing, is_damaged = None, True
         kept = [entry for entry in existing.entries if not _is_replaced(entry, new)] if existing else []
         text = TuningFile(gpu, [*kept, *new.values()]).to_text()
-        if len(text) > _MOST_BYTES:
-            raise StoreError(f"would grow beyond {_MOST_BYTES >> 20} MiB")
+        if len(text) > _MAX_BYTES:
+            raise StoreError(f"would grow beyond {_MAX_BYTES >> 20} MiB")
         draft = real.with_suffix(".tmp")
-        draft.unlink(missing_ok=True)  # a killed writer's may be read-only
+        draft.unlink(missing_ok=True)  # a draft left by a killed writer may be read-only
         with draft.open("xb") as file:
             if real.exists():
                 shutil.copymode(real, draft)
@@ -150,7 +150,7 @@ def set_aside_message(path: Path, aside: Path) -> str:
 
 
 def delete(path: Path) -> None:
-    """Of a link, only the link: its target may be a project's."""
+    """Delete a tuning file. A link's target is kept, since it may belong to a project."""
     with _writing(), contextlib.nullcontext() if path.is_symlink() else _locked(path):
         path.unlink(missing_ok=True)
 
@@ -158,7 +158,7 @@ def delete(path: Path) -> None:
 def remove_lock(path: Path) -> None:
     """Delete the lock file that a save left, as some versions of filelock do themselves.
 
-    This holds the lock, so a waiter that then wins the deleted file notices, and tries again.
+    Holding the lock meanwhile means that a waiter which then acquires the deleted file notices, and retries.
     """
     if (lock := _real(path).with_suffix(".lock")).exists():
         with _locked(path), contextlib.suppress(OSError):  # Windows deletes no file that is open
@@ -166,7 +166,7 @@ def remove_lock(path: Path) -> None:
 
 
 def _real(path: Path) -> Path:
-    """Behind any links. A save must not replace a device, such as /dev/null."""
+    """Resolve any links, and refuse special files: a save must not replace a device such as /dev/null."""
     if path.exists() and not path.is_file():
         raise StoreError("is not a regular file")
     return Path(os.path.realpath(path))
@@ -174,7 +174,7 @@ def _real(path: Path) -> Path:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[Path]:
-    """Gives the real file. The lock lies beside that, so that writers through any link share it."""
+    """Lock the file and yield its real path. The lock lies beside that, so all links to it share one lock."""
     import filelock  # slow to import, and only writers need it
 
     with _writing():
@@ -188,12 +188,12 @@ def _locked(path: Path) -> Iterator[Path]:
 def _writing() -> Iterator[None]:
     try:
         yield
-    except (OSError, NotImplementedError) as error:  # the second: a file system without locks
+    except (OSError, NotImplementedError) as error:  # the latter means a file system without locks
         raise StoreError(f"cannot be written ({error})") from error
 
 
 def _is_replaced(entry: Any, new: dict[Key, Json]) -> bool:
-    """Entries of a later revision stay, for the newer voxkern that shares this folder."""
+    """Return whether `new` replaces the entry. Later revisions stay, for a newer voxkern in this folder."""
     try:
         return bool(entry["revision"] <= new[key_of(entry)]["revision"])
     except (KeyError, TypeError, ValueError):
@@ -201,7 +201,7 @@ def _is_replaced(entry: Any, new: dict[Key, Json]) -> bool:
 
 
 def _set_aside(path: Path) -> Path:
-    """Keep a damaged file for repair, as a hand edit with one wrong comma would deserve."""
+    """Rename a damaged file so that it can be repaired, since the fault may be one stray comma."""
     number = 1
     while (aside := path.with_suffix(f".damaged-{number}")).exists():
         number += 1

@@ -1,4 +1,4 @@
-"""Trials on disk, so that other processes and ranks need not repeat them.
+"""Stores the benchmark results of `cudnn.benchmark` trials, so other processes and ranks can reuse them.
 
 They are kept as tuning files, in a folder for each set of versions, and apart from the tuned configs.
 """
@@ -32,7 +32,7 @@ def all_files() -> list[Path]:
 
 
 def find(key: Key, config: Config, gpu: Gpu) -> Record | None:
-    """The stored trial of this pass, unless it was of other tiles, as before a tuning."""
+    """Return this pass's stored trial, unless that timed other tiles, as it may have before tuning."""
     try:
         status = (path := path_for(gpu)).stat()
         record = _read(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(key)
@@ -47,5 +47,5 @@ def save(record: Record, gpu: Gpu) -> None:
 
 @functools.lru_cache(maxsize=8)
 def _read(path: Path, state: tuple[int, ...]) -> dict[Key, Record]:
-    """The file is read again whenever its `state` changes, since another rank may have added to it."""
+    """Read the file again whenever its `state` changes, since another rank may have added to it."""
     return {record.key: record for record in store.read_existing(path).records()[0]}

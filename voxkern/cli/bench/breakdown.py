@@ -1,11 +1,11 @@
-"""Where one step's time goes, by torch's profiler."""
+"""Breaks down one step's time with torch's profiler."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-# By an op's name. The first match counts.
+# These are matched against an op's name, and the first match counts.
 _PATTERNS = {
     "Convolutions": "conv(?!ert)",
     "Norms": "norm",
@@ -19,7 +19,7 @@ KINDS = (*_PATTERNS, _GENERATED, _OTHER)
 
 
 def by_kernel(events: Iterable[Any], on_gpu: bool) -> list[dict[str, Any]]:
-    """Each kernel's name, total time and launches, the longest first. On a CPU, ops stand for kernels."""
+    """Return each kernel's name, total time and launch count, longest first. On a CPU, list ops instead."""
     times_us = defaultdict(list)
     for event in events:
         # An annotation, such as a compiled graph's, spans kernels that are listed themselves.
@@ -39,7 +39,7 @@ def milliseconds_by_kind(events: Iterable[Any], on_gpu: bool) -> dict[str, float
 
 
 def _kind(event: Any) -> str:
-    """That of the outermost op, so that a convolution pays for its own copies."""
+    """Classify an event by its outermost op, so that a convolution is charged for its own copies."""
     names = []
     while event is not None:
         names.append(event.name)

@@ -36,7 +36,7 @@ def bench(
         typer.Option(metavar="INTS", help="A shape, as in 2,1,128,128,128. Repeat it for several inputs."),
     ] = None,
     train: Annotated[bool, typer.Option("--train", help="Time forward and backward, not inference.")] = False,
-    dtype: Annotated[Dtype, typer.Option(help="Of the weights and the input.")] = Dtype.float32,
+    dtype: Annotated[Dtype, typer.Option(help="The dtype of the weights and the input.")] = Dtype.float32,
     autocast: Annotated[Half | None, typer.Option(help="Run under autocast to this dtype.")] = None,
     channels_last: Annotated[
         bool, typer.Option("--channels-last", help="Make the weights and the input channels-last.")
@@ -73,7 +73,7 @@ def bench(
         output.say("--tune does nothing here, since the kernels have no GPU to run on")
         tune = False
 
-    chosen = [one for one in Variant if one in (Variant.eager, *(variant or _DEFAULT_VARIANTS))]
+    chosen = [kind for kind in Variant if kind in (Variant.eager, *(variant or _DEFAULT_VARIANTS))]
     comparison = Comparison(task, chosen, tune)
     with contextlib.redirect_stdout(sys.stderr):
         comparison.run(built, rounds)
@@ -103,12 +103,12 @@ def _row(result: Result, eager: Result) -> dict[str, Any]:
     seconds = statistics.median(result.seconds) if result.seconds else None
     return {
         "ms": seconds and 1e3 * seconds,
-        "rounds_ms": [1e3 * one for one in result.seconds],
+        "rounds_ms": [1e3 * value for value in result.seconds],
         "speed_up": statistics.median(eager.seconds) / seconds if seconds and eager.seconds else None,
         "peak_bytes": result.peak_bytes,
         "first_step_seconds": result.first_step_seconds,
         "differences": {
-            name: one if math.isfinite(one) else None for name, one in result.differences.items()
+            name: gap if math.isfinite(gap) else None for name, gap in result.differences.items()
         },
         "ms_by_kind": result.ms_by_kind,
         "kernels": result.kernels,
@@ -132,10 +132,10 @@ def _print_tables(report: dict[str, Any]) -> None:
         typer.echo("The model draws random numbers, as dropout does, and a compiled one draws others.")
     if profiles := {name: row["ms_by_kind"] for name, row in rows.items() if row["ms_by_kind"]}:
         typer.echo()
-        kinds = [kind for kind in KINDS if any(kind in one for one in profiles.values())]
+        kinds = [kind for kind in KINDS if any(kind in times for times in profiles.values())]
         output.print_table(
             ["Where the time goes, ms", *profiles],
-            ([kind, *(_text(one.get(kind), "{:,.2f}") for one in profiles.values())] for kind in kinds),
+            ([kind, *(_text(times.get(kind), "{:,.2f}") for times in profiles.values())] for kind in kinds),
         )
     for name, row in rows.items():
         if row["error"]:
@@ -145,7 +145,7 @@ def _print_tables(report: dict[str, Any]) -> None:
 def _cells(row: dict[str, Any]) -> list[str | None]:
     times, peak = row["rounds_ms"], row["peak_bytes"]
     differences = (
-        f"{name} {_text(one, '{:.1e}') or 'not finite'}" for name, one in row["differences"].items()
+        f"{name} {_text(gap, '{:.1e}') or 'not finite'}" for name, gap in row["differences"].items()
     )
     return [
         _text(row["ms"], "{:,.2f}") or "FAILED",
@@ -157,5 +157,5 @@ def _cells(row: dict[str, Any]) -> list[str | None]:
     ]
 
 
-def _text(number: float | None, form: str) -> str | None:
-    return None if number is None else form.format(number)
+def _text(number: float | None, template: str) -> str | None:
+    return None if number is None else template.format(number)

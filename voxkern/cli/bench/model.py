@@ -20,13 +20,13 @@ from voxkern.runtime import memory
 from voxkern.runtime.settings import fastest_cudnn
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_MOST_CHARACTERS = 300
+_MAX_CHARACTERS = 300
 _INPUT_SEED, _GRADIENT_SEED = 1, 2  # the weights have seed 0, and a shared seed would correlate the draws
 
 
 @dataclass
 class Task:
-    """What one step is, for every variant."""
+    """The definition of one step, which every variant shares."""
 
     shapes: list[list[int]]
     device: torch.device
@@ -38,17 +38,17 @@ class Task:
     _output_gradients: list[Tensor] = field(default_factory=list)
 
     def inputs(self) -> list[Tensor]:
-        """The same values at every call, in new tensors, since a model may write to them."""
-        return [self.laid_out(one) for one in self._random(self.shapes, _INPUT_SEED)]
+        """Return the same values at every call, in new tensors, since a model may write to them."""
+        return [self.laid_out(tensor) for tensor in self._random(self.shapes, _INPUT_SEED)]
 
     def laid_out(self, tensor: Tensor) -> Tensor:
         layout = _CHANNELS_LAST.get(tensor.ndim) if self.channels_last else None
         return tensor.to(self.dtype, memory_format=layout or torch.preserve_format)
 
     def lay_out_weights(self, model: nn.Module) -> None:
-        for one in model.parameters():
-            if one.is_floating_point() and not nn.parameter.is_lazy(one):
-                one.data = self.laid_out(one.data)
+        for weight in model.parameters():
+            if weight.is_floating_point() and not nn.parameter.is_lazy(weight):
+                weight.data = self.laid_out(weight.data)
 
     def forward(self, model: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
         with (
@@ -58,27 +58,27 @@ class Task:
             return list(_tensors(model(*inputs)))
 
     def backward(self, model: nn.Module, outputs: list[Tensor]) -> list[Tensor | None]:
-        """The gradient of each parameter that requires one, or None if no output depends on it."""
-        roots = [one for one in outputs if one.requires_grad]
+        """Return the gradient of each parameter that requires one, or None where no output depends on it."""
+        roots = [output for output in outputs if output.requires_grad]
         if not self._output_gradients:
-            # At this scale float16 neither loses the outputs' gradients nor overflows in the weights'.
-            values = zip(self._random([list(one.shape) for one in roots], _GRADIENT_SEED), roots, strict=True)
-            self._output_gradients = [(one / math.sqrt(one.numel())).to(root.dtype) for one, root in values]
-        learnt = [one for one in model.parameters() if one.requires_grad]
+            # At this scale float16 neither underflows in these gradients nor overflows in the weights'.
+            pairs = zip(self._random([list(y.shape) for y in roots], _GRADIENT_SEED), roots, strict=True)
+            self._output_gradients = [(dy / math.sqrt(dy.numel())).to(y.dtype) for dy, y in pairs]
+        learnt = [weight for weight in model.parameters() if weight.requires_grad]
         try:
             torch.autograd.backward(roots, self._output_gradients)
-            return [one.grad for one in learnt]
+            return [weight.grad for weight in learnt]
         finally:
-            for one in learnt:
-                one.grad = None
+            for weight in learnt:
+                weight.grad = None
 
     def step(self, model: nn.Module, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the parameters' gradients. No weight changes, so the variants stay comparable."""
+        """Return the outputs and the parameters' gradients. No weight changes, so variants stay comparable."""
         outputs = self.forward(model, inputs)
         if not self.train:
             return outputs, []
-        gradients = [torch.zeros(()) if one is None else one for one in self.backward(model, outputs)]
-        return [one.detach() for one in outputs], gradients
+        gradients = [torch.zeros(()) if grad is None else grad for grad in self.backward(model, outputs)]
+        return [output.detach() for output in outputs], gradients
 
     def _random(self, shapes: list[list[int]], seed: int) -> list[Tensor]:
         generator = torch.Generator(self.device).manual_seed(seed)
@@ -94,23 +94,23 @@ def parse_shape(text: str) -> list[int]:
 
 
 def build(path: str, task: Task) -> nn.Module:
-    """In stock torch, on the task's device. It has run once, so its lazy layers have their weights."""
+    """Build the model in stock torch on the task's device, and run it once to initialise lazy layers."""
     _check_fits("the input", sum(map(math.prod, task.shapes)) * task.dtype.itemsize, task)
     if not re.fullmatch(r"[\w.]+:[\w.]+", path):
         raise ArgumentError(f"name the model as package.module:function, not {_cut(repr(path))}")
-    sys.path.insert(0, os.getcwd())  # as `python -m` does, and an installed command does not
-    with _refusing(f"cannot import {path}"):
+    sys.path.insert(0, os.getcwd())  # `python -m` does this, but an installed command does not
+    with _as_bad_input(f"cannot import {path}"):
         function = pkgutil.resolve_name(path)
     torch.manual_seed(0)
-    with _refusing(f"cannot call {path}()"):
+    with _as_bad_input(f"cannot call {path}()"):
         model = function()
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"{path}() must return a torch.nn.Module, but gave {type(model).__name__}")
     voxkern.unpatch(model)
-    with _refusing(f"cannot move the model to {task.device}"):
+    with _as_bad_input(f"cannot move the model to {task.device}"):
         model.to(task.device, task.dtype).train(task.train)
     _check_fits("one layer", _largest_layer_bytes(model, task), task)
-    with _refusing(f"the model fails on an input of {shapes_text(task.shapes)}"):
+    with _as_bad_input(f"the model fails on an input of {shapes_text(task.shapes)}"):
         reason = _why_no_step(model, task)
     if reason:
         raise ArgumentError(reason)
@@ -125,15 +125,15 @@ def shapes_text(shapes: list[list[int]]) -> str:
 def error_line(error: BaseException) -> str:
     # Dynamo's first line only names the back end, and the cause follows.
     text = " ".join(str(error).strip().split("\n\n")[0].split())
-    return _cut("".join(one if one.isprintable() else "?" for one in f"{type(error).__name__}: {text}"))
+    return _cut("".join(char if char.isprintable() else "?" for char in f"{type(error).__name__}: {text}"))
 
 
 def _cut(text: str) -> str:
-    return text[:_MOST_CHARACTERS] + "..." * (len(text) > _MOST_CHARACTERS)
+    return text[:_MAX_CHARACTERS] + "..." * (len(text) > _MAX_CHARACTERS)
 
 
 @contextlib.contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _as_bad_input(what: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:  # a script may exit as it is imported
@@ -146,18 +146,18 @@ def _why_no_step(model: nn.Module, task: Task) -> str | None:
         # torch keeps the first cuDNN algorithm that it runs for a layer, even one chosen with no search.
         with fastest_cudnn():
             outputs = task.forward(model, task.inputs())
-            if not any(one.numel() for one in outputs):
+            if not any(output.numel() for output in outputs):
                 return "the model must return a tensor, or tensors in a list, a dict or a dataclass"
             if not task.train:
                 return None
-            if not any(one.requires_grad for one in model.parameters()):
+            if not any(weight.requires_grad for weight in model.parameters()):
                 return "--train needs a model with a parameter that requires a gradient"
-            if not any(one.requires_grad for one in outputs):
+            if not any(output.requires_grad for output in outputs):
                 return "--train has nothing to differentiate, since no output requires a gradient"
             if all(gradient is None for gradient in task.backward(model, outputs)):
                 return "--train has nothing to differentiate, since no output depends on a trained parameter"
     except Exception as error:
-        if not memory.ran_out(error):  # if it did, another variant may fit
+        if not memory.ran_out(error):  # another variant may still fit in memory
             raise
     return None
 
@@ -171,23 +171,23 @@ def _check_fits(what: str, size: int, task: Task) -> None:
 
 
 def _largest_layer_bytes(model: nn.Module, task: Task) -> int:
-    """From shapes alone, since a system may kill a process that asks for too much, and raise no error."""
-    entries = [0]
+    """Size the layers on the meta device, since too large an allocation may get the process killed."""
+    sizes = [0]
     with contextlib.suppress(Exception):  # not every model runs without values
-        hollow = copy.deepcopy(model).to("meta")
-        for layer in hollow.modules():
-            layer.register_forward_hook(lambda _, __, out: entries.extend(map(torch.numel, _tensors(out))))
-        hollow(*(torch.empty(shape, dtype=task.dtype, device="meta") for shape in task.shapes))
-    return max(entries) * (task.autocast or task.dtype).itemsize
+        meta_model = copy.deepcopy(model).to("meta")
+        for layer in meta_model.modules():
+            layer.register_forward_hook(lambda _, __, out: sizes.extend(map(torch.numel, _tensors(out))))
+        meta_model(*(torch.empty(shape, dtype=task.dtype, device="meta") for shape in task.shapes))
+    return max(sizes) * (task.autocast or task.dtype).itemsize
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple):
-        for one in value:
-            yield from _tensors(one)
+        for item in value:
+            yield from _tensors(item)
     elif isinstance(value, Mapping):
         yield from _tensors(list(value.values()))
     elif dataclasses.is_dataclass(value):
-        yield from _tensors([getattr(value, one.name) for one in dataclasses.fields(value)])
+        yield from _tensors([getattr(value, member.name) for member in dataclasses.fields(value)])

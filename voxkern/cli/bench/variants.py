@@ -1,4 +1,4 @@
-"""The ways to run a model, and their measurements."""
+"""The variants in which a model is run, and their measurements."""
 
 import contextlib
 import copy
@@ -24,8 +24,8 @@ from voxkern.runtime.timing import profiled, wall_seconds
 
 Step = Callable[[], tuple[list[Tensor], list[Tensor]]]
 
-RECOMPILE_LIMIT = 256  # the variants share torch's count
-_TURN_SECONDS = 0.05  # short steps run several times a turn, so that a GPU's queue fills as in a real loop
+RECOMPILE_LIMIT = 256  # all variants count towards torch's one limit
+_TURN_SECONDS = 0.05  # a short step repeats for this long, so that a GPU's queue fills as in a real loop
 
 
 class Variant(enum.StrEnum):
@@ -38,9 +38,9 @@ class Variant(enum.StrEnum):
 
 @dataclass
 class Result:
-    """What was measured before a failure is kept."""
+    """One variant's measurements. Those taken before a failure are kept."""
 
-    seconds: list[float] = field(default_factory=list)  # of a step, in each round
+    seconds: list[float] = field(default_factory=list)  # the step time in each round
     first_step_seconds: float | None = None
     peak_bytes: int | None = None
     differences: dict[str, float] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Comparison:
         self._expected: list[list[Tensor]] | None = None
 
     def run(self, model: nn.Module, rounds: int) -> None:
-        # `patch` switches methods of torch's classes, so after a compilation it would cause another.
+        # Prepare all variants first: `patch` swaps methods of torch's classes, which forces a recompilation.
         for variant in self.results:
             with self._reporting(variant):
                 self._steps[variant] = prepare(variant, model, self._task)
@@ -78,7 +78,7 @@ class Comparison:
     ) -> None:
         jobs = [(f"{title}: {variant}", variant, job) for title, job in stages for variant in variants]
         with fastest_cudnn(), _torch.recompile_limit(RECOMPILE_LIMIT):
-            for _, variant, job in output.with_progress(jobs, lambda one: one[0]):
+            for _, variant, job in output.with_progress(jobs, lambda job: job[0]):
                 if variant in self._steps:
                     with self._reporting(variant):
                         job(variant)
@@ -94,16 +94,16 @@ class Comparison:
     def _warm_up(self, variant: Variant) -> None:
         gc.collect()  # a failed variant's traceback holds its tensors
         step, result, device = self._steps[variant], self.results[variant], self._task.device
-        found: list[list[Tensor]] = []
+        actual: list[list[Tensor]] = []
         torch.manual_seed(0)
         before = _random_state(device)
         with voxkern.autotune() if self._tune else contextlib.nullcontext():
-            result.first_step_seconds = wall_seconds(lambda: found.extend(step()), device)
-        found = [[one.to("cpu", copy=True) for one in part] for part in found]
+            result.first_step_seconds = wall_seconds(lambda: actual.extend(step()), device)
+        actual = [[tensor.to("cpu", copy=True) for tensor in part] for part in actual]
         if variant is Variant.eager:
-            self._expected, self.is_random = found, not torch.equal(before, _random_state(device))
+            self._expected, self.is_random = actual, not torch.equal(before, _random_state(device))
         elif self._expected is not None:
-            parts = zip(("outputs", "gradients"), found, self._expected, strict=True)
+            parts = zip(("outputs", "gradients"), actual, self._expected, strict=True)
             result.differences = {name: difference(ours, eagers) for name, ours, eagers in parts if eagers}
         # torch.compile records CUDA graphs in the second step. Their replays allocate nothing.
         result.peak_bytes = memory.peak_bytes(step, device)
@@ -120,33 +120,36 @@ class Comparison:
         result.kernels = breakdown.by_kernel(events, device.type == "cuda")
 
 
-def difference(found: list[Tensor], expected: list[Tensor]) -> float:
-    """Over the largest entry of them all, since some gradients, such as a bias's before a norm, are noise."""
-    pairs = [(ours, eagers) for ours, eagers in zip(found, expected, strict=True) if eagers.numel()]
+def difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """Return the largest error, relative to the largest element of all the tensors.
+
+    One scale serves them all, since some gradients, such as that of a bias before a norm, are only noise.
+    """
+    pairs = [(ours, eagers) for ours, eagers in zip(actual, expected, strict=True) if eagers.numel()]
     errors = torch.stack([(ours.double() - eagers.double()).abs().max() for ours, eagers in pairs])
     largest = max(float(eagers.double().abs().max()) for _, eagers in pairs)
     return float(errors.max()) / (largest or 1)
 
 
 def prepare(variant: Variant, model: nn.Module, task: Task) -> Step:
-    """One step of this variant, on its own copy of the model. Its first call compiles."""
-    # By its function, since a checkout that is not installed has no entry point.
+    """Return a step of this variant, on its own copy of the model. The first call compiles."""
+    # Pass the back end as a function, since a checkout that is not installed has no entry point.
     from voxkern.graph.backend import compile_graph
 
-    own: Any = copy.deepcopy(model)
+    clone: Any = copy.deepcopy(model)
     if variant is Variant.compiled_channels_last:
         task = replace(task, channels_last=True)
-        task.lay_out_weights(own)
+        task.lay_out_weights(clone)
     if variant is Variant.patched:
-        voxkern.patch(own, channels_last=task.channels_last)
+        voxkern.patch(clone, channels_last=task.channels_last)
     elif variant is not Variant.eager:
-        # Static, or the second back end would inherit the sizes that the first one saw change.
+        # Compile statically, or the second back end would inherit the sizes that the first saw change.
         back_end = compile_graph if variant is Variant.voxkern else "inductor"
         if task.compiled_part:
-            own.get_submodule(task.compiled_part).compile(backend=back_end, dynamic=False)
+            clone.get_submodule(task.compiled_part).compile(backend=back_end, dynamic=False)
         else:
-            own = torch.compile(own, backend=back_end, dynamic=False)
-    return functools.partial(task.step, own, task.inputs())
+            clone = torch.compile(clone, backend=back_end, dynamic=False)
+    return functools.partial(task.step, clone, task.inputs())
 
 
 def _random_state(device: torch.device) -> Tensor:
