@@ -23,13 +23,7 @@ def list_files(as_json: AsJson = False) -> None:
         output.print_json({"folder": str(store.user_folder()), "files": rows})
     elif rows:
         cells = (
-            [
-                row["file"],
-                row["source"],
-                row.get("usable"),
-                row.get("unusable"),
-                row.get("error", row.get("warning")),
-            ]
+            [*map(row.get, ("file", "source", "usable", "unusable")), row.get("error", row.get("warning"))]
             for row in rows
         )
         output.print_table(["File", "Source", "Usable entries", "Stale or damaged", "Problem"], cells)
@@ -140,12 +134,8 @@ def _summary(path: Path) -> dict[str, Any]:
     records, reasons = stored.records()
     if path.name != (name := store.file_name(stored.gpu)):
         summary["warning"] = f"the GPU that it describes reads only {name!r:.200}"
-    return {
-        **summary,
-        "gpu": dataclasses.asdict(stored.gpu),
-        "usable": len(records),
-        "unusable": len(reasons),
-    }
+    gpu = dataclasses.asdict(stored.gpu)
+    return {**summary, "gpu": gpu, "usable": len(records), "unusable": len(reasons)}
 
 
 def _cells(entry: dict[str, Any]) -> list[object]:

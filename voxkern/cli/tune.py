@@ -85,10 +85,8 @@ def tune(
         output.print_json({"file": str(path), "passes": rows, "set_aside": list(map(str, table.set_aside))})
     else:
         output.print_table(["Pass", "Status", "Triton us", "torch us", "Config"], map(_cells, rows))
-        typer.echo(
-            ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
-            + f". File: {path}"
-        )
+        counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+        typer.echo(f"{counts}. File: {path}")
     if "failed" in statuses or "left" in statuses:
         raise typer.Exit(Exit.FAILED if "failed" in statuses else Exit.OUT_OF_TIME)
 

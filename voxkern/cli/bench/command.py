@@ -79,6 +79,7 @@ def bench(
         comparison.run(built, rounds)
         comparison.profile(chosen)
     eager = comparison.results[Variant.eager]
+    cpu_name = f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads"
     report: dict[str, Any] = {
         "model": model,
         "inputs": task.shapes,
@@ -87,9 +88,7 @@ def bench(
         "autocast": autocast,
         "channels_last": channels_last,
         "tuned": tune,
-        "device": device.describe(gpu).name
-        if gpu
-        else f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads",
+        "device": device.describe(gpu).name if gpu else cpu_name,
         "torch": torch.__version__,
         "is_random": comparison.is_random,
         "variants": {name: _row(result, eager) for name, result in comparison.results.items()},
