@@ -59,7 +59,7 @@ def compile_for(arch: str) -> Iterator[list["CompiledKernel"]]:
 
     compiling = functools.partial(_compiler.compiling, gpu)
     target = Target(gpu, torch.device("cpu"), compiling, compiling, None)
-    with _compiler.recording() as kernels, dispatch.stand_in(f"compile:{arch}", target):
+    with _compiler.collecting() as kernels, dispatch.stand_in(f"compile:{arch}", target):
         yield kernels
 
 

@@ -63,7 +63,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return _through_float32(lambda a, b: inherited(a, b, op), left, right)
 
     def create_inline_asm(self, asm: str, *rest: Any) -> Any:
-        """A machine with a Hopper GPU gets the kernels' wait for wgmma, but dots are synchronous here."""
+        """Skip the wgmma wait that kernels emit on a Hopper machine, since interpreted dots are synchronous."""
         if asm.startswith("wgmma.wait_group"):
             return types.SimpleNamespace(get_result=lambda index: self.get_int32(0))
         return super().create_inline_asm(asm, *rest)
@@ -79,18 +79,18 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 
     def create_exp2(self, operand: TensorHandle) -> TensorHandle:
         result = super().create_exp2(operand)
-        if result.dtype == tl.float32:  # compiled to ex2.approx.ftz
+        if result.dtype == tl.float32:  # a GPU runs ex2.approx.ftz, which flushes denormals
             result.data[result.data < np.finfo(np.float32).smallest_normal] = 0
         return result
 
     def create_dot(
-        self, a: TensorHandle, b: TensorHandle, total: TensorHandle, precision: Any, *rest: Any
+        self, a: TensorHandle, b: TensorHandle, acc: TensorHandle, precision: Any, *rest: Any
     ) -> TensorHandle:
         if a.dtype == tl.float32 and precision.name == "TF32":  # tensor cores ignore the low 13 bits
             a, b = (
                 TensorHandle((h.data.view(np.uint32) & _TF32_BITS).view(np.float32), h.dtype) for h in (a, b)
             )
-        return super().create_dot(widen(a), widen(b), total, precision, *rest)
+        return super().create_dot(widen(a), widen(b), acc, precision, *rest)
 
     def _checked(self, pointers: TensorHandle, mask: Array | bool, kind: Kind) -> TensorHandle:
         return TensorHandle(self._memory.translate(pointers.data, mask, kind), pointers.dtype)
@@ -98,7 +98,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_masked_load(
         self, pointers: TensorHandle, mask: TensorHandle, other: TensorHandle | None, *rest: Any, **named: Any
     ) -> TensorHandle:
-        if other is None:  # a device promises nothing about these lanes
+        if other is None:  # masked lanes are undefined on a GPU, so poison them
             dtype = pointers.get_element_ty()
             stored = _get_np_dtype(dtype)
             poison = (

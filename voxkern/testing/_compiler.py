@@ -22,7 +22,7 @@ from triton.runtime.jit import JITFunction
 from voxkern.runtime.device import Gpu
 from voxkern.testing._launches import real_run, redirected
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _state = threading.local()
 
 
@@ -46,29 +46,29 @@ class _Driver:
         return {"max_shared_mem": self._gpu.shared_memory}
 
     def load_binary(self, name: str, binary: bytes, shared: int, device: str) -> tuple[Any, ...]:
-        return None, binary, 0, 0, _MOST_THREADS  # with no module, Triton has nothing to unload
+        return None, binary, 0, 0, _MAX_THREADS  # with no module, Triton has nothing to unload
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
-        # HIP limits a grid's threads, and CUDA its programs.
-        first = 2**31 - 1 if self._gpu.is_nvidia else (2**32 - 1) // (metadata.num_warps * 64)
+        # HIP limits a grid's threads, whereas CUDA limits its programs.
+        max_x = 2**31 - 1 if self._gpu.is_nvidia else (2**32 - 1) // (metadata.num_warps * 64)
 
         def check_grid(*arguments: Any) -> None:
-            for axis, limit in enumerate((first, 65535, 65535)):
+            for axis, limit in enumerate((max_x, 65535, 65535)):
                 if arguments[axis] > limit:
                     raise OutOfResources(arguments[axis], limit, f"programs on grid axis {axis}")
 
         return check_grid
 
 
-class _ThreadsDriver:
-    """A kernel asks for its target while it compiles, which may be in a pool's thread, after its launch."""
+class _ThreadLocalDriver:
+    """A per-thread driver. A kernel asks for its target as it compiles, maybe later, in a pool's thread."""
 
     @property
     def active(self) -> Any:
         return getattr(_state, "driver", None) or triton.runtime.driver.active
 
 
-vars(target_info)["driver"] = _ThreadsDriver()
+vars(target_info)["driver"] = _ThreadLocalDriver()
 
 
 def _with_driver(driver: _Driver, job: Callable[[], Any]) -> Any:
@@ -87,7 +87,7 @@ def _compile(gpu: Gpu, kernel: JITFunction, *args: Any, **kwargs: Any) -> Compil
             submit = functools.partial(mode.executor.submit, _with_driver, driver)
             stack.enter_context(mock.patch.object(mode.executor, "submit", submit))
         compiled = real_run(kernel, *args, **kwargs)
-    if active_mode.get() is None:  # or it is compiled ahead, and its launch follows
+    if active_mode.get() is None:  # otherwise this only compiles ahead, and the real launch follows
         getattr(_state, "kernels", []).append(compiled)
     return compiled
 
@@ -97,7 +97,7 @@ def compiling(gpu: Gpu) -> AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[CompiledKernel]]:
+def collecting() -> Iterator[list[CompiledKernel]]:
     """Collect what this thread compiles."""
     outer = vars(_state).copy()
     _state.kernels = []

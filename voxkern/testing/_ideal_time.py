@@ -8,6 +8,6 @@ _DRAM_BYTES_PER_US = 3.35e6
 
 
 def ideal_us(work: Work) -> float:
-    """The useful FLOPs at the peak rate, or each tensor moved once through DRAM, whichever takes longer."""
+    """Return the longer of two times: the useful FLOPs at peak rate, and each tensor once through DRAM."""
     flops_per_us = _SM_CLOCKS_PER_US * _FLOPS_PER_SM_CLOCK[work.unit]
     return max(work.flops / flops_per_us, work.bytes / _DRAM_BYTES_PER_US)

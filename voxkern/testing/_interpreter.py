@@ -45,7 +45,7 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
     }
     builder = Builder(memory)
     builder.set_grid_dim(*sizes)
-    # A GPU overflows and divides by zero in silence, in masked lanes for example.
+    # A GPU overflows and divides by zero silently, for example in masked lanes.
     with _patched_language(builder), np.errstate(all="ignore"):
         for program in itertools.product(*map(range, sizes)):
             builder.set_grid_idx(*program)
@@ -54,7 +54,7 @@ def _launch(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: 
 
 
 def _convert(name: str, value: Any, memory: CheckedMemory, annotation: str = "") -> Any:
-    """An argument with the type that a real launch gives it."""
+    """Convert an argument to the type that a real launch would give it."""
     if isinstance(value, tuple):
         members = [_convert(f"{name}[{index}]", member, memory) for index, member in enumerate(value)]
         return type(value)(*members) if hasattr(value, "_fields") else tuple(members)

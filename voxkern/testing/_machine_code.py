@@ -1,4 +1,4 @@
-"""What the compiler made of a kernel for an NVIDIA GPU: ptxas's report and the main loop's instructions."""
+"""Reads a kernel compiled for an NVIDIA GPU: ptxas's report, and the main loop's instructions."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ _JUMP = re.compile(r"BRA.*`\((\.L_x_\d+)\)")
 
 class Listing(NamedTuple):
     code: list[str]  # the SASS, without predicates
-    jumps: dict[int, int]  # from one index into the code to another
+    jumps: dict[int, int]  # a branch's index in `code` -> its target's index
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class PtxasReport:
 
 
 def ptxas_report(kernel: CompiledKernel) -> PtxasReport:
-    log = _kept(kernel, "ptxas.log", _assemble_again)
+    log = _cached(kernel, "ptxas.log", _assemble_again)
     (registers,) = re.findall(r"Used (\d+) registers", log)
     (spilled_bytes,) = re.findall(r"(\d+) bytes spill stores", log)
     return PtxasReport(int(registers), int(spilled_bytes), "instructions are serialized" in log)
 
 
 def _assemble_again(kernel: CompiledKernel) -> str:
-    """Triton keeps no log, so its last stage runs again, with its own flags."""
+    """Return ptxas's log. Triton keeps none, so this reruns its last stage with the same flags."""
     target = kernel.metadata.target
     with triton.knobs.nvidia.scope(), contextlib.redirect_stdout(io.StringIO()) as printed:
         triton.knobs.nvidia.dump_ptxas_log = True
@@ -47,14 +47,14 @@ def _assemble_again(kernel: CompiledKernel) -> str:
     return printed.getvalue()
 
 
-def _kept(kernel: CompiledKernel, name: str, read: Callable[[CompiledKernel], str]) -> str:
-    """A reading takes as long as the compile, so it is kept beside the binary, in Triton's cache."""
+def _cached(kernel: CompiledKernel, name: str, read: Callable[[CompiledKernel], str]) -> str:
+    """Return `read(kernel)`, cached beside the binary, since it takes as long as the compilation."""
     cache = get_cache_manager(kernel.hash)
     return Path(cache.get_file(name) or cache.put(read(kernel), name, binary=False)).read_text()
 
 
 def listing(kernel: CompiledKernel) -> Listing:
-    text = _kept(kernel, "sass.txt", lambda one: run_on_binary(one, "nvdisasm", "-c"))
+    text = _cached(kernel, "sass.txt", lambda binary: run_on_binary(binary, "nvdisasm", "-c"))
     code: list[str] = []
     labels = {}
     for line in text.splitlines():
@@ -62,7 +62,7 @@ def listing(kernel: CompiledKernel) -> Listing:
             code.append(match[1])
         elif label := re.match(r"(\.L_x_\d+):", line):
             labels[label[1]] = len(code)
-    jumps = {at: labels[jump[1]] for at, line in enumerate(code) if (jump := _JUMP.match(line))}
+    jumps = {i: labels[jump[1]] for i, line in enumerate(code) if (jump := _JUMP.match(line))}
     return Listing(code, jumps)
 
 
@@ -71,15 +71,15 @@ def instructions(kernel: CompiledKernel) -> list[str]:
 
 
 def main_loop(kernel: CompiledKernel) -> list[str]:
-    """The SASS of the innermost loop that uses tensor cores, or nothing if there is none."""
+    """Return the SASS of the innermost loop that uses tensor cores, or [] if there is none."""
     code, jumps = listing(kernel)
-    loops = [code[target : at + 1] for at, target in jumps.items() if target <= at]
+    loops = [code[target : i + 1] for i, target in jumps.items() if target <= i]
     matrix_loops = [loop for loop in loops if any(line.startswith(_MATRIX_OPCODES) for line in loop)]
     return min(matrix_loops, key=len, default=[])
 
 
 def global_loads(code: list[str]) -> set[tuple[int, bool]]:
-    """The kinds of load in `code`: bytes per thread, and whether it is asynchronous."""
+    """Return the kinds of global load in `code`, as (bytes per thread, whether it is asynchronous)."""
     loads = set()
     for name, *modifiers in (line.split()[0].split(".") for line in code):
         if name in ("LDG", "LDGSTS"):
@@ -91,6 +91,6 @@ def global_loads(code: list[str]) -> set[tuple[int, bool]]:
 
 
 def loop_cost(loop: list[str]) -> float | None:
-    """Instructions per clock of tensor-core work. Only sm_90's is known: HGMMA.64xNxK takes N/2 clocks."""
+    """Return instructions per tensor-core clock, on sm_90 only, where HGMMA.64xNxK takes N/2 clocks."""
     clocks = sum(int(found[1]) / 2 for line in loop if (found := re.match(r"HGMMA\.64x(\d+)x", line)))
     return len(loop) / clocks if clocks else None

@@ -13,7 +13,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 Kind: TypeAlias = Literal["load", "store", "atomic"]
 
 _RANGE_BITS = 48
-_SEVERAL = -1  # in place of a program's number; 0 is none
+_SEVERAL = -1  # stored instead of a program's number if several accessed an element; 0 means none did
 _CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
     "load": ("store", "atomic"),
     "store": ("load", "store", "atomic"),
@@ -22,9 +22,9 @@ _CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
 
 
 class _Argument:
-    def __init__(self, name: str, tensor: torch.Tensor, base: int, history: dict[Kind, Array]) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, base: int, accesses: dict[Kind, Array]) -> None:
         self.name, self.tensor, self.base = name, tensor, base
-        self._history = history  # shared by the arguments that share a storage
+        self._accesses = accesses  # who accessed each element, shared by the arguments of one storage
         self._axes: list[tuple[int, int]] = []  # (stride, size), the widest stride first, dense axes merged
         for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
             if size == 1 or stride == 0:
@@ -47,26 +47,26 @@ class _Argument:
             )
 
         elements = offsets + self.tensor.storage_offset()
-        for earlier in _CONFLICTS[kind]:
-            if earlier in self._history:
-                programs = self._history[earlier][elements]
+        for conflict in _CONFLICTS[kind]:
+            if conflict in self._accesses:
+                programs = self._accesses[conflict][elements]
                 if (racing := (programs != 0) & (programs != program)).any():
                     raise RuntimeError(
                         f"race in {where}: its {kind} at offset {offsets[racing][0]} of `{self.name}` "
-                        f"meets another program's {earlier}"
+                        f"meets another program's {conflict}"
                     )
-        if kind not in self._history:
+        if kind not in self._accesses:
             # Pages that are never touched cost nothing, so a huge and sparsely read storage is cheap.
             length = self.tensor.untyped_storage().nbytes() // self.tensor.element_size()
-            self._history[kind] = np.zeros(length, np.int32)
-        programs = self._history[kind][elements]
-        self._history[kind][elements] = np.where((programs == 0) | (programs == program), program, _SEVERAL)
+            self._accesses[kind] = np.zeros(length, np.int32)
+        programs = self._accesses[kind][elements]
+        self._accesses[kind][elements] = np.where((programs == 0) | (programs == program), program, _SEVERAL)
 
 
 class CheckedMemory:
     def __init__(self) -> None:
         self._arguments: list[_Argument] = []
-        self._histories: dict[tuple[int, int], dict[Kind, Array]] = {}
+        self._storage_accesses: dict[tuple[int, int], dict[Kind, Array]] = {}
         self._program, self._where = 0, ""
 
     def add(self, name: str, tensor: torch.Tensor) -> int:
@@ -75,8 +75,9 @@ class CheckedMemory:
             raise RuntimeError(f"interpret() takes CPU tensors, but `{name}` is on {tensor.device}")
         middle = (2 * len(self._arguments) + 1) << (_RANGE_BITS - 1)
         base = middle + tensor.data_ptr() % 4096  # keeps the alignment
-        history = self._histories.setdefault((tensor.untyped_storage().data_ptr(), tensor.element_size()), {})
-        self._arguments.append(_Argument(name, tensor, base, history))
+        storage = tensor.untyped_storage().data_ptr(), tensor.element_size()
+        accesses = self._storage_accesses.setdefault(storage, {})
+        self._arguments.append(_Argument(name, tensor, base, accesses))
         return base
 
     def start_program(self, description: str) -> None:

@@ -1,4 +1,4 @@
-"""A stand-in GPU to rehearse the tuner on: the compiler, the interpreter and a given clock."""
+"""A stand-in GPU for rehearsing the tuner, made of the compiler, the interpreter and a given timer."""
 
 import contextlib
 import dataclasses

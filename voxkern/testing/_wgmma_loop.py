@@ -1,6 +1,6 @@
 """How well an sm_90 main loop keeps the tensor cores fed, read from its SASS.
 
-A loop is read as straight-line code in its steady state, so a trip starts with what the last one left.
+A loop is read as straight-line code in steady state, so an iteration starts with what the last one left.
 """
 
 import itertools
@@ -12,11 +12,11 @@ _DRAIN = "WARPGROUP.DEPBAR.LE gsb0, 0x0"  # wgmma.wait_group 0
 _GLOBAL_LOAD = re.compile(r"LDG(STS)?\b")
 _COPY, _COMMIT_COPIES = "LDGSTS", "LDGDEPBAR"  # cp.async and cp.async.commit_group
 _WAIT_FOR_COPIES = re.compile(r"DEPBAR\.LE SB0, (\w+)")  # cp.async.wait_group
-_MOST_PENDING_GROUPS = 64  # a wait's count has six bits
+_MAX_PENDING_GROUPS = 64  # a wait's count has six bits
 
 
 class WgmmaLoop(NamedTuple):
-    """Counts of instructions in one trip."""
+    """Instruction counts for one iteration of the loop."""
 
     wgmma: int
     drains: int  # waits for every wgmma in flight
@@ -28,12 +28,12 @@ class WgmmaLoop(NamedTuple):
 
 
 def read_wgmma_loop(loop: list[str]) -> WgmmaLoop | None:
-    """Count what a trip of the loop does. Returns None if it has no wgmma."""
+    """Count what one iteration of the loop does. Return None if it has no wgmma."""
     wgmma = sum(bool(_WGMMA.match(line)) for line in loop)
     if not wgmma:
         return None
     in_flight = False
-    for _ in range(2):  # the first trip only finds what is in flight as the second begins
+    for _ in range(2):  # the first iteration only finds what is in flight as the second begins
         drains = loads = loads_during_wgmma = 0
         for line in loop:
             if _WGMMA.match(line):
@@ -44,15 +44,15 @@ def read_wgmma_loop(loop: list[str]) -> WgmmaLoop | None:
             elif _GLOBAL_LOAD.match(line):
                 loads += 1
                 loads_during_wgmma += in_flight
-    hidden_by = (_wgmma_until_wait(loop, at) for at, line in enumerate(loop) if line.startswith(_COPY))
+    hidden_by = (_wgmma_until_wait(loop, i) for i, line in enumerate(loop) if line.startswith(_COPY))
     fewest = min((count for count in hidden_by if count is not None), default=None)
     return WgmmaLoop(wgmma, drains, loads, loads_during_wgmma, fewest)
 
 
 def _wgmma_until_wait(loop: list[str], copy_at: int) -> int | None:
-    """Count the wgmma from a copy to the wait that covers it. Returns None if the loop never waits for it."""
-    wgmma = groups = 0  # the groups are the copy's own and the later ones
-    for line in itertools.chain(loop[copy_at:], *[loop] * (_MOST_PENDING_GROUPS + 1)):
+    """Count the wgmma from a copy to the wait that covers it. Return None if the loop never waits for it."""
+    wgmma = groups = 0  # `groups` counts the copy's own commit group and the later ones
+    for line in itertools.chain(loop[copy_at:], *[loop] * (_MAX_PENDING_GROUPS + 1)):
         if (wait := _WAIT_FOR_COPIES.match(line)) and groups > int(wait[1], 16):
             return wgmma
         wgmma += bool(_WGMMA.match(line))
