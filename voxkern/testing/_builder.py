@@ -101,17 +101,11 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         if other is None:  # masked lanes are undefined on a GPU, so poison them
             dtype = pointers.get_element_ty()
             stored = _get_np_dtype(dtype)
-            poison = (
-                _BFLOAT16_NAN
-                if dtype == tl.bfloat16
-                else np.nan
-                if stored.kind == "f"
-                else np.iinfo(stored).max
-            )
+            float_or_int = np.nan if stored.kind == "f" else np.iinfo(stored).max
+            poison = _BFLOAT16_NAN if dtype == tl.bfloat16 else float_or_int
             other = TensorHandle(np.full(pointers.data.shape, poison, stored), dtype)
-        return super().create_masked_load(
-            self._checked(pointers, mask.data, "load"), mask, other, *rest, **named
-        )
+        checked = self._checked(pointers, mask.data, "load")
+        return super().create_masked_load(checked, mask, other, *rest, **named)
 
     def create_masked_store(
         self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any

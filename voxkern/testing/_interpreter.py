@@ -68,9 +68,8 @@ def _convert(name: str, value: Any, memory: CheckedMemory, annotation: str = "")
         dtype = tl.float64 if annotation == "fp64" else tl.float32
     else:
         return value.value if isinstance(value, tl.constexpr) else value
-    return tl.tensor(
-        interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype
-    )
+    handle = interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype)
+    return tl.tensor(handle, dtype)
 
 
 @functools.cache

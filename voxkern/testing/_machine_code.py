@@ -83,9 +83,8 @@ def global_loads(code: list[str]) -> set[tuple[int, bool]]:
     loads = set()
     for name, *modifiers in (line.split()[0].split(".") for line in code):
         if name in ("LDG", "LDGSTS"):
-            bits = next(
-                (int(found[1]) for part in modifiers if (found := re.fullmatch(r"[US]?(\d+)", part))), 32
-            )
+            widths = (int(match[1]) for part in modifiers if (match := re.fullmatch(r"[US]?(\d+)", part)))
+            bits = next(widths, 32)
             loads.add((bits // 8, name == "LDGSTS"))
     return loads
 
