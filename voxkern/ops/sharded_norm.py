@@ -47,7 +47,7 @@ class _GlobalNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor, _: Tensor) -> Any:
-        """With g the gradient of the normalised input u, dx = (g - mean(g) - u * mean(g * u)) / deviation.
+        """Compute dx = (g - mean(g) - u * mean(g * u)) / std, for the normalised input u and its gradient g.
 
         With fixed moments, the op returns the first term, and the two sums as its parameters' gradients.
         """

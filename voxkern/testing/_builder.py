@@ -63,7 +63,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
         return _through_float32(lambda a, b: inherited(a, b, op), left, right)
 
     def create_inline_asm(self, asm: str, *rest: Any) -> Any:
-        """Skip the wgmma wait that kernels emit on a Hopper machine, since interpreted dots are synchronous."""
+        """Skip the wgmma wait that kernels emit on a Hopper machine, since dots are synchronous here."""
         if asm.startswith("wgmma.wait_group"):
             return types.SimpleNamespace(get_result=lambda index: self.get_int32(0))
         return super().create_inline_asm(asm, *rest)

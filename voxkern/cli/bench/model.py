@@ -73,7 +73,7 @@ class Task:
                 weight.grad = None
 
     def step(self, model: nn.Module, inputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Return the outputs and the parameters' gradients. No weight changes, so variants stay comparable."""
+        """Return the outputs and the gradients. No weight changes, so the variants stay comparable."""
         outputs = self.forward(model, inputs)
         if not self.train:
             return outputs, []
