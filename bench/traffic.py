@@ -63,7 +63,7 @@ def count(run: Callable[[], object]) -> list[Step]:
     with (
         voxkern.testing.compile_for("sm_90"),
         mock.patch.object(launch, "start", counter.launch),
-        mock.patch("voxkern.tuning.lookup.compile_if_new", lambda *_: None),  # noqa: PT008, a Mock holds tensors
+        mock.patch("voxkern.runtime.compiling.compile_ahead", lambda *_: None),  # noqa: PT008, a Mock holds tensors
         counter,
     ):
         run()

@@ -17,7 +17,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.harness")
-compiling._patience = None  # or what a test finds in the log would depend on the clock
+compiling.progress.seconds_to_report = None  # or what a test finds in the log would depend on the clock
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores

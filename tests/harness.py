@@ -15,12 +15,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import voxkern
+from voxkern.ops.op import Op
 from voxkern.portable import conv as portable
 from voxkern.portable import coords as portable_coords
 from voxkern.portable import interpolate as portable_interpolate
 from voxkern.portable import pool as portable_pool
 from voxkern.portable.norm import passes as portable_norm
 from voxkern.portable.simnets import passes as portable_simnets
+from voxkern.runtime.plan import Plan, map_tensors, tensors_in
 from voxkern.workloads import catalogue
 from voxkern.workloads.accuracy import shares_of_bound
 from voxkern.workloads.causal import CausalLayer
@@ -110,6 +112,23 @@ def _without_fallback(back_end):
         mock.patch.multiple(portable_simnets, forward=fell_back, backward=fell_back),
     ):
         yield target
+
+
+def run_launcher(launcher, *arguments, **keywords):
+    """Build a launcher's plan for the tensors among its arguments, and run it on them."""
+    values = arguments, list(keywords.values())
+    tensors = list(tensors_in(values))
+    plan = Plan(tensors)
+    stand_ins = iter(plan.operands)
+    arguments, named = map_tensors(lambda _: next(stand_ins), values)
+    launcher(plan, *arguments, **dict(zip(keywords, named, strict=True)))
+    plan.finish([])
+    plan.run(tensors)
+    return plan
+
+
+def only_cached_plans():
+    return mock.patch.object(Op, "build", side_effect=AssertionError("a plan was built"))
 
 
 def called_ops(run):

@@ -6,6 +6,8 @@ Modules also override `_conv_forward`, `_save_to_state_dict`, `_load_from_state_
 
 import contextlib
 import copy
+import hashlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -370,19 +372,22 @@ def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[
 
 
 def with_our_additions(
-    settings: dict[str, Any], cache_keys: dict[str, str], before: _GraphPass, after: _GraphPass
+    settings: dict[str, Any],
+    cache_keys: dict[str, str],
+    before: Sequence[_GraphPass],
+    after: Sequence[_GraphPass],
 ) -> dict[str, Any]:
     """Add to the user's cache keys, and to their passes before and after Inductor's over the joint graph."""
     from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class Passes(CustomGraphPass):
-        def __init__(self, given: Any, ours: _GraphPass) -> None:
+        def __init__(self, given: Any, ours: Sequence[_GraphPass]) -> None:
             self._given = given if isinstance(given, (list, tuple)) else [given] * (given is not None)
             self._ours = ours
 
         def __call__(self, graph: torch.fx.Graph) -> None:
-            for one in *self._given, self._ours:
+            for one in *self._given, *self._ours:
                 one(graph)
 
         def uuid(self) -> str | None:
@@ -405,10 +410,64 @@ def compile_with_inductor(graph: Any, examples: Sequence[Any], settings: dict[st
     return inductor.compile(graph, list(examples), settings)
 
 
+def share_triton_cache_with_inductor(examples: Sequence[Any]) -> None:
+    """Move Triton's disk cache now, as Inductor will when it makes its first GPU kernel.
+
+    Otherwise kernels that are compiled before that moment would not be found by the next process.
+    """
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    if gpus := [example.device for example in examples if isinstance(example, Tensor) and example.is_cuda]:
+        os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(gpus[0].index))
+
+
 def add_to_compile_cache_keys(cache_keys: dict[str, str]) -> None:
     """The public `cache_key_tag` is the user's, and changing it would discard Inductor's autotuning too."""
     if config := sys.modules.get("torch._inductor.config"):
         getattr(config, _CACHE_KEYS).update(cache_keys)
+
+
+def call_sites_from_inductor(op: Any) -> None:
+    """Make Inductor write `op.call_site(site, *arguments)`. Without its hook, it writes the ordinary call."""
+    module: Any = sys.modules.get("torch._inductor.codegen.custom_extern_kernel_codegen")
+    with contextlib.suppress(AttributeError):
+        module.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = module.CustomCodegen(_write_call_site)
+
+
+def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
+    from torch._inductor.codegen import wrapper
+    from torch._inductor.virtualized import V
+
+    if type(V.graph.wrapper_code) not in (wrapper.PythonWrapperCodegen, wrapper.SubgraphPythonWrapperCodegen):
+        write_line(wrapper.ExternKernelAllocLine(V.graph.wrapper_code, node))
+        return
+    layouts = [
+        (input.get_size(), input.get_stride(), input.get_dtype(), input.get_device()) for input in node.inputs
+    ]
+    call = node.python_kernel_name, node.unflatten_args(layouts, node.constant_args), node.kwargs
+    is_symbolic = any(getattr(value, "free_symbols", None) for value in _pytree.tree_leaves(call))
+    site = None if is_symbolic else hashlib.sha256(repr(call).encode()).hexdigest()[:32]
+    arguments = node.codegen_args()
+    named = dict(keyword.split("=", 1) for keyword in node.codegen_kwargs())
+    for parameter in node.op_overload._schema.arguments[len(arguments) :]:
+        arguments.append(named.get(parameter.name, repr(parameter.default_value)))
+    write_line(f"{node.get_name()} = {node.python_kernel_name}.call_site({site!r}, {', '.join(arguments)})")
+
+
+def is_watching_ops() -> bool:
+    """Whether the profiler or a dispatch mode is on. Both see only the ops that go through the dispatcher."""
+    return torch._C._autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def fast_allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Return Inductor's `empty_strided(shape, strides, dtype)` for the current device, if it has one.
+
+    Inductor's skips the dispatcher, and so the NaN fill that deterministic algorithms ask for.
+    """
+    allocator = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    if allocator is None or torch.are_deterministic_algorithms_enabled():
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return allocator  # type: ignore[no-any-return]
 
 
 def restarts_dynamo(error: Exception) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import voxkern
-from bench.on_gpu.precompile import compile_kernels
+from bench.on_gpu import precompile
 from bench.on_gpu.step import Job, Run, Step, StepFailedError
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
@@ -27,9 +27,11 @@ def check_steps(checks: Sequence[Check]) -> list[Step]:
 
 
 def _compile(checks: Sequence[Check], run: Run, target: Target) -> str:
-    on_cpu = target._replace(device=torch.device("cpu"), launching=target.compiling, time_us=None)
+    on_cpu = target._replace(
+        device=torch.device("cpu"), launching=target.compiling, time_us=None, can_bind=False
+    )
     with dispatch.stand_in("precompile", on_cpu):
-        return compile_kernels([functools.partial(check.run, on_cpu) for check in checks], target)
+        return precompile.compile_kernels([functools.partial(check.run, on_cpu) for check in checks], target)
 
 
 def _check(check: Check, run: Run, target: Target) -> str:

@@ -20,8 +20,10 @@ from bench import traffic
 from bench.on_gpu import layers, precompile
 from bench.on_gpu.step import Job, Run
 from voxkern.cli.bench.model import Task
-from voxkern.runtime import dispatch, launch
-from voxkern.tuning import lookup, tables
+from voxkern.runtime import compiling, dispatch
+from voxkern.runtime.device import Target
+from voxkern.runtime.launch import Launch
+from voxkern.tuning import tables
 from voxkern.tuning.hazards import wgmma_hazards
 
 
@@ -46,6 +48,7 @@ def _processor_seconds() -> float:
 def counter(sample_every: int) -> Iterator[Callable[[Job], Count]]:
     """Give a function that counts a job. One in `sample_every` kernels is compiled, from a cold cache."""
     real_compile, real_step, seen, count = triton.JITFunction._do_compile, Task.step, set(), Count()
+    real_compile_kernels = precompile.compile_kernels
 
     def compile_kernel(kernel: Any, key: str, *rest: Any) -> None:
         if (kernel, key) in seen:
@@ -60,12 +63,13 @@ def counter(sample_every: int) -> Iterator[Callable[[Job], Count]]:
             count.compile_seconds.append(middle - start)
             count.screening_seconds.append(_processor_seconds() - middle)
 
-    def compile_in_turn(calls: Sequence[Callable[[], object]]) -> list[Any]:
+    def compile_in_turn(launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            launch.compile()
+
+    def count_calls(calls: Sequence[Callable[[], object]], target: Target) -> str:
         count.calls += len(calls)
-        with launch.compile_only():
-            for call in calls:
-                call()
-        return []
+        return real_compile_kernels(calls, target)
 
     def compile_graph(graph: Any, *_: Any, **__: Any) -> Any:
         count.graphs += 1
@@ -91,7 +95,8 @@ def counter(sample_every: int) -> Iterator[Callable[[Job], Count]]:
         mock.patch.dict(os.environ, TRITON_CACHE_DIR=scratch, VOXKERN_CACHE_DIR=scratch),
         mock.patch.object(triton.JITFunction, "_do_compile", compile_kernel),
         mock.patch.object(precompile, "compile_together", compile_in_turn),
-        mock.patch.object(lookup, "compile_if_new"),
+        mock.patch.object(compiling, "compile_ahead"),
+        mock.patch.object(precompile, "compile_kernels", count_calls),
         mock.patch.object(torch._inductor.compile_fx, "compile_fx", compile_graph),
         mock.patch.object(layers, "run_once", compile_graph),
         mock.patch.object(Task, "step", step_without_memory),

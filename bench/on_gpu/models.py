@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from bench.on_gpu import results
-from bench.on_gpu.precompile import compile_kernels, sharing_gpu
+from bench.on_gpu import precompile, results
+from bench.on_gpu.precompile import sharing_gpu
 from bench.on_gpu.rows import ModelRow
 from bench.on_gpu.step import Job, Run, Step, StepFailedError
 from voxkern import _torch
@@ -84,7 +84,7 @@ def _compile(row: ModelRow, variant: Variant, run: Run, target: Target) -> str:
         functools.partial(pass_.run, lookup.config_for(pass_, target.gpu), operands)
         for pass_, operands in distinct.values()
     ]
-    return compile_kernels(calls, target)
+    return precompile.compile_kernels(calls, target)
 
 
 def _measure(row: ModelRow, run: Run, target: Target) -> str:

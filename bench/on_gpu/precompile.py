@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from bench.on_gpu.step import Run
+from voxkern.runtime import compiling, launch
 from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.device import Target
 from voxkern.tuning import lookup
@@ -66,8 +67,16 @@ def sharing_gpu(run: Run, target: Target) -> Iterator[None]:
 
 def compile_kernels(calls: Sequence[Callable[[], object]], target: Target) -> str:
     """Compile the Triton kernels that these calls launch, and run none."""
+    launches: list[launch.Launch] = []
+    with (
+        mock.patch.object(launch, "start", lambda *fields: launches.append(launch.Launch(*fields))),
+        mock.patch.object(compiling, "compile_ahead"),
+    ):
+        for call in calls:
+            call()
     with target.compiling():
-        return f"{sum(map(len, compile_together(calls)))} launches"
+        compile_together(launches)
+    return f"{len(launches)} launches"
 
 
 def compile_candidates(passes: Iterable[Pass], target: Target) -> str:

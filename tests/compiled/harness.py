@@ -7,8 +7,8 @@ import pytest
 import torch
 import triton
 
-from tests.harness import SLOWEST
-from voxkern.runtime import launch, replay
+from tests.harness import SLOWEST, only_cached_plans
+from voxkern.runtime import launch
 from voxkern.tuning import lookup
 from voxkern.workloads.conv import LAYOUTS
 from voxkern.workloads.interpolate import InterpolationLayer
@@ -66,17 +66,14 @@ def stubbed_launches():
     def note(kernel, programs, arguments, constants):
         names.append(kernel.fn.__name__)
 
-    with mock.patch.object(launch, "start", note), mock.patch("voxkern.tuning.lookup.compile_if_new"):
+    with mock.patch.object(launch, "start", note), mock.patch("voxkern.runtime.compiling.compile_ahead"):
         yield names
 
 
 @contextlib.contextmanager
-def only_replays():
-    """Fails if a pass is recorded, or if it runs its launcher because it could not be recorded."""
-    with (
-        mock.patch.object(replay, "_Recorder", side_effect=AssertionError("a pass was recorded")),
-        launch.observed(mock.Mock(side_effect=AssertionError("a pass was not replayed"))),
-    ):
+def only_bound_plans():
+    """Fails if a plan is built, or if a kernel is launched in Triton's ordinary way."""
+    with only_cached_plans(), mock.patch.object(launch, "start", side_effect=AssertionError("not bound")):
         yield
 
 

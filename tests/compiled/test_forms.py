@@ -18,7 +18,7 @@ from tests.compiled.harness import (
     configs_of,
     empty_operands,
     launched_kernels,
-    only_replays,
+    only_bound_plans,
     selected,
     stubbed_launches,
 )
@@ -146,15 +146,15 @@ SWEEP = [
 @pytest.mark.parametrize(
     ("name", "arch"), selected(itertools.product(FORMS, EMULATED_ARCHS), QUICK, SWEEP, TRITON_VERSIONS)
 )
-def test_a_first_call_and_its_replay_are_accurate(name, arch):
+def test_a_first_call_and_its_bound_plan_are_accurate(name, arch):
     form = FORMS[name]
     first, second = form.operands(0), form.operands(1)
     with form.emulated(arch):
-        with launched_kernels() as recorded:
+        with launched_kernels() as launched:
             first_results = all_passes(form.layer.in_voxkern, first)
-        with launched_kernels() as replayed, only_replays():
+        with only_bound_plans():
             second_results = all_passes(form.layer.in_voxkern, second)
-    assert replayed == recorded != []
+    assert launched
     assert_accurate = (simnets if isinstance(form.layer, PatchLayer) else harness).assert_accurate
     assert_accurate(form.layer, first, first_results)
     assert_accurate(form.layer, second, second_results)
@@ -166,13 +166,14 @@ def test_a_first_call_and_its_replay_are_accurate(name, arch):
         itertools.product(LAYOUTS, EMULATED_ARCHS), [("contiguous", "sm_90")], [("channels_last", "sm_80")]
     ),
 )
-def test_add_coords_and_its_replay_are_rounded_once(layout, arch):
+def test_add_coords_and_its_bound_plan_are_rounded_once(layout, arch):
     first, second = (torch.randn(2, 5, 3, 4, 8).half().to(memory_format=LAYOUTS[layout]) for _ in range(2))
-    with emulated(arch), poisoned(), launched_kernels() as launched:
-        outputs = [voxkern.add_coords(first, radius=True)]
-        with only_replays():
+    with emulated(arch), poisoned():
+        with launched_kernels() as launched:
+            outputs = [voxkern.add_coords(first, radius=True)]
+        with only_bound_plans():
             outputs.append(voxkern.add_coords(second, radius=True))
-    assert launched == ["add_coords_kernel"] * 2
+    assert launched == ["add_coords_kernel"]
     for input, output in zip((first, second), outputs, strict=True):
         expected = add_coords(input, True, 0.0, None)
         assert_close(output.double(), expected, rtol=torch.finfo(input.dtype).eps / 2, atol=1e-6)

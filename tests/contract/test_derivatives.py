@@ -20,7 +20,7 @@ from tests.contract.catalogue import (
     results_of,
 )
 from tests.harness import DEVICE, kernels, torch_path
-from voxkern.runtime import dispatch
+from voxkern.ops.op import Op
 
 
 def as_function(name, device=DEVICE):
@@ -204,11 +204,11 @@ def test_grad_and_vmap_compiled(name):
 def test_vmap_over_inputs_is_one_call_that_can_be_trained_through(name, count):
     layer, input = layer_and_input(name)
     inputs = torch.randn(count, *input.shape, dtype=input.dtype, device=DEVICE)
-    with torch.no_grad(), mock.patch.object(dispatch, "resolve", wraps=dispatch.resolve) as resolve:
+    with torch.no_grad(), mock.patch.object(Op, "_run", autospec=True, side_effect=Op._run) as run:
         layer(input)
-        calls = resolve.call_count
+        calls = run.call_count
         torch.vmap(layer)(inputs)
-    assert resolve.call_count == 2 * calls
+    assert run.call_count == 2 * calls
     if count:
         expected = results_of(lambda many: torch.stack([layer(one) for one in many]), layer, inputs)
         assert_close(results_of(torch.vmap(layer), layer, inputs), expected)

@@ -29,7 +29,7 @@ def test_auto_takes_torch_on_a_cpu_and_says_why(log):
     all_passes(CASE.in_voxkern, CASE.operands(torch.float32, device="cpu"))
     assert [message.split(", since the tensors are on cpu")[0] for message in log.messages] == [
         "conv3d: torch",
-        "conv3d backward: torch",
+        "conv3d_backward: torch",
     ]
 
 
@@ -111,7 +111,9 @@ def test_choices_for_described_gpus(hip, properties, arch, runs, monkeypatch):
         assert (
             target.gpu == dispatch.resolve("triton", double, "op").gpu == device.Gpu("A GPU", arch, 7, 65536)
         )
-        target.launching()
+        for current in 3, 0:  # only another current device needs the guard
+            monkeypatch.setattr(torch.cuda, "current_device", mock.Mock(return_value=current))
+            target.launching()
         guard.assert_called_once_with(half.device)
     else:
         assert dispatch.resolve("auto", half, "op") is None

@@ -1,7 +1,5 @@
 """What every op must do, whatever it computes. Each family's own tests hold its values to the reference."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -17,9 +15,17 @@ from tests.contract.catalogue import (
     results_of,
     sample,
 )
-from tests.harness import DEVICE, DTYPES, called_ops, kernels, poisoned, short_id, torch_path
+from tests.harness import (
+    DEVICE,
+    DTYPES,
+    called_ops,
+    kernels,
+    only_cached_plans,
+    poisoned,
+    short_id,
+    torch_path,
+)
 from voxkern.ops.op import OPS
-from voxkern.runtime import replay
 
 
 def calls_of(layer, input):
@@ -90,7 +96,7 @@ def test_results_have_the_operands_dtype_and_an_empty_batch_gives_zero_gradients
 
 
 @every_family
-def test_the_kernels_take_any_strides_and_a_second_call_is_a_replay_with_the_same_bits(name):
+def test_the_kernels_take_any_strides_and_a_second_call_reuses_its_plan_with_the_same_bits(name):
     layer, _ = layer_and_input(name)
     first, second = (
         sample(name, size=10).transpose(0, 2).contiguous().transpose(0, 2)[:, :, 1::2] for _ in "12"
@@ -99,11 +105,9 @@ def test_the_kernels_take_any_strides_and_a_second_call_is_a_replay_with_the_sam
         expected = results_of(layer, layer, second)
     with kernels(), poisoned():
         recorded = results_of(layer, layer, first)
-        with mock.patch.object(replay, "_Recorder") as recorder:
+        with only_cached_plans():
             assert_close(results_of(layer, layer, second), expected)
             assert_close(results_of(layer, layer, first), recorded, rtol=0, atol=0)
-    assert not recorder.called
-    assert None not in replay._recordings.values()
 
 
 @every_op

@@ -68,10 +68,12 @@ def test_whichever_kernel_fails_the_results_are_right_and_it_is_not_tried_again(
 
 def test_the_other_passes_keep_their_kernels():
     layer, input = layer_and_input("conv1d", torch.float32, "cpu")
-    with our_warnings() as told, unbuildable("weight_gradient_kernel".__eq__):
+    with (
+        our_warnings() as told,
+        unbuildable("weight_gradient_kernel".__eq__),
+        mock.patch.object(ConvPass, "in_torch", wraps=ConvPass.in_torch) as in_torch,
+    ):
         results_of(layer, layer, input)
-        with mock.patch.object(ConvPass, "in_torch", wraps=ConvPass.in_torch) as in_torch:
-            results_of(layer, layer, input)
     assert [[one.name for one in call.args[0]] for call in in_torch.call_args_list] == [["weight_gradient"]]
     assert "conv3d.weight_gradient" in told[0]
 

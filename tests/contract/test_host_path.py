@@ -48,7 +48,7 @@ def test_a_second_call_is_right_on_new_data(name, memory_format):
     case = CASES[name]
     check(case, case.operands(torch.float16, memory_format))
     with (
-        mock.patch.object(ConvPass, "launch") as launcher,
+        mock.patch.object(ConvPass, "build") as launcher,
         mock.patch.object(conv, "conv_geometry") as geometry,
     ):
         check(case, case.operands(torch.float16, memory_format))

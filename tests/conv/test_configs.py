@@ -11,6 +11,7 @@ from voxkern.kernels import split_sum
 from voxkern.kernels.conv import heuristic
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.runtime import dispatch
+from voxkern.runtime.plan import Plan
 from voxkern.testing import _GPUS
 from voxkern.workloads import catalogue
 from voxkern.workloads.checks import Check, standard_checks
@@ -80,7 +81,7 @@ def test_any_number_of_splits(splits, force_diagonal):
 @pytest.mark.parametrize(("elements", "splits"), [(2**10, 1000), (2**20, 16), (2**23 + 1, 1)])
 def test_partials_stay_under_their_cap(elements, splits):
     result = torch.empty(elements, 1, 1, dtype=torch.float16)
-    partials = split_sum.new_partials(result, 1000)
+    partials = split_sum.new_partials(Plan([]), result, 1000)
     assert len(partials) == splits
     assert partials.data_ptr() == result.data_ptr() if splits == 1 else partials.nbytes <= 64 * 2**20
 

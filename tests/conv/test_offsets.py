@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import voxkern
-from tests.harness import DEVICE, Case, Causal, Transposed, assert_accurate, compile_passes, kernels
+from tests.harness import (
+    DEVICE,
+    Case,
+    Causal,
+    Transposed,
+    assert_accurate,
+    compile_passes,
+    kernels,
+    run_launcher,
+)
 from voxkern.kernels import indexing
 from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.forward import forward
@@ -54,7 +63,7 @@ def test_reading(which, along, reach):
         spread(operand, reach, along) if index == which else operand for index, operand in enumerate(operands)
     ]
     if along == "positions":  # the matrix kernels read these in place
-        assert pack(far[which], 1, False).data.data_ptr() == far[which].data_ptr()
+        assert not run_launcher(pack, far[which], 1, False).steps
     with kernels():
         assert_accurate(CASE, operands, all_passes(CASE.in_voxkern, far))
 
@@ -80,7 +89,7 @@ def test_every_form_reads_and_writes_past_2_31_elements(name, along):
         _, *gradients = all_passes(case.in_voxkern, far)
         gpu = dispatch.current_target().gpu
         pass_ = case.passes(torch.float16, "contiguous", gpu)[0]
-        pass_.launch(pass_.default_config(gpu), case.forward_operands(*far[:3]), [output], {})
+        pass_.run_into(pass_.default_config(gpu), case.forward_operands(*far[:3]), [output])
     assert_accurate(case, operands, [output, *gradients])
 
 
@@ -93,8 +102,8 @@ def test_writing(along, diagonal, reach):
     config = ConvConfig(64, 16, 16, 4, 2, diagonal, 2)
     with kernels():
         x = Operand(spread(input, reach, "positions"), False)
-        forward(x, weight, output, CASE.geometry, config, epilogues=add_bias(bias))
-        input_gradient(Operand(grad_output, False), weight, grad_input, CASE.geometry, config)
+        run_launcher(forward, x, weight, output, CASE.geometry, config, epilogues=add_bias(bias))
+        run_launcher(input_gradient, Operand(grad_output, False), weight, grad_input, CASE.geometry, config)
     assert_accurate(CASE, operands, [output, grad_input, None, None])
 
 
@@ -102,7 +111,7 @@ def test_these_views_would_break_32_bit_offsets(monkeypatch):
     monkeypatch.setattr(indexing, "_INT32_LIMIT", 2**40)
     input = torch.empty_strided((3, 8, 2, 2, 2), (2**30 + 8, 8, 4, 2, 1), dtype=torch.float16)
     with voxkern.testing.interpret(), pytest.raises(IndexError, match="out-of-bounds load"):
-        pack(input, 1, False)
+        run_launcher(pack, input, 1, False)
 
 
 @pytest.mark.parametrize("name", ["input", "output"])

@@ -25,6 +25,7 @@ from tests.harness import (
     check,
     kernels,
     poisoned,
+    run_launcher,
     short_id,
     torch_path,
 )
@@ -184,9 +185,17 @@ def test_the_diagonal_form_and_split_sums(mode, monkeypatch):
     monkeypatch.setattr(gradient, "_LEAST_SHARE", 16)
     with kernels():
         config = ConvConfig(64, 16, 16, 4, 2, True, 3)
-        forward(input, weight, bias, extent, output, layer.geometry, layer.coords, config, False)
-        gradient.coordinate_gradient(
-            grad_output, extent, found, layer.geometry, layer.coords, BiasGradientConfig(10)
+        run_launcher(
+            forward, input, weight, bias, extent, output, layer.geometry, layer.coords, config, False
+        )
+        run_launcher(
+            gradient.coordinate_gradient,
+            grad_output,
+            extent,
+            found,
+            layer.geometry,
+            layer.coords,
+            BiasGradientConfig(10),
         )
     with torch_path():
         weight.requires_grad_()

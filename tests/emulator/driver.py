@@ -16,6 +16,7 @@ from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
 from tests.emulator import libcuda, native
 from tests.emulator.kernel import Choose, Kernel
 from tests.emulator.memory import GlobalMemory
+from voxkern.portable.formats import last_offset
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Gpu, Target
 from voxkern.testing import _GPUS
@@ -51,7 +52,7 @@ def emulate(
         gpu = dataclasses.replace(gpu, shared_memory=shared_memory)
     libcuda.stand_in()
     driver = _Driver(gpu, choose, rewrite, load_error)
-    target = Target(gpu, torch.device("cpu"), driver.active, driver.active, time_us)
+    target = Target(gpu, torch.device("cpu"), driver.active, driver.active, time_us, can_bind=True)
     # A backward pass finds its target by this name, so blocks with different options must not share one.
     with dispatch.stand_in(f"emulate:{_number(gpu, choose, rewrite, time_us, load_error)}", target):
         yield target
@@ -90,7 +91,11 @@ class _Driver(CudaDriver):  # type: ignore[misc]
         outer = triton.runtime.driver._active
         libcuda.stand_in().emulator_set_device(*self._device)
         try:
-            with mock.patch.object(triton.runtime.driver, "_active", self), redirected(real_run):
+            with (
+                mock.patch.object(triton.runtime.driver, "_active", self),
+                mock.patch.object(torch.Tensor, "data_ptr", _address_of),
+                redirected(real_run),
+            ):
                 yield
         finally:
             if isinstance(outer, _Driver):
@@ -127,11 +132,34 @@ def _note_ptx(module: int | None, function: int, name: str, files: dict[str, str
         _ptx[function] = Path(path).read_text()
 
 
+class _Address(int):
+    """An address that knows its tensor's bounds, since a bound plan hands the launcher no tensors."""
+
+    span: tuple[int, int]
+
+    def __add__(self, offset: int) -> "_Address":
+        return _address(int(self) + offset, self.span)
+
+
+def _address(value: int, span: tuple[int, int]) -> _Address:
+    address = _Address(value)
+    address.span = span
+    return address
+
+
+def _address_of(tensor: torch.Tensor) -> _Address:
+    start = torch._C.TensorBase.data_ptr(tensor)
+    return _address(
+        start, (start, start + (last_offset(tensor) + 1) * tensor.element_size() if tensor.numel() else start)
+    )
+
+
 def _spans(value: object) -> Iterator[tuple[int, int]]:
     """From the first byte of each tensor to past its last."""
-    if isinstance(value, torch.Tensor) and value.numel():
-        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        yield value.data_ptr(), value.data_ptr() + (last + 1) * value.element_size()
+    if isinstance(value, torch.Tensor):
+        value = _address_of(value)
+    if isinstance(value, _Address) and value.span[0] < value.span[1]:
+        yield value.span
     elif isinstance(value, tuple | list):
         for member in value:
             yield from _spans(member)

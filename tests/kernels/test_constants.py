@@ -14,7 +14,7 @@ from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.forward import implicit_gemm_kernel
 from voxkern.kernels.conv.window import Window
 from voxkern.runtime import dispatch, launch
-from voxkern.runtime.replay import forget_recordings
+from voxkern.runtime.plan_cache import forget_plans
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS
 
@@ -25,10 +25,10 @@ def test_the_disk_cache_does_not_serve_the_old_binary_after_a_property_is_edited
         monkeypatch.setattr(
             implicit_gemm_kernel, "device_caches", defaultdict(implicit_gemm_kernel.create_binder)
         )
-        forget_recordings()
+        forget_plans()
         with voxkern.testing.compile_for("sm_90") as kernels:
             voxkern.conv3d(torch.empty(1, 16, 2, 4, 4).half(), torch.empty(16, 16, 1, 3, 3).half(), padding=1)
-        forget_recordings()
+        forget_plans()
         return kernels[-1].asm["ptx"]
 
     old = compiled_in_a_new_process()
@@ -72,7 +72,7 @@ def test_every_launch_of_every_workload_takes_only_what_the_cache_can_tell_apart
         for workload in catalogue.built_in():
             for pass_ in (one for layout in LAYOUTS for one in workload.passes(layout, gpu)):
                 pass_.run(pass_.default_config(gpu), pass_.new_operands("meta"))
-    forget_recordings()
+    forget_plans()
     launches = [call.args for call in start.call_args_list]
     assert {kernel.fn.__module__.split(".")[2] for kernel, *_ in launches} >= {
         "conv",

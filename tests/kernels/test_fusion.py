@@ -11,7 +11,17 @@ import triton.language as tl
 from torch.testing import assert_close
 
 import voxkern
-from tests.harness import DEVICE, FORMATS, Case, Transposed, assert_accurate, kernels, poisoned, short_id
+from tests.harness import (
+    DEVICE,
+    FORMATS,
+    Case,
+    Transposed,
+    assert_accurate,
+    kernels,
+    poisoned,
+    run_launcher,
+    short_id,
+)
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
 from voxkern.kernels.conv.forward import forward
@@ -20,7 +30,6 @@ from voxkern.kernels.conv.input_gradient import input_gradient
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.conv.pointwise import pointwise_kernel
 from voxkern.kernels.coords import forward as coords
-from voxkern.runtime import launch, replay
 from voxkern.workloads.coords import CoordLayer
 
 
@@ -130,12 +139,19 @@ def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
 
     def run():
         if form.is_gradient:
-            input_gradient(Operand(source, False), weight, y, case.geometry, form.config, epilogues=epilogues)
-            return
+            return run_launcher(
+                input_gradient,
+                Operand(source, False),
+                weight,
+                y,
+                case.geometry,
+                form.config,
+                epilogues=epilogues,
+            )
         history = x[:, :, : form.history] if form.history else None
         prologue = Prologue(affine, (scale, shift), (x.shape[1],)) if with_prologue else None
         operand = Operand(x[:, :, form.history :], False, history, prologue=prologue)
-        forward(operand, weight, y, case.geometry, form.config, epilogues=epilogues)
+        return run_launcher(forward, operand, weight, y, case.geometry, form.config, epilogues=epilogues)
 
     input = (x * scale + shift if with_prologue else x).double().requires_grad_()
     plain = case.in_reference(input, weight.double(), None)
@@ -152,14 +168,13 @@ def holds_epilogues(arguments):
 @pytest.mark.parametrize("name", FORMS)
 def test_epilogues_see_each_entry_once_and_in_its_place(name, memory_format):
     run, y, visits, expected = fuse(FORMS[name], torch.float64, memory_format, False)
-    ran = set()
-
-    def note(kernel, programs, arguments, constants):
-        if holds_epilogues(arguments):
-            ran.add(kernel.__name__.removesuffix("_kernel"))
-
-    with kernels(), poisoned(), launch.observed(note):
-        run()
+    with kernels(), poisoned():
+        launches = run().launches
+    ran = {
+        launch.kernel.__name__.removesuffix("_kernel")
+        for launch in launches
+        if holds_epilogues(launch.arguments)
+    }
     assert ran == FORMS[name].kernels
     assert_close(y, expected)
     assert visits.eq(1).all()
@@ -183,7 +198,9 @@ def test_the_disk_cache_tells_apart_constants_that_are_inside_an_epilogue(monkey
         x, weight, _, y = POINTWISE.operands(torch.float16, device="cpu")
         epilogue = Epilogue(relu, constants=(Raised(),))
         with voxkern.testing.compile_for("sm_90") as compiled:
-            forward(Operand(x, False), weight, y, POINTWISE.geometry, GEMM, epilogues=[epilogue])
+            run_launcher(
+                forward, Operand(x, False), weight, y, POINTWISE.geometry, GEMM, epilogues=[epilogue]
+            )
         return compiled[-1].asm["ptx"]
 
     old = compiled_in_a_new_process()
@@ -208,29 +225,14 @@ def test_both_go_through_the_compiler(name):
     assert any("tt.atomic_rmw" in kernel.asm["ttir"] for kernel in compiled)
 
 
-def test_a_replay_hands_its_own_tensors_to_an_epilogue():
-    x, weight, _, like = POINTWISE.operands(torch.float64)
-
-    def convolve(bias):
-        y = like.new_empty(like.shape)
-        forward(Operand(x, False), weight, y, POINTWISE.geometry, GEMM, epilogues=add_bias(bias))
-        return [y]
-
-    first, second = torch.randn_like(weight[:, 0, 0, 0, 0]), torch.randn_like(weight[:, 0, 0, 0, 0])
-    key = object()
-    with kernels():
-        with replay.recording(key, [x, weight, first]) as results:
-            results.append(convolve(first))
-        ((y,),) = replay.find(key).replay([x, weight, second])
-    assert_close(y, POINTWISE.in_reference(x, weight, second))
-
-
 @pytest.mark.parametrize(("taps", "last_kernel"), [(1, "pointwise_kernel"), (3, "finish_kernel")])
 def test_coordinates_keep_the_pointwise_form_and_a_split_sum(taps, last_kernel):
     layer = CoordLayer((1, 16, 2, 2, 4), 4, (1, 1, taps), padding=((0, 0), (0, 0), (taps // 2, taps // 2)))
     input, weight, bias, like = operands = Case.operands(layer, torch.float32)
-    output, ran = torch.full_like(like, torch.nan), []
-    with kernels(), launch.observed(lambda kernel, *_: ran.append(kernel.__name__)):
-        coords.forward(input, weight, bias, None, output, layer.geometry, layer.coords, SPLIT, False)
-    assert ran[-1] == last_kernel
+    output = torch.full_like(like, torch.nan)
+    with kernels():
+        plan = run_launcher(
+            coords.forward, input, weight, bias, None, output, layer.geometry, layer.coords, SPLIT, False
+        )
+    assert plan.launches[-1].kernel.__name__ == last_kernel
     assert_accurate(layer, operands, [output, None, None, None])

@@ -9,23 +9,23 @@ from torch.testing import assert_close
 import voxkern
 from tests.contract.catalogue import FIRST, layer_and_input, results_of, sample
 from tests.harness import ROOT, emulated, kernels, poisoned
-from voxkern.runtime import launch, replay
+from voxkern.runtime import launch, plan, plan_cache
 
 
 @pytest.mark.parametrize(
     ("name", "back_end"),
     [*((name, kernels) for name in FIRST), pytest.param("conv3d", emulated, marks=pytest.mark.sweep)],
 )
-def test_a_grid_in_parts_gives_the_same_bits_and_so_does_its_replay(name, back_end):
+def test_a_grid_in_parts_gives_the_same_bits_and_so_does_its_cached_plan(name, back_end):
     layer, _ = layer_and_input(name, torch.float32)
     input = sample(
         name, torch.float32, batch=100 if name in ("add_coords", "interpolate") or "pool" in name else 24
     )
     with back_end(), poisoned():
         whole = results_of(layer, layer, input)
-        replay.forget_recordings()
+        plan_cache.forget_plans()
         with (
-            mock.patch.object(launch, "_MOST_WARPS", 8 if name == "similarity_mex" else 4),  # one program
+            mock.patch.object(plan, "_MAX_WARPS", 8 if name == "similarity_mex" else 4),  # one program
             mock.patch.object(launch, "start", wraps=launch.start) as start,
         ):
             for _ in "12":

@@ -13,7 +13,7 @@ from voxkern import _torch
 from voxkern.kernels.norm.config import NormConfig
 from voxkern.passes.norm import NormPass
 from voxkern.portable.norm import batch_norm_kernels, blocks
-from voxkern.runtime import replay
+from voxkern.runtime import plan_cache
 from voxkern.workloads.conv import all_passes
 from voxkern.workloads.norm import NormLayer
 
@@ -39,10 +39,10 @@ VARIANTS = {
 @contextlib.contextmanager
 def small_tiles():
     """The kernels, with several steps to a program, and several programs to a channel."""
-    replay.forget_recordings()
+    plan_cache.forget_plans()
     with mock.patch.object(NormPass, "default_config", return_value=NormConfig(8, 1, 4)), kernels():
         yield
-    replay.forget_recordings()
+    plan_cache.forget_plans()
 
 
 @contextlib.contextmanager

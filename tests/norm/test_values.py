@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import voxkern
 from tests.conv.test_offsets import spread
-from tests.harness import DEVICE, DTYPES, assert_accurate, check, kernels, poisoned, short_id
+from tests.harness import DEVICE, DTYPES, assert_accurate, check, kernels, poisoned, run_launcher, short_id
 from tests.norm.harness import (
     EVEN,
     ODD,
@@ -243,6 +243,6 @@ def test_uneven_and_empty_partials_merge_into_moments(sets):
     ]
     partials, moments = torch.stack([*parts, torch.zeros_like(parts[0])], 2), values.new_empty(*sets, 2)
     with kernels(), dispatch.current_target().launching():
-        merge_partials(partials, moments)
+        run_launcher(merge_partials, partials, moments)
     whole = values.transpose(0, 1).reshape(1, 4, -1) if sets[0] == 1 else values.view(*sets, -1)
     assert_close(moments, torch.stack(torch.var_mean(whole, 2, correction=0)[::-1], 2), rtol=1e-11, atol=0)

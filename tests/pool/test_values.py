@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import voxkern
 from tests.conv.test_offsets import spread
-from tests.harness import DEVICE, DTYPES, assert_accurate, kernels, poisoned, torch_path
+from tests.harness import DEVICE, DTYPES, assert_accurate, kernels, poisoned, run_launcher, torch_path
 from tests.pool.harness import (
     HALVING,
     STEM,
@@ -118,7 +118,7 @@ def test_either_back_end_can_take_over_the_other_s_winners(name):
     input, output = operands_of(layer, dtype, layout)
     taps = torch.empty_like(output, dtype=torch.uint8)
     with kernels():
-        forward(input, output, taps, layer.geometry, True, PoolConfig(256, 4, False))
+        run_launcher(forward, input, output, taps, layer.geometry, True, PoolConfig(256, 4, False))
     indices = reference.max_pool(input.cpu(), *layer.window)[1].to(DEVICE)
     assert torch.equal(as_indices(taps, layer.geometry), indices)
     assert torch.equal(from_indices(indices, layer.geometry, torch.uint8), taps)
@@ -149,8 +149,8 @@ def test_double_runs_over_several_programs(layout):
     output, gradient = grad_output * math.nan, input * math.nan
     winners, config = torch.empty_like(output, dtype=torch.uint8), PoolConfig(8, 1, True)
     with kernels():
-        forward(input, output, winners, layer.geometry, True, config)
-        input_gradient(grad_output, winners, gradient, layer.geometry, config)
+        run_launcher(forward, input, output, winners, layer.geometry, True, config)
+        run_launcher(input_gradient, grad_output, winners, gradient, layer.geometry, config)
     assert_accurate(layer, operands, [output, gradient])
 
 
@@ -176,8 +176,8 @@ def test_offsets_past_2_31_elements(is_max, along):
     with kernels():
         winners = far(torch.empty_like(operands[1], dtype=torch.uint8)) if is_max else None
         output, gradient = far(operands[1] * math.nan), far(operands[0] * math.nan)
-        forward(far(operands[0]), output, winners, layer.geometry, is_max, config)
-        input_gradient(far(operands[1]), winners, gradient, layer.geometry, config)
+        run_launcher(forward, far(operands[0]), output, winners, layer.geometry, is_max, config)
+        run_launcher(input_gradient, far(operands[1]), winners, gradient, layer.geometry, config)
     assert_accurate(layer, operands, [output, gradient])
 
 

@@ -155,9 +155,9 @@ def test_check_passes_and_catches_a_broken_kernel(shapes, monkeypatch):
     printed = voxkern("check", "--shapes", shapes, "--json")
     assert [(row["passed"], len(row["share_of_bound"])) for row in printed["checks"]] == [(True, 4)] * 2
     assert (printed["ran_on"] == "the interpreter") == (DEVICE == "cpu")
-    monkeypatch.setattr(bias_gradient, "launch", mock.Mock())
+    monkeypatch.setattr(bias_gradient, "bias_gradient", mock.Mock())
     assert "bias gradient not finite" in voxkern("check", "--shapes", shapes, code=1)
-    monkeypatch.setattr(bias_gradient, "launch", mock.Mock(side_effect=IndexError("out of bounds")))
+    monkeypatch.setattr(bias_gradient, "bias_gradient", mock.Mock(side_effect=IndexError("out of bounds")))
     assert "IndexError: out of bounds" in voxkern("check", "--shapes", shapes, code=1)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import weakref
 from collections import defaultdict
 from concurrent.futures import Future
 from unittest import mock
@@ -12,14 +11,12 @@ import torch
 import triton
 
 import voxkern
-from tests.tuning.harness import LAYER, constant_clock
+from tests.tuning.harness import LAYER
 from voxkern.kernels.conv.forward import diagonal_kernel, implicit_gemm_kernel
 from voxkern.kernels.pack import pack_kernel
-from voxkern.passes.conv import ConvPass
-from voxkern.runtime import compiling, device, launch, replay
+from voxkern.runtime import compiling, device
 from voxkern.testing import _compiler
 from voxkern.testing._rehearsal import rehearse
-from voxkern.tuning import lookup
 
 
 def call_layer():
@@ -84,91 +81,26 @@ def test_an_nnunet_step_compiles_80_kernels_and_another_size_few(monkeypatch):
     assert counts[1] <= 10
 
 
-def test_a_layer_is_compiled_ahead_once_before_its_trial_and_not_in_a_graph(monkeypatch):
+def test_a_layer_is_compiled_ahead_before_its_trial_and_not_in_a_graph(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     events = mock.Mock(**{"clock.return_value": 50.0})
-    monkeypatch.setattr(lookup, "compile_together", events.compile)
+    monkeypatch.setattr(compiling, "compile_together", events.compile)
     with rehearse(events.clock):
         with mock.patch.object(device, "is_capturing", return_value=True):
             call_layer()
         assert not events.mock_calls
         for _ in range(2):
-            replay.forget_recordings()
             call_layer()
-    assert [name for name, *_ in events.mock_calls] == ["compile", "clock", "clock"]
+    assert [name for name, *_ in events.mock_calls] == ["compile", "clock", "clock", "compile"]
 
 
-def test_short_waits_add_up_to_one_line(monkeypatch, caplog):
-    monkeypatch.setattr(compiling, "_patience", 5.0)
+def test_progress_is_reported_once_short_waits_add_up_and_counts_earlier_kernels(monkeypatch, caplog):
     monkeypatch.setattr(compiling, "time", mock.Mock(monotonic=itertools.count(step=3).__next__))
-    done, pending = Future(), Future()
+    progress, done, pending = compiling._Progress(), Future(), Future()
     done.set_result(None)
     for _ in range(2):
-        compiling._tell_if_slow([done])
+        progress.wait_for([done])
     assert not caplog.messages
-    for _ in range(2):
-        compiling._tell_if_slow([done, pending])
-    assert ["compiling" in message for message in caplog.messages] == [True]
-
-
-def record_chain(key, length, note=lambda tensor: None):
-    """Each step makes a temporary of the one before."""
-    operands = [torch.zeros(4)]
-    with replay.recording(key, operands) as results:
-        tensor = operands[0]
-        for _ in range(length):
-            tensor = tensor + 1
-            note(tensor)
-        results.append([tensor])
-
-
-def test_recording_is_linear_in_its_steps():
-    def extents_read(length):
-        with mock.patch.object(replay, "_extent", wraps=replay._extent) as extent:
-            record_chain(length, length)
-        return extent.call_count
-
-    short, middle, long = map(extents_read, (50, 100, 150))
-    assert long - middle == middle - short > 0
-
-
-def test_neither_recording_nor_replay_keeps_temporaries(monkeypatch):
-    made, alive, real = [], [], replay._call
-
-    def note(tensor):
-        made.append(weakref.ref(tensor.untyped_storage()))
-        alive.append(sum(storage() is not None for storage in made))
-        return tensor
-
-    monkeypatch.setattr(replay, "_call", lambda *arguments: note(real(*arguments)))
-    record_chain("chain", 20, note)
-    ((result,),) = replay.find("chain").replay([torch.ones(4)])
-    assert result.tolist() == [21] * 4
-    assert (len(alive), max(alive)) == (40, 2)
-
-
-def test_all_recordings_together_keep_a_bounded_number_of_steps(monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_STEPS", 300)
-    for key in range(10):
-        record_chain(key, 100)
-        assert replay.find(key)
-        assert sum(replay.find(earlier) is not None for earlier in range(10)) <= 3
-    for _ in range(3):
-        record_chain("too long", 301)
-    assert replay.find("too long") is None
-
-
-def test_a_call_of_many_launches_is_recorded_when_it_comes_again(monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_STEPS_AT_FIRST", 2)
-    monkeypatch.setattr(launch, "start", start := mock.Mock())
-    runs, launches = [], []
-    with (
-        rehearse(constant_clock),
-        mock.patch.object(ConvPass, "run", autospec=True, side_effect=ConvPass.run) as run,
-    ):
-        for _ in range(3):
-            call_layer()
-            runs.append(run.call_count)
-            launches.append(start.call_count)
-    assert runs[0] + 1 == runs[1] == runs[2]
-    assert launches == [launches[0] * calls for calls in (1, 2, 3)]
+    monkeypatch.setattr(caplog.handler, "flush", lambda: pending.done() or pending.set_result(None))
+    progress.wait_for([done, pending])
+    assert [message.split(".")[0] for message in caplog.messages] == ["voxkern: compiled 3 kernels, 1 to go"]

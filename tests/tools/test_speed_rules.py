@@ -12,7 +12,6 @@ import voxkern
 from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.passes.fused_conv import FusedPass
 from voxkern.runtime import dispatch
-from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import resources
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.testing import _GPUS
@@ -81,8 +80,7 @@ def test_every_pass_in_both_layouts(name):
         gpu = dispatch.current_target().gpu
         for layout in LAYOUTS:
             for pass_ in workload.passes(layout, gpu):
-                with compile_only() as launches:
-                    pass_.run(pass_.default_config(gpu), pass_.new_operands("cpu"))
+                launches = pass_.plan(pass_.default_config(gpu)).compile()
                 programs = max(launch.programs for launch in launches if launch.kernel.name not in HELPERS)
                 if programs < 0.8 * gpu.sm_count:  # one full wave can beat a second that is nearly empty
                     broken.append(f"{layout} {pass_.name} has {programs} programs")
@@ -96,9 +94,7 @@ def test_every_pass_in_both_layouts(name):
 
 
 def races_of(pass_, config):
-    with compile_only() as launches:
-        pass_.run(config, pass_.new_operands("meta"))
-    return [line for launch in launches for line in wgmma_hazards(launch.kernel)]
+    return [line for launch in pass_.plan(config).compile() for line in wgmma_hazards(launch.kernel)]
 
 
 @pytest.mark.usefixtures("tf32")
@@ -128,11 +124,11 @@ def test_no_simnets_pass_races_with_a_wgmma_under_tf32(name):
 
 @pytest.mark.parametrize("name", ["nnunet-stem", "nnunet-32", "r3d-64"])
 def test_the_moments_epilogue_spills_nothing(name):
-    with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
+    with voxkern.testing.compile_for("sm_90"):
         gpu = dispatch.current_target().gpu
         plain = WORKLOADS[name].passes("channels_last", gpu)[0]
         fused = FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True)
-        fused.run(fused.default_config(gpu), fused.new_operands("meta"))
+        launches = fused.plan(fused.default_config(gpu)).compile()
     assert {resources(launch.kernel).spilled_bytes for launch in launches} == {0}
 
 
@@ -143,8 +139,8 @@ def test_with_the_moments_epilogue_a_shipped_config_has_no_race_and_no_spill_in_
     if not isinstance(plain, FusedPass):
         plain = FusedPass.of(plain, (plain.geometry.in_channels,))
     fused = replace(plain, gives_moments=True)
-    with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
-        fused.run(config_for(fused, H100), fused.new_operands("meta"))
+    with voxkern.testing.compile_for("sm_90"):
+        launches = fused.plan(config_for(fused, H100)).compile()
     (kernel,) = (one.kernel for one in launches if "wgmma" in one.kernel.asm["ptx"])
     assert not wgmma_hazards(kernel)
     assert not [line for line in main_loop(kernel) if line.startswith(("LDL", "STL"))]

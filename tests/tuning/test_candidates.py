@@ -15,7 +15,6 @@ import voxkern
 from voxkern.kernels.conv import forms
 from voxkern.kernels.simnets.heuristic import is_windowed
 from voxkern.passes.conv import ConvPass
-from voxkern.runtime.launch import compile_only
 from voxkern.testing import _GPUS
 from voxkern.tuning.exactness import largest_error
 from voxkern.workloads import catalogue
@@ -114,7 +113,7 @@ def test_every_candidate_is_right(workload, layout, index, configs):
         expected, allowed = pass_.prepare_check(operands, GPU, torch.Generator().manual_seed(0))
         for config in configs:
             results[0].fill_(float("nan"))
-            pass_.launch(config, operands, results, {})
+            pass_.run_into(config, operands, results)
             assert largest_error(results[0], expected) <= allowed, config
 
 
@@ -125,7 +124,6 @@ def test_every_candidate_is_right(workload, layout, index, configs):
 )
 def test_every_candidate_compiles(workload, layout, index, configs):
     pass_ = small_pass(workload, layout, index)
-    with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
-        for config in configs:
-            pass_.run(config, pass_.new_operands("cpu"))
+    with voxkern.testing.compile_for("sm_90"):
+        launches = [launch for config in configs for launch in pass_.plan(config).compile()]
     assert len({launch.kernel.hash for launch in launches}) >= len(configs) // 2

@@ -122,8 +122,8 @@ def test_a_split_that_a_small_call_needed_is_dropped_for_a_larger_one():
 def test_far_from_a_measurement_the_heuristic_runs_and_torchs_win_does_not_count(size):
     measured, far = passes(2, 32, 128, 128, 128)[0], passes(size[0], 32, *size[1:])[0]
     remember(measured, replace(measured.default_config(H100), num_stages=5), torch_us=1.0)
-    assert lookup.choose(measured, H100, allows_torch=True) is None
-    assert lookup.choose(far, H100, allows_torch=True) == far.default_config(H100)
+    assert lookup.choose(measured, H100, allows_torch=True).config is None
+    assert lookup.choose(far, H100, allows_torch=True).config == far.default_config(H100)
 
 
 def test_a_walk_does_not_carry_over_to_a_single_frame():
@@ -143,9 +143,9 @@ def test_the_count_of_programs_is_the_launchers(size, programs):
 def test_a_fused_pass_takes_its_own_entry_or_else_the_plain_ones_config_but_not_its_verdict():
     fused = with_moments(plain := passes(2, 128, 32, 32, 32)[0])
     remember(plain, of_plain := replace(plain.default_config(H100), num_stages=5), torch_us=1.0)
-    assert lookup.choose(fused, H100, allows_torch=True) == of_plain
+    assert lookup.choose(fused, H100, allows_torch=True).config == of_plain
     remember(with_moments(passes(2, 128, 64, 32, 32)[0]), own := replace(of_plain, num_stages=4))
-    assert lookup.choose(fused, H100, allows_torch=True) == own
+    assert lookup.choose(fused, H100, allows_torch=True).config == own
 
 
 def test_a_plain_config_gives_up_the_registers_that_a_fusion_needs():
@@ -216,7 +216,7 @@ def test_a_borrowed_config_that_cannot_be_built_stays_with_its_own_pass():
     lookup.note_failure(
         fused, failure, Target(H100, torch.device("cpu"), None, None, None), allows_torch=True
     )
-    assert lookup.choose(fused, H100, allows_torch=True) == fused.default_config(H100)
+    assert lookup.choose(fused, H100, allows_torch=True).config == fused.default_config(H100)
     assert lookup.config_for(plain, H100) == stored
 
 

@@ -15,7 +15,6 @@ from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.passes.conv import ConvPass
 from voxkern.passes.normed_conv import NormedPass
-from voxkern.runtime.launch import compile_only
 from voxkern.runtime.resources import run_on_binary
 from voxkern.testing._compiler import _Driver
 from voxkern.testing._rehearsal import GPU, rehearse
@@ -73,8 +72,8 @@ def test_a_loop_with_left_operands_in_registers_races_only_without_its_first_wai
     pass_ = LAYER.passes(torch.float16, "channels_last", GPU)[index]
     if has_prologue:
         pass_ = NormedPass.of(pass_, NO_ACTIVATION, False)
-    with voxkern.testing.compile_for("sm_90"), compile_only() as launches:
-        pass_.run(config, pass_.new_operands("meta"))
+    with voxkern.testing.compile_for("sm_90"):
+        launches = pass_.plan(config).compile()
     (kernel,) = (launch.kernel for launch in launches if "wgmma" in launch.kernel.asm["ptx"])
     assert wgmma_hazards(kernel) == []
     assert hazards_in(run_on_binary(kernel, "cuobjdump", "-sass").replace(WAIT, "NOP", 1))

@@ -22,6 +22,7 @@ from voxkern.runtime import device
 from voxkern.testing import _GPUS
 from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.tuning import store, tables
+from voxkern.tuning.interface import Pass
 from voxkern.tuning.search import TuningError, search
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import all_passes
@@ -31,6 +32,7 @@ pytestmark = pytest.mark.usefixtures("shipped_folder")
 
 def offer(monkeypatch, *configs):
     monkeypatch.setattr(ConvPass, "candidates", lambda *_: list(configs))
+    monkeypatch.setattr(ConvPass, "plan", mock.create_autospec(Pass.plan, side_effect=Pass.plan))
 
 
 @pytest.fixture
@@ -43,9 +45,10 @@ def clock_by_frames(timed):
 
     def clock(run):
         is_torch = run.func.__name__ == "run_torch"
-        timed.append("torch" if is_torch else run.args[0])
+        config = ConvPass.plan.call_args.args[1]  # a config is timed as soon as it is planned
+        timed.append("torch" if is_torch else config)
         run()
-        return 5.0 if is_torch else float(run.args[0].frames)
+        return 5.0 if is_torch else float(config.frames)
 
     return clock
 
@@ -116,15 +119,15 @@ def test_candidates_compile_on_other_threads(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["writes nothing", "is off by one"])
 def test_a_wrong_candidate_cannot_win(fault, monkeypatch):
-    wrong, real_launch = replace(CONFIG, frames=1), ConvPass.launch
+    wrong, real_build = replace(CONFIG, frames=1), ConvPass.build
 
-    def launch(pass_, config, operands, results, shared):
+    def build(pass_, plan, config, operands, results):
         if config != wrong or fault == "is off by one":
-            real_launch(pass_, config, operands, results, shared)
+            real_build(pass_, plan, config, operands, results)
         if config == wrong and fault == "is off by one":
-            results[0][-1, -1, -1, -1, -1] += 1
+            plan.call(torch.Tensor.add_, results[0][-1, -1, -1, -1, -1], 1)
 
-    monkeypatch.setattr(ConvPass, "launch", launch)
+    monkeypatch.setattr(ConvPass, "build", build)
     offer(monkeypatch, CONFIG, wrong)
     with rehearse(clock_by_frames([])) as target:
         assert search(forward_pass(), target).config == CONFIG

@@ -156,7 +156,9 @@ def test_a_trial_holds_one_copy_of_the_operands_and_two_results(monkeypatch):
     like, (output,) = one.new_operands("cpu"), one.new_results("cpu")
     monkeypatch.setattr(exactness, "_SLAB_ELEMENTS", output.numel() // 32)
     monkeypatch.setattr(torch_path, "forward", lambda *_: torch.zeros_like(output))
-    monkeypatch.setattr(ConvPass, "launch", lambda one, config, operands, results, shared: results[0].zero_())
+    monkeypatch.setattr(
+        ConvPass, "build", lambda _, plan, config, operands, results: plan.call(torch.zero_, results[0])
+    )
     with rehearse(lambda run: len(run())) as target:
         peak = memory.peak_bytes(lambda: trial(one, CONFIG, like, target), target.device)
     assert peak <= like[0].nbytes + 2.25 * output.nbytes
@@ -219,14 +221,14 @@ def test_there_is_none_until_it_is_asked_for_and_safe(monkeypatch):
 
 
 def spoil(monkeypatch, kind, name):
-    real = kind.launch
+    real = kind.build
 
-    def launch(one, config, operands, results, shared):
-        real(one, config, operands, results, shared)
+    def build(one, plan, config, operands, results):
+        real(one, plan, config, operands, results)
         if one.name == name:
-            results[0][(0,) * results[0].dim()] += 1
+            plan.call(torch.Tensor.add_, results[0][(0,) * results[0].dim()], 1)
 
-    monkeypatch.setattr(kind, "launch", launch)
+    monkeypatch.setattr(kind, "build", build)
 
 
 def test_a_wrong_result_goes_to_torch_until_a_tuning_finds_a_right_one(monkeypatch):

@@ -11,7 +11,7 @@ from voxkern.cli.output import AsJson, Exit
 from voxkern.cli.selection import Layout, LayoutOption, Names, Shapes
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
-from voxkern.runtime.launch import Launch, compile_only
+from voxkern.runtime.launch import Launch
 from voxkern.runtime.resources import UnreadableBinaryError, resources
 from voxkern.testing._ideal_time import ideal_us
 from voxkern.testing._wgmma_loop import read_wgmma_loop
@@ -73,9 +73,7 @@ def inspect(
 
 def _read_pass(pass_: Pass, target: Target) -> dict[str, Any]:
     config = config_for(pass_, target.gpu)
-    with compile_only() as launches:
-        pass_.run(config, pass_.new_operands("meta"))  # a volume may be larger than this machine's memory
-    distinct = {launch.kernel.hash: launch for launch in launches}
+    distinct = {launch.kernel.hash: launch for launch in pass_.plan(config).compile()}
     return {
         "config": dataclasses.asdict(config),
         "ideal_us": ideal_us(pass_.useful_work()) if target.gpu.arch == "sm_90" else None,

@@ -21,6 +21,7 @@ from voxkern.graph import (
     inputs,
     joint,
     layout,
+    precompile,
     recognise,
     taps,
 )
@@ -64,9 +65,9 @@ def compile_graph(
     state = dispatch.current_choice(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     keys = compile_cache.keys_for(_INSERTED, state)
     settings = _torch.inductor_settings(mode, options)
-    ours = _torch.with_our_additions(
-        settings, keys, joint.before_inductors_passes, joint.after_inductors_passes
-    )
+    after = joint.after_inductors_passes, precompile.compile_kernels
+    ours = _torch.with_our_additions(settings, keys, [joint.before_inductors_passes], after)
+    _torch.share_triton_cache_with_inductor(examples)
     try:
         compiled = _torch.compile_with_inductor(rewrite(module), examples, ours)
     except Exception as error:

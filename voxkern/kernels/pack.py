@@ -26,7 +26,7 @@ from voxkern.kernels.strided import (
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, program_tile
 from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _TILE_ELEMENTS = 4096
 _MOST_TILE_CHANNELS = 64
@@ -97,6 +97,7 @@ def pack_kernel(
 
 
 def pack(
+    plan: Plan,
     source: torch.Tensor,
     groups: int,
     tf32: bool,
@@ -116,7 +117,7 @@ def pack(
         if pitch := _pitch_in_place(view):
             return Packed(view, pitch, "ieee", channels, across_groups)
 
-    packed = source.new_empty(batch, *size, groups, padded, dtype=dtype)
+    packed = plan.empty(batch, *size, groups, padded, dtype=dtype or source.dtype)
     pitch = groups * padded
     access = whole_access_of(source, groups, interleaved)
     # Such as filters, which are few tiles, and take a load for each entry.
@@ -124,7 +125,7 @@ def pack(
     block = blocks_for(
         index_dtype(source, packed), _TILE_ELEMENTS // share, pitch, _MOST_TILE_CHANNELS // share
     )
-    launch(
+    plan.launch(
         pack_kernel,
         count_tiles(packed.numel() // pitch, pitch, block),
         strided(source, access),

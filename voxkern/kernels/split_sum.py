@@ -11,7 +11,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.tiling import Blocks, new_accumulator, program_number
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 MOST_PARTIAL_BYTES = 64 * 2**20
 _BLOCK_SPLITS = 16
@@ -48,17 +48,17 @@ def splits_under_cap(result: torch.Tensor, splits: int) -> int:
     return max(min(splits, MOST_PARTIAL_BYTES // each), 1)
 
 
-def new_partials(result: torch.Tensor, splits: int) -> torch.Tensor:
+def new_partials(plan: Plan, result: torch.Tensor, splits: int) -> torch.Tensor:
     """Room for up to `splits` partial results. A sum that is not split needs none, and gets `result`."""
     splits, dtype = splits_under_cap(result, splits), accumulator_dtype(result.dtype)
-    return result.new_empty(splits, *result.shape, dtype=dtype) if splits > 1 else result[None]
+    return plan.empty(splits, *result.shape, dtype=dtype) if splits > 1 else result[None]
 
 
-def sum_partials(partials: torch.Tensor, result: torch.Tensor) -> None:
+def sum_partials(plan: Plan, partials: torch.Tensor, result: torch.Tensor) -> None:
     """Finish the 3-D `result`, from what `new_partials` gave for it."""
     if len(partials) > 1:
         block = Blocks(index_dtype(partials, result), _BLOCK_SPLITS, _BLOCK_ELEMENTS)
         # The shape is a run-time value, or each of a network's layers would compile its own.
         counts = encode([len(partials), result.numel(), *result.shape[1:], *result.stride()])
         arguments = partials, result, counts, 4 if result.numel() % 4 == 0 else 1, block
-        launch(split_sum_kernel, ceil_div(result.numel(), block.n), *arguments)
+        plan.launch(split_sum_kernel, ceil_div(result.numel(), block.n), *arguments)

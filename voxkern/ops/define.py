@@ -4,7 +4,7 @@ A declaration is a NamedTuple of the op's arguments, tensors first. Their annota
 field that is itself a NamedTuple stands for its own fields. Its methods are:
 
     fake()                       uninitialised results, with the strides of the real ones
-    run()                        the results
+    build(call)                  the results, as buffers of `call.plan`; the operands are that plan's too
     save(results)                by name, what the derivatives need
     vjp(saved, needs, *grads)    by name, the gradients; `needs` names the operands that want one
     jvp(saved, tangents)         the results' tangents, from the operands'
@@ -39,13 +39,19 @@ class _Declaration(Protocol[_Results]):
 
 
 def define(
-    name: str, declaration: Callable[_Fields, _Declaration[_Results]], *, results: int = 1, extras: int = 0
+    name: str,
+    declaration: Callable[_Fields, _Declaration[_Results]],
+    *,
+    results: int = 1,
+    extras: int = 0,
+    float64_kernels: bool = False,
 ) -> Callable[_Fields, _Results]:
     """Register the op, and give a function of the declaration's fields, by position, that calls it.
 
-    After its `results` come `extras`, which have no derivative.
+    After its `results` come `extras`, which have no derivative. Without `float64_kernels`, the "auto" back
+    end leaves float64 to torch.
     """
-    op = OPS[name] = Op(name, declaration, results, extras)
+    op = OPS[name] = Op(name, declaration, results, extras, float64_kernels)
     overload, are_groups, tensors = op.overload, op.are_groups, len(op.operands)
     composed = getattr(declaration, "composed", None)
 

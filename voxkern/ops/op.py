@@ -1,6 +1,8 @@
 """An op's registration with torch, from its declaration. `define` says what that holds."""
 
-from collections.abc import Callable, Sequence
+import functools
+import pickle
+from collections.abc import Callable, Hashable, Sequence
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeAlias, get_type_hints
 
@@ -9,7 +11,11 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.ops.batching import Mapped
-from voxkern.runtime import compile_cache
+from voxkern.passes.call import Call, run_first_call
+from voxkern.runtime import compile_cache, dispatch, plan_cache
+from voxkern.runtime.device import Target
+from voxkern.runtime.plan import ALIGNMENT
+from voxkern.runtime.settings import Settings, read_settings
 
 Size: TypeAlias = Annotated[int, "may be symbolic"]
 
@@ -27,6 +33,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     str | None: "str?",
     **{kind: kind.__name__ for kind in (bool, int, float, str)},
 }
+_ORDINARY_TENSORS = Tensor, torch.nn.Parameter
 _library = torch.library.Library("voxkern", "FRAGMENT")
 OPS: dict[str, "Op"] = {}
 
@@ -46,7 +53,8 @@ def spread(operands: Sequence[Any]) -> Sequence[Any]:
 class Op:
     """Translates between a declaration, which reads values by name, and torch, which passes them in order."""
 
-    def __init__(self, name: str, declaration: Any, results: int, extras: int) -> None:
+    def __init__(self, name: str, declaration: Any, results: int, extras: int, float64_kernels: bool) -> None:
+        self._name, self._float64_kernels = name, float64_kernels
         self._declaration, self._results, self._extras = declaration, results, extras
         self._places: list[tuple[Any, Any]] = []  # of each field among the arguments, with its group's class
         arguments: list[str] = []
@@ -57,15 +65,17 @@ class Op:
         self.are_groups = tuple(group is not None for _, group in self._places)
         self.operands = [argument.split()[1] for argument in arguments if argument.startswith("Tensor")]
         self._has_list = arguments[0].startswith("Tensor[]")
+        self._backend_place = arguments.index("str backend")
 
         returned = ", ".join(["Tensor"] * (results + extras))
         _library.define(f"{name}({', '.join(arguments)}) -> ({returned})", tags=[torch.Tag.pt2_compliant_tag])
         self.overload = overload = getattr(torch.ops.voxkern, name).default
         # Where Dynamo falls back on calling an op, it would go on to trace the op's own Python.
-        run = _torch.hidden_from_dynamo(lambda *flat: self._parsed(self._plain(flat)).run())
+        run = _torch.hidden_from_dynamo(lambda *flat: self._run(self._plain(flat)))
         _library.impl(overload, run, "CompositeExplicitAutograd")
         _library.impl(overload, self._autograd_kernel(name), "Autograd", with_keyset=True)
         torch.library.register_fake(overload, self._fake, lib=_library)
+        overload.call_site = self._call_site  # Inductor's generated code finds it here.
         if not self._has_list:
             torch.library.register_vmap(overload, self._vmap, lib=_library)
         if hasattr(declaration, "flops"):
@@ -100,8 +110,64 @@ class Op:
         )
         return (found, *[None] * self._extras) if self._extras else found
 
+    def target(self, flat: Sequence[Any]) -> Target | None:
+        operand = spread(flat[:1])[0]
+        return dispatch.resolve(
+            flat[self._backend_place], operand, self._name, float64_kernels=self._float64_kernels
+        )
+
+    def build(self, flat: Sequence[Any], target: Target | None, settings: Settings) -> Call:
+        """Build the plan for these arguments. Only their tensors' layouts are read."""
+        count = len(self.operands)
+        call = Call(
+            spread(flat[:count]), target, not dispatch.requires_triton(flat[self._backend_place]), settings
+        )
+        operands = call.plan.operands
+        if self._has_list:
+            operands = [operands[: len(flat[0])], *operands[len(flat[0]) :]]
+        call.plan.finish(self._parsed([*operands, *flat[count:]]).build(call))
+        return call
+
+    def _run(self, flat: Sequence[Any], site: Hashable = None) -> Any:
+        """Run the call's plan, building it if need be. Once that is cached, `site` finds it too."""
+        count, settings, plans = len(self.operands), read_settings(), plan_cache.plans
+        operands = spread(flat[:count])
+        layouts = [
+            tensor is not None
+            and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
+            for tensor in operands
+        ]
+        # pickle takes lists, and tells -0.0 from 0.0 and finds NaN equal to itself.
+        key = self, pickle.dumps(flat[count:]), settings, *layouts
+        if (cached := plans.get(key)) is None:
+            target = self.target(flat)
+            build = functools.partial(self.build, flat, target, Settings(*settings))
+            return run_first_call(build, operands, target, key)
+        if site:
+            plans[site, settings] = cached
+        return cached.run(operands)
+
+    def _call_site(self, site: str | None, *flat: Any) -> Any:
+        """Run the op for Inductor's code, without the dispatcher.
+
+        `site` names the operands' layouts and the other arguments, or is None if some of them are symbolic.
+        """
+        operands, addresses = spread(flat[: len(self.operands)]), 0
+        for tensor in operands:
+            if type(tensor) in _ORDINARY_TENSORS:
+                addresses |= tensor.data_ptr()
+            elif tensor is not None:
+                return self.overload(*flat)
+        if _torch.is_watching_ops():
+            return self.overload(*flat)
+        if site is None or addresses % ALIGNMENT:
+            return self._run(flat)
+        cached = plan_cache.plans.get((site, read_settings()))
+        return cached.run(operands) if cached else self._run(flat, site)
+
     def _fake(self, *flat: Any) -> Any:
         compile_cache.add_source_to_keys()
+        _torch.call_sites_from_inductor(self.overload)
         return self._parsed(flat).fake()
 
     def _plain(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:

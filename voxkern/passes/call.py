@@ -1,77 +1,108 @@
-"""Runs the passes of one call of an op, each in its kernels or else in torch."""
+"""Builds and runs the plan of an op's first call, with each pass in its kernels or else in torch."""
 
-import marshal
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from voxkern.runtime import dispatch, replay
+from voxkern.runtime import compiling, plan_cache
+from voxkern.runtime.device import Target
 from voxkern.runtime.failures import BuildError
-from voxkern.runtime.settings import uses_tf32, without_autocast
+from voxkern.runtime.launch import Launch
+from voxkern.runtime.plan import Operands, Plan
+from voxkern.runtime.settings import Settings
 from voxkern.tuning import lookup
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Pass
+
+
+class _PlannedPass(NamedTuple):
+    pass_: Pass
+    operands: Operands
+    choice: lookup.Choice
+    launches: list[Launch]
 
 
 class Call:
-    """An op writes `call.replay() or call.run(passes)`, so that a repeated call does not even build them.
-
-    Both give a list of results for each pass. `arguments` are plain values: all that the passes depend on,
-    apart from their operands.
-    """
+    """One call of an op, while its plan is built. An op's `build` adds its passes with `add`."""
 
     def __init__(
-        self, title: str, operands: Operands, backend: str, *arguments: Any, float64_kernels: bool = False
+        self, operands: Operands, target: Target | None, allows_torch: bool, settings: Settings
     ) -> None:
-        self.target = target = dispatch.resolve(backend, operands[0], title, float64_kernels=float64_kernels)
-        self._operands, self._allows_torch = operands, not dispatch.requires_triton(backend)
-        # It is read once, since a trial in another thread may change it for a moment.
-        self.tf32 = target is not None and uses_tf32(operands[0].dtype, target.gpu)
-        self._key: Hashable = None
-        if target and (circumstances := lookup.circumstances(target)):
-            choices = title, backend, marshal.dumps(arguments, 2), self.tf32
-            self._key = replay.key_of((choices, target.device, circumstances), operands)
+        self.plan, self.target, self.settings = Plan(operands), target, settings
+        self._allows_torch = allows_torch
+        self.passes: list[_PlannedPass] = []
 
-    def replay(self) -> list[list[Tensor]] | None:
-        """If an earlier call like this one ran wholly in the kernels."""
-        recording = replay.find(self._key)
-        if not (recording and self.target and all(recording.results)):
-            return None
-        with self.target.launching():
-            return recording.replay(self._operands)
-
-    def run(self, passes: Sequence[Pass]) -> list[list[Tensor]]:
-        """The passes are of one class, and the first operand has the batch."""
-        operands, device = self._operands, self._operands[0].device
+    def add(self, passes: Sequence[Pass], operands: Operands) -> list[list[Tensor]]:
+        """Plan passes of one class, and return each one's results. The first operand has the batch."""
+        plan, target = self.plan, self.target
+        results = [[plan.empty_like(like) for like in pass_.new_results("meta")] for pass_ in passes]
         if operands[0].shape[0] == 0:
-            return [[result.zero_() for result in one.new_results(device)] for one in passes]
-        if self.target and self.target.list_passes:
-            self.target.list_passes(passes, operands)
-            return [one.new_results(device) for one in passes]
-        with without_autocast(device):
-            found = self._in_kernels(passes)
-            left = [one for one, results in zip(passes, found, strict=True) if not results]
-            from_torch = iter(left[0].run_torch(left, operands) if left else [])
-        return [results or next(from_torch) for results in found]
+            self.fill_with_zeros([buffer for buffers in results for buffer in buffers])
+        elif target and target.list_passes:
+            target.list_passes(passes, operands)
+        elif left := [
+            pair for pair in zip(passes, results, strict=True) if not self._add_kernels(*pair, operands)
+        ]:
+            in_torch, its_results = zip(*left, strict=True)
+            plan.call(in_torch[0].in_torch, in_torch, operands, returns=its_results)
+        return results
 
-    def _in_kernels(self, passes: Sequence[Pass]) -> list[list[Tensor]]:
-        """A pass that is left to torch has no results."""
-        target, operands, allows_torch = self.target, self._operands, self._allows_torch
-        if target is None:
-            return [[] for _ in passes]
+    def absent(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a result with no elements, which stands for one that was not asked for."""
+        return self.plan.empty(0, dtype=dtype or self.plan.operands[0].dtype)
+
+    def fill_with_zeros(self, buffers: Sequence[Tensor]) -> None:
+        for buffer in buffers:
+            self.plan.call(Tensor.zero_, buffer)
+
+    def _add_kernels(self, pass_: Pass, results: list[Tensor], operands: Operands) -> bool:
+        """Add the pass's launches to the plan, or return False if torch is to run it."""
+        if self.target is None:
+            return False
+        choice, earlier = lookup.choose(pass_, self.target.gpu, self._allows_torch), len(self.plan.launches)
+        if choice.config is not None:
+            pass_.build(self.plan, choice.config, operands, results)
+        self.passes.append(_PlannedPass(pass_, operands, choice, self.plan.launches[earlier:]))
+        return choice.config is not None
+
+    def measure(self) -> None:
+        """Tune or benchmark the passes that are new, as far as the user has asked for that."""
+        assert self.target is not None
+        for planned in self.passes:
+            lookup.measure_if_asked(planned.pass_, planned.operands, self.target, self._allows_torch)
+
+    def rule_out(self, failure: BuildError) -> None:
+        """Make the next plan avoid the kernel that could not be built, or raise Triton's error."""
+        assert self.target is not None
+        (pass_,) = (
+            planned.pass_ for planned in self.passes if any(own is failure.launch for own in planned.launches)
+        )
+        lookup.note_failure(pass_, failure, self.target, self._allows_torch)
+
+
+def run_first_call(
+    build: Callable[[], Call], operands: Operands, target: Target | None, key: Hashable
+) -> Any:
+    """Build the call's plan, run it, and cache it under `key`."""
+    if target is None:
+        plans, call = plan_cache.plans, build()
+        results = call.plan.run(operands)
+    else:
         with target.launching():
-            if recording := replay.find(self._key):
-                return recording.replay(operands)
-            lookup.compile_if_new(passes, operands, target, allows_torch)
-            for one in passes:  # all of them first, since one's verdict can bind the others
-                lookup.measure_if_asked(one, operands, target, allows_torch)
-            while True:  # each failure rules out one config
-                shared: dict[str, Any] = {}
+            if lookup.is_measuring(target):  # All passes come first, since one's result can bind the others.
+                compiling.compile_ahead((call := build()).plan.launches, target)
+                call.measure()
+            while True:  # Each failure rules out one config.
+                plans, call = plan_cache.plans, build()
+                compiling.compile_ahead(call.plan.launches, target)
+                for planned in call.passes:
+                    lookup.log_choice(planned.pass_, planned.choice, target.gpu)
                 try:
-                    with replay.recording(self._key, operands) as found:
-                        for one in passes:
-                            config = lookup.choose(one, target.gpu, allows_torch)
-                            found.append([] if config is None else one.run(config, operands, shared))
-                    return found
+                    results = call.plan.run(operands)
+                    break
                 except BuildError as failure:
-                    lookup.note_failure(one, failure, target, allows_torch)
+                    call.rule_out(failure)
+    if lookup.may_cache_plans(target):
+        plans.add(key, plan_cache.CachedPlan(call.plan, target))
+    return results

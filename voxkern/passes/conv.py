@@ -23,9 +23,10 @@ from voxkern.portable import conv as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, fill_exact, rounding_allowance, widened
 from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
-from voxkern.tuning.interface import Operands, Pass, Work
+from voxkern.tuning.interface import Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 _OTHER_MODES = ("time_padding_mode", "height_padding_mode")
@@ -226,7 +227,7 @@ class ConvPass(Pass):
         }[self.name]
         return [new_tensor(shape, self.dtype, device, self.channels_last)]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.conv.bias_gradient import bias_gradient
         from voxkern.kernels.conv.forward import forward
         from voxkern.kernels.conv.fusion import add_bias
@@ -239,17 +240,21 @@ class ConvPass(Pass):
         bias, history = rest if self.name == "forward" else (None, None)
         source = x = Operand(input, self.tf32, history, geometry.upsample)
         if self.name != "forward":
-            source = shared.setdefault("dy", Operand(rest[0], self.tf32))
+            source = Operand(rest[0], self.tf32)
         if self._launcher == "forward":
-            forward(source, weight, result, geometry, config, epilogues=add_bias(bias))
+            forward(plan, source, weight, result, geometry, config, epilogues=add_bias(plan.contiguous(bias)))
         elif self._launcher == "input_gradient" and geometry.upsample:
-            upsampled_gradient(source, weight, result, geometry, config)
+            upsampled_gradient(plan, source, weight, result, geometry, config)
         elif self._launcher == "input_gradient":
-            input_gradient(source, weight, result, geometry, config, epilogues=add_bias(bias))
+            input_gradient(
+                plan, source, weight, result, geometry, config, epilogues=add_bias(plan.contiguous(bias))
+            )
         elif self.name == "weight_gradient":
-            weight_gradient(*((x, source) if geometry.transposed else (source, x)), result, geometry, config)
+            weight_gradient(
+                plan, *((x, source) if geometry.transposed else (source, x)), result, geometry, config
+            )
         else:
-            bias_gradient(source.tensor, result, config)
+            bias_gradient(plan, source.tensor, result, config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

@@ -17,10 +17,11 @@ from voxkern.portable import coords as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import FLAG
-from voxkern.tuning.interface import Operands, Pass, Work
+from voxkern.tuning.interface import Pass, Work
 from voxkern.tuning.records import Key, dtype_name, register
 
 _KEYS = PLAIN_KEYS.with_fields(groups=(1,), rank=(1, 2, 3), radius=FLAG)
@@ -54,11 +55,11 @@ class AddCoords(Pass):
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return [new_tensor(self.shape, self.dtype, device, self.channels_last)]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.coords.add import add_coords
 
         if results[0].numel():
-            add_coords(operands[0], operands[1], results[0], self.coords)
+            add_coords(plan, operands[0], operands[1], results[0], self.coords)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
@@ -116,12 +117,21 @@ class CoordForward(_CoordPass):
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self.plain.new_results(device)
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.coords.forward import forward
 
         input, weight, bias, extent = operands
         forward(
-            input, weight, bias, extent, results[0], self.plain.geometry, self.coords, config, self.plain.tf32
+            plan,
+            input,
+            weight,
+            bias,
+            extent,
+            results[0],
+            self.plain.geometry,
+            self.coords,
+            config,
+            self.plain.tf32,
         )
 
     @classmethod
@@ -158,10 +168,12 @@ class CoordGradient(_CoordPass):
         shape = (geometry.out_channels, self.coords.channels * geometry.taps + 1)
         return [new_tensor(shape, self.plain.dtype, device, False)]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.coords.gradient import coordinate_gradient
 
-        coordinate_gradient(operands[0], operands[1], results[0], self.plain.geometry, self.coords, config)
+        coordinate_gradient(
+            plan, operands[0], operands[1], results[0], self.plain.geometry, self.coords, config
+        )
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

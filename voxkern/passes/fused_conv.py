@@ -19,9 +19,9 @@ from voxkern.portable.activation import activate
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.replay import ALIGNMENT
+from voxkern.runtime.plan import ALIGNMENT, Operands, Plan
 from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
-from voxkern.tuning.interface import Operands, Work
+from voxkern.tuning.interface import Work
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class FusedPass(ConvPass):
     def _with_affine_slot(self, operands: Operands) -> Sequence[Any]:
         return operands if self.affine else (*operands, None)
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.conv import fusion
         from voxkern.kernels.conv.forward import forward
         from voxkern.kernels.conv.operand import Operand
@@ -90,14 +90,14 @@ class FusedPass(ConvPass):
             for part, frames in zip(inputs, histories, strict=True)
         ]
         epilogues = [
-            *fusion.add_bias(bias),
-            *fusion.scale_and_offset(affine),
-            *fusion.add_residual(None if residual is None else _laid_out_like(output, residual)),
+            *fusion.add_bias(plan.contiguous(bias)),
+            *fusion.scale_and_offset(plan.contiguous(affine)),
+            *fusion.add_residual(None if residual is None else _laid_out_like(plan, output, residual)),
             *fusion.keep(results[1] if self.keeps_sums else None),
             *fusion.activated(self.activation),
         ]
         moments = results[-1] if self.gives_moments else None
-        forward(parts, weight, output, self.geometry, config, epilogues=epilogues, moments=moments)
+        forward(plan, parts, weight, output, self.geometry, config, epilogues=epilogues, moments=moments)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
@@ -142,8 +142,10 @@ class FusedPass(ConvPass):
         return work._replace(bytes=work.bytes + volume * (self.residual + self.keeps_sums))
 
 
-def _laid_out_like(output: Tensor, residual: Tensor) -> Tensor:
+def _laid_out_like(plan: Plan, output: Tensor, residual: Tensor) -> Tensor:
     steps = zip(output.shape, output.stride(), residual.stride(), strict=True)
     if residual.data_ptr() % ALIGNMENT == 0 and all(size == 1 or own == other for size, own, other in steps):
         return residual
-    return torch.empty_like(output).copy_(residual)
+    copy = plan.empty_like(output)
+    plan.call(Tensor.copy_, copy, residual)
+    return copy

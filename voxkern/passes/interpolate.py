@@ -13,9 +13,10 @@ from voxkern.kernels.interpolate.config import REVISION, InterpolationConfig, ca
 from voxkern.portable import interpolate as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, SIZES
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Pass
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 _KEYS = KeyShape(
@@ -67,10 +68,10 @@ class InterpolationPass(Pass):
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self._new(device, is_output=self.name == "forward")
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.interpolate.gather import gather
 
-        gather(operands[0], results[0], self.geometry, self.name != "forward", config)
+        gather(plan, operands[0], results[0], self.geometry, self.name != "forward", config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

@@ -14,10 +14,11 @@ from voxkern.passes.simnets import FORMULAS, SUFFIXES, PatchPass, key_shape
 from voxkern.portable.simnets.mixture import Pieces
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import Widen, distinct, inexact_allowance, widened
 from voxkern.tuning.fields import FLAG
-from voxkern.tuning.interface import Operands, Pass, Work
+from voxkern.tuning.interface import Pass, Work
 from voxkern.tuning.records import Key, register
 
 for _rank, _suffix in SUFFIXES.items():
@@ -55,11 +56,11 @@ class MixturePass(Pass):
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self.mex.new_results(device)[:1]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.simnets.mixture import mixture
 
-        similarity = replace(self.similarity, geometry=self.geometry).plan(operands[:3])
-        mixture(similarity, self.mex.plan([operands[0], *operands[3:]]), results[0], config)
+        similarity = replace(self.similarity, geometry=self.geometry).layer(plan, operands[:3])
+        mixture(similarity, self.mex.layer(plan, [operands[0], *operands[3:]]), results[0], config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

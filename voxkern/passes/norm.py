@@ -16,9 +16,10 @@ from voxkern.portable.norm import passes as torch_path
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.portable.norm.moments import for_channels
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, distinct, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG
-from voxkern.tuning.interface import Operands, Pass, Work
+from voxkern.tuning.interface import Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 _KEYS = KeyShape(
@@ -81,16 +82,21 @@ class NormPass(Pass):
             if is_wanted
         ]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.norm.backward import backward
         from voxkern.kernels.norm.forward import forward
 
         own, rest = NormOperands(*operands[:6]), iter(results)
         if self.name == "forward":
-            forward(own, results[0], results[1], self.geometry, config)
+            forward(plan, own, results[0], results[1], self.geometry, config)
         else:
             backward(
-                operands[6], own, [next(rest) if one else None for one in self.wanted], self.geometry, config
+                plan,
+                operands[6],
+                own,
+                [next(rest) if one else None for one in self.wanted],
+                self.geometry,
+                config,
             )
 
     @classmethod

@@ -15,8 +15,8 @@ from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels, are_preferred
 from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, widened
-from voxkern.tuning.interface import Operands
 
 _MOST_CHANNELS = 32
 
@@ -57,7 +57,7 @@ class NormedPass(ConvPass):
         (result,) = super().new_results(device)
         return [result, new_channel_moments(result)] if self.gives_moments else [result]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.conv.forward import forward
         from voxkern.kernels.conv.fusion import add_bias, normalised
         from voxkern.kernels.conv.operand import Operand
@@ -67,9 +67,18 @@ class NormedPass(ConvPass):
         x = Operand(input, self.tf32, prologue=normalised(coefficients, self.activation, self.dtype))
         if self.name == "forward":
             moments = results[1] if self.gives_moments else None
-            forward(x, weight, results[0], self.geometry, config, epilogues=add_bias(third), moments=moments)
+            forward(
+                plan,
+                x,
+                weight,
+                results[0],
+                self.geometry,
+                config,
+                epilogues=add_bias(plan.contiguous(third)),
+                moments=moments,
+            )
         else:
-            weight_gradient(Operand(third, self.tf32), x, results[0], self.geometry, config)
+            weight_gradient(plan, Operand(third, self.tf32), x, results[0], self.geometry, config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

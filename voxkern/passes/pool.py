@@ -13,9 +13,10 @@ from voxkern.portable import pool as torch_path
 from voxkern.portable.formats import new_tensor
 from voxkern.portable.winners import from_indices
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, distinct, fill_exact, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, SIZES
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Pass
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
 _KEYS = KeyShape(
@@ -71,15 +72,15 @@ class PoolPass(Pass):
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         return self._new_windows(device) if self.name == "forward" else [self._new_input(device)]
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.pool.forward import forward
         from voxkern.kernels.pool.input_gradient import input_gradient
 
         if self.name == "forward":
             winners = results[1] if self.winners_dtype else None
-            forward(operands[0], results[0], winners, self.geometry, self.is_max, config)
+            forward(plan, operands[0], results[0], winners, self.geometry, self.is_max, config)
         else:
-            input_gradient(operands[0], operands[1], results[0], self.geometry, config)
+            input_gradient(plan, operands[0], operands[1], results[0], self.geometry, config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

@@ -18,10 +18,11 @@ from voxkern.portable.simnets import passes as torch_path
 from voxkern.portable.simnets.statistics import Statistics, new_statistics
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import Widen, distinct, inexact_allowance, widened
 from voxkern.tuning.fields import DTYPES, FLAG, LAYOUTS, Fields
-from voxkern.tuning.interface import Operands, Pass, Work
+from voxkern.tuning.interface import Pass, Work
 from voxkern.tuning.lookup import config_for
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
@@ -140,32 +141,35 @@ class PatchPass(Pass):
         regions, *rest = geometry.anchors_shape
         return [new_tensor((regions if self.formula.is_mex else 2, *rest), self.dtype, device, False)]
 
-    def plan(self, operands: Operands, is_windowed: bool = False) -> Any:
-        from voxkern.kernels.simnets.plan import Plan
+    def layer(self, plan: Plan, operands: Operands, is_windowed: bool = False) -> Any:
+        from voxkern.kernels.simnets.layer import PatchLayer
 
         assert self.precision is not None
-        return Plan(operands, self.geometry, self.formula, self.precision, self.channels_last, is_windowed)
+        return PatchLayer(
+            plan, operands, self.geometry, self.formula, self.precision, self.channels_last, is_windowed
+        )
 
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
         from voxkern.kernels.simnets import windowed
         from voxkern.kernels.simnets.forward import forward
         from voxkern.kernels.simnets.input_gradient import input_gradient
         from voxkern.kernels.simnets.parameter_gradient import parameter_gradient
 
-        plan, result = self.plan(operands[:3]), results[0]
+        layer, result = self.layer(plan, operands[:3]), results[0]
         statistics = Statistics(*(results[1:] if self.name == "forward" else operands[4:]))
         if self.name == "epsilon_gradient":
             in_order = operands[3].movedim(1, -1) if self.channels_last else operands[3]
-            result.copy_((in_order * statistics.slope.view(in_order.shape)).sum())
+            slope = statistics.slope.view(in_order.shape)
+            plan.call(lambda dy, slope: (dy * slope).sum(), in_order, slope, returns=result)
             return
         arguments = [result, statistics] if self.name == "forward" else [operands[3], statistics, result]
         partials = []
         if self.is_windowed:
             launcher = getattr(windowed, self.name)
-            plan.doubt, *partials = launcher(self.plan(operands[:3], True), *arguments, config, shared)
+            layer.doubt, *partials = launcher(self.layer(plan, operands[:3], True), *arguments, config)
             config = heuristic.redoing_config(self.name, self.formula)
         launchers: Any = forward, input_gradient, parameter_gradient
-        launchers[PASS_NAMES.index(self.name)](plan, *arguments, config, *partials)
+        launchers[PASS_NAMES.index(self.name)](layer, *arguments, config, *partials)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

@@ -1,5 +1,6 @@
 """Every question that voxkern asks a device. A machine without a GPU cannot run this, so it stays small."""
 
+import contextlib
 import functools
 import importlib.util
 import warnings
@@ -46,7 +47,8 @@ class Target(NamedTuple):
     launching: Callable[[], AbstractContextManager[object]]  # entered around launches
     compiling: Callable[[], AbstractContextManager[object]]  # and around those that only compile
     time_us: Callable[[Callable[[], object]], float] | None  # None where nothing can be timed
-    list_passes: Callable[..., None] | None = None  # if set, it is given each call's passes, and none runs
+    list_passes: Callable[..., None] | None = None  # If set, it is given each call's passes, and none runs.
+    can_bind: bool = False  # Whether plans may call its compiled kernels directly.
 
 
 @functools.cache
@@ -94,9 +96,13 @@ def is_gpu_without_kernels(device: torch.device) -> bool:
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    # Triton launches on the current device, wherever its operands are.
-    guard = functools.partial(torch.cuda.device, device)
-    return Target(describe(device), device, guard, guard, time_us)
+    index, unchanged = device.index, contextlib.nullcontext()
+
+    def make_current() -> AbstractContextManager[object]:
+        """Triton launches on the current device, wherever its operands are."""
+        return unchanged if torch.cuda.current_device() == index else torch.cuda.device(device)
+
+    return Target(describe(device), device, make_current, make_current, time_us, can_bind=True)
 
 
 def visible_gpus() -> list[torch.device]:

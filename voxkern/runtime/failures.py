@@ -31,6 +31,8 @@ _DIAGNOSES = {
 class BuildError(RuntimeError):
     """A kernel never started. `error` is what Triton raised."""
 
+    launch: object = None  # The plan's step that failed.
+
     def __init__(self, error: Exception) -> None:
         text = f"{type(error).__name__}: {error}"
         if isinstance(error, OSError) and error.filename == os.environ.get("CC", ""):

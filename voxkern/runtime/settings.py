@@ -1,24 +1,52 @@
 """torch's settings for convolutions and matrix products, which our ops follow."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from voxkern.runtime.device import Gpu
 
+_logger = logging.getLogger("voxkern")
 _cudnn: Any = torch.backends.cudnn
+_matmul: Any = torch.backends.cuda.matmul
 _PRECISION_PARENTS = torch.backends, _cudnn  # a setting that has no value of its own takes theirs
 
 
+class Settings(NamedTuple):
+    """The global settings that a plan depends on. A call reads them once, since threads share them."""
+
+    conv_precision: str
+    matmul_precision: str
+    deterministic_algorithms: bool
+    cudnn_deterministic: bool
+    cudnn_benchmark: bool
+    logs_choices: bool
+
+    def conv_uses_tf32(self, dtype: torch.dtype, gpu: Gpu) -> bool:
+        return dtype == torch.float32 and gpu.is_nvidia and self.conv_precision == "tf32"
+
+
+def read_settings() -> tuple[Any, ...]:
+    """Return the fields of `Settings`. Every call reads them, and a plain tuple is faster to make."""
+    return (
+        _cudnn.conv.fp32_precision,
+        _matmul.fp32_precision,
+        torch.are_deterministic_algorithms_enabled(),
+        _cudnn.deterministic,
+        _cudnn.benchmark,
+        _logger.isEnabledFor(logging.DEBUG),
+    )
+
+
 def uses_tf32(dtype: torch.dtype, gpu: Gpu) -> bool:
-    # `fp32_precision` reflects `allow_tf32` too, whereas reading `allow_tf32` raises once both were set.
-    return dtype == torch.float32 and gpu.is_nvidia and _is_tf32(_cudnn.conv)
+    return Settings(*read_settings()).conv_uses_tf32(dtype, gpu)
 
 
 def matmul_uses_tf32() -> bool:
-    return _is_tf32(torch.backends.cuda.matmul)
+    return _is_tf32(_matmul)
 
 
 @contextlib.contextmanager
@@ -30,13 +58,14 @@ def tf32_allowed(conv: bool | None = None, matmul: bool | None = None) -> Iterat
         # The parent goes first, since the state that convolutions start in cannot be written back.
         if _is_tf32(_cudnn.conv) != conv:
             stack.enter_context(_precision(conv, *_PRECISION_PARENTS))
-        for setting, allowed in (_cudnn.conv, conv), (torch.backends.cuda.matmul, matmul):
+        for setting, allowed in (_cudnn.conv, conv), (_matmul, matmul):
             if _is_tf32(setting) != allowed:
                 stack.enter_context(_precision(allowed, *_PRECISION_PARENTS, setting))
         yield
 
 
 def _is_tf32(setting: Any) -> bool:
+    # `fp32_precision` reflects `allow_tf32` too, whereas reading `allow_tf32` raises once both were set.
     return bool(setting.fp32_precision == "tf32")
 
 

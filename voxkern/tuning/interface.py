@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,10 +10,9 @@ from torch import Tensor
 from voxkern.portable.formats import conform
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
+from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, distinct, widened
 from voxkern.tuning.records import Key
-
-Operands: TypeAlias = Sequence[Any]  # tensors, with None for an optional one that is absent
 
 
 class Work(NamedTuple):
@@ -67,18 +66,32 @@ class Pass(ABC):
         """Uninitialised. Checks compare the first; the rest are what a backward pass needs."""
 
     @abstractmethod
-    def launch(self, config: Any, operands: Operands, results: list[Tensor], shared: dict[str, Any]) -> None:
-        """Fill the results with the kernels. The passes of one call leave repacked operands in `shared`."""
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
+        """Add the launches that fill the results to `plan`."""
 
     @classmethod
     @abstractmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
         """The results of each, in any dtype and strides. torch computes a layer's gradients in one call."""
 
-    def run(self, config: Config, operands: Operands, shared: dict[str, Any] | None = None) -> list[Tensor]:
-        results = self.new_results(operands[0].device)
-        self.launch(config, operands, results, {} if shared is None else shared)
+    def plan(self, config: Config, operands: Operands | None = None) -> Plan:
+        """Return the plan of this pass alone, for operands like these, or else like a model's."""
+        plan = Plan(self.new_operands("meta") if operands is None else operands)
+        results = list(map(plan.empty_like, self.new_results("meta")))
+        self.build(plan, config, plan.operands, results)
+        plan.finish(results)
+        return plan
+
+    def run(self, config: Config, operands: Operands) -> list[Tensor]:
+        results: list[Tensor] = self.plan(config, operands).run(operands)
         return results
+
+    def run_into(self, config: Config, operands: Operands, results: list[Tensor]) -> None:
+        """Write into the caller's results, which a check has filled with NaN to show what is left out."""
+        plan, count = Plan([*operands, *results]), len(operands)
+        self.build(plan, config, plan.operands[:count], plan.operands[count:])
+        plan.finish([])
+        plan.run([*operands, *results])
 
     @classmethod
     def run_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

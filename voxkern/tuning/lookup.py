@@ -1,24 +1,23 @@
 """Which config runs a pass, or whether torch does; and `autotune`, which measures that on the way."""
 
 import contextlib
-import functools
 import logging
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from voxkern.runtime import device
-from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
-from voxkern.runtime.replay import forget_recordings
+from voxkern.runtime.plan import Operands
+from voxkern.runtime.plan_cache import forget_plans
 from voxkern.runtime.settings import must_be_deterministic
 from voxkern.tuning import store, tables, trials
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Pass
 from voxkern.tuning.records import Key, Record
 from voxkern.tuning.search import TuningError, search, trial
 
@@ -28,6 +27,11 @@ _lock = threading.RLock()  # also keeps two searches from timing each other
 _open_blocks = 0
 _given_up: set[tuple[Gpu, Key]] = set()
 _forced: dict[Key, Config] = {}
+
+
+class Choice(NamedTuple):
+    config: Config | None  # None leaves the pass to torch.
+    reason: str
 
 
 class _Entry(NamedTuple):
@@ -48,6 +52,7 @@ def autotune() -> Iterator[None]:
     global _open_blocks
     with _lock:
         _open_blocks += 1
+        forget_plans()  # A cached plan would hide its passes from the tuner.
     try:
         yield
     finally:
@@ -56,11 +61,18 @@ def autotune() -> Iterator[None]:
             _given_up.clear()
 
 
-def circumstances(target: Target) -> Hashable | None:
-    """The settings that measuring and choosing depend on, or None while they must see every call."""
+def is_measuring(target: Target) -> bool:
+    """Whether a new pass may be timed, inside `autotune` or under `cudnn.benchmark`."""
+    return bool(_open_blocks) or _wants_trials(target)
+
+
+def may_cache_plans(target: Target | None) -> bool:
+    """Tuning, logging and listing must see every call, and a trial that a capture put off is still due."""
     if _open_blocks or logger.isEnabledFor(logging.DEBUG):
-        return None
-    return must_be_deterministic(), _wants_trials(target)
+        return False
+    if target is None:
+        return True
+    return not (target.list_passes or (torch.backends.cudnn.benchmark and device.is_capturing(target.device)))
 
 
 def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch: bool) -> None:
@@ -73,53 +85,27 @@ def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch
         _try_if_new(one, operands, target)
 
 
-def compile_if_new(passes: Sequence[Pass], operands: Operands, target: Target, allows_torch: bool) -> None:
-    """Compile a call's kernels side by side, before a trial or a launch needs them one at a time."""
-    if device.is_capturing(target.device):  # another thread that touched the driver would end the capture
-        return
-    compiled, runs = tables.verdicts_for(target.gpu).compiled, []
-    shared: dict[str, Any] = {}
-    for one in passes:
-        config = _choice(one, target.gpu, allows_torch)[0]
-        if config is not None and (one.key, config) not in compiled:
-            compiled.add((one.key, config))
-            runs.append(functools.partial(one.run, config, list(map(without_memory, operands)), shared))
-    if runs:
-        with contextlib.suppress(Exception):  # the launch that follows meets it again, and reports it
-            compile_together(runs)
-
-
-def without_memory(operand: Any) -> Any:
-    """Compiling needs only the layout. A launcher's allocations and torch ops then cost nothing."""
-    return (
-        None if operand is None else operand.new_empty_strided(operand.shape, operand.stride(), device="meta")
-    )
-
-
-def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Config | None:
-    """The config to launch, or None for torch."""
-    config, reason = _choice(one, gpu, allows_torch)
+def log_choice(one: Pass, choice: Choice, gpu: Gpu) -> None:
     if logger.isEnabledFor(logging.DEBUG):
-        choice = "torch" if config is None else f"triton on {gpu.arch}, {config}"
-        logger.debug("%s: %s, %s", one.key.pass_name, choice, reason)
-    return config
+        runner = "torch" if choice.config is None else f"triton on {gpu.arch}, {choice.config}"
+        logger.debug("%s: %s, %s", one.key.pass_name, runner, choice.reason)
 
 
-def _choice(one: Pass, gpu: Gpu, allows_torch: bool) -> tuple[Config | None, str]:
+def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Choice:
     key, verdicts = one.key, tables.verdicts_for(gpu)
     entry = _best_stored(key, gpu)
     source = entry.table.path if entry else "the heuristic"
     if allows_torch:
         if one.failure_key in verdicts.unusable:
-            return None, "since its kernels cannot be used"
+            return Choice(None, "since its kernels cannot be used")
         if key in verdicts.torch_won and not _is_measured(key, entry):
             torch_won, judge = verdicts.torch_won[key], "a trial"
         else:
             torch_won, judge = bool(entry and entry.has_verdict and entry.record.torch_is_faster), str(source)
         # torch's time is that of its fastest algorithm, which need not be deterministic.
         if torch_won and one.torch_may_win and not must_be_deterministic():
-            return None, f"which is faster according to {judge}"
-    return config_for(one, gpu), f"from {source}"
+            return Choice(None, f"which is faster according to {judge}")
+    return Choice(config_for(one, gpu), f"from {source}")
 
 
 def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:
@@ -162,12 +148,12 @@ def config_for(one: Pass, gpu: Gpu) -> Any:
 def forcing(configs: Mapping[Key, Config]) -> Iterator[None]:
     """Give these passes these configs in every thread, as a check of a large layer on a small one needs."""
     _forced.update(configs)
-    forget_recordings()
+    forget_plans()
     try:
         yield
     finally:
         _forced.clear()
-        forget_recordings()
+        forget_plans()
 
 
 def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
@@ -259,7 +245,7 @@ def _try_if_new(one: Pass, operands: Operands, target: Target) -> None:
             device.raise_pending_fault(target.device)
             logger.info("no trial of %s: %s", _title(key), error)
             verdicts.torch_won[key] = False
-        forget_recordings()
+        forget_plans()
 
 
 def _store_trial(record: Record, one: Pass, gpu: Gpu) -> None:
@@ -282,7 +268,7 @@ def _leave_to_torch(one: Pass, gpu: Gpu, cause: str, message: str) -> None:
     """With one warning for each cause, however many passes it stops."""
     verdicts = tables.verdicts_for(gpu)
     verdicts.unusable.add(one.failure_key)
-    forget_recordings()
+    forget_plans()
     if cause not in verdicts.reported:
         verdicts.reported.add(cause)
         warnings.warn(f"voxkern: {message}. VOXKERN_BACKEND=torch turns the kernels off.", stacklevel=2)

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.portable.formats import last_offset
 from voxkern.runtime.compiling import compile_together
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
-from voxkern.runtime.replay import ALIGNMENT
+from voxkern.runtime.plan import Operands, stand_in
+from voxkern.runtime.plan_cache import CachedPlan
 from voxkern.runtime.resources import UnreadableBinaryError, resources
 from voxkern.runtime.settings import cudnn_search, fastest_cudnn, without_autocast
 from voxkern.tuning.exactness import largest_error, widened
 from voxkern.tuning.hazards import wgmma_hazards
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Pass
 from voxkern.tuning.records import Record, triton_version
 
 logger = logging.getLogger("voxkern.tuning")
@@ -46,16 +46,10 @@ def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
     A model's activations fill the memory now. So the result is compared with torch's in the same dtype, from
     the op that is timed anyway. Only if they differ does a float32 copy of the operands decide.
     """
-    operands = [None if tensor is None else _lookalike(tensor) for tensor in like]
+    operands = [stand_in(tensor, target.device) for tensor in like]
     with contextlib.suppress(TuningError):
         return _measure(one, [config], operands, target, is_widened=False)
     return _measure(one, [config], operands, target, is_widened=True)
-
-
-def _lookalike(tensor: Tensor) -> Tensor:
-    offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size()
-    room = offset + last_offset(tensor) + 1 if tensor.numel() else 0
-    return tensor.new_empty(room).as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _measure(
@@ -73,7 +67,9 @@ def _measure(
         one.prepare_timing(operands, generator)
         times = {}
         for config in configs:
-            times[config] = target.time_us(functools.partial(one.run, config, operands))
+            plan = one.plan(config, operands)
+            plan.run(operands)  # Once it has run it can be bound, and is timed as a model would run it.
+            times[config] = target.time_us(functools.partial(CachedPlan(plan, target).run, operands))
             logger.debug("%s: %s takes %.1f us", one.key.pass_name, config, times[config])
         best, torch_us = min(times, key=times.__getitem__), None
         if one.torch_may_win:
@@ -88,12 +84,13 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
 
     configs = one.candidates(target.gpu)
     with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        runs = [functools.partial(one.run, config, operands) for config in configs]
+        plans = [one.plan(config, operands) for config in configs]
+        compiled = iter(compile_together([launch for plan in plans for launch in plan.launches]))
+        kernels_of = [[next(compiled) for _ in plan.launches] for plan in plans]
         screen = functools.cache(lambda kernel: pool.submit(_reason_against, kernel, target.gpu))
         screenings = {}  # they run side by side, and a kernel that candidates share is screened once
-        for config, launches in list(zip(configs, compile_together(runs), strict=True))[1:]:
+        for config, kernels in zip(configs[1:], kernels_of[1:], strict=True):
             try:
-                kernels = [launch.kernel for launch in launches]
                 finished = {one.result() if isinstance(one, triton.FutureKernel) else one for one in kernels}
             except Exception as error:  # a compiler fails in many types, and none should end the search
                 logger.debug("dropped %s: it does not compile: %s", config, error)
@@ -129,7 +126,7 @@ def _check(
         logger.debug("checking %s", config)  # if it takes the process down, this names it
         results[0].fill_(float("nan"))  # or it would still hold the last config's right answer
         try:
-            one.launch(config, operands, results, {})
+            one.run_into(config, operands, results)
         except BuildError as error:
             logger.debug("dropped %s: %s", config, error)
             failures.append(error)

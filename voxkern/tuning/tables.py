@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.replay import forget_recordings
+from voxkern.runtime.plan_cache import forget_plans
 from voxkern.tuning import store
 from voxkern.tuning.records import Key, Record
 
@@ -30,7 +30,7 @@ class Table:
         self.gpu = stored.gpu
         records, reasons = stored.records()
         for record in records:
-            self.remember(record)
+            self._layers.setdefault(record.key.plain_layer, {})[record.key] = record
         if reasons:
             self.warn(f"has {len(reasons)} stale or damaged entries, which are not used ({reasons[0]})")
         # A shipped file cannot match every Triton, and its user can do nothing about that.
@@ -61,7 +61,7 @@ class Table:
         # Replaced, not changed, since other threads may be searching it.
         layer = record.key.plain_layer
         self._layers[layer] = {**self._layers.get(layer, {}), record.key: record}
-        forget_recordings()
+        forget_plans()
 
     def save(self, gpu: Gpu, record: Record) -> None:
         if aside := store.save(self.path, gpu, [record]):
@@ -73,7 +73,7 @@ class Table:
         """For this process only."""
         layer = record.key.plain_layer
         self._layers[layer] = {key: kept for key, kept in self._layers[layer].items() if kept != record}
-        forget_recordings()
+        forget_plans()
         self.warn(f"has a config that is not used, since it {reason}: {record.config}")
 
     def warn(self, message: str) -> None:
@@ -90,7 +90,6 @@ class Verdicts:
     unusable: set[Hashable] = dataclasses.field(default_factory=set)  # by `Pass.failure_key`
     cannot_borrow: set[Key] = dataclasses.field(default_factory=set)  # another fusion's config failed
     reported: set[str] = dataclasses.field(default_factory=set)  # the causes that were warned of
-    compiled: set[Hashable] = dataclasses.field(default_factory=set)  # each (key, config) compiled ahead
 
 
 @functools.cache
@@ -123,4 +122,4 @@ def reload() -> None:
     """Read the files, and the name of their folder, again when they are next needed, and forget the rest."""
     for cached in _table, user_table, tables_for, verdicts_for:
         cached.cache_clear()
-    forget_recordings()
+    forget_plans()

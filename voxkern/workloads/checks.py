@@ -12,8 +12,9 @@ from voxkern._errors import ArgumentError
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Target
 from voxkern.runtime.dispatch import backend
+from voxkern.runtime.plan import Operands
 from voxkern.runtime.settings import tf32_allowed
-from voxkern.tuning.interface import Operands, Pass
+from voxkern.tuning.interface import Pass
 from voxkern.tuning.lookup import config_for, forcing
 from voxkern.tuning.records import Key
 from voxkern.workloads import limits
@@ -164,7 +165,7 @@ def _poisoned_run(pass_: Pass, config: Config, operands: Operands) -> list[Tenso
     """Run the pass into a NaN-filled result, so that an element which no kernel writes is caught."""
     results = pass_.new_results(operands[0].device)
     results[0].fill_(math.nan)
-    pass_.launch(config, operands, results, {})
+    pass_.run_into(config, operands, results)
     return results
 
 

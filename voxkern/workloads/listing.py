@@ -9,8 +9,8 @@ import torch
 from voxkern import _torch
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Gpu, Target
-from voxkern.tuning.interface import Operands, Pass
-from voxkern.tuning.lookup import without_memory
+from voxkern.runtime.plan import Operands
+from voxkern.tuning.interface import Pass
 
 
 class ListedPass(NamedTuple):
@@ -27,7 +27,7 @@ def listing_passes(gpu: Gpu) -> Iterator[list[ListedPass]]:
     listed: list[ListedPass] = []
 
     def add(passes: Sequence[Pass], operands: Operands) -> None:
-        listed.extend(ListedPass(one, list(map(without_memory, operands))) for one in passes)
+        listed.extend(ListedPass(one, list(operands)) for one in passes)
 
     target = Target(gpu, torch.device("meta"), contextlib.nullcontext, contextlib.nullcontext, None, add)
     with dispatch.stand_in("listing", target):

@@ -15,7 +15,7 @@ from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Strided, access_of, aligned, load_rows, rows_of, small_access_of, strided
 from voxkern.kernels.tiling import blocks_for, new_accumulator, program_number, take_block
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _TILE_ELEMENTS = 4096
 _MOST_TILE_CHANNELS = 32
@@ -42,7 +42,7 @@ def bias_gradient_kernel(
     tl.store(partials + (split * channels + channel), column_sums, channel < channels)
 
 
-def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig) -> None:
+def bias_gradient(plan: Plan, dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig) -> None:
     """Fill the contiguous `db`."""
     channels, rows, result = len(db), dy.numel() // len(db), db.view(-1, 1, 1)
     # Whole tiles would be too few to fill the GPU, or would spill with an address for each entry.
@@ -53,9 +53,9 @@ def bias_gradient(dy: torch.Tensor, db: torch.Tensor, config: BiasGradientConfig
         index_dtype(dy), _TILE_ELEMENTS // (4 if is_small else 1), channels, _MOST_TILE_CHANNELS
     )
     tiles = ceil_div(channels, block.n)
-    partials = new_partials(result, min(ceil_div(config.programs, tiles), ceil_div(rows, block.m)))
+    partials = new_partials(plan, result, min(ceil_div(config.programs, tiles), ceil_div(rows, block.m)))
     splits = len(partials)
-    launch(
+    plan.launch(
         bias_gradient_kernel, tiles * splits, strided(dy, access), partials, encode([channels, splits]), block
     )
-    sum_partials(partials, result)
+    sum_partials(plan, partials, result)

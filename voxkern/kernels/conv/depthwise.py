@@ -31,7 +31,6 @@ from voxkern.kernels.conv.fusion import (
     Epilogue,
     apply_epilogues,
     chain_of,
-    tensors_in,
 )
 from voxkern.kernels.conv.window import Source, locate_frame, locate_windows, source_of, window_over
 from voxkern.kernels.indexing import (
@@ -57,7 +56,7 @@ from voxkern.kernels.strided import (
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan, tensors_in
 
 
 class _Layout(Constant):
@@ -197,15 +196,16 @@ def _locate_outputs(y: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) 
     return at, offset, is_row & (row % rows.w < width)[:, None]
 
 
-def pack_filters(weight: torch.Tensor, groups: int) -> torch.Tensor:
+def pack_filters(plan: Plan, weight: torch.Tensor, groups: int) -> torch.Tensor:
     """As (filter, channel, t, h, w, group), and widened here so that the main loop need not."""
     packed = pack(
-        weight.transpose(0, 1), groups, False, across_groups=True, dtype=accumulator_dtype(weight.dtype)
+        plan, weight.transpose(0, 1), groups, False, across_groups=True, dtype=accumulator_dtype(weight.dtype)
     )
     return packed.data.movedim(4, 0)
 
 
 def convolve(
+    plan: Plan,
     x: Packed,
     filters: torch.Tensor,
     y: torch.Tensor,
@@ -227,7 +227,7 @@ def convolve(
     counts = [rows * run.length, *counts_of(x, axes)]
     index = index_dtype(filters, y, *tensors_in((x.prologue, epilogues)), counts=counts)
     block = Blocks(index, config.block_m, config.block_n)
-    launch(
+    plan.launch(
         depthwise_kernel,
         walks * len(filters) * count_tiles(rows, x.unpadded, block),
         source_of(x, axes),

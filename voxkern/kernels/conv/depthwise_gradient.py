@@ -35,7 +35,7 @@ from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import Blocks, new_accumulator, program_number, take_block
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 
 class _Layout(Constant):
@@ -185,10 +185,15 @@ def _add_piece(
 
 
 def depthwise_gradient(
-    dy: Operand, x: Operand, result: torch.Tensor, geometry: ConvGeometry, config: DepthwiseGradientConfig
+    plan: Plan,
+    dy: Operand,
+    x: Operand,
+    result: torch.Tensor,
+    geometry: ConvGeometry,
+    config: DepthwiseGradientConfig,
 ) -> None:
     """Fill `result`, a (filter, tap, channel) view of the gradient."""
-    gradient, input = (one.packed(geometry.groups, across_groups=True) for one in (dy, x))
+    gradient, input = (one.packed(plan, geometry.groups, across_groups=True) for one in (dy, x))
     axes, (batch, frames, height, width) = geometry.axes, gradient.data.shape[:4]
     window = window_over(input, axes, geometry.padding_modes, config.diagonal)
     run = run_of(window, min(config.block_w, width), config.taps)
@@ -201,9 +206,9 @@ def depthwise_gradient(
     if window.accumulators > 1 and window.t.padding_mode == "zeros":
         first, end = time.before // time.stride, min(ceil_div(time.before + time.size, time.stride), end)
     rows, parts = batch * height * ceil_div(width, run.length), ceil_div(end - first, config.frames)
-    partials = new_partials(result, min(config.splits, parts * ceil_div(rows, config.block_m)))
+    partials = new_partials(plan, result, min(config.splits, parts * ceil_div(rows, config.block_m)))
     index = index_dtype(gradient.data, partials, counts=counts_of(input, axes))
-    launch(
+    plan.launch(
         depthwise_gradient_kernel,
         tiles * len(partials),
         source_of(input, axes),
@@ -218,4 +223,4 @@ def depthwise_gradient(
         num_warps=config.num_warps,
         num_stages=1,
     )
-    sum_partials(partials, result)
+    sum_partials(plan, partials, result)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
+from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of
 from voxkern.kernels.indexing import Position, decode, encode, index_dtype, position_of
 from voxkern.kernels.strided import (
     Strided,
@@ -24,7 +24,7 @@ from voxkern.kernels.strided import (
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan, tensors_in
 
 _TILE_ELEMENTS = 1024
 _MOST_TILE_CHANNELS = 32
@@ -87,30 +87,37 @@ def _is_reached(at: Position, end: tl.tuple, REACH: tl.constexpr) -> tl.tensor:
     return is_reached
 
 
-def new_partial_outputs(y: torch.Tensor, splits: int) -> torch.Tensor:
+def new_partial_outputs(plan: Plan, y: torch.Tensor, splits: int) -> torch.Tensor:
     """Channels-last room for that many partial sums of `y`."""
     batch, channels, *size = y.shape
-    return y.new_empty(splits, batch, *size, channels, dtype=accumulator_dtype(y.dtype)).movedim(5, 2)
+    return plan.empty(splits, batch, *size, channels, dtype=accumulator_dtype(y.dtype)).movedim(5, 2)
 
 
-def sum_outputs(partials: torch.Tensor, y: torch.Tensor, epilogues: Chain) -> None:
-    _finish(partials, y, epilogues, (0, 0, 0), None)
+def sum_outputs(plan: Plan, partials: torch.Tensor, y: torch.Tensor, epilogues: Chain) -> None:
+    _finish(plan, partials, y, epilogues, (0, 0, 0), None)
 
 
-def fill_unreached(y: torch.Tensor, epilogues: Sequence[Epilogue], reach: Reach, end: Sequence[int]) -> None:
+def fill_unreached(
+    plan: Plan, y: torch.Tensor, epilogues: Sequence[Epilogue], reach: Reach, end: Sequence[int]
+) -> None:
     """Call it before the launches that write the other entries, which stop at `end` along each axis."""
     if epilogues:
-        _finish(None, y, chain_of(epilogues), end, reach)
+        _finish(plan, None, y, chain_of(epilogues), end, reach)
     else:
-        y.zero_()
+        plan.call(torch.Tensor.zero_, y)
 
 
 def _finish(
-    partials: torch.Tensor | None, y: torch.Tensor, epilogues: Chain, end: Sequence[int], reach: Reach | None
+    plan: Plan,
+    partials: torch.Tensor | None,
+    y: torch.Tensor,
+    epilogues: Chain,
+    end: Sequence[int],
+    reach: Reach | None,
 ) -> None:
     channels, index = y.shape[1], index_dtype(y, *tensors_in((partials, epilogues)))
     block = blocks_for(index, _TILE_ELEMENTS, channels, _MOST_TILE_CHANNELS)
     programs = count_tiles(y.numel() // channels, channels, block)
     access = small_access_of(y) if y.numel() <= _SMALL_OUTPUT else access_of(y)
     work, vector = encode([channels, 0 if partials is None else len(partials), *end]), math.gcd(channels, 8)
-    launch(finish_kernel, programs, partials, strided(y, access), epilogues, work, vector, reach, block)
+    plan.launch(finish_kernel, programs, partials, strided(y, access), epilogues, work, vector, reach, block)

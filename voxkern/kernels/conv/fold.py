@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
+from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of
 from voxkern.kernels.indexing import clamped, decode, encode, in_range, index_dtype, position_of
 from voxkern.kernels.strided import (
     Access,
@@ -25,7 +25,7 @@ from voxkern.kernels.strided import (
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan, tensors_in
 
 _TILE_ELEMENTS = 1024
 
@@ -62,18 +62,18 @@ def fold_kernel(
     store_tile(y.data, offset, total, exists, y.access)
 
 
-def new_lines(y: torch.Tensor, taps: int, windows: int) -> torch.Tensor:
+def new_lines(plan: Plan, y: torch.Tensor, taps: int, windows: int) -> torch.Tensor:
     batch, channels, frames, height, _ = y.shape
-    return y.new_empty(batch, taps * channels, frames, height, windows, dtype=accumulator_dtype(y.dtype))
+    return plan.empty(batch, taps * channels, frames, height, windows, dtype=accumulator_dtype(y.dtype))
 
 
 def fold(
-    lines: torch.Tensor, y: torch.Tensor, stride: int, before: int, epilogues: Sequence[Epilogue]
+    plan: Plan, lines: torch.Tensor, y: torch.Tensor, stride: int, before: int, epilogues: Sequence[Epilogue]
 ) -> None:
     channels = y.shape[1]
     index = index_dtype(lines, y, *tensors_in(epilogues), counts=[y.shape[4] + before])
     block = blocks_for(index, _TILE_ELEMENTS, channels, _TILE_ELEMENTS)
-    launch(
+    plan.launch(
         fold_kernel,
         count_tiles(y.numel() // channels, channels, block),
         lines,

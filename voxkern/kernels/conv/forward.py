@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -30,7 +29,6 @@ from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
     chain_of,
-    tensors_in,
 )
 from voxkern.kernels.conv.loops import FilterLayout, Filters, Parts, matrix_loop
 from voxkern.kernels.conv.operand import Operand
@@ -57,7 +55,7 @@ from voxkern.kernels.strided import (
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
 from voxkern.kernels.vectors import VECTOR_BYTES
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan, tensors_in
 
 _MOST_MEASURED_FILTERS = 64  # wider tiles spill, and their output is soon read again
 
@@ -170,6 +168,7 @@ def diagonal_kernel(
 
 
 def forward(
+    plan: Plan,
     x: Operand | Sequence[Operand],
     weight: torch.Tensor,
     y: torch.Tensor,
@@ -188,27 +187,38 @@ def forward(
     is_plain, tf32 = x.is_plain and len(parts) == 1, x.tf32
     if forms.folds_forward(geometry):
         line = geometry.axes[2]
-        lines, by_tap = new_lines(y, line.taps, line.size), weight.flip(4).movedim(4, 0).flatten(0, 1)
-        forward(parts, by_tap[..., None], lines, forms.forward_layer(geometry), config)
-        fold(lines, y, 1, line.taps - 1 - line.before, epilogues)
-        return fill_moments(moments, y, None)
+        lines, by_tap = new_lines(plan, y, line.taps, line.size), weight.movedim(4, 0)
+        plan.call(torch.flip, by_tap, [0], returns=(flipped := plan.empty(*by_tap.shape, dtype=weight.dtype)))
+        forward(plan, parts, flipped.flatten(0, 1)[..., None], lines, forms.forward_layer(geometry), config)
+        fold(plan, lines, y, 1, line.taps - 1 - line.before, epilogues)
+        return fill_moments(plan, moments, y, None)
     if form == "pointwise" and is_plain and isinstance(config, ConvConfig):
-        pointwise.scatter(x, pack(weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues)
-        return fill_moments(moments, y, None)
+        pointwise.scatter(
+            plan, x, pack(plan, weight, 1, tf32).data.flatten(0, 4), y, geometry.axes, config, epilogues
+        )
+        return fill_moments(plan, moments, y, None)
     if form == "depthwise":
-        filters, sources = depthwise.pack_filters(weight, groups), [x.packed(groups, across_groups=True)]
+        filters, sources = (
+            depthwise.pack_filters(plan, weight, groups),
+            [x.packed(plan, groups, across_groups=True)],
+        )
     elif form == "thin" and is_plain:
         line = geometry.axes[2]
         whole = Axis(line.taps, line.taps, line.taps, 1, 0, 0)  # a filter's line is one window
-        filters = unfold(weight, whole, "zeros", tf32).data.movedim(4, 0)
-        sources = [x.packed_by(lambda one: unfold(one, line, geometry.padding_mode, tf32))]
+        filters = unfold(plan, weight, whole, "zeros", tf32).data.movedim(4, 0)
+        sources = [x.packed_by(plan, lambda one: unfold(plan, one, line, geometry.padding_mode, tf32))]
         geometry = forms.unfolded(geometry)
     else:
-        sources = [part.packed(groups) for part in parts]
-        filters = pack(_spaced(weight, sources), 1, tf32).data.squeeze(4).unflatten(0, (groups, -1))
+        sources = [part.packed(plan, groups) for part in parts]
+        filters = (
+            pack(plan, _spaced(plan, weight, sources), 1, tf32).data.squeeze(4).unflatten(0, (groups, -1))
+        )
     axes, modes = geometry.axes, geometry.padding_modes
     fill_moments(
-        moments, y, convolve(sources, filters, y, axes, modes, config, epilogues, moments is not None)
+        plan,
+        moments,
+        y,
+        convolve(plan, sources, filters, y, axes, modes, config, epilogues, moments is not None),
     )
 
 
@@ -218,15 +228,19 @@ def _widths(parts: Sequence[Packed]) -> list[int]:
     return [ceil_div(part.channels, vector) * vector for part in parts]
 
 
-def _spaced(weight: torch.Tensor, parts: Sequence[Packed]) -> torch.Tensor:
+def _spaced(plan: Plan, weight: torch.Tensor, parts: Sequence[Packed]) -> torch.Tensor:
     counts, widths = [part.unpadded for part in parts], _widths(parts)
     if len(parts) == 1 or counts == widths:
         return weight
-    shares = zip(weight.split(counts, 1), widths, strict=True)
-    return torch.cat([F.pad(share, [0] * 7 + [width - share.shape[1]]) for share, width in shares], 1)
+    spaced = plan.empty(len(weight), sum(widths), *weight.shape[2:], dtype=weight.dtype)
+    plan.call(torch.Tensor.zero_, spaced)
+    for share, room in zip(weight.split(counts, 1), spaced.split(widths, 1), strict=True):
+        plan.call(torch.Tensor.copy_, room[:, : share.shape[1]], share)
+    return spaced
 
 
 def convolve(
+    plan: Plan,
     sources: Sequence[Packed],
     filters: torch.Tensor,
     y: torch.Tensor,
@@ -247,7 +261,7 @@ def convolve(
     of the moments of `y`, if its kernel can take them.
     """
     if isinstance(config, DepthwiseConfig):
-        depthwise.convolve(sources[0], filters, y, axes, padding_modes, config, epilogues, phase)
+        depthwise.convolve(plan, sources[0], filters, y, axes, padding_modes, config, epilogues, phase)
         return None
     x, y = sources[0], y[:, :, *phase]
     sides, along = list(sides), forms.axis_of_lines(axes)
@@ -282,14 +296,14 @@ def convolve(
         work = rows * ceil_div(frames, cell.size[0]), turns
         kernel, own = implicit_gemm_kernel, {"SPLIT": turns > 1}
         if turns > 1:
-            partials = new_partial_outputs(y, turns)
+            partials = new_partial_outputs(plan, y, turns)
             result, fused = partials[0], ()
     output = target_of(result, layout.groups, cell)
     if partials is not None:
         output = output._replace(corners=output.corners._replace(data=partials))
     elif measures and slices == 1 and layout.count <= _MOST_MEASURED_FILTERS:
-        output = output._replace(partials=new_partials(y, work[0], block.m, turns))
-    launch(
+        output = output._replace(partials=new_partials(plan, y, work[0], block.m, turns))
+    plan.launch(
         kernel,
         turns * layout.groups * count_tiles(work[0], layout.count // slices, block),
         tuple(source_of(part, axes, batch == 1 or work[0] // batch % block.m == 0) for part in sources),
@@ -306,7 +320,7 @@ def convolve(
         num_stages=config.num_stages,
     )
     if partials is not None:
-        sum_outputs(partials, y, chain_of(epilogues, phase))
+        sum_outputs(plan, partials, y, chain_of(epilogues, phase))
     return output.partials
 
 

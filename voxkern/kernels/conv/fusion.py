@@ -4,7 +4,7 @@ Each is a `triton.jit` function with its arguments. It gets tiles in the accumul
 broadcast against them and are always in range, so its loads need no mask. `add_bias` is an example.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,15 +79,6 @@ def chain_of(epilogues: Sequence[Epilogue], entries: Sequence[slice] = ()) -> Ch
     return Chain(tuple(map(call_of, epilogues)), tl.constexpr(len(epilogues)), encode(first), encode(step))
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Those that prologues and epilogues hold, whose offsets must fit a launch's index type too."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for member in value:
-            yield from tensors_in(member)
-
-
 @triton.jit
 def apply_epilogues(
     chain: Chain,
@@ -136,8 +127,8 @@ def _add_bias(tile: tl.tensor, place: Place, bias: tl.tensor) -> tl.tensor:
 
 
 def add_bias(bias: torch.Tensor | None) -> tuple[Epilogue, ...]:
-    """The epilogues of a layer with this bias."""
-    return () if bias is None else (Epilogue(_add_bias, (bias.contiguous(),)),)
+    """The epilogues of a layer with this bias, which must be contiguous."""
+    return () if bias is None else (Epilogue(_add_bias, (bias,)),)
 
 
 @triton.jit
@@ -146,8 +137,8 @@ def _scale_and_offset(tile: tl.tensor, place: Place, scale: tl.tensor, offset: t
 
 
 def scale_and_offset(affine: torch.Tensor | None) -> tuple[Epilogue, ...]:
-    """`affine` is [2, C], in the accumulator's dtype: a scale and an offset for each channel."""
-    return () if affine is None else (Epilogue(_scale_and_offset, affine.contiguous().unbind()),)
+    """`affine` is a contiguous [2, C], in the accumulator's dtype: a scale and an offset for each channel."""
+    return () if affine is None else (Epilogue(_scale_and_offset, affine.unbind()),)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ cell, in one launch, or else take a launch each. Where windows do not overlap, t
 GEMM. This pass is also a transposed convolution.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,11 +28,13 @@ from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.pack import Packed, pack
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.portable.padding import add_border, fold_padding
+from voxkern.runtime.plan import Plan
 
 _Config: TypeAlias = ConvConfig | DepthwiseConfig
 
 
 def input_gradient(
+    plan: Plan,
     dy: Operand,
     weight: torch.Tensor,
     dx: torch.Tensor,
@@ -44,37 +47,39 @@ def input_gradient(
     groups, axes, form = geometry.groups, geometry.axes, forms.gradient_form(geometry)
     if form == "folded":
         line = axes[2]
-        lines, by_tap = new_lines(dx, line.taps, line.output_size), weight.movedim(4, 1).flatten(1, 2)
-        input_gradient(dy, by_tap[..., None], lines, forms.unfolded(geometry), config)
-        fold(lines, dx, line.stride, line.before, epilogues)
+        lines = new_lines(plan, dx, line.taps, line.output_size)
+        by_tap = plan.reshape(weight.movedim(4, 1), len(weight), -1, *weight.shape[2:4], 1)
+        input_gradient(plan, dy, by_tap, lines, forms.unfolded(geometry), config)
+        fold(plan, lines, dx, line.stride, line.before, epilogues)
         return
     if epilogues and set(geometry.padding_modes) != {"zeros"}:  # no sum is whole until its border is added
-        sums = new_partial_outputs(dx, 1)
-        input_gradient(dy, weight, sums[0], geometry, config)
-        sum_outputs(sums, dx, chain_of(epilogues))
+        sums = new_partial_outputs(plan, dx, 1)
+        input_gradient(plan, dy, weight, sums[0], geometry, config)
+        sum_outputs(plan, sums, dx, chain_of(epilogues))
         return
     if form == "depthwise":
-        packed = depthwise.pack_filters(weight, groups).movedim(0, 4)
+        packed = depthwise.pack_filters(plan, weight, groups).movedim(0, 4)
     else:
-        packed = pack(weight.transpose(0, 1), groups, dy.tf32).data
+        packed = pack(plan, weight.transpose(0, 1), groups, dy.tf32).data
     if form == "pointwise" and isinstance(config, ConvConfig):
         if any(axis.output_size * axis.taps < axis.size for axis in axes):
             reach = Reach(
                 tuple(axis.stride for axis in axes), tuple(tuple(range(axis.taps)) for axis in axes)
             )
-            fill_unreached(dx, epilogues, reach, [axis.output_size * axis.stride for axis in axes])
-        pointwise.scatter(dy, packed.flatten(0, 4), dx, axes, config, epilogues)
+            fill_unreached(plan, dx, epilogues, reach, [axis.output_size * axis.stride for axis in axes])
+        pointwise.scatter(plan, dy, packed.flatten(0, 4), dx, axes, config, epilogues)
         return
     filters = packed.movedim(4, 1 if form == "depthwise" else 0)
-    source = dy.packed(groups, across_groups=form == "depthwise")
+    source = dy.packed(plan, groups, across_groups=form == "depthwise")
     if isinstance(config, ConvConfig) and config.phases and forms.phases_fit_a_cell(geometry):
-        _write_cells(source, filters, dx, axes, config, epilogues)
+        _write_cells(plan, source, filters, dx, axes, config, epilogues)
     else:
-        _write_phases(source, filters, dx, axes, config, epilogues)
-    _add_borders(source, filters, dx, geometry, config)
+        _write_phases(plan, source, filters, dx, axes, config, epilogues)
+    _add_borders(plan, source, filters, dx, geometry, config)
 
 
 def _write_cells(
+    plan: Plan,
     dy: Packed,
     filters: torch.Tensor,
     dx: torch.Tensor,
@@ -85,11 +90,21 @@ def _write_cells(
     sides = [phases_of(axis) if axis.stride > 1 else None for axis in axes]
     plain = [axis if axis.stride > 1 else gradient_phases(axis)[0].axis for axis in axes]
     convolve(
-        [dy], filters, dx, plain, ["zeros"] * 3, config, epilogues, phase=[slice(0, None, 1)] * 3, sides=sides
+        plan,
+        [dy],
+        filters,
+        dx,
+        plain,
+        ["zeros"] * 3,
+        config,
+        epilogues,
+        phase=[slice(0, None, 1)] * 3,
+        sides=sides,
     )
 
 
 def _write_phases(
+    plan: Plan,
     dy: Packed,
     filters: torch.Tensor,
     dx: torch.Tensor,
@@ -100,14 +115,16 @@ def _write_phases(
     phases = [gradient_phases(axis) for axis in axes]
     if any(len(found) < min(axis.stride, axis.size) for found, axis in zip(phases, axes, strict=True)):
         starts = tuple(tuple(phase.entries.start for phase in found) for found in phases)
-        fill_unreached(dx, epilogues, Reach(tuple(axis.stride for axis in axes), starts), dx.shape[2:])
+        fill_unreached(plan, dx, epilogues, Reach(tuple(axis.stride for axis in axes), starts), dx.shape[2:])
     for phase in itertools.product(*phases):
         entries, taps, its_axes = zip(*phase, strict=True)
-        convolve([dy], filters[:, :, *taps], dx, its_axes, ["zeros"] * 3, config, epilogues, phase=entries)
+        convolve(
+            plan, [dy], filters[:, :, *taps], dx, its_axes, ["zeros"] * 3, config, epilogues, phase=entries
+        )
 
 
 def _add_borders(
-    dy: Packed, filters: torch.Tensor, dx: torch.Tensor, geometry: ConvGeometry, config: _Config
+    plan: Plan, dy: Packed, filters: torch.Tensor, dx: torch.Tensor, geometry: ConvGeometry, config: _Config
 ) -> None:
     """Add the gradient of padding that copies the input, from six thin slabs and no padded volume."""
     axes, modes = geometry.axes, geometry.padding_modes
@@ -129,13 +146,12 @@ def _add_borders(
                 after=section.after - (axis.taps - taps.stop) * axis.dilation,
             )
             box = [*around[:index], section, *around[index + 1 :]]
-            slab = dx.new_empty(
-                *dx.shape[:2], *(side.size for side in box), dtype=accumulator_dtype(dx.dtype)
-            )
-            _write_phases(dy, filters.narrow(index + 2, taps.start, len(taps)), slab, box, config)
+            slab = plan.empty(*dx.shape[:2], *(side.size for side in box), dtype=accumulator_dtype(dx.dtype))
+            _write_phases(plan, dy, filters.narrow(index + 2, taps.start, len(taps)), slab, box, config)
             for other in copied:
-                slab = fold_padding(slab, other + 2, axes[other], modes[other])
-            add_border(dx, slab, index + 2, modes[index], leading=leading)
+                plan.call(fold_padding, slab, other + 2, axes[other], modes[other])
+                slab = slab.narrow(other + 2, axes[other].before, axes[other].size)
+            plan.call(functools.partial(add_border, leading=leading), dx, slab, index + 2, modes[index])
 
 
 def _taps_that_reach(axis: Axis, start: int, width: int) -> range:

@@ -17,7 +17,7 @@ import triton.language as tl
 from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import ConvConfig
-from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of, tensors_in
+from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.indexing import Position, Rows, Spatial, decode, encode, index_dtype, position_of
 from voxkern.kernels.strided import (
@@ -34,7 +34,7 @@ from voxkern.kernels.strided import (
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number
 from voxkern.kernels.vectors import VECTOR_BYTES
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan, tensors_in
 
 
 class _Columns(Constant):
@@ -132,6 +132,7 @@ def pointwise_kernel(
 
 
 def scatter(
+    plan: Plan,
     source: Operand,
     filters: torch.Tensor,
     y: torch.Tensor,
@@ -140,7 +141,7 @@ def scatter(
     epilogues: Sequence[Epilogue],
 ) -> None:
     """`axes` are those of `y`, and `filters` is a packed ((channel, tap), source channel) matrix."""
-    x = source.in_vectors()
+    x = source.in_vectors(plan)
     _, taps, stride, *_ = zip(*axes, strict=True)
     rows, depth = x.data.numel() // x.data.shape[1], x.data.shape[1]
     corners, access, folded = _plan_store(y, axes, config.block_n)
@@ -148,7 +149,7 @@ def scatter(
     index = index_dtype(x.data, filters, y, *tensors_in(epilogues))
     channels_inner, vector = access_of(y).channels_inner, math.gcd(padded_depth, VECTOR_BYTES // y.itemsize)
     block = Blocks(index, config.block_m, config.block_n, config.block_k, "tf32" if source.tf32 else "ieee")
-    launch(
+    plan.launch(
         pointwise_kernel,
         count_tiles(rows, count, block),
         x,

@@ -17,6 +17,7 @@ from voxkern.kernels.norm.config import NormConfig
 from voxkern.kernels.norm.forward import measure
 from voxkern.kernels.norm.moments import merge_partials
 from voxkern.portable.formats import accumulator_dtype
+from voxkern.runtime.plan import Plan
 
 _MEASURING = NormConfig(block_entries=16, num_warps=4, programs=1024)
 
@@ -26,22 +27,31 @@ class Partials(NamedTuple):
     sizes: tl.tuple  # a sample's rows and its row tiles, a row tile's walks, and the batch; encoded
 
 
-def new_partials(y: torch.Tensor, rows: int, block_m: int, walks: int) -> Partials:
+def new_partials(plan: Plan, y: torch.Tensor, rows: int, block_m: int, walks: int) -> Partials:
     """For `rows` cells in all. A sample may start within a tile."""
     batch, channels = y.shape[:2]
     tiles = ceil_div(rows // batch - 1, block_m) + 1
-    data = y.new_zeros(batch, tiles * walks, 3, channels, dtype=accumulator_dtype(y.dtype))
+    data = plan.empty(batch, tiles * walks, 3, channels, dtype=accumulator_dtype(y.dtype))
+    plan.call(torch.Tensor.zero_, data)
     return Partials(data.permute(0, 3, 1, 2), encode([rows // batch, tiles, walks, batch]))
 
 
-def fill_moments(moments: torch.Tensor | None, y: torch.Tensor, partials: Partials | None) -> None:
+def fill_moments(
+    plan: Plan, moments: torch.Tensor | None, y: torch.Tensor, partials: Partials | None
+) -> None:
     """A kernel that gave no partials leaves `y` to be read again."""
     if moments is None:
         return
     if partials is None:
-        measure(y, moments, NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION), _MEASURING)
+        measure(
+            plan,
+            y,
+            moments,
+            NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION),
+            _MEASURING,
+        )
     else:
-        merge_partials(partials.data, moments)
+        merge_partials(plan, partials.data, moments)
 
 
 @triton.jit

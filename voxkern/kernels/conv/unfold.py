@@ -17,7 +17,7 @@ from voxkern.kernels.pack import Packed, pack, round_to_tf32
 from voxkern.kernels.strided import Access, Strided, load_tile, strided
 from voxkern.kernels.tiling import blocks_for, count_tiles, program_tile
 from voxkern.kernels.vectors import padded_channels
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _TILE_ELEMENTS = 4096
 _MOST_TILE_COLUMNS = 32
@@ -52,7 +52,7 @@ def unfold_kernel(
     tl.store(packed + (row * PITCH + column), tile, is_row & (column < PITCH))
 
 
-def unfold(source: torch.Tensor, axis: Axis, padding_mode: str, tf32: bool) -> Packed:
+def unfold(plan: Plan, source: torch.Tensor, axis: Axis, padding_mode: str, tf32: bool) -> Packed:
     """`axis` is that of w."""
     batch, channels, frames, height, _ = source.shape
     windows, columns = axis.output_size, axis.taps * channels
@@ -61,14 +61,14 @@ def unfold(source: torch.Tensor, axis: Axis, padding_mode: str, tf32: bool) -> P
     )
     if are_patches and (channels == 1 or source.stride(4) == channels * source.stride(1)):
         patches = source[..., : windows * axis.taps].unflatten(4, (windows, axis.taps))
-        return pack(patches.movedim(5, 1).flatten(1, 2), 1, tf32)
+        return pack(plan, patches.movedim(5, 1).flatten(1, 2), 1, tf32)
 
     pitch = padded_channels(columns, source.dtype)
-    packed = source.new_empty(batch, frames, height, windows, 1, pitch)
+    packed = plan.empty(batch, frames, height, windows, 1, pitch, dtype=source.dtype)
     rows = packed.numel() // pitch
     index = index_dtype(source, packed, counts=[axis.padded_size])
     block = blocks_for(index, _TILE_ELEMENTS, pitch, _MOST_TILE_COLUMNS)
-    launch(
+    plan.launch(
         unfold_kernel,
         count_tiles(rows, pitch, block),
         strided(source, Access(False, 1)),

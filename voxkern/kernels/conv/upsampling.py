@@ -10,12 +10,13 @@ from voxkern.kernels.conv.input_gradient import input_gradient
 from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.pool.config import PoolConfig
 from voxkern.kernels.pool.forward import forward as pool
-from voxkern.portable.formats import new_like
+from voxkern.runtime.plan import Plan
 
 _SUM = PoolConfig(block_items=128, num_warps=4, double_run=False)
 
 
 def upsampled_gradient(
+    plan: Plan,
     dy: Operand,
     weight: torch.Tensor,
     dx: torch.Tensor,
@@ -23,8 +24,8 @@ def upsampled_gradient(
     config: ConvConfig | DepthwiseConfig,
 ) -> None:
     whole = geometry._replace(upsample=None)
-    repeated = new_like(dx, whole.input_shape, dx.stride(1) == 1)
-    input_gradient(dy, weight, repeated, whole, config)
+    repeated = plan.empty(*whole.input_shape, dtype=dx.dtype, channels_last=dx.stride(1) == 1)
+    input_gradient(plan, dy, weight, repeated, whole, config)
     sizes = zip(repeated.shape[2:], geometry.upsample or (), strict=True)
     axes = tuple(Axis(size, factor, factor, 1, 0, 0) for size, factor in sizes)
-    pool(repeated, dx, None, PoolGeometry(len(dx), dx.shape[1], axes, divisor_override=1), False, _SUM)
+    pool(plan, repeated, dx, None, PoolGeometry(len(dx), dx.shape[1], axes, divisor_override=1), False, _SUM)

@@ -51,7 +51,7 @@ from voxkern.kernels.tiling import (
     take_block,
     wait_for_wgmma,
 )
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _Config: TypeAlias = WeightGradientConfig | DepthwiseGradientConfig
 
@@ -215,28 +215,35 @@ def pointwise_gradient_kernel(
 
 
 def weight_gradient(
-    dy: Operand, x: Operand, dw: torch.Tensor, geometry: ConvGeometry, config: _Config
+    plan: Plan, dy: Operand, x: Operand, dw: torch.Tensor, geometry: ConvGeometry, config: _Config
 ) -> None:
     """Fill `dw`, which is contiguous or channels-last."""
     form = forms.forward_form(geometry, dw.dtype)
     result = dw.view(*dw.shape[:2], -1).transpose(1, 2)  # (filter, tap, channel)
     if isinstance(config, DepthwiseGradientConfig):
-        depthwise_gradient(dy, x, result, geometry, config)
+        depthwise_gradient(plan, dy, x, result, geometry, config)
     elif form == "pointwise" and dy.is_planar and x.is_planar:
-        _sum_in_place(dy.tensor, x.tensor, result, config)
+        _sum_in_place(plan, dy.tensor, x.tensor, result, config)
     elif form == "thin" and x.is_plain:
         unfolded = forms.unfolded(geometry)
-        lines = result if result.is_contiguous() else result.new_empty(result.shape)
-        operands = dy.packed(1), unfold(x.tensor, geometry.axes[2], geometry.padding_mode, x.tf32)
-        _sum_walks(*operands, lines.view(len(dw), unfolded.taps, -1), unfolded, config)
+        lines = result if result.is_contiguous() else plan.empty(*result.shape, dtype=result.dtype)
+        operands = dy.packed(plan, 1), unfold(plan, x.tensor, geometry.axes[2], geometry.padding_mode, x.tf32)
+        _sum_walks(plan, *operands, lines.view(len(dw), unfolded.taps, -1), unfolded, config)
         if lines is not result:
-            result.copy_(lines)
+            plan.call(torch.Tensor.copy_, result, lines)
     else:
-        _sum_walks(dy.packed(geometry.groups), x.packed(geometry.groups), result, geometry, config)
+        _sum_walks(
+            plan, dy.packed(plan, geometry.groups), x.packed(plan, geometry.groups), result, geometry, config
+        )
 
 
 def _sum_walks(
-    dy: Packed, x: Packed, result: torch.Tensor, geometry: ConvGeometry, config: WeightGradientConfig
+    plan: Plan,
+    dy: Packed,
+    x: Packed,
+    result: torch.Tensor,
+    geometry: ConvGeometry,
+    config: WeightGradientConfig,
 ) -> None:
     axes, (batch, frames, height, width) = geometry.axes, dy.data.shape[:4]
     groups, filters, channels = geometry.groups, geometry.out_channels, geometry.in_channels
@@ -251,7 +258,7 @@ def _sum_walks(
     rows, parts = batch * len(lines) * width, ceil_div(len(walked), config.frames)
     share = ceil_div(len(walked), parts * shifts.frames) * shifts.frames
     walks = ceil_div(len(walked), share) * ceil_div(rows, config.block_k)
-    partials = new_partials(result, min(config.splits, walks))
+    partials = new_partials(plan, result, min(config.splits, walks))
     counts = [batch * math.prod(axis.padded_size for axis in axes)]
     block = Blocks(
         index_dtype(x.data, dy.data, partials, counts=counts),
@@ -263,7 +270,7 @@ def _sum_walks(
     work = _Walks(
         rows, len(lines), lines.start, frames, height, width, walked.start, walked.stop, share, len(partials)
     )
-    launch(
+    plan.launch(
         weight_gradient_kernel,
         count_tiles(window.length, filters // slices, block) * groups * len(partials),
         source_of(x, axes, batch == 1 or rows // batch % block.k == 0),
@@ -278,7 +285,7 @@ def _sum_walks(
         num_warps=config.num_warps,
         num_stages=config.num_stages,
     )
-    sum_partials(partials, result)
+    sum_partials(plan, partials, result)
 
 
 def _walked(axis: Axis, padding_mode: str) -> range:
@@ -287,13 +294,13 @@ def _walked(axis: Axis, padding_mode: str) -> range:
 
 
 def _sum_in_place(
-    dy: torch.Tensor, x: torch.Tensor, result: torch.Tensor, config: WeightGradientConfig
+    plan: Plan, dy: torch.Tensor, x: torch.Tensor, result: torch.Tensor, config: WeightGradientConfig
 ) -> None:
     filters, _, channels = result.shape
-    partials = new_partials(result, min(config.splits, ceil_div(x.numel() // channels, config.block_k)))
+    partials = new_partials(plan, result, min(config.splits, ceil_div(x.numel() // channels, config.block_k)))
     block = Blocks(index_dtype(x, dy, partials), config.block_m, config.block_n, config.block_k)
     programs = count_tiles(channels, filters, block) * len(partials)
     arguments = strided(x), strided(dy), partials, encode([channels, filters, len(partials)])
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    launch(pointwise_gradient_kernel, programs, *arguments, BLOCK=block, **options)
-    sum_partials(partials, result)
+    plan.launch(pointwise_gradient_kernel, programs, *arguments, BLOCK=block, **options)
+    sum_partials(plan, partials, result)

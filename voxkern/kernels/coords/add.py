@@ -10,7 +10,7 @@ from voxkern.kernels.coords.zones import Extent, axis_ends, extent_of, fraction
 from voxkern.kernels.indexing import index_dtype, position_of
 from voxkern.kernels.strided import Strided, access_of, load_rows, locate_tile, rows_of, store_tile, strided
 from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_number, program_tile
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _TILE_ELEMENTS = 4096
 _MOST_TILE_ROWS = 1024
@@ -58,7 +58,7 @@ def add_coords_kernel(
 
 
 def add_coords(
-    input: torch.Tensor | None, extent: torch.Tensor | None, output: torch.Tensor, coords: Coords
+    plan: Plan, input: torch.Tensor | None, extent: torch.Tensor | None, output: torch.Tensor, coords: Coords
 ) -> None:
     """The coordinates end at `output`'s last channel. Without an input it may hold just the last of them."""
     batch, channels, *size = output.shape
@@ -68,7 +68,7 @@ def add_coords(
     block = blocks_for(
         index, min(_TILE_ELEMENTS, _MOST_TILE_ROWS * next_power_of_two(channels)), channels, widest
     )
-    launch(
+    plan.launch(
         add_coords_kernel,
         count_tiles(output.numel() // channels, channels, block),
         strided(source),

@@ -34,7 +34,7 @@ from voxkern.kernels.coords.zones import (
 from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.tiling import Blocks, new_accumulator, program_number, take_block
 from voxkern.portable.formats import accumulator_dtype
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _BLOCK_FILTERS = 32
 _BLOCK_TAPS = 32
@@ -111,6 +111,7 @@ def _add_share(
 
 
 def forward(
+    plan: Plan,
     input: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
@@ -128,20 +129,14 @@ def forward(
         1 if extent is None else len(extent),
         math.prod(len(zones(axis)) for axis in geometry.axes),
     )
-    table = weight.new_empty(
-        samples, count, 1 + coords.rank, len(weight), dtype=accumulator_dtype(weight.dtype)
-    )
+    table = plan.empty(samples, count, 1 + coords.rank, len(weight), dtype=accumulator_dtype(weight.dtype))
     index = index_dtype(table, weight, counts=[4 * axis.padded_size for axis in geometry.axes])
     block = Blocks(index, _BLOCK_FILTERS, _BLOCK_TAPS)
-    arguments = (
-        linear.contiguous(),
-        None if bias is None else bias.contiguous(),
-        extent_of(extent),
-        table,
-        layer,
+    arguments = (plan.contiguous(linear), plan.contiguous(bias), extent_of(extent), table, layer)
+    plan.launch(
+        zone_table_kernel, samples * count * ceil_div(len(weight), block.m), *arguments, zoning, block
     )
-    launch(zone_table_kernel, samples * count * ceil_div(len(weight), block.m), *arguments, zoning, block)
-    radius = radius_share(weight, extent, geometry, coords) if coords.radius else None
+    radius = radius_share(plan, weight, extent, geometry, coords) if coords.radius else None
     steps = encode((count, output[0, 0].numel()) if samples > 1 else (0, 0))  # between samples
     share = Epilogue(_add_share, (table, radius, layer, steps), (zoning,))
-    conv.forward(Operand(input, tf32), own, output, geometry, config, epilogues=[share])
+    conv.forward(plan, Operand(input, tf32), own, output, geometry, config, epilogues=[share])

@@ -31,7 +31,7 @@ from voxkern.kernels.indexing import Spatial, decode, encode, index_dtype, split
 from voxkern.kernels.split_sum import new_partials, sum_partials
 from voxkern.kernels.strided import Access, Strided, access_of, aligned, load_tile, strided
 from voxkern.kernels.tiling import Blocks, new_accumulator, program_number, take_block
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _BLOCK_ROWS = 128
 _BLOCK_FILTERS = 16
@@ -119,6 +119,7 @@ def coordinate_gradient_kernel(
 
 
 def coordinate_gradient(
+    plan: Plan,
     dy: torch.Tensor,
     extent: torch.Tensor | None,
     result: torch.Tensor,
@@ -128,17 +129,17 @@ def coordinate_gradient(
 ) -> None:
     """Fill the contiguous `result`: for each filter, its coordinate channels' taps, then its bias."""
     filters, linear_taps = len(result), coords.rank * geometry.taps
-    linear = result.new_empty(filters, 1, linear_taps + 1) if coords.radius else result[:, None]
+    linear = plan.empty(filters, 1, linear_taps + 1, dtype=result.dtype) if coords.radius else result[:, None]
     block_taps = min(next_power_of_two(geometry.taps), _MOST_BLOCK_TAPS)
     tiles = ceil_div(filters, _BLOCK_FILTERS) * ceil_div(geometry.taps, block_taps)
     most_splits = ceil_div(dy[0, 0].numel(), _LEAST_SHARE)
-    partials = new_partials(linear, min(ceil_div(config.programs, tiles), geometry.batch * most_splits))
+    partials = new_partials(plan, linear, min(ceil_div(config.programs, tiles), geometry.batch * most_splits))
     teams = min(geometry.batch, len(partials))
     splits = len(partials) // teams
     partials = partials[: teams * splits]
     access = access_of(dy)
     index = index_dtype(dy, partials, counts=[4 * axis.padded_size for axis in geometry.axes])
-    launch(
+    plan.launch(
         coordinate_gradient_kernel,
         tiles * len(partials),
         strided(dy, access if access.channels_inner else Access(False, 1)),  # a zone's lines are not aligned
@@ -150,7 +151,7 @@ def coordinate_gradient(
         LEAST_SHARE=_LEAST_SHARE,
         BLOCK=Blocks(index, _BLOCK_FILTERS, block_taps, _BLOCK_ROWS),
     )
-    sum_partials(partials, linear)
+    sum_partials(plan, partials, linear)
     if coords.radius:
-        d_radius = radius_gradient(dy, extent, geometry, coords).to(result.dtype)
-        torch.cat([linear[:, 0, :-1], d_radius, linear[:, 0, -1:]], 1, out=result)
+        d_radius = plan.copy(radius_gradient(plan, dy, extent, geometry, coords), result.dtype)
+        plan.call(torch.cat, [linear[:, 0, :-1], d_radius, linear[:, 0, -1:]], 1, returns=result)

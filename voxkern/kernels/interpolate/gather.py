@@ -16,12 +16,12 @@ from voxkern.geometry.interpolate import InterpolationGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import Spatial, encode, in_range
 from voxkern.kernels.interpolate.config import InterpolationConfig
-from voxkern.kernels.interpolate.plan import plan
+from voxkern.kernels.interpolate.layout import thread_layout
 from voxkern.kernels.interpolate.positions import Ruler, encode_scales, ruler_of, sources_of, weight_of
 from voxkern.kernels.pool.lines import Items, load_line, numbered_items, store_line
 from voxkern.kernels.strided import Strided, rows_of, strided
 from voxkern.kernels.tiling import new_accumulator, program_number
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 
 @triton.jit
@@ -148,6 +148,7 @@ def interpolate_kernel(
 
 
 def gather(
+    plan: Plan,
     source: Tensor,
     result: Tensor,
     geometry: InterpolationGeometry,
@@ -155,10 +156,10 @@ def gather(
     config: InterpolationConfig,
 ) -> None:
     """Fills the output from the input, or the input's gradient from the output's."""
-    mapping, loads, stores = plan(source, result, geometry, is_gradient, config)
+    mapping, loads, stores = thread_layout(source, result, geometry, is_gradient, config)
     grid = [*result.shape[2:4], ceil_div(result.shape[4], mapping.line.run)]
     items = len(result) * mapping.groups * math.prod(grid)
-    launch(
+    plan.launch(
         interpolate_kernel,
         ceil_div(items, mapping.makers),
         strided(source, loads),

@@ -15,6 +15,7 @@ from voxkern.kernels.constant import Constant
 from voxkern.kernels.indexing import clamped
 from voxkern.kernels.norm.tiles import Span, Volume, load
 from voxkern.portable.norm.formulas import NormOperands
+from voxkern.runtime.plan import Plan
 
 
 class Norm(Constant):
@@ -52,9 +53,9 @@ def constants_of(geometry: NormGeometry, slopes: torch.Tensor | None) -> Norm:
     return Norm(geometry.kind == "rms", geometry.groups, *eps, *geometry.activation, is_shared)
 
 
-def vectors_of(operands: NormOperands, pooled: torch.Tensor | None) -> Vectors:
+def vectors_of(plan: Plan, operands: NormOperands, pooled: torch.Tensor | None) -> Vectors:
     given = pooled, operands.weight, operands.bias, operands.slopes
-    return Vectors(*(None if one is None else one.contiguous() for one in given))
+    return Vectors(*map(plan.contiguous, given))
 
 
 @triton.jit

@@ -44,6 +44,7 @@ from voxkern.kernels.norm.tiles import (
     zero_tile,
 )
 from voxkern.portable.norm.formulas import NormOperands
+from voxkern.runtime.plan import Plan
 
 
 class Sources(NamedTuple):
@@ -150,6 +151,7 @@ def _mean_across(
 
 
 def backward(
+    plan: Plan,
     grad_output: torch.Tensor,
     operands: NormOperands,
     gradients: Sequence[torch.Tensor | None],
@@ -158,14 +160,16 @@ def backward(
 ) -> None:
     """Fill the `gradients` that are not None: of the input, weight, bias, slopes and residual."""
     _, grad_weight, grad_bias, grad_slopes, _ = gradients
-    sources = Sources(*map(as_volume, (grad_output, operands.input, operands.residual)))
-    grad_input, grad_residual = map(as_volume, gradients[::4])
-    walk = Walk(geometry, config, sources.input, *sources, grad_input, grad_residual)
+    sources = Sources(
+        *(as_volume(plan, source) for source in (grad_output, operands.input, operands.residual))
+    )
+    grad_input, grad_residual = (as_volume(plan, gradient) for gradient in gradients[::4])
+    walk = Walk(plan, geometry, config, sources.input, *sources, grad_input, grad_residual)
     constants = constants_of(geometry, operands.slopes)
     pooled = None if constants.is_rms else operands.moments
     if pooled is not None and pooled.shape != geometry.moments_shape:
-        merge_partials(pooled, pooled := pooled.new_empty(geometry.moments_shape))
-    vectors = vectors_of(operands, pooled)
+        merge_partials(plan, pooled, pooled := plan.empty(*geometry.moments_shape, dtype=pooled.dtype))
+    vectors = vectors_of(plan, operands, pooled)
 
     runs_twice = grad_input is not None and geometry.kind in ("group", "batch")
     needs_sums = runs_twice or any(one is not None for one in gradients[1:4])
@@ -175,12 +179,12 @@ def backward(
     if partials is None:
         return
     by_channel = [grad_bias, grad_weight, None if constants.shares_slope else grad_slopes]
-    add_up(partials, by_channel[: partials.shape[3]], 1, geometry.channels)
-    add_up(partials, [None, None, grad_slopes if constants.shares_slope else None], 1, 1)
+    add_up(plan, partials, by_channel[: partials.shape[3]], 1, geometry.channels)
+    add_up(plan, partials, [None, None, grad_slopes if constants.shares_slope else None], 1, 1)
     if runs_twice:
         sets = geometry.moments_shape[:2]
-        totals = partials.new_empty(sets), partials.new_empty(sets)
-        add_up(partials, totals, sets[0], sets[1], vectors.weight)
+        totals = plan.empty(*sets, dtype=partials.dtype), plan.empty(*sets, dtype=partials.dtype)
+        add_up(plan, partials, totals, sets[0], sets[1], vectors.weight)
         if grad_residual is not None:  # it is g, which spares reading the residual again
             sources = Sources(grad_residual, sources.input, None)
             constants = replace(constants, activation="none")

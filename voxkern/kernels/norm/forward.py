@@ -19,6 +19,7 @@ from voxkern.kernels.norm.config import NormConfig
 from voxkern.kernels.norm.moments import merge_partials, norm_moments_kernel
 from voxkern.kernels.norm.tiles import Volume, Walk, as_volume, load, rows_at, store, take_span
 from voxkern.portable.norm.formulas import NormOperands
+from voxkern.runtime.plan import Plan
 
 
 @triton.jit
@@ -47,6 +48,7 @@ def norm_kernel(
 
 
 def forward(
+    plan: Plan,
     operands: NormOperands,
     output: torch.Tensor,
     pooled: torch.Tensor,
@@ -54,22 +56,29 @@ def forward(
     config: NormConfig,
 ) -> None:
     """Fill the output, and the pooled moments."""
-    input, residual, result = map(as_volume, (operands.input, operands.residual, output))
-    walk, constants = Walk(geometry, config, input, residual, result), constants_of(geometry, operands.slopes)
+    input, residual, result = (
+        as_volume(plan, tensor) for tensor in (operands.input, operands.residual, output)
+    )
+    walk, constants = (
+        Walk(plan, geometry, config, input, residual, result),
+        constants_of(geometry, operands.slopes),
+    )
     if not constants.is_rms:
         partials = operands.moments
         if partials is None:
             partials = walk.new_partials(3)
             walk.launch(norm_moments_kernel, input, partials)
-        merge_partials(partials, pooled)
-    vectors = vectors_of(operands, None if constants.is_rms else pooled)
+        merge_partials(plan, partials, pooled)
+    vectors = vectors_of(plan, operands, None if constants.is_rms else pooled)
     walk.launch(norm_kernel, input, residual, vectors, result, constants)
 
 
-def measure(input: torch.Tensor, moments: torch.Tensor, geometry: NormGeometry, config: NormConfig) -> None:
+def measure(
+    plan: Plan, input: torch.Tensor, moments: torch.Tensor, geometry: NormGeometry, config: NormConfig
+) -> None:
     """The statistics pass alone."""
-    volume = as_volume(input)
-    walk = Walk(geometry, config, volume)
+    volume = as_volume(plan, input)
+    walk = Walk(plan, geometry, config, volume)
     partials = walk.new_partials(3)
     walk.launch(norm_moments_kernel, volume, partials)
-    merge_partials(partials, moments)
+    merge_partials(plan, partials, moments)

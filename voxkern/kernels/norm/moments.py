@@ -13,6 +13,7 @@ import triton.language as tl
 from voxkern.kernels.norm.sets import BLOCK, MOST_CHANNELS, Sets, count_items, launch_sets, load_items
 from voxkern.kernels.norm.tiles import Volume, load, rows_at, store_partials, take_span, zero_tile
 from voxkern.kernels.tiling import program_number
+from voxkern.runtime.plan import Plan
 
 
 @triton.jit
@@ -78,9 +79,9 @@ def norm_merge_kernel(
     tl.store(moments + 2 * number + 1, variance)
 
 
-def merge_partials(partials: torch.Tensor, moments: torch.Tensor) -> None:
+def merge_partials(plan: Plan, partials: torch.Tensor, moments: torch.Tensor) -> None:
     """Fill contiguous moments: [N, C, 2], or pooled ones. `partials` may be moments too."""
     if partials.dim() == 4 and partials.shape[1] // moments.shape[1] > MOST_CHANNELS:
-        merge_partials(partials, partials := moments.new_empty(*partials.shape[:2], 2))
+        merge_partials(plan, partials, partials := plan.empty(*partials.shape[:2], 2, dtype=moments.dtype))
     parts = partials if partials.dim() == 4 else partials[:, :, None]
-    launch_sets(norm_merge_kernel, parts, *moments.shape[:2], moments, parts.shape[3])
+    launch_sets(plan, norm_merge_kernel, parts, *moments.shape[:2], moments, parts.shape[3])

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.tiling import program_number
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 BLOCK = tl.constexpr(256)
 _WARPS = 2
@@ -28,14 +28,19 @@ class Sets(NamedTuple):
 
 
 def launch_sets(
-    kernel: triton.JITFunction, partials: torch.Tensor, samples: int, groups: int, *arguments: object
+    plan: Plan,
+    kernel: triton.JITFunction,
+    partials: torch.Tensor,
+    samples: int,
+    groups: int,
+    *arguments: object,
 ) -> None:
     """For `samples` by `groups` sets. `samples` is 1, or that of the partials."""
     batch, channels, parts, _ = partials.shape
     each = channels // groups
     sizes = encode([groups, each, parts, batch // samples * each * parts])
     sets = Sets(partials, sizes, encode(partials.stride()))
-    launch(kernel, samples * groups, sets, *arguments, INDEX=index_dtype(partials), num_warps=_WARPS)
+    plan.launch(kernel, samples * groups, sets, *arguments, INDEX=index_dtype(partials), num_warps=_WARPS)
 
 
 @triton.jit
@@ -74,6 +79,7 @@ def norm_total_kernel(
 
 
 def add_up(
+    plan: Plan,
     partials: torch.Tensor,
     totals: Sequence[torch.Tensor | None],
     samples: int,
@@ -86,9 +92,11 @@ def add_up(
     channels, count = partials.shape[1], len(totals)
     if channels // groups > MOST_CHANNELS:
         # Each value's sums start at a whole vector, or some batch sizes would compile another kernel.
-        sums = partials.new_empty(count, 4 * samples * channels)[:, : samples * channels]
-        launch_sets(norm_total_kernel, partials, samples, channels, None, sums.unbind())
+        sums = plan.empty(count, 4 * samples * channels, dtype=partials.dtype)[:, : samples * channels]
+        launch_sets(plan, norm_total_kernel, partials, samples, channels, None, sums.unbind())
         partials = sums.T.view(samples, channels, 1, count)
     # Triton 3.6 cannot take the length of a tuple that holds None.
-    rooms = tuple(partials.new_empty(samples * groups) if one is None else one for one in totals)
-    launch_sets(norm_total_kernel, partials, samples, groups, weight, rooms)
+    rooms = tuple(
+        plan.empty(samples * groups, dtype=partials.dtype) if one is None else one for one in totals
+    )
+    launch_sets(plan, norm_total_kernel, partials, samples, groups, weight, rooms)

@@ -17,7 +17,7 @@ from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.norm.config import NormConfig
 from voxkern.kernels.strided import Access, access_of, aligned, load_tile, significant_strides, store_tile
 from voxkern.kernels.tiling import program_number, take_block
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _LEAST_RUN_BYTES = 64  # of a tile in memory, which is what DRAM moves at once
 _MOST_CHANNELS, _LEAST_POSITIONS = 64, 128  # of a tile, by which of them are neighbours in memory
@@ -50,22 +50,24 @@ class Span(NamedTuple):
     positions: tl.tensor  # of a sample
 
 
-def as_volume(tensor: torch.Tensor | None) -> Volume | None:
+def as_volume(plan: Plan, tensor: torch.Tensor | None) -> Volume | None:
     """It is copied only if its positions are not evenly spaced, as in a crop."""
     if tensor is None:
         return None
     batch, channels = tensor.shape[:2]
     if tensor.stride(1) == 1:
-        flat = tensor.movedim(1, -1).reshape(batch, -1, channels).movedim(-1, 1)
+        flat = plan.reshape(tensor.movedim(1, -1), batch, -1, channels).movedim(-1, 1)
     else:
-        flat = tensor.reshape(batch, channels, -1)
+        flat = plan.reshape(tensor, batch, channels, -1)
     return Volume(flat, encode(significant_strides(flat)), tl.constexpr(access_of(flat[:, :, None, None])))
 
 
 class Walk:
     """The launches over one norm's volumes. The first of those decides the tile's shape."""
 
-    def __init__(self, geometry: NormGeometry, config: NormConfig, *volumes: Volume | None) -> None:
+    def __init__(
+        self, plan: Plan, geometry: NormGeometry, config: NormConfig, *volumes: Volume | None
+    ) -> None:
         assert volumes[0] is not None
         input, access, channels = volumes[0].data, volumes[0].access.value, geometry.channels
         rows, columns, self._warps = _tile_shape(geometry, config, access, input.element_size())
@@ -79,16 +81,17 @@ class Walk:
         index = index_dtype(*(one.data for one in volumes if one), counts=[3 * self._blocks * columns])
         accumulator = tl.float64 if input.dtype == torch.float64 else tl.float32
         self._tile = Tile(index, accumulator, rows, columns, channels, by_sample)
-        self._input: torch.Tensor = input
+        self._plan, self._partials_dtype = plan, torch.promote_types(input.dtype, torch.float32)
 
     def new_partials(self, count: int) -> torch.Tensor:
         """[samples, C, spans, count]"""
-        dtype = torch.promote_types(self._input.dtype, torch.float32)
-        return self._input.new_empty(self._samples, self._tile.channels, self._spans, count, dtype=dtype)
+        return self._plan.empty(
+            self._samples, self._tile.channels, self._spans, count, dtype=self._partials_dtype
+        )
 
     def launch(self, kernel: triton.JITFunction, *arguments: object) -> None:
         programs = self._blocks * self._spans
-        launch(kernel, programs, *arguments, self._sizes, TILE=self._tile, num_warps=self._warps)
+        self._plan.launch(kernel, programs, *arguments, self._sizes, TILE=self._tile, num_warps=self._warps)
 
 
 def _tile_shape(

@@ -12,10 +12,11 @@ from torch import Tensor
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.kernels.indexing import Spatial, decode, in_range
 from voxkern.kernels.pool.config import PoolConfig
+from voxkern.kernels.pool.layout import forward_layout, launch_pooling
 from voxkern.kernels.pool.lines import counted_taps, label, load_line, locate_items, store_line
-from voxkern.kernels.pool.plan import forward_plan, launch_plan
 from voxkern.kernels.strided import Strided, rows_of
 from voxkern.kernels.tiling import new_accumulator
+from voxkern.runtime.plan import Plan
 
 
 @triton.jit
@@ -116,6 +117,7 @@ def pool_kernel(
 
 
 def forward(
+    plan: Plan,
     input: Tensor,
     output: Tensor,
     winners: Tensor | None,
@@ -124,5 +126,7 @@ def forward(
     config: PoolConfig,
 ) -> None:
     """Fills the output, and the winners if there are any."""
-    plan = forward_plan(input, [output] if winners is None else [output, winners], geometry.axes[2], config)
-    launch_plan(pool_kernel, plan, input, output, winners, geometry, is_max, config)
+    layout = forward_layout(
+        input, [output] if winners is None else [output, winners], geometry.axes[2], config
+    )
+    launch_pooling(plan, pool_kernel, layout, input, output, winners, geometry, is_max, config)

@@ -15,10 +15,11 @@ from torch import Tensor
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.kernels.indexing import Spatial, decode, in_range
 from voxkern.kernels.pool.config import PoolConfig
+from voxkern.kernels.pool.layout import gradient_layout, launch_pooling
 from voxkern.kernels.pool.lines import counted_taps, label, load_line, locate_items, store_line
-from voxkern.kernels.pool.plan import gradient_plan, launch_plan
 from voxkern.kernels.strided import Strided, rows_of
 from voxkern.kernels.tiling import new_accumulator
+from voxkern.runtime.plan import Plan
 
 
 class _Reaching(NamedTuple):
@@ -128,10 +129,17 @@ def pool_gradient_kernel(
 
 
 def input_gradient(
-    grad_output: Tensor, winners: Tensor | None, gradient: Tensor, geometry: PoolGeometry, config: PoolConfig
+    plan: Plan,
+    grad_output: Tensor,
+    winners: Tensor | None,
+    gradient: Tensor,
+    geometry: PoolGeometry,
+    config: PoolConfig,
 ) -> None:
     """Of a max pooling if there are winners, and else of an average."""
     sources = [grad_output] if winners is None else [grad_output, winners]
-    plan = gradient_plan(sources, gradient, geometry.axes, config)
+    layout = gradient_layout(sources, gradient, geometry.axes, config)
     is_max = winners is not None
-    launch_plan(pool_gradient_kernel, plan, grad_output, gradient, winners, geometry, is_max, config)
+    launch_pooling(
+        plan, pool_gradient_kernel, layout, grad_output, gradient, winners, geometry, is_max, config
+    )

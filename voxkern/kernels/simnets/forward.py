@@ -13,6 +13,7 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import decode, encode
 from voxkern.kernels.simnets.config import PatchConfig
+from voxkern.kernels.simnets.layer import Operands, PatchLayer, TableOrder, Tables, is_channels_inner
 from voxkern.kernels.simnets.mex_tiles import find_peaks, mex_by_products, mex_exactly
 from voxkern.kernels.simnets.patches import (
     OutputTile,
@@ -24,7 +25,6 @@ from voxkern.kernels.simnets.patches import (
     scatter,
     turns_end,
 )
-from voxkern.kernels.simnets.plan import Operands, Plan, TableOrder, Tables, is_channels_inner
 from voxkern.kernels.simnets.similarity_tiles import similarity_by_products, similarity_exactly
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import program_number
@@ -114,23 +114,23 @@ def patch_forward_kernel(
             _tile(results, tables, operands, y_strides, work, outside, LAYER, first)
 
 
-def forward(plan: Plan, output: torch.Tensor, statistics: Statistics, config: PatchConfig) -> None:
+def forward(layer: PatchLayer, output: torch.Tensor, statistics: Statistics, config: PatchConfig) -> None:
     """Fill `output` and those statistics that have elements."""
-    geometry = plan.geometry
-    config = plan.fitted(config, geometry.taps)
-    groups, rows = plan.grid(geometry.positions)
+    geometry = layer.geometry
+    config = layer.fitted(config, geometry.taps)
+    groups, rows = layer.grid(geometry.positions)
     order: TableOrder = "instances"  # a direct step reads one tap of many instances
-    if plan.factorised:
+    if layer.factorised:
         order = "channels" if geometry.axes[0].taps % config.block_taps == 0 else "taps"
-    channels_inner = is_channels_inner(plan.input), is_channels_inner(output)
-    vectors = plan.input if order == "channels" else None, output
-    plan.launch(
+    channels_inner = is_channels_inner(layer.input), is_channels_inner(output)
+    vectors = layer.input if order == "channels" else None, output
+    layer.launch(
         patch_forward_kernel,
         ceil_div(rows, config.block_rows) * groups * ceil_div(geometry.instances, config.block_instances),
         results=(output, *statistics.per_entry),
         y_strides=encode(significant_strides(output)),
         work=encode((groups, ceil_div(geometry.taps, config.block_taps))),
-        **plan.arguments(
+        **layer.arguments(
             config, statistics, [output], order, channels_inner, with_logs=True, vectors=vectors
         ),
     )

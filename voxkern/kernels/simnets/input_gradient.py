@@ -20,6 +20,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.indexing import clamped, decode, encode, in_range
 from voxkern.kernels.simnets.config import PatchConfig
+from voxkern.kernels.simnets.layer import Incoming, Operands, PatchLayer, TableOrder, Tables
 from voxkern.kernels.simnets.patches import (
     Images,
     Patches,
@@ -36,7 +37,6 @@ from voxkern.kernels.simnets.patches import (
     turns_end,
     unravelled,
 )
-from voxkern.kernels.simnets.plan import Incoming, Operands, Plan, TableOrder, Tables
 from voxkern.kernels.simnets.terms import (
     INFINITY,
     any_of,
@@ -279,30 +279,30 @@ def patch_input_gradient_kernel(
 
 
 def input_gradient(
-    plan: Plan, dy: torch.Tensor, statistics: Statistics, dx: torch.Tensor, config: PatchConfig
+    layer: PatchLayer, dy: torch.Tensor, statistics: Statistics, dx: torch.Tensor, config: PatchConfig
 ) -> None:
-    geometry = plan.geometry
+    geometry = layer.geometry
     shifts = tuple(ceil_div(axis.taps, axis.stride) for axis in geometry.axes)
     cells = _Cells(
         tuple(min(axis.taps, axis.stride) for axis in geometry.axes),
         shifts,
         tuple(
-            2 if plan.by_region and count > 1 and regions.size > 1 and not regions.periodic else 1
+            2 if layer.by_region and count > 1 and regions.size > 1 and not regions.periodic else 1
             for count, regions in zip(shifts, geometry.regions, strict=True)
         ),
     )
     if any(axis.stride > axis.taps for axis in geometry.axes):
-        dx.zero_()  # for the entries between patches
-    config = plan.fitted(config, cells.columns)
-    groups, rows = plan.grid(geometry.cells)
+        layer.plan.call(torch.Tensor.zero_, dx)  # for the entries between patches
+    config = layer.fitted(config, cells.columns)
+    groups, rows = layer.grid(geometry.cells)
     # x and dx are touched once, so coalescing matters less than the indices that channels-last lanes spill.
-    channels_inner = False, plan.channels_last
-    order: TableOrder = "instances" if plan.factorised else "taps"
+    channels_inner = False, layer.channels_last
+    order: TableOrder = "instances" if layer.factorised else "taps"
     vectors = None, dy
-    plan.launch(
+    layer.launch(
         patch_input_gradient_kernel,
         ceil_div(rows, config.block_rows) * groups * ceil_div(cells.columns, config.block_taps),
-        incoming=plan.incoming(dy, statistics),
+        incoming=layer.incoming(dy, statistics),
         dx=dx,
         dx_strides=encode(significant_strides(dx)),
         cell_counts=encode(geometry.cells),
@@ -310,5 +310,5 @@ def input_gradient(
             (groups, math.prod(shifts + cells.sides), ceil_div(geometry.instances, config.block_instances))
         ),
         CELLS=cells,
-        **plan.arguments(config, statistics, [dy, dx], order, channels_inner, vectors=vectors),
+        **layer.arguments(config, statistics, [dy, dx], order, channels_inner, vectors=vectors),
     )

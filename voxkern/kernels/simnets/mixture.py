@@ -17,6 +17,7 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import decode, encode
 from voxkern.kernels.simnets.config import MixtureConfig, PatchConfig
+from voxkern.kernels.simnets.layer import Operands, PatchLayer, TableOrder, Tables, is_channels_inner
 from voxkern.kernels.simnets.mex_tiles import LEAST_TRUSTED_SUM, log_mean, maximum, peaks_of
 from voxkern.kernels.simnets.patches import (
     OutputTile,
@@ -27,12 +28,10 @@ from voxkern.kernels.simnets.patches import (
     scatter,
     table_offset,
 )
-from voxkern.kernels.simnets.plan import Operands, Plan, TableOrder, Tables, is_channels_inner
 from voxkern.kernels.simnets.similarity_tiles import similarity_by_products, similarity_exactly
 from voxkern.kernels.simnets.terms import INFINITY, any_of, exp, expm1, exponents, gaps, load_epsilon, product
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import program_number
-from voxkern.runtime.launch import launch
 
 
 class _Sum(NamedTuple):
@@ -140,7 +139,7 @@ def mixture_kernel(
     scatter(output, offset, sign * value, exists, LAYER.y_access)
 
 
-def mixture(similarity: Plan, mex: Plan, output: torch.Tensor, config: MixtureConfig) -> None:
+def mixture(similarity: PatchLayer, mex: PatchLayer, output: torch.Tensor, config: MixtureConfig) -> None:
     geometry = similarity.geometry
     inner = similarity.fitted(config, geometry.taps, as_matrix=True)
     blocks = inner.block_rows, config.block_outputs, inner.block_instances
@@ -153,7 +152,7 @@ def mixture(similarity: Plan, mex: Plan, output: torch.Tensor, config: MixtureCo
     others = [output, mixing["tables"].anchors]
     groups, rows = geometry.region_count, geometry.region_rows(geometry.positions)
     steps = ceil_div(geometry.taps, inner.block_taps), ceil_div(geometry.instances, inner.block_instances)
-    launch(
+    mex.plan.launch(
         mixture_kernel,
         ceil_div(rows, inner.block_rows) * groups * ceil_div(mex.geometry.instances, outer.block_instances),
         output=output,

@@ -16,6 +16,7 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import clamped, decode, encode
 from voxkern.kernels.simnets.config import ParameterGradientConfig
+from voxkern.kernels.simnets.layer import Incoming, Operands, PatchLayer, Tables, is_channels_inner
 from voxkern.kernels.simnets.patches import (
     Images,
     Patches,
@@ -28,7 +29,6 @@ from voxkern.kernels.simnets.patches import (
     table_offset,
     turns_end,
 )
-from voxkern.kernels.simnets.plan import Incoming, Operands, Plan, Tables, is_channels_inner
 from voxkern.kernels.simnets.terms import (
     INFINITY,
     any_of,
@@ -251,7 +251,7 @@ def patch_parameter_gradient_kernel(
 
 
 def parameter_gradient(
-    plan: Plan,
+    layer: PatchLayer,
     dy: torch.Tensor,
     statistics: Statistics,
     result: torch.Tensor,
@@ -259,8 +259,8 @@ def parameter_gradient(
     partials: torch.Tensor | None = None,
 ) -> None:
     """Fill the contiguous `result`: the offsets' gradient, or the templates' and then the weights'."""
-    geometry = plan.geometry
-    config = plan.fitted(config, geometry.taps)
+    geometry = layer.geometry
+    config = layer.fitted(config, geometry.taps)
     regions, rows = geometry.region_count, geometry.region_rows(geometry.positions)
     tiles = (
         regions
@@ -270,18 +270,18 @@ def parameter_gradient(
     steps = ceil_div(rows, config.block_rows)
     result = result.view(-1, geometry.instances, geometry.taps)
     if partials is None:
-        partials = new_partials(result, min(max(config.programs // tiles, 1), steps))
-    channels_inner = is_channels_inner(plan.input), plan.channels_last
-    vectors = plan.input if geometry.taps == geometry.axes[0].taps else None, dy
-    plan.launch(
+        partials = new_partials(layer.plan, result, min(max(config.programs // tiles, 1), steps))
+    channels_inner = is_channels_inner(layer.input), layer.channels_last
+    vectors = layer.input if geometry.taps == geometry.axes[0].taps else None, dy
+    layer.launch(
         patch_parameter_gradient_kernel,
         tiles * len(partials),
-        incoming=plan.incoming(dy, statistics),
+        incoming=layer.incoming(dy, statistics),
         partials=partials,
         work=encode((regions, rows, ceil_div(steps, len(partials)) * config.block_rows, result.numel())),
-        fudge=plan.formula.fudge,
-        **plan.arguments(
+        fudge=layer.formula.fudge,
+        **layer.arguments(
             config, statistics, [dy, partials], "taps", channels_inner, by_region=True, vectors=vectors
         ),
     )
-    sum_partials(partials, result)
+    sum_partials(layer.plan, partials, result)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from voxkern.kernels.indexing import clamped, decode, in_range
-from voxkern.kernels.simnets.plan import Incoming, Operands, Tables
+from voxkern.kernels.simnets.layer import Incoming, Operands, Tables
 from voxkern.kernels.strided import aligned, load_tile, store_tile
 from voxkern.kernels.tiling import program_number
 

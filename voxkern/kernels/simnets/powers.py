@@ -21,6 +21,7 @@ from voxkern.kernels.indexing import clamped, decode, encode
 from voxkern.kernels.pack import round_finite_to_tf32
 from voxkern.kernels.simnets.config import PatchConfig
 from voxkern.kernels.simnets.heuristic import LEAST_MATRIX_BLOCK
+from voxkern.kernels.simnets.layer import Incoming, Operands, PatchLayer, Tables, is_channels_inner
 from voxkern.kernels.simnets.mex_tiles import peaks_of
 from voxkern.kernels.simnets.patches import (
     Images,
@@ -32,11 +33,9 @@ from voxkern.kernels.simnets.patches import (
     locate_taps,
     open_source,
 )
-from voxkern.kernels.simnets.plan import Incoming, Operands, Plan, Tables, is_channels_inner
 from voxkern.kernels.simnets.terms import INFINITY, any_of, exp, exponents, load_epsilon, matrix_weights
 from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
-from voxkern.runtime.launch import launch
 
 _TILE_ELEMENTS = 2048
 _MOST_TILE_COLUMNS = 64
@@ -163,63 +162,65 @@ def table_powers_kernel(
         )
 
 
-def frame_of(plan: Plan) -> list[int]:
+def frame_of(layer: PatchLayer) -> list[int]:
     """Its lengths, with one place along the channels."""
-    return [1, *(axis.padded_size for axis in plan.geometry.axes[1:])]
+    return [1, *(axis.padded_size for axis in layer.geometry.axes[1:])]
 
 
-def _new_factors(plan: Plan, shape: tuple[int, ...], peaks: torch.Tensor) -> Factors:
-    high = plan.input.new_empty(shape, dtype=torch.float32)
-    return Factors(high, torch.empty_like(high) if plan.precision == "tf32x3" else None, peaks)
+def _new_factors(layer: PatchLayer, shape: tuple[int, ...], peaks: torch.Tensor) -> Factors:
+    high = layer.plan.empty(*shape, dtype=torch.float32)
+    return Factors(high, layer.plan.empty_like(high) if layer.precision == "tf32x3" else None, peaks)
 
 
 def _over_frame(
-    plan: Plan, count: int, statistics: Statistics | None, *others: torch.Tensor
+    layer: PatchLayer, count: int, statistics: Statistics | None, *others: torch.Tensor
 ) -> tuple[Factors, int, dict[str, Any]]:
     """New factors of `count` columns, the programs that fill them, and the arguments of either kernel."""
     voxels, columns = (
-        plan.geometry.batch * math.prod(frame_of(plan)),
+        layer.geometry.batch * math.prod(frame_of(layer)),
         min(next_power_of_two(count), _MOST_TILE_COLUMNS),
     )
-    result = _new_factors(plan, (voxels, width_of(count)), plan.input.new_empty(voxels, dtype=torch.float32))
+    result = _new_factors(layer, (voxels, width_of(count)), layer.plan.empty(voxels, dtype=torch.float32))
     config = PatchConfig(_TILE_ELEMENTS // columns, columns, columns, 4, 1)
-    channels_inner = is_channels_inner(plan.input), plan.channels_last
-    arguments = plan.arguments(
+    channels_inner = is_channels_inner(layer.input), layer.channels_last
+    arguments = layer.arguments(
         config,
         statistics,
         [result.high, *others],
         "taps",
         channels_inner,
-        vectors=(plan.input, others[0] if others else None),
+        vectors=(layer.input, others[0] if others else None),
     )
-    own = {"result": result, "frame": encode(frame_of(plan)), "WIDTH": width_of(count)}
+    own = {"result": result, "frame": encode(frame_of(layer)), "WIDTH": width_of(count)}
     return result, ceil_div(voxels, config.block_rows), arguments | own
 
 
-def voxel_powers(plan: Plan) -> Factors:
-    result, programs, arguments = _over_frame(plan, plan.geometry.axes[0].size, None)
-    launch(voxel_powers_kernel, programs, **arguments)
+def voxel_powers(layer: PatchLayer) -> Factors:
+    result, programs, arguments = _over_frame(layer, layer.geometry.axes[0].size, None)
+    layer.plan.launch(voxel_powers_kernel, programs, **arguments)
     return result
 
 
-def window_weights(plan: Plan, dy: torch.Tensor, statistics: Statistics) -> tuple[Factors, torch.Tensor]:
+def window_weights(
+    layer: PatchLayer, dy: torch.Tensor, statistics: Statistics
+) -> tuple[Factors, torch.Tensor]:
     """With a scalar that is 1 if the products cannot be trusted."""
-    result, programs, arguments = _over_frame(plan, plan.geometry.instances, statistics, dy)
-    doubts = dy.new_empty(programs, dtype=torch.int32)
-    launch(
-        window_weights_kernel, programs, doubts=doubts, incoming=plan.incoming(dy, statistics), **arguments
+    result, programs, arguments = _over_frame(layer, layer.geometry.instances, statistics, dy)
+    doubts = layer.plan.empty(programs, dtype=torch.int32)
+    layer.plan.launch(
+        window_weights_kernel, programs, doubts=doubts, incoming=layer.incoming(dy, statistics), **arguments
     )
-    return result, doubts.amax()
+    return result, layer.any_flag(doubts)
 
 
-def table_powers(plan: Plan, instances_inner: bool, peaks: torch.Tensor | None = None) -> Factors:
+def table_powers(layer: PatchLayer, instances_inner: bool, peaks: torch.Tensor | None = None) -> Factors:
     """As [instance, place, channel], or else as [channel, place, instance]."""
-    instances, channels = plan.geometry.instances, plan.geometry.axes[0].size
-    shape = width_of(instances), plan.geometry.taps // channels, width_of(channels)
-    peaks = plan.input.new_empty(instances, dtype=torch.float32) if peaks is None else peaks
-    result = _new_factors(plan, shape[::-1] if instances_inner else shape, peaks)
+    instances, channels = layer.geometry.instances, layer.geometry.axes[0].size
+    shape = width_of(instances), layer.geometry.taps // channels, width_of(channels)
+    peaks = layer.plan.empty(instances, dtype=torch.float32) if peaks is None else peaks
+    result = _new_factors(layer, shape[::-1] if instances_inner else shape, peaks)
     steps = result.high.stride()[:: -1 if instances_inner else 1]
-    launch(
-        table_powers_kernel, shape[0], result, plan.tables("taps"), (instances, channels, *shape[1:]), steps
+    layer.plan.launch(
+        table_powers_kernel, shape[0], result, layer.tables("taps"), (instances, channels, *shape[1:]), steps
     )
     return result

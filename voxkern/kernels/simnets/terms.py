@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from voxkern.kernels.pack import round_finite_to_tf32, round_to_tf32
-from voxkern.kernels.simnets.plan import Tables
+from voxkern.kernels.simnets.layer import Tables
 
 INFINITY = tl.constexpr(float("inf"))
 LEAST_EXPONENT = tl.constexpr(-1e4)  # stands in for -inf, which a power of 0 would turn into NaN

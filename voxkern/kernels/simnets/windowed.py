@@ -17,6 +17,7 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import clamped, decode, encode
 from voxkern.kernels.simnets.config import ParameterGradientConfig, PatchConfig
+from voxkern.kernels.simnets.layer import PatchLayer, Tables
 from voxkern.kernels.simnets.mex_tiles import LEAST_TRUSTED_SUM
 from voxkern.kernels.simnets.patches import (
     locate_entries,
@@ -25,7 +26,6 @@ from voxkern.kernels.simnets.patches import (
     scatter,
     unravelled,
 )
-from voxkern.kernels.simnets.plan import Plan, Tables
 from voxkern.kernels.simnets.powers import (
     Factors,
     frame_of,
@@ -38,7 +38,6 @@ from voxkern.kernels.split_sum import new_partials
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import program_number, wait_for_wgmma
 from voxkern.portable.simnets.statistics import Statistics
-from voxkern.runtime.launch import launch
 
 
 @triton.jit
@@ -253,35 +252,35 @@ def windowed_parameter_gradient_kernel(
 
 
 def _arguments(
-    plan: Plan, config: PatchConfig, statistics: Statistics, result: torch.Tensor, *others: Any
+    layer: PatchLayer, config: PatchConfig, statistics: Statistics, result: torch.Tensor, *others: Any
 ) -> dict[str, Any]:
     vectors = None, result if result.dim() > 3 else None
-    found = plan.arguments(
-        config, statistics, [result, *others], "taps", (False, plan.channels_last), vectors=vectors
+    found = layer.arguments(
+        config, statistics, [result, *others], "taps", (False, layer.channels_last), vectors=vectors
     )
     return {name: found[name] for name in ("tables", "LAYER", "num_warps", "num_stages")} | {
-        "frame": encode(frame_of(plan))
+        "frame": encode(frame_of(layer))
     }
 
 
-def _sum_of(plan: Plan, rows: Factors, block: int, direction: int) -> dict[str, Any]:
-    (voxels, width), geometry = rows.high.shape, plan.geometry
+def _sum_of(layer: PatchLayer, rows: Factors, block: int, direction: int) -> dict[str, Any]:
+    (voxels, width), geometry = rows.high.shape, layer.geometry
     block = math.gcd(block, width)
     steps = geometry.taps // geometry.axes[0].size * width // block
     return {"work": encode((geometry.batch, voxels, steps)), "SUM": (width, block, direction)}
 
 
 def forward(
-    plan: Plan, output: torch.Tensor, statistics: Statistics, config: PatchConfig, shared: dict[str, Any]
+    layer: PatchLayer, output: torch.Tensor, statistics: Statistics, config: PatchConfig
 ) -> tuple[torch.Tensor]:
     """Each pass first gives a scalar that is 1 if it must be redone."""
-    geometry, config = plan.geometry, plan.fitted(config, plan.geometry.taps)
-    powers = voxel_powers(plan)
-    table = table_powers(plan, False, statistics.anchor_peaks if statistics.anchor_peaks.numel() else None)
+    geometry, config = layer.geometry, layer.fitted(config, layer.geometry.taps)
+    powers = voxel_powers(layer)
+    table = table_powers(layer, False, statistics.anchor_peaks if statistics.anchor_peaks.numel() else None)
     rows = geometry.batch * math.prod(geometry.positions)
     programs = ceil_div(rows, config.block_rows) * ceil_div(geometry.instances, config.block_instances)
-    doubts = output.new_empty(programs, dtype=torch.int32)
-    launch(
+    doubts = layer.plan.empty(programs, dtype=torch.int32)
+    layer.plan.launch(
         windowed_forward_kernel,
         programs,
         (output, *statistics.per_entry),
@@ -290,29 +289,28 @@ def forward(
         table,
         positions=encode(geometry.positions),
         y_strides=encode(significant_strides(output)),
-        **_sum_of(plan, powers, config.block_taps, 1),
-        **_arguments(plan, config, statistics, output, powers.high, table.high),
+        **_sum_of(layer, powers, config.block_taps, 1),
+        **_arguments(layer, config, statistics, output, powers.high, table.high),
     )
-    return (doubts.amax(),)
+    return (layer.any_flag(doubts),)
 
 
-def _packed(plan: Plan, dy: torch.Tensor, statistics: Statistics, shared: dict[str, Any]) -> Any:
-    if "powers" not in shared:
-        shared["powers"] = voxel_powers(plan), *window_weights(plan, dy, statistics)
-    return shared["powers"]
+def _packed(layer: PatchLayer, dy: torch.Tensor, statistics: Statistics) -> Any:
+    if "powers" not in layer.plan.shared:
+        layer.plan.shared["powers"] = voxel_powers(layer), *window_weights(layer, dy, statistics)
+    return layer.plan.shared["powers"]
 
 
 def input_gradient(
-    plan: Plan,
+    layer: PatchLayer,
     dy: torch.Tensor,
     statistics: Statistics,
     dx: torch.Tensor,
     config: PatchConfig,
-    shared: dict[str, Any],
 ) -> Any:
-    (batch, channels, *size), (powers, weights, doubt) = dx.shape, _packed(plan, dy, statistics, shared)
-    config, table = plan.fitted(config, channels), table_powers(plan, True)
-    launch(
+    (batch, channels, *size), (powers, weights, doubt) = dx.shape, _packed(layer, dy, statistics)
+    config, table = layer.fitted(config, channels), table_powers(layer, True)
+    layer.plan.launch(
         windowed_input_gradient_kernel,
         ceil_div(batch * math.prod(size), config.block_rows) * ceil_div(channels, config.block_taps),
         dx,
@@ -321,30 +319,29 @@ def input_gradient(
         powers,
         lengths=encode([1, *size]),
         dx_strides=encode(significant_strides(dx)),
-        **_sum_of(plan, weights, config.block_instances, -1),
-        **_arguments(plan, config, statistics, dx, powers.high, weights.high, table.high),
+        **_sum_of(layer, weights, config.block_instances, -1),
+        **_arguments(layer, config, statistics, dx, powers.high, weights.high, table.high),
     )
     return (doubt,)
 
 
 def parameter_gradient(
-    plan: Plan,
+    layer: PatchLayer,
     dy: torch.Tensor,
     statistics: Statistics,
     result: torch.Tensor,
     config: ParameterGradientConfig,
-    shared: dict[str, Any],
 ) -> tuple[Any, torch.Tensor]:
     """With the partial sums of `result`, which are not yet added up."""
-    result = result.view(1, plan.geometry.instances, -1)
-    geometry, (powers, weights, doubt) = plan.geometry, _packed(plan, dy, statistics, shared)
+    result = result.view(1, layer.geometry.instances, -1)
+    geometry, (powers, weights, doubt) = layer.geometry, _packed(layer, dy, statistics)
     voxels, widths = len(powers.high), (powers.high.shape[1], weights.high.shape[1])
     taps = geometry.taps // geometry.axes[0].size * widths[0]
-    config = plan.fitted(config, taps)
+    config = layer.fitted(config, taps)
     tiles = ceil_div(taps, config.block_taps) * ceil_div(geometry.instances, config.block_instances)
     steps = ceil_div(voxels, config.block_rows)
-    partials = new_partials(result, min(max(config.programs // tiles, 1), steps))
-    launch(
+    partials = new_partials(layer.plan, result, min(max(config.programs // tiles, 1), steps))
+    layer.plan.launch(
         windowed_parameter_gradient_kernel,
         tiles * len(partials),
         partials,
@@ -352,6 +349,6 @@ def parameter_gradient(
         powers,
         work=encode((voxels, ceil_div(steps, len(partials)) * config.block_rows)),
         WIDTHS=widths,
-        **_arguments(plan, config, statistics, result, partials, powers.high, weights.high),
+        **_arguments(layer, config, statistics, result, partials, powers.high, weights.high),
     )
     return doubt, partials

@@ -57,7 +57,8 @@ class ConvSettings(NamedTuple):
     def passes(
         self, call: Call, names: Iterable[str], input: Tensor, geometry: ConvGeometry, *rest: Any
     ) -> list[ConvPass]:
-        formats = input.dtype, takes_tf32(geometry, call.tf32), is_channels_last(input), self.channels_last
+        tf32 = call.target is not None and call.settings.conv_uses_tf32(input.dtype, call.target.gpu)
+        formats = input.dtype, takes_tf32(geometry, tf32), is_channels_last(input), self.channels_last
         return [ConvPass(name, geometry, *formats, *rest) for name in names]
 
     def flops(self, input: Tensor, weight: Tensor, output: Tensor) -> int:
@@ -72,15 +73,18 @@ class ConvSettings(NamedTuple):
         return self._replace(groups=self.groups * mapped.size)
 
 
-def _run_forward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, settings: ConvSettings
+def _build_forward(
+    call: Call,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    settings: ConvSettings,
 ) -> Tensor:
-    call = Call("conv3d", (input, weight, bias, history), settings.backend, *settings)
-    if not (found := call.replay()):
-        frames = 0 if history is None else history.shape[2]
-        geometry = settings.geometry(input.shape, weight.shape, frames)
-        found = call.run(settings.passes(call, ["forward"], input, geometry, bias is not None, frames))
-    return found[0][0]
+    frames = 0 if history is None else history.shape[2]
+    geometry = settings.geometry(input.shape, weight.shape, frames)
+    passes = settings.passes(call, ["forward"], input, geometry, bias is not None, frames)
+    return call.add(passes, (input, weight, bias, history))[0][0]
 
 
 def _vmap_forward(call: "_Conv | _Continued", mapped: Mapped, *data: str) -> Any:
@@ -141,8 +145,8 @@ class _Conv(NamedTuple):
         geometry = self.settings.geometry(self.input.shape, self.weight.shape)
         return new_like(self.input, geometry.output_shape, self.settings.channels_last)
 
-    def run(self) -> Tensor:
-        return _run_forward(self.input, self.weight, self.bias, None, self.settings)
+    def build(self, call: Call) -> Tensor:
+        return _build_forward(call, self.input, self.weight, self.bias, None, self.settings)
 
     def composed(self) -> Tensor:
         geometry = self.settings.geometry(shape_of(self.input), shape_of(self.weight))
@@ -185,14 +189,11 @@ class _Backward(NamedTuple):
             for shape, wanted in shapes
         )
 
-    def run(self) -> tuple[Tensor, ...]:
+    def build(self, call: Call) -> tuple[Tensor, ...]:
         grad_output, input, weight, wanted, settings = self
-        call = Call("conv3d backward", (input, weight, grad_output), settings.backend, wanted, *settings)
-        names = itertools.compress(GRADIENTS, wanted)
-        found = call.replay() or call.run(
-            settings.passes(call, names, input, settings.geometry(input.shape, weight.shape))
-        )
-        return tuple(found.pop(0)[0] if is_wanted else input.new_empty(0) for is_wanted in wanted)
+        names, geometry = itertools.compress(GRADIENTS, wanted), settings.geometry(input.shape, weight.shape)
+        found = call.add(settings.passes(call, names, input, geometry), (input, weight, grad_output))
+        return tuple(found.pop(0)[0] if is_wanted else call.absent() for is_wanted in wanted)
 
     def save(self, results: Any) -> Saved:
         return self._asdict()
@@ -254,8 +255,8 @@ class _Continued(NamedTuple):
         geometry = self.settings.geometry(self.input.shape, self.weight.shape, self.history.shape[2])
         return new_like(self.input, geometry.output_shape, self.settings.channels_last)
 
-    def run(self) -> Tensor:
-        return _run_forward(*self)
+    def build(self, call: Call) -> Tensor:
+        return _build_forward(call, *self)
 
     def composed(self) -> Tensor:
         return _Conv(

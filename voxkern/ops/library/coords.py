@@ -25,10 +25,6 @@ def refuse_gradient(extent_requires_one: bool) -> None:
         raise ArgumentError("extent has no gradient, but requires one: pass extent.detach()")
 
 
-def _contiguous(extent: Tensor | None) -> Tensor | None:
-    return None if extent is None else extent.contiguous()
-
-
 def _by_sample(call: "_Add | _Conv", mapped: Mapped) -> Any:
     """An extent that is not one for all gets an entry for each sample."""
     if call.extent is not None and (mapped.has("extent") or call.extent.shape[0] != 1):
@@ -53,10 +49,9 @@ class _Add(NamedTuple):
     def fake(self) -> Tensor:
         return new_like(self.input, self.shape, self.channels_last)
 
-    def run(self) -> Tensor:
-        input, extent, coords, channels_last, backend = self
-        call = Call("add_coords", (input, _contiguous(extent)), backend, *coords, channels_last)
-        return (call.replay() or call.run([AddCoords(self.shape, coords, input.dtype, channels_last)]))[0][0]
+    def build(self, call: Call) -> Tensor:
+        pass_ = AddCoords(self.shape, self.coords, self.input.dtype, self.channels_last)
+        return call.add([pass_], (self.input, call.plan.contiguous(self.extent)))[0][0]
 
     def composed(self) -> Tensor:
         return composed.add_coords(self.input, self.extent, self.coords)
@@ -94,15 +89,12 @@ class _Conv(NamedTuple):
     def fake(self) -> Tensor:
         return new_like(self.input, self.geometry.output_shape, self.settings.channels_last)
 
-    def run(self) -> Tensor:
+    def build(self, call: Call) -> Tensor:
         input, weight, bias, extent, coords, settings = self
-        call = Call(
-            "coord_conv", (input, weight, bias, _contiguous(extent)), settings.backend, *coords, *settings
-        )
-        if not (found := call.replay()):
-            (plain,) = settings.passes(call, ["forward"], input, self.geometry)
-            found = call.run([CoordForward(plain, coords)])
-        return found[0][0]
+        (plain,) = settings.passes(call, ["forward"], input, self.geometry)
+        return call.add([CoordForward(plain, coords)], (input, weight, bias, call.plan.contiguous(extent)))[
+            0
+        ][0]
 
     def composed(self) -> Tensor:
         input = composed.add_coords(self.input, self.extent, self.coords)
@@ -158,16 +150,12 @@ class _Gradient(NamedTuple):
             self.grad_output.shape[1], self.coords.channels * math.prod(self.kernel) + 1
         )
 
-    def run(self) -> Tensor:
+    def build(self, call: Call) -> Tensor:
         grad_output, extent, coords, size, kernel, settings = self
-        operands, (batch, filters) = (grad_output, _contiguous(extent)), grad_output.shape[:2]
-        call = Call("coord_conv backward", operands, settings.backend, size, kernel, *coords, *settings)
-        if not (found := call.replay()):
-            geometry = settings.geometry((batch, 1, *size), (filters, 1, *kernel))
-            found = call.run(
-                [CoordGradient.of(geometry, grad_output.dtype, is_channels_last(grad_output), coords)]
-            )
-        return found[0][0]
+        batch, filters = grad_output.shape[:2]
+        geometry = settings.geometry((batch, 1, *size), (filters, 1, *kernel))
+        pass_ = CoordGradient.of(geometry, grad_output.dtype, is_channels_last(grad_output), coords)
+        return call.add([pass_], (grad_output, call.plan.contiguous(extent)))[0][0]
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"grad_output": None, "batch": self.grad_output.shape[0]}

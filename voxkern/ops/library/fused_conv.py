@@ -45,27 +45,21 @@ class _Fused(NamedTuple):
 
     def fake(self) -> tuple[Tensor, ...]:
         output = new_like(self.weight, self.geometry().output_shape, self.settings.channels_last)
-        sums = [torch.empty_like(output)] * self.keeps_sums
-        return self._all([output, *sums, *[new_channel_moments(output)] * self.gives_moments])
+        sums = torch.empty_like(output) if self.keeps_sums else output.new_empty(0)
+        return output, sums, new_channel_moments(output) if self.gives_moments else output.new_empty(0)
 
-    def run(self, affine: Tensor | None = None) -> tuple[Tensor, ...]:
+    def build(self, call: Call, affine: Tensor | None = None) -> tuple[Tensor, ...]:
         """`affine` is `_Affine`'s extra operand."""
         inputs, weight, bias, history, residual, *flags, activation, settings = self
         operands: tuple[Any, ...] = *inputs, weight, bias, history, residual
         if affine is not None:
             operands, flags = (*operands, affine), [*flags, True]
-        call = Call("conv3d", operands, settings.backend, flags, *activation, *settings)
-        if not (found := call.replay()):
-            (plain,) = settings.passes(
-                call, ["forward"], inputs[0], self.geometry(), bias is not None, self.frames
-            )
-            counts = tuple(part.shape[1] for part in inputs)
-            found = call.run([FusedPass.of(plain, counts, residual is not None, activation, *flags)])
-        return self._all(found[0])
-
-    def _all(self, found: list[Tensor]) -> tuple[Tensor, ...]:
-        rest, wanted = iter(found), (True, self.keeps_sums, self.gives_moments)
-        return tuple(next(rest) if one else self.weight.new_empty(0) for one in wanted)
+        (plain,) = settings.passes(
+            call, ["forward"], inputs[0], self.geometry(), bias is not None, self.frames
+        )
+        counts = tuple(part.shape[1] for part in inputs)
+        (found,) = call.add([FusedPass.of(plain, counts, residual is not None, activation, *flags)], operands)
+        return tuple(found.pop(0) if is_wanted else call.absent() for is_wanted in (True, *flags[:2]))
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}
@@ -128,8 +122,8 @@ class _Affine(NamedTuple):
     def fake(self) -> Tensor:
         return self._fused().fake()[0]
 
-    def run(self) -> Tensor:
-        return self._fused().run(self.affine)[0]
+    def build(self, call: Call) -> Tensor:
+        return self._fused().build(call, self.affine)[0]
 
     def save(self, output: Tensor) -> Saved:
         return {}

@@ -30,15 +30,10 @@ class InterpolationSettings(NamedTuple):
     def new_result(self, source: Tensor, size: Sequence[int]) -> Tensor:
         return new_like(source, (*source.shape[:2], *size), self.channels_last)
 
-    def run(self, name: str, source: Tensor, input_size: Sequence[int]) -> Tensor:
-        title = "interpolate" if name == "forward" else "interpolate backward"
-        # torch's gradient is not deterministic, so float64 runs the kernel too.
-        call = Call(title, [source], self.backend, [*input_size], *self, float64_kernels=True)
-        if found := call.replay():
-            return found[0][0]
+    def build(self, call: Call, name: str, source: Tensor, input_size: Sequence[int]) -> Tensor:
         sizes = (*source.shape[:2], *input_size), tuple(self.size), tuple(self.factors)
         geometry = InterpolationGeometry(*sizes, self.linear, self.align_corners)
-        return call.run([InterpolationPass(name, geometry, source.dtype, self.channels_last)])[0][0]
+        return call.add([InterpolationPass(name, geometry, source.dtype, self.channels_last)], [source])[0][0]
 
 
 class _Forward(NamedTuple):
@@ -48,8 +43,8 @@ class _Forward(NamedTuple):
     def fake(self) -> Tensor:
         return self.settings.new_result(self.input, self.settings.size)
 
-    def run(self) -> Tensor:
-        return self.settings.run("forward", self.input, self.input.shape[2:])
+    def build(self, call: Call) -> Tensor:
+        return self.settings.build(call, "forward", self.input, self.input.shape[2:])
 
     def composed(self) -> Tensor:
         size, factors, linear, align_corners, *_ = self.settings
@@ -94,8 +89,8 @@ class _Backward(NamedTuple):
     def fake(self) -> Tensor:
         return self.settings.new_result(self.grad_output, self.input_size)
 
-    def run(self) -> Tensor:
-        return self.settings.run("input_gradient", self.grad_output, self.input_size)
+    def build(self, call: Call) -> Tensor:
+        return self.settings.build(call, "input_gradient", self.grad_output, self.input_size)
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"grad_output": None}
@@ -112,5 +107,6 @@ class _Backward(NamedTuple):
         return mapped.by_sample(self, "grad_output")
 
 
-interpolate = define("interpolate", _Forward)
-interpolate_backward = define("interpolate_backward", _Backward)
+# torch's gradient is not deterministic, so float64 runs the kernels too.
+interpolate = define("interpolate", _Forward, float64_kernels=True)
+interpolate_backward = define("interpolate_backward", _Backward, float64_kernels=True)

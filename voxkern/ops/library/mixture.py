@@ -12,10 +12,9 @@ from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.library.simnets import PatchSettings, simnet, simnet_backward
 from voxkern.passes.call import Call
 from voxkern.passes.mixture import MixturePass
-from voxkern.portable.formats import conform, new_like
+from voxkern.portable.formats import new_like
 from voxkern.portable.simnets.mixture import Pieces
 from voxkern.portable.simnets.statistics import Statistics, kept_planes
-from voxkern.runtime.settings import matmul_uses_tf32
 
 
 class MixtureOperands(NamedTuple):
@@ -55,7 +54,9 @@ def _pass_of(
     operands: MixtureOperands, mixing: Mixing, settings: PatchSettings, call: Call | None
 ) -> MixturePass:
     similarity = settings.pass_of("forward", operands.input, operands.templates, call)
-    stand_in = operands.input.new_empty(()).expand(similarity.geometry.output_shape)
+    stand_in = torch.empty((), dtype=operands.input.dtype, device="meta").expand(
+        similarity.geometry.output_shape
+    )
     return MixturePass(
         similarity, mixing.settings(settings).pass_of("forward", stand_in, operands.offsets, call)
     )
@@ -71,11 +72,8 @@ class _Forward(NamedTuple):
         batch, _, *spatial = settings.geometry(input, templates).output_shape
         return new_like(input, (batch, offsets.shape[1], *spatial), settings.channels_last)
 
-    def run(self) -> Tensor:
-        operands, mixing, settings = self
-        arguments = matmul_uses_tf32(), *mixing, *settings
-        call = Call("similarity_mex", operands, settings.backend, *arguments, float64_kernels=True)
-        return (call.replay() or call.run([_pass_of(*self, call)]))[0][0]
+    def build(self, call: Call) -> Tensor:
+        return call.add([_pass_of(*self, call)], self.operands)[0][0]
 
     def composed(self) -> Any:
         return _composition(self.mixing, self.settings)(*self.operands)
@@ -116,7 +114,12 @@ class _Backward(NamedTuple):
             for at, (one, wanted) in enumerate(zip(self.operands, self.wanted, strict=True))
         )
 
-    def run(self) -> tuple[Tensor, ...]:
+    def build(self, call: Call) -> tuple[Tensor, ...]:
+        results = tuple(map(call.plan.empty_like, self.fake()))
+        call.plan.call(_Backward._in_pieces, self, returns=results)
+        return results
+
+    def _in_pieces(self) -> list[Tensor]:
         grad_output, operands, wanted, mixing, settings = self
         geometry = _pass_of(operands, mixing, settings, None).geometry
         pieces = Pieces(operands.input, operands.offsets, geometry, settings.outside)
@@ -137,8 +140,10 @@ class _Backward(NamedTuple):
                 if is_wanted:
                     total[place].add_(gradient.view(total[place].shape))
         totals[0], totals[3] = pieces.unpadded(totals[0]), totals[3].reshape(operands.offsets.shape)
-        results = zip(totals, self.fake(), wanted, strict=True)
-        return tuple(conform(total, like) if is_wanted else like for total, like, is_wanted in results)
+        return [
+            total if is_wanted else total.new_empty(0)
+            for total, is_wanted in zip(totals, wanted, strict=True)
+        ]
 
     def save(self, results: Any) -> Saved:
         return self._asdict() | self.operands._asdict() | {"operands": None}
@@ -165,5 +170,7 @@ def _with_backward(operands: Sequence[Tensor], wanted: list[bool], settings: Pat
     )
 
 
-similarity_mex = define("similarity_mex", _Forward)
-similarity_mex_backward = define("similarity_mex_backward", _Backward, results=len(_NAMES))
+similarity_mex = define("similarity_mex", _Forward, float64_kernels=True)
+similarity_mex_backward = define(
+    "similarity_mex_backward", _Backward, results=len(_NAMES), float64_kernels=True
+)

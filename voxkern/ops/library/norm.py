@@ -50,12 +50,12 @@ class NormSettings(NamedTuple):
         formats = input.dtype, self.channels_last, like, residual is not None
         return NormPass(name, self.geometry(input.shape), *formats, tuple(wanted))
 
-    def run(self, name: str, operands: NormOperands, wanted: Sequence[bool], *more: Tensor) -> list[Tensor]:
-        if 0 in operands.input.shape[1:]:
-            results = self.pass_of(name, operands, wanted).new_results(operands.input.device)
-            return [result.zero_() for result in results]
-        call = Call(f"norm {name}", (*operands, *more), self.backend, wanted, *self)
-        return (call.replay() or call.run([self.pass_of(name, operands, wanted)]))[0]
+    def build(self, call: Call, pass_: NormPass, *operands: Any) -> list[Tensor]:
+        if 0 not in operands[0].shape[1:]:
+            return call.add([pass_], operands)[0]
+        results = list(map(call.plan.empty_like, pass_.new_results("meta")))
+        call.fill_with_zeros(results)
+        return results
 
 
 class _Norm(NamedTuple):
@@ -65,8 +65,10 @@ class _Norm(NamedTuple):
     def fake(self) -> tuple[Tensor, ...]:
         return tuple(self.settings.pass_of("forward", self.operands).new_results(self.operands.input.device))
 
-    def run(self) -> tuple[Tensor, ...]:
-        return tuple(self.settings.run("forward", self.operands, ()))
+    def build(self, call: Call) -> tuple[Tensor, ...]:
+        return tuple(
+            self.settings.build(call, self.settings.pass_of("forward", self.operands), *self.operands)
+        )
 
     def composed(self) -> tuple[Tensor, ...]:
         formulas = Formulas(self.operands, self.settings.geometry(shape_of(self.operands.input)))
@@ -117,11 +119,12 @@ class _NormBackward(NamedTuple):
     settings: NormSettings
 
     def fake(self) -> tuple[Tensor, ...]:
-        one = self.settings.pass_of("backward", self.operands, self._wanted())
-        return self._all(one.new_results(self.grad_output.device))
+        found = self._pass().new_results(self.grad_output.device)
+        return tuple(found.pop(0) if wanted else self.grad_output.new_empty(0) for wanted in self._wanted())
 
-    def run(self) -> tuple[Tensor, ...]:
-        return self._all(self.settings.run("backward", self.operands, self._wanted(), self.grad_output))
+    def build(self, call: Call) -> tuple[Tensor, ...]:
+        found = self.settings.build(call, self._pass(), *self.operands, self.grad_output)
+        return tuple(found.pop(0) if wanted else call.absent() for wanted in self._wanted())
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         return {}
@@ -139,9 +142,8 @@ class _NormBackward(NamedTuple):
         has = [one is not None for one in self.operands[2:]]
         return [input, *(parameters and one for one in has[:3]), residual and has[3]]
 
-    def _all(self, found: list[Tensor]) -> tuple[Tensor, ...]:
-        rest = iter(found)
-        return tuple(next(rest) if one else self.grad_output.new_empty(0) for one in self._wanted())
+    def _pass(self) -> NormPass:
+        return self.settings.pass_of("backward", self.operands, self._wanted())
 
 
 def norm_gradients(

@@ -17,7 +17,7 @@ from voxkern.ops.library.norm import NormSettings, norm, norm_gradients
 from voxkern.ops.op import Size
 from voxkern.passes.call import Call
 from voxkern.passes.normed_conv import NormedPass
-from voxkern.portable.formats import new_like
+from voxkern.portable.formats import accumulator_dtype, new_like
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.portable.norm.moments import coefficients, new_channel_moments
 
@@ -44,19 +44,24 @@ class Norm(NamedTuple):
         return NormSettings(*self, conv.channels_last, conv.backend)
 
 
-def _run(
-    name: str, normed: Normed, rest: tuple[Any, ...], norm: Norm, gives_moments: bool, settings: ConvSettings
+def _build(
+    call: Call,
+    name: str,
+    normed: Normed,
+    rest: tuple[Any, ...],
+    norm: Norm,
+    gives_moments: bool,
+    settings: ConvSettings,
 ) -> list[Tensor]:
     input, geometry = normed.input, norm.settings(settings).geometry(normed.input.shape)
-    operands = input, *rest, torch.stack(coefficients(*normed[1:], geometry))
-    call = Call(f"normed conv3d {name}", operands, settings.backend, gives_moments, *norm, *settings)
-    if not (found := call.replay()):
-        has_bias = name == "forward" and rest[1] is not None
-        (plain,) = settings.passes(
-            call, [name], input, settings.geometry(input.shape, rest[0].shape), has_bias
-        )
-        found = call.run([NormedPass.of(plain, Activation(norm.activation, norm.slope), gives_moments)])
-    return found[0]
+    stacked = call.plan.empty(3, *input.shape[:2], dtype=accumulator_dtype(input.dtype))
+    call.plan.call(
+        lambda *vectors: torch.stack(coefficients(*vectors)), *normed[1:], geometry, returns=stacked
+    )
+    has_bias = name == "forward" and rest[1] is not None
+    (plain,) = settings.passes(call, [name], input, settings.geometry(input.shape, rest[0].shape), has_bias)
+    pass_ = NormedPass.of(plain, Activation(norm.activation, norm.slope), gives_moments)
+    return call.add([pass_], (input, *rest, stacked))[0]
 
 
 class _Forward(NamedTuple):
@@ -74,9 +79,9 @@ class _Forward(NamedTuple):
         output = new_like(self.weight, shape, self.settings.channels_last)
         return output, new_channel_moments(output) if self.gives_moments else output.new_empty(0)
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        output, *moments = _run("forward", self.normed, (self.weight, self.bias, None), *self[3:])
-        return output, moments[0] if moments else output.new_empty(0)
+    def build(self, call: Call) -> tuple[Tensor, Tensor]:
+        output, *moments = _build(call, "forward", self.normed, (self.weight, self.bias, None), *self[3:])
+        return output, moments[0] if moments else call.absent()
 
     def save(self, results: Any) -> Saved:
         return self.normed._asdict() | {"weight": self.weight, "norm": self.norm, "settings": self.settings}
@@ -115,9 +120,9 @@ class _WeightGradient(NamedTuple):
     def fake(self) -> Tensor:
         return new_like(self.weight, self.weight.shape, self.settings.channels_last)
 
-    def run(self) -> Tensor:
+    def build(self, call: Call) -> Tensor:
         rest = self.weight, self.grad_output
-        return _run("weight_gradient", self.normed, rest, self.norm, False, self.settings)[0]
+        return _build(call, "weight_gradient", self.normed, rest, self.norm, False, self.settings)[0]
 
     def save(self, result: Tensor) -> Saved:
         return {}

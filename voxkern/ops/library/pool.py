@@ -47,13 +47,17 @@ class PoolSettings(NamedTuple):
     def new_output(self, input: Tensor) -> Tensor:
         return new_like(input, self.geometry(input.shape).output_shape, self.channels_last)
 
-    def run(
-        self, name: str, is_max: bool, shape: Sequence[int], winners: torch.dtype | None, *operands: Any
+    def build(
+        self,
+        call: Call,
+        name: str,
+        is_max: bool,
+        shape: Sequence[int],
+        winners: torch.dtype | None,
+        *operands: Any,
     ) -> list[Tensor]:
-        title = f"{'max' if is_max else 'avg'}_pool{'' if name == 'forward' else ' backward'}"
-        call = Call(title, operands, self.backend, [*shape], str(winners), *self)
-        formats = operands[0].dtype, winners, self.channels_last
-        return (call.replay() or call.run([PoolPass(name, is_max, self.geometry(shape), *formats)]))[0]
+        pass_ = PoolPass(name, is_max, self.geometry(shape), operands[0].dtype, winners, self.channels_last)
+        return call.add([pass_], operands)[0]
 
 
 def _vmap_backward(call: "_MaxBackward | _AvgBackward", mapped: Mapped) -> Any:
@@ -72,11 +76,11 @@ class _Max(NamedTuple):
             return output, output.new_empty(0, dtype=torch.uint8)
         return output, output.new_empty_strided(output.shape, output.stride(), dtype=self.winners_dtype)
 
-    def run(self) -> tuple[Tensor, Tensor]:
-        output, *winners = self.settings.run(
-            "forward", True, self.input.shape, self.winners_dtype, self.input
+    def build(self, call: Call) -> tuple[Tensor, Tensor]:
+        output, *winners = self.settings.build(
+            call, "forward", True, self.input.shape, self.winners_dtype, self.input
         )
-        return output, winners[0] if winners else output.new_empty(0, dtype=torch.uint8)
+        return output, winners[0] if winners else call.absent(torch.uint8)
 
     def composed(self) -> tuple[Tensor, Tensor | None]:
         geometry = self.settings.geometry(shape_of(self.input))
@@ -114,9 +118,11 @@ class _MaxBackward(NamedTuple):
     def fake(self) -> Tensor:
         return new_like(self.grad_output, self.input_shape, self.settings.channels_last)
 
-    def run(self) -> Tensor:
+    def build(self, call: Call) -> Tensor:
         grad_output, winners, input_shape, settings = self
-        return settings.run("input_gradient", True, input_shape, winners.dtype, grad_output, winners)[0]
+        return settings.build(call, "input_gradient", True, input_shape, winners.dtype, grad_output, winners)[
+            0
+        ]
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"grad_output": None}
@@ -140,8 +146,8 @@ class _Avg(NamedTuple):
     def fake(self) -> Tensor:
         return self.settings.new_output(self.input)
 
-    def run(self) -> Tensor:
-        return self.settings.run("forward", False, self.input.shape, None, self.input)[0]
+    def build(self, call: Call) -> Tensor:
+        return self.settings.build(call, "forward", False, self.input.shape, None, self.input)[0]
 
     def composed(self) -> Tensor:
         return composed.avg_pool(self.input, self.settings.geometry(shape_of(self.input)))
@@ -169,8 +175,10 @@ class _AvgBackward(NamedTuple):
     def fake(self) -> Tensor:
         return new_like(self.grad_output, self.input_shape, self.settings.channels_last)
 
-    def run(self) -> Tensor:
-        return self.settings.run("input_gradient", False, self.input_shape, None, self.grad_output, None)[0]
+    def build(self, call: Call) -> Tensor:
+        return self.settings.build(
+            call, "input_gradient", False, self.input_shape, None, self.grad_output, None
+        )[0]
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"grad_output": None}

@@ -18,7 +18,6 @@ from voxkern.passes.simnets import PatchPass, precision_for
 from voxkern.portable.formats import new_like
 from voxkern.portable.simnets.statistics import Statistics, kept_planes, new_statistics
 from voxkern.runtime import dispatch
-from voxkern.runtime.settings import matmul_uses_tf32
 
 _OPERANDS = ("input", "anchors", "gains")
 
@@ -59,18 +58,13 @@ class PatchSettings(NamedTuple):
     def as_columns(self, input: Tensor) -> bool:
         return self.shows_order and dispatch.is_surely_torch(self.backend, input)
 
-    def run(self, title: str, names: list[str], *operands: Tensor) -> list[list[Tensor]]:
-        """The results of these passes. The torch path would synchronise, so float64 takes the kernels too."""
-        (input, anchors, *_), formula, tf32 = operands, self.formula, matmul_uses_tf32()
-        call = Call(formula.op + title, operands, self.backend, names, tf32, *self, float64_kernels=True)
-        if found := call.replay():
-            return found
-        return call.run([self.pass_of(name, input, anchors, call) for name in names])
+    def build(self, call: Call, names: list[str], *operands: Tensor) -> list[list[Tensor]]:
+        return call.add([self.pass_of(name, operands[0], operands[1], call) for name in names], operands)
 
     def pass_of(self, name: str, input: Tensor, anchors: Tensor, call: Call | None) -> PatchPass:
         layer, precision = (self.geometry(input, anchors), self.formula, input.dtype), None
         if call and call.target:
-            precision = precision_for(*layer, call.target.gpu, matmul_uses_tf32())
+            precision = precision_for(*layer, call.target.gpu, call.settings.matmul_precision == "tf32")
         formats = is_channels_last(input), self.channels_last, self.planes, self.as_columns(input)
         return PatchPass(name, layer[0], self.formula, input.dtype, precision, *formats)
 
@@ -91,8 +85,8 @@ class _Forward(NamedTuple):
             output, geometry, settings.formula, settings.planes, settings.as_columns(input)
         )
 
-    def run(self) -> tuple[Tensor, ...]:
-        return tuple(self.settings.run("", ["forward"], self.input, self.anchors, self.gains)[0])
+    def build(self, call: Call) -> tuple[Tensor, ...]:
+        return tuple(self.settings.build(call, ["forward"], self.input, self.anchors, self.gains)[0])
 
     def composed(self) -> tuple[Tensor]:
         return (self.settings.composed(self.input, self.anchors, self.gains),)
@@ -140,7 +134,7 @@ class _Backward(NamedTuple):
             )
         )
 
-    def run(self) -> tuple[Tensor, ...]:
+    def build(self, call: Call) -> tuple[Tensor, ...]:
         grad_output, input, anchors, gains, statistics, wanted, settings = self
         planes, is_mex = (
             kept_planes(settings.geometry(input, anchors), settings.formula, wanted),
@@ -151,7 +145,7 @@ class _Backward(NamedTuple):
         is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != settings.as_columns(input)
         if planes > settings.planes or is_reordered:
             settings = settings._replace(planes=max(planes, settings.planes))
-            statistics = Statistics(*_Forward(input, anchors, gains, settings).run()[1:])
+            statistics = Statistics(*_Forward(input, anchors, gains, settings).build(call)[1:])
         sources = (
             "input_gradient",
             "parameter_gradient",
@@ -159,13 +153,13 @@ class _Backward(NamedTuple):
         )
         names = list(dict.fromkeys(itertools.compress(sources, wanted)))
         operands = input, anchors, gains, grad_output, *statistics
-        results = settings.run(" backward", names, *operands)
+        results = settings.build(call, names, *operands)
         found = {name: gradient for name, (gradient,) in zip(names, results, strict=True)}
         gradients = [found.get(name) for name in sources]
         if not is_mex and (both := gradients[1]) is not None:
-            gradients[1:] = both[:1].clone(), both[1:].clone()  # an op's results must not share memory
+            gradients[1:] = map(call.plan.copy, both.split(1))  # An op's results must not share memory.
         return tuple(
-            gradient if is_wanted and gradient is not None else operand.new_empty(0)
+            gradient if is_wanted and gradient is not None else call.absent(operand.dtype)
             for operand, gradient, is_wanted in zip(operands, gradients, wanted, strict=False)
         )
 
@@ -181,5 +175,6 @@ class _Backward(NamedTuple):
         return derived.gradient_tangents(saved.settings.composed, _OPERANDS, saved, tangents)
 
 
-simnet = define("simnet", _Forward, extras=len(Statistics._fields))
-simnet_backward = define("simnet_backward", _Backward, results=3)
+# The torch fallback would synchronise, so float64 runs the kernels too.
+simnet = define("simnet", _Forward, extras=len(Statistics._fields), float64_kernels=True)
+simnet_backward = define("simnet_backward", _Backward, results=3, float64_kernels=True)

@@ -20,7 +20,7 @@ from voxkern.kernels.indexing import encode, index_dtype
 from voxkern.kernels.pool.config import PoolConfig
 from voxkern.kernels.strided import Access, access_of, significant_strides, strided
 from voxkern.kernels.vectors import VECTOR_BYTES
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 _MOST_UNROLLED_TAPS = 8  # along W. The other axes are always loops
 _MOST_CELL = 4
@@ -72,7 +72,7 @@ class Pooling(Constant):
     count_include_pad: bool
 
 
-class ItemPlan(NamedTuple):
+class ThreadLayout(NamedTuple):
     line: Line
     source: Access
     result: Access
@@ -81,7 +81,7 @@ class ItemPlan(NamedTuple):
     cells: tuple[int, int]  # lines of the result that an item covers, along T and H
 
 
-def forward_plan(input: Tensor, results: Sequence[Tensor], axis: Axis, config: PoolConfig) -> ItemPlan:
+def forward_layout(input: Tensor, results: Sequence[Tensor], axis: Axis, config: PoolConfig) -> ThreadLayout:
     channels_inner = access_of(input).channels_inner
     source, result = vector_length([input], channels_inner), vector_length(results, channels_inner)
     taps = max(count for count in range(1, _MOST_UNROLLED_TAPS + 1) if axis.taps % count == 0)
@@ -96,14 +96,14 @@ def forward_plan(input: Tensor, results: Sequence[Tensor], axis: Axis, config: P
     places = tuple(
         slot * axis.stride + tap * axis.dilation - axis.before for slot in range(run) for tap in range(taps)
     )
-    line = plan_line(run, taps < axis.taps, places, width)
+    line = line_loads(run, taps < axis.taps, places, width)
     loads, stores = Access(channels_inner, source), Access(channels_inner, result)
-    return ItemPlan(line, loads, stores, stores, lanes, (1, 1))
+    return ThreadLayout(line, loads, stores, stores, lanes, (1, 1))
 
 
-def gradient_plan(
+def gradient_layout(
     sources: Sequence[Tensor], gradient: Tensor, axes: Sequence[Axis], config: PoolConfig
-) -> ItemPlan:
+) -> ThreadLayout:
     channels_inner, axis = access_of(gradient).channels_inner, axes[2]
     source, result = vector_length(sources, channels_inner), vector_length([gradient], channels_inner)
     if channels_inner and sources[-1].dtype == torch.int64:
@@ -121,14 +121,15 @@ def gradient_plan(
     else:
         source, result = math.gcd(source, ceil_div(run, axis.stride)), math.gcd(result, run)
         lanes, width = 1, source
-    line, cells = plan_line(run, looped, places, width), (_cell(axes[0].stride), _cell(axes[1].stride))
+    line, cells = line_loads(run, looped, places, width), (_cell(axes[0].stride), _cell(axes[1].stride))
     loads, stores = Access(channels_inner, source), Access(channels_inner, result)
-    return ItemPlan(line, loads, stores, loads, lanes, cells)
+    return ThreadLayout(line, loads, stores, loads, lanes, cells)
 
 
-def launch_plan(
+def launch_pooling(
+    plan: Plan,
     kernel: Any,
-    plan: ItemPlan,
+    layout: ThreadLayout,
     source: Tensor,
     result: Tensor,
     winners: Tensor | None,
@@ -137,19 +138,19 @@ def launch_plan(
     config: PoolConfig,
 ) -> None:
     """Both kernels take the same arguments."""
-    grid = [ceil_div(*pair) for pair in zip(result.shape[2:], (*plan.cells, plan.line.run), strict=True)]
-    groups = geometry.channels // plan.lanes
+    grid = [ceil_div(*pair) for pair in zip(result.shape[2:], (*layout.cells, layout.line.run), strict=True)]
+    groups = geometry.channels // layout.lanes
     items = geometry.batch * groups * math.prod(grid)
     record = result if winners is None else winners  # a stand-in, which is never touched under that name
-    furthest = [axis.padded_size + plan.line.run * axis.stride for axis in geometry.covered_axes]
+    furthest = [axis.padded_size + layout.line.run * axis.stride for axis in geometry.covered_axes]
     t, h, w = (_pool_axis(*axis[1:]) for axis in geometry.axes)
     pooling = Pooling(
         t,
         h,
         w,
-        plan.line,
+        layout.line,
         groups,
-        plan.lanes,
+        layout.lanes,
         config.block_items,
         index_dtype(source, result, record, counts=[*furthest, geometry.taps]),
         is_max,
@@ -158,10 +159,12 @@ def launch_plan(
         divisor=0 if is_max else geometry.common_divisor or 0,
         count_include_pad=geometry.count_include_pad,
     )
-    tensors = strided(source, plan.source), strided(result, plan.result), strided(record, plan.winners)
+    tensors = strided(source, layout.source), strided(result, layout.result), strided(record, layout.winners)
     taps = encode(axis.taps for axis in geometry.axes)  # as constants, they would unroll the loops
     programs, work = ceil_div(items, config.block_items), encode([items, *grid])
-    launch(kernel, programs, *tensors, work, taps, POOL=pooling, num_warps=config.num_warps, num_stages=1)
+    plan.launch(
+        kernel, programs, *tensors, work, taps, POOL=pooling, num_warps=config.num_warps, num_stages=1
+    )
 
 
 def vector_length(tensors: Sequence[Tensor], channels_inner: bool) -> int:
@@ -190,7 +193,7 @@ def _pool_axis(taps: int, stride: int, dilation: int, before: int, after: int) -
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_line(run: int, looped: bool, wanted: tuple[int | None, ...], vector: int) -> Line:
+def line_loads(run: int, looped: bool, wanted: tuple[int | None, ...], vector: int) -> Line:
     """From each vector that holds a wanted place, it loads the narrowest aligned piece that holds all."""
     by_vector: dict[int, list[int]] = {}
     for place in sorted({place for place in wanted if place is not None}):

@@ -18,7 +18,7 @@ from voxkern.kernels.strided import Access, access_of, significant_strides
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.simnets.similarity import log_terms
 from voxkern.portable.simnets.statistics import Statistics
-from voxkern.runtime.launch import launch
+from voxkern.runtime.plan import Plan
 
 # What is innermost in the tables. With "taps" they are as the user has them, and need no copy.
 TableOrder: TypeAlias = Literal["taps", "channels", "instances"]
@@ -98,11 +98,12 @@ def is_channels_inner(tensor: Tensor) -> bool:
     return access_of(tensor if tensor.dim() == 5 else tensor.unsqueeze(2)).channels_inner
 
 
-class Plan:
+class PatchLayer:
     """One pass's operands, as its kernel takes them."""
 
     def __init__(
         self,
+        plan: Plan,
         operands: Sequence[Tensor],
         geometry: PatchGeometry,
         formula: Formula,
@@ -110,7 +111,7 @@ class Plan:
         channels_last: bool,
         is_windowed: bool = False,
     ) -> None:
-        self.input, self._anchors, self._gains = operands
+        self.plan, (self.input, self._anchors, self._gains) = plan, operands
         self.geometry, self.formula, self.channels_last = geometry, formula, channels_last
         self.by_region = tiles_by_region(geometry, formula) and not is_windowed
         self.doubt: Tensor | None = None  # where `windowed` has run the pass: 1 if it must be redone
@@ -134,11 +135,17 @@ class Plan:
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
         """After `windowed`, a few programs take turns at the tiles, so that doing nothing costs little."""
         if self.doubt is None:
-            launch(kernel, programs, redo=(), **arguments)
+            self.plan.launch(kernel, programs, redo=(), **arguments)
         else:
-            launch(
+            self.plan.launch(
                 kernel, min(programs, _REDOING_PROGRAMS), redo=(self.doubt, *encode([programs])), **arguments
             )
+
+    def any_flag(self, flags: Tensor) -> Tensor:
+        """Reduce the programs' fallback flags to one scalar, on the device."""
+        flag = self.plan.empty(dtype=flags.dtype)
+        self.plan.call(Tensor.amax, flags, returns=flag)
+        return flag
 
     def _run_of(self, tensor: Tensor | None) -> int:
         """How many channels are one vector, in it and in float32 values that are laid out like it."""
@@ -216,12 +223,17 @@ class Plan:
         self, order: TableOrder, with_logs: bool = False, statistics: Statistics | None = None
     ) -> Tables:
         inner = {"instances": 1, "channels": 2, "taps": -1}[order]
-        anchors = self._anchors.movedim(inner, -1).contiguous()
+        plan, centres, logs = self.plan, None, None
+        anchors = plan.contiguous(self._anchors.movedim(inner, -1))
         if self.formula.is_mex:
             peaks = statistics[3:] if statistics and statistics.patch_peaks.numel() else ()
             return Tables(anchors, self._gains, *peaks)
-        weights, dtype = self._gains.movedim(inner, -1).contiguous(), accumulator_dtype(anchors.dtype)
-        has_logs = with_logs and self.formula.normalised
-        logs = log_terms(weights.to(dtype), self.formula.fudge) if has_logs else None
-        centres = anchors.mean(-1 if order == "instances" else 1, dtype=dtype) if self.factorised else None
+        weights, dtype = plan.contiguous(self._gains.movedim(inner, -1)), accumulator_dtype(anchors.dtype)
+        if with_logs and self.formula.normalised:
+            logs, fudge = plan.empty(*weights.shape, dtype=dtype), self.formula.fudge
+            plan.call(lambda table: log_terms(table.to(dtype), fudge), weights, returns=logs)
+        if self.factorised:
+            axis = -1 if order == "instances" else 1
+            centres = plan.empty(*anchors.select(axis, 0).shape, dtype=dtype)
+            plan.call(lambda table: table.mean(axis, dtype=dtype), anchors, returns=centres)
         return Tables(anchors, weights, centres=centres, logs=logs)

@@ -16,7 +16,7 @@ from voxkern.geometry.interpolate import InterpolationGeometry
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.indexing import index_dtype
 from voxkern.kernels.interpolate.config import InterpolationConfig
-from voxkern.kernels.pool.plan import Line, plan_line, vector_length
+from voxkern.kernels.pool.layout import Line, line_loads, vector_length
 from voxkern.kernels.strided import Access, access_of
 
 _MOST_FACTOR = 8  # up to this, float32's nearest positions are the exact ones
@@ -60,7 +60,7 @@ class Mapping(Constant):
         return not self.copied[2] and (self.linear or self.advance == 0)
 
 
-def plan(
+def thread_layout(
     source: Tensor,
     result: Tensor,
     geometry: InterpolationGeometry,
@@ -86,7 +86,7 @@ def plan(
         loads = min(loads, stores)
     else:
         loads, stores = math.gcd(loads, advance or 1), math.gcd(stores, run)
-    line = plan_line(run, advance == 0, tuple(wanted), 1)
+    line = line_loads(run, advance == 0, tuple(wanted), 1)
     # A load of one entry beside a vector along W costs L1 as much as the vector does. A shuffle is cheaper,
     # but only within one warp.
     borrows = (
@@ -97,7 +97,7 @@ def plan(
         and line.places[0] < 0
     )
     own = tuple(range(advance)) if borrows else line.places
-    loaded = plan_line(1, line.looped, own, 1 if channels_inner else loads)
+    loaded = line_loads(1, line.looped, own, 1 if channels_inner else loads)
 
     channels = source.shape[1]
     most = (
