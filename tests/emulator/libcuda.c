@@ -1,4 +1,4 @@
-// As much of libcuda.so.1 as Triton calls. It hands each launch to Python.
+// As much of libcuda.so.1 as Triton calls. It counts each launch, and hands it to Python if there is a callback.
 #include <stddef.h>
 #include <stdint.h>
 
@@ -9,13 +9,15 @@ static OnLaunch on_launch;
 static int shared_memory;
 static const char *load_error;  // NULL if modules load
 static intptr_t modules;
+long emulator_launches;
 
 void emulator_set_device(OnLaunch callback, int shared_bytes, const char *error) {
   on_launch = callback, shared_memory = shared_bytes, load_error = error;
 }
 
 int cuLaunchKernelEx(const void *config, void *function, void **parameters, void **extra) {
-  return on_launch(function, config, parameters);
+  emulator_launches++;
+  return on_launch ? on_launch(function, config, parameters) : SUCCESS;
 }
 
 int cuModuleLoadData(void **module, const void *image) {
