@@ -52,6 +52,15 @@ rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
 prelu_backward = torch.ops.aten._prelu_kernel_backward.default
 
 
+def _public_fp32_precision(backend: str, op: str) -> str:
+    setting: Any = torch.backends.cudnn.conv if op == "conv" else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return str(setting.fp32_precision)
+
+
+# Every call of an op reads these settings, and their public attributes take eight times as long.
+fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", _public_fp32_precision)
+
+
 def is_transformed() -> bool:
     """Under forward-mode AD or one of `torch.func`'s transforms. Neither has a public test."""
     return bool(forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())

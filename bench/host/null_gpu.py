@@ -62,7 +62,7 @@ def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
 def without_data() -> Iterator[None]:
     """Stub the torch ops that would pass over a volume or a weight, which a GPU would only launch."""
     stubs: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(["copy_", "add_.Tensor", "leaky_relu_"], lambda self, *_, **__: self),
+        **dict.fromkeys(["copy_", "zero_", "add_.Tensor", "leaky_relu_"], lambda self, *_, **__: self),
         **dict.fromkeys(["add.Tensor", "leaky_relu_backward"], lambda self, *_, **__: torch.empty_like(self)),
         "cat": _cat,
     }

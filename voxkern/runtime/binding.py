@@ -4,6 +4,7 @@ Triton's ordinary launch binds its arguments, specialises them and looks the ker
 training step's host time. A plan that has run once knows all of that, so its function is just:
 
     def run(t0):
+        if has_hooks(): return run_unbound([t0])
         p0 = t0.data_ptr()
         stream = current_stream(0)
         t1 = empty((8, 32), (32, 1), float16)
@@ -42,7 +43,7 @@ def bind(plan: Plan, device: torch.device) -> Callable[..., Any]:
                     [slot], f"{empty}({(*like.shape,)}, {like.stride()}, {source.name(like.dtype)})"
                 )
             case Launch():
-                kernel = next(compiled)
+                source.name(kernel := next(compiled))  # Triton 3.9 unloads a kernel that nothing holds.
                 arguments = ", ".join(source.text(value, source.address) for value in _in_order(step))
                 handles = f"{source.name(kernel.function)}, {source.name(kernel.packed_metadata)}"
                 # The three Nones stand for the launch's metadata and its two hooks.
@@ -60,7 +61,7 @@ def bind(plan: Plan, device: torch.device) -> Callable[..., Any]:
     return source.define()
 
 
-def has_launch_hooks() -> bool:
+def _has_hooks() -> bool:
     """Whether a profiler such as Proton watches launches. Only an ordinary launch tells it of them."""
     enter, exit = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(exit, "calls", exit))
@@ -79,8 +80,9 @@ class _Source:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._globals: dict[str, Any] = {"view_of": view_of}
-        self._lines = [f"def run({', '.join(f't{slot}' for slot in range(len(plan.operands)))}):"]
+        self._globals: dict[str, Any] = {"view_of": view_of, "has_hooks": _has_hooks, "run_unbound": plan.run}
+        operands = ", ".join(f"t{slot}" for slot in range(len(plan.operands)))
+        self._lines = [f"def run({operands}):", f"if has_hooks(): return run_unbound([{operands}])"]
         launched = [(launch.arguments, [*launch.constants.values()]) for launch in plan.launches]
         self._addressed = set(map(plan.slot_of, tensors_in(launched)))
         self._take_addresses(list(range(len(plan.operands))))

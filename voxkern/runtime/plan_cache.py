@@ -1,5 +1,6 @@
 """The plans of earlier calls. A plan is bound when it is first reused, since many sizes never come again."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,33 +14,26 @@ class CachedPlan:
     """A plan that has run once, with the target of its kernels, or None if torch does all the work."""
 
     def __init__(self, plan: Plan, target: Target | None) -> None:
-        self.plan, self._target = plan, target
+        self.plan, self._launching = plan, target.launching if target else contextlib.nullcontext
         # A plan with no launches must not touch Triton, which may be the reason that it has none.
-        can_bind = target and target.can_bind and plan.compiled
-        self._run: Callable[[Operands], Any] = self._bind if can_bind else plan.run
+        self._can_bind = bool(target and target.can_bind and plan.compiled)
+        self._bound: Callable[..., Any] | None = None
 
     def run(self, operands: Operands) -> Any:
-        if self._target is None:
-            return self._run(operands)
-        with self._target.launching():
-            return self._run(operands)
+        with self._launching():
+            if self._bound:
+                return self._bound(*operands)
+            if self._can_bind:
+                from voxkern.runtime.binding import bind  # It imports Triton.
 
-    def _bind(self, operands: Operands) -> Any:
-        from voxkern.runtime.binding import bind, has_launch_hooks  # It imports Triton.
-
-        def run(operands: Operands) -> Any:
-            return plan.run(operands) if has_launch_hooks() else bound(*operands)
-
-        plan = self.plan
-        try:
-            bound = bind(plan, operands[0].device)
-            results = run(operands)
-        except (AttributeError, TypeError):
-            # Triton's private launcher has changed. No plan writes to its operands, so it can start again.
-            self._run = plan.run
-            return plan.run(operands)
-        self._run = run
-        return results
+                # These errors mean that Triton's private launcher has changed. No plan writes to its
+                # operands, so this one can start again in the ordinary way.
+                with contextlib.suppress(AttributeError, TypeError):
+                    bound = bind(self.plan, operands[0].device)
+                    results, self._bound = bound(*operands), bound
+                    return results
+                self._can_bind = False
+            return self.plan.run(operands)
 
 
 class PlanCache(dict[Hashable, CachedPlan]):

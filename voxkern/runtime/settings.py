@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from voxkern import _torch
 from voxkern.runtime.device import Gpu
 
 _logger = logging.getLogger("voxkern")
@@ -32,8 +33,8 @@ class Settings(NamedTuple):
 def read_settings() -> tuple[Any, ...]:
     """Return the fields of `Settings`. Every call reads them, and a plain tuple is faster to make."""
     return (
-        _cudnn.conv.fp32_precision,
-        _matmul.fp32_precision,
+        _torch.fp32_precision("cuda", "conv"),
+        _torch.fp32_precision("cuda", "matmul"),
         torch.are_deterministic_algorithms_enabled(),
         _cudnn.deterministic,
         _cudnn.benchmark,
