@@ -458,8 +458,15 @@ def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
     site = None if is_symbolic else hashlib.sha256(repr(call).encode()).hexdigest()[:32]
     arguments = node.codegen_args()
     named = dict(keyword.split("=", 1) for keyword in node.codegen_kwargs())
-    for parameter in node.op_overload._schema.arguments[len(arguments) :]:
-        arguments.append(named.get(parameter.name, repr(parameter.default_value)))
+    schema = node.op_overload._schema.arguments
+    arguments += [
+        named.get(parameter.name, repr(parameter.default_value)) for parameter in schema[len(arguments) :]
+    ]
+    # The dispatcher leaves out trailing defaults. Doing so too lets both ways in share a plan.
+    while (last := schema[len(arguments) - 1]).has_default_value() and arguments[-1] == repr(
+        last.default_value
+    ):
+        arguments.pop()
     write_line(f"{node.get_name()} = {node.python_kernel_name}.call_site({site!r}, {', '.join(arguments)})")
 
 

@@ -47,8 +47,8 @@ def public_calls(length: int) -> dict[str, Callable[[], Any]]:
     add(
         "similarity_mex",
         2,
-        table,
-        table,
+        templates,
+        weights,
         offsets,
         similarity={"blocks": 3, "strides": 1},
         mex={"use_unshared_regions": False},

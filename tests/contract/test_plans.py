@@ -3,21 +3,27 @@
 import gc
 import threading
 import weakref
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 import triton
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-import voxkern
 from tests.compiled.harness import launched_kernels, only_bound_plans
-from tests.contract.catalogue import FIRST, in_stages, layer_and_input, results_of, sample
+from tests.contract.catalogue import FIRST, every_op, in_stages, layer_and_input, results_of, sample
 from tests.emulator import Fault
 from tests.harness import Case, assert_accurate, emulated, only_cached_plans, poisoned, python
+from voxkern import _torch
+from voxkern.ops.op import OPS
 from voxkern.runtime import binding, launch, plan_cache
-from voxkern.runtime.plan import Plan
+from voxkern.runtime.device import Target
+from voxkern.runtime.plan import Plan, map_tensors, tensors_in
 from voxkern.runtime.plan_cache import CachedPlan, PlanCache
+from voxkern.runtime.settings import Settings, read_settings
+from voxkern.testing._rehearsal import GPU
 
 LAYER = Case((1, 8, 2, 2, 4), 8, (2, 1, 2), padding=((1, 0), (0, 0), (0, 1)))
 
@@ -114,7 +120,7 @@ def test_the_emulator_checks_a_bound_plans_bounds():
     with emulated():
         check_forward(operands)
         with (
-            mock.patch.object(binding._Source, "address", lambda *_: "p2 + 16"),
+            mock.patch.object(binding._Source, "address", return_value="p2 + 16"),
             pytest.raises(Fault, match="outside"),
         ):
             check_forward(operands)
@@ -187,10 +193,41 @@ def test_threads_share_a_plan_but_no_buffer():
 def test_an_operand_on_another_device_does_not_find_the_plan():
     """A bound plan would pass its address on unchecked."""
     input, weight = torch.ones(1, 1, 1, 1, 1), torch.ones(1, 1, 1, 1, 1)
-    op, settings = voxkern.ops.op.OPS["conv3d"], ([1] * 3, [0] * 6, [1] * 3, 1, "zeros", False, "auto")
+    op, settings = OPS["conv3d"], ([1] * 3, [0] * 6, [1] * 3, 1, "zeros", False, "auto")
     op._run((input, weight, None, *settings))
     with only_cached_plans(), pytest.raises(AssertionError, match="a plan was built"):
         op._run((input, weight.to("meta"), None, *settings))
+
+
+@every_op
+def test_on_a_gpu_a_plans_results_are_what_the_fake_op_promised(name):
+    """Plans are built on meta tensors, so an op that asked its operands for their device would go wrong."""
+    target, checked = Target(GPU, torch.device("cuda:0"), nullcontext, nullcontext, None), []
+
+    def layouts(results):
+        return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors_in(results)]
+
+    class Check(_torch.DispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            if op.namespace == "voxkern":
+                ours = OPS[op.name().removeprefix("voxkern::")]
+                with _torch.unobserved():
+                    planned = ours.build(arguments, target, Settings(*read_settings())).plan.results
+                    with FakeTensorMode():
+                        on_gpu = map_tensors(
+                            lambda tensor: torch.empty_strided(
+                                tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda:0"
+                            ),
+                            arguments,
+                        )
+                        assert layouts(planned) == layouts(op(*on_gpu))
+                checked.append(op)
+            return op(*arguments, **keywords or {})
+
+    layer, input = layer_and_input(name, torch.float32, "cpu")
+    with Check():
+        results_of(layer, layer, input)
+    assert checked
 
 
 def test_building_plans_imports_no_compiler():

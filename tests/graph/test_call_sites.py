@@ -91,6 +91,7 @@ def test_settings_that_change_after_binding_take_effect(compiled, monkeypatch, c
     with rehearse(torch_wins):
         assert precisions() == precisions() == precisions() == {"ieee"}
         monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+        precisions()  # the trial
         assert precisions() == precisions() == set()
         monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
         assert precisions() == {"ieee"}

@@ -27,7 +27,7 @@ def join_norms_and_convolutions(graph: Graph) -> None:
             continue
         if kind in ("instance", "batch") and len(conv.users) == 1 and conv.kwargs["bias"] is not None:
             conv.update_kwarg("bias_cancels", norm.kwargs.get("residual") is not conv)
-        if not dispatch.is_surely_torch(dispatch.current_choice(), example(conv)):
+        if not dispatch.is_surely_torch(dispatch.current_choice(), example(conv).device):
             norm.update_kwarg("moments", _request_moments(conv))
             note(norm, "takes its statistics from the convolution")
             _fold_into_next_conv(norm)

@@ -42,7 +42,7 @@ def _is_mostly_weight(weight: Tensor, output_shape: Sequence[int]) -> bool:
     is_large = statically_known_true(weight.numel() >= _MIN_LARGE_WEIGHT)
     dominates = statically_known_true(weight.numel() > 4 * math.prod(output_shape))
     choice = dispatch.current_choice()
-    return is_large and dominates and weight.is_cpu and dispatch.is_surely_torch(choice, weight)
+    return is_large and dominates and weight.is_cpu and dispatch.is_surely_torch(choice, weight.device)
 
 
 def convolution(

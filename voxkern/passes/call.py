@@ -30,6 +30,8 @@ class Call:
         self, operands: Operands, target: Target | None, allows_torch: bool, settings: Settings
     ) -> None:
         self.plan, self.target, self.settings = Plan(operands), target, settings
+        # The plan's operands are meta tensors, so only this tells where the call runs.
+        self.device = target.device if target else operands[0].device
         self._allows_torch = allows_torch
         self.passes: list[_PlannedPass] = []
 

@@ -77,16 +77,16 @@ def requires_triton(choice: str) -> bool:
     return choice.startswith("triton")
 
 
-def is_surely_torch(choice: str, operand: torch.Tensor) -> bool:
+def is_surely_torch(choice: str, operands_device: torch.device) -> bool:
     """It asks no GPU anything, so it can shape the results of a traced call."""
-    return choice.startswith("torch") or (choice == "auto" and not operand.is_cuda)
+    return choice.startswith("torch") or (choice == "auto" and operands_device.type != "cuda")
 
 
 def never_runs_kernels(choice: str, operand: torch.Tensor) -> bool:
     """`is_surely_torch`, or float64, or a GPU without kernels. The answer can differ between machines."""
     if choice == "auto" and (operand.dtype == torch.float64 or device.is_gpu_without_kernels(operand.device)):
         return True
-    return is_surely_torch(choice, operand)
+    return is_surely_torch(choice, operand.device)
 
 
 def current_target() -> Target | None:

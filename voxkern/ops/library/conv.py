@@ -114,7 +114,9 @@ def continued_gradients(
     settings: ConvSettings,
 ) -> dict[str, Any]:
     """Likewise, and of "history". The op is the sum of two plain ones, each on its own frames."""
-    if dispatch.is_surely_torch(settings.backend, weight):  # torch would pad each of the two with a copy
+    if dispatch.is_surely_torch(
+        settings.backend, weight.device
+    ):  # torch would pad each of the two with a copy
         whole = torch.cat([history, input], 2)
         found = gradients(
             needs | {"input"} if "history" in needs else needs, grad_output, whole, weight, settings

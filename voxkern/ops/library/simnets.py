@@ -3,6 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from voxkern import _torch
@@ -55,8 +56,8 @@ class PatchSettings(NamedTuple):
             geometry = self.geometry(input, anchors)
         return composed.simnet(input, anchors, gains, geometry, self.formula)
 
-    def as_columns(self, input: Tensor) -> bool:
-        return self.shows_order and dispatch.is_surely_torch(self.backend, input)
+    def as_columns(self, device: torch.device) -> bool:
+        return self.shows_order and dispatch.is_surely_torch(self.backend, device)
 
     def build(self, call: Call, names: list[str], *operands: Tensor) -> list[list[Tensor]]:
         return call.add([self.pass_of(name, operands[0], operands[1], call) for name in names], operands)
@@ -65,7 +66,12 @@ class PatchSettings(NamedTuple):
         layer, precision = (self.geometry(input, anchors), self.formula, input.dtype), None
         if call and call.target:
             precision = precision_for(*layer, call.target.gpu, call.settings.matmul_precision == "tf32")
-        formats = is_channels_last(input), self.channels_last, self.planes, self.as_columns(input)
+        formats = (
+            is_channels_last(input),
+            self.channels_last,
+            self.planes,
+            self.as_columns(call.device if call else input.device),
+        )
         return PatchPass(name, layer[0], self.formula, input.dtype, precision, *formats)
 
 
@@ -82,7 +88,7 @@ class _Forward(NamedTuple):
         geometry = settings.geometry(input, anchors)
         output = new_like(input, geometry.output_shape, settings.channels_last)
         return output, *new_statistics(
-            output, geometry, settings.formula, settings.planes, settings.as_columns(input)
+            output, geometry, settings.formula, settings.planes, settings.as_columns(input.device)
         )
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
@@ -142,7 +148,9 @@ class _Backward(NamedTuple):
         )
         # vmap and export can hide from the forward pass that it has a backward one. And checkpointing, if its
         # own check is off, can hand over statistics that it recomputed on the other back end.
-        is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != settings.as_columns(input)
+        is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != settings.as_columns(
+            call.device
+        )
         if planes > settings.planes or is_reordered:
             settings = settings._replace(planes=max(planes, settings.planes))
             statistics = Statistics(*_Forward(input, anchors, gains, settings).build(call)[1:])
