@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import voxkern
-from voxkern.ops.op import Op
+from voxkern.ops.runner import Runner
 from voxkern.portable import conv as portable
 from voxkern.portable import coords as portable_coords
 from voxkern.portable import interpolate as portable_interpolate
@@ -128,7 +128,7 @@ def run_launcher(launcher, *arguments, **keywords):
 
 
 def only_cached_plans():
-    return mock.patch.object(Op, "build", side_effect=AssertionError("a plan was built"))
+    return mock.patch.object(Runner, "build", side_effect=AssertionError("a plan was built"))
 
 
 def called_ops(run):

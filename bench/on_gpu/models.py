@@ -15,7 +15,7 @@ from bench.on_gpu import precompile, results
 from bench.on_gpu.precompile import sharing_gpu
 from bench.on_gpu.rows import ModelRow
 from bench.on_gpu.step import Job, Run, Step, StepFailedError
-from voxkern import _torch
+from voxkern import _inductor
 from voxkern.cli.bench.model import Task
 from voxkern.cli.bench.variants import RECOMPILE_LIMIT, Comparison, Result, Variant, prepare
 from voxkern.runtime import dispatch
@@ -64,7 +64,7 @@ def list_passes(row: ModelRow, variant: Variant, target: Target) -> list[ListedP
     # Inside that block the graphs would name its stand-in, and the step would miss them in the caches.
     with (
         mock.patch.object(dispatch, "resolve", lambda *args, **kwargs: resolve(*args, **kwargs) and lister),
-        _torch.recompile_limit(RECOMPILE_LIMIT),
+        _inductor.recompile_limit(RECOMPILE_LIMIT),
     ):
         step()
     return listed

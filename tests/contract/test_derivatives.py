@@ -20,7 +20,7 @@ from tests.contract.catalogue import (
     results_of,
 )
 from tests.harness import DEVICE, kernels, torch_path
-from voxkern.ops.op import Op
+from voxkern.ops.runner import Runner
 
 
 def as_function(name, device=DEVICE):
@@ -204,7 +204,7 @@ def test_grad_and_vmap_compiled(name):
 def test_vmap_over_inputs_is_one_call_that_can_be_trained_through(name, count):
     layer, input = layer_and_input(name)
     inputs = torch.randn(count, *input.shape, dtype=input.dtype, device=DEVICE)
-    with torch.no_grad(), mock.patch.object(Op, "_run", autospec=True, side_effect=Op._run) as run:
+    with torch.no_grad(), mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
         layer(input)
         calls = run.call_count
         torch.vmap(layer)(inputs)

@@ -194,9 +194,9 @@ def test_an_operand_on_another_device_does_not_find_the_plan():
     """A bound plan would pass its address on unchecked."""
     input, weight = torch.ones(1, 1, 1, 1, 1), torch.ones(1, 1, 1, 1, 1)
     op, settings = OPS["conv3d"], ([1] * 3, [0] * 6, [1] * 3, 1, "zeros", False, "auto")
-    op._run((input, weight, None, *settings))
+    op.runner.run((input, weight, None, *settings))
     with only_cached_plans(), pytest.raises(AssertionError, match="a plan was built"):
-        op._run((input, weight.to("meta"), None, *settings))
+        op.runner.run((input, weight.to("meta"), None, *settings))
 
 
 @every_op
@@ -212,7 +212,7 @@ def test_on_a_gpu_a_plans_results_are_what_the_fake_op_promised(name):
             if op.namespace == "voxkern":
                 ours = OPS[op.name().removeprefix("voxkern::")]
                 with _torch.unobserved():
-                    planned = ours.build(arguments, target, Settings(*read_settings())).plan.results
+                    planned = ours.runner.build(arguments, target, Settings(*read_settings())).plan.results
                     with FakeTensorMode():
                         on_gpu = map_tensors(
                             lambda tensor: torch.empty_strided(

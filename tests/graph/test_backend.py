@@ -66,7 +66,7 @@ def test_a_patched_model_gives_the_same_graph():
     model, stand_in = Net(), Rewritten()
     voxkern.patch(model)
     with mock.patch.object(
-        entry._torch, "compile_with_inductor", lambda graph, *_: stand_in.kept(graph).forward
+        entry._inductor, "compile_with_inductor", lambda graph, *_: stand_in.kept(graph).forward
     ):
         assert_like_eager(model, *leaves(SHAPE), backend="voxkern")
     moments = {"getitem": 4} if DEVICE == "cuda" else {}  # there a convolution gives them too

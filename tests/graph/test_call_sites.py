@@ -14,9 +14,10 @@ import voxkern
 from tests.compiled.harness import only_bound_plans
 from tests.harness import emulated, only_cached_plans
 from tests.tuning.harness import constant_clock
-from voxkern import _torch
+from voxkern import _inductor
 from voxkern.graph.backend import compile_graph
 from voxkern.ops.op import Op
+from voxkern.ops.runner import Runner
 from voxkern.runtime import compiling, launch
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.testing._rehearsal import rehearse
@@ -56,7 +57,10 @@ def test_a_static_graph_needs_no_dispatcher_no_key_and_no_ordinary_launch(backen
     with emulated():
         for earlier in operands[:-1]:
             step(compiled, earlier)
-        with only_bound_plans(), mock.patch.object(Op, "_run", side_effect=AssertionError("it made a key")):
+        with (
+            only_bound_plans(),
+            mock.patch.object(Runner, "run", side_effect=AssertionError("it made a key")),
+        ):
             assert_close(step(compiled, operands[-1]), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -152,7 +156,7 @@ def test_kernels_compiled_ahead_go_where_inductor_will_look():
     with mock.patch.dict(os.environ):
         os.environ.pop("TRITON_CACHE_DIR", None)
         inductors = triton_cache_dir(1)
-        _torch.share_triton_cache_with_inductor([3, torch.empty(1)])
+        _inductor.share_triton_cache_with_inductor([3, torch.empty(1)])
         assert "TRITON_CACHE_DIR" not in os.environ
-        _torch.share_triton_cache_with_inductor([3, on_gpu])
+        _inductor.share_triton_cache_with_inductor([3, on_gpu])
         assert os.environ["TRITON_CACHE_DIR"] == inductors

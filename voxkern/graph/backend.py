@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from voxkern import _torch
+from voxkern import _inductor, _torch
 from voxkern.graph import (
     batch_norm,
     blocks,
@@ -60,22 +60,22 @@ def compile_graph(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    restore = _torch.back_up_graphs(module)
+    restore = _inductor.back_up_graphs(module)
     # The inserted functions read these while they are traced. torch 2.11 has no autocast dtype in its key.
     state = dispatch.current_choice(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
     keys = compile_cache.keys_for(_INSERTED, state)
-    settings = _torch.inductor_settings(mode, options)
+    settings = _inductor.inductor_settings(mode, options)
     after = joint.after_inductors_passes, precompile.compile_kernels
-    ours = _torch.with_our_additions(settings, keys, [joint.before_inductors_passes], after)
-    _torch.share_triton_cache_with_inductor(examples)
+    ours = _inductor.with_our_additions(settings, keys, [joint.before_inductors_passes], after)
+    _inductor.share_triton_cache_with_inductor(examples)
     try:
-        compiled = _torch.compile_with_inductor(rewrite(module), examples, ours)
+        compiled = _inductor.compile_with_inductor(rewrite(module), examples, ours)
     except Exception as error:
-        if _torch.restarts_dynamo(error):
+        if _inductor.restarts_dynamo(error):
             raise
         restore()
         # This comes before the warning, since an error of the model's own or of Inductor's is raised again.
-        compiled = _torch.compile_with_inductor(module, examples, settings)
+        compiled = _inductor.compile_with_inductor(module, examples, settings)
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
         warnings.warn(
             f"voxkern: a rewrite failed ({cause}), so Inductor compiled this graph unchanged. "
@@ -95,17 +95,17 @@ def rewrite(module: GraphModule) -> GraphModule:
     for node in graph.nodes:
         if name_of(node) == "tag_activation_checkpoint":
             rewrite(getattr(module, node.args[0].target))
-    for one in _REWRITES:
-        one(graph)
+    for graph_pass in _REWRITES:
+        graph_pass(graph)
     graph.lint()
     module.recompile()
     return module
 
 
 def _with_plain_tensors(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo has traced what a subclass such as MONAI's MetaTensor does, and wraps the outputs itself.
+    """Strip subclasses such as MONAI's MetaTensor from the inputs. Dynamo has already traced what they do.
 
-    Given the subclass anyway, the check that torch makes during a graph's first call raises a TypeError.
+    Given one anyway, the check that torch makes during a graph's first call raises a TypeError.
     """
 
     @functools.wraps(compiled)

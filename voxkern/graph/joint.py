@@ -9,11 +9,11 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
-from voxkern import _torch
+from voxkern import _inductor, _torch
 
 _aten = torch.ops.aten
 _MAYBE_COPIES = _aten.clone.default, _aten.repeat.default, torch.ops.prims.convert_element_type.default
-_HIDDEN_CLONE = torch.ops.prims.clone.default  # Inductor does not know it for a copy that can be dropped
+_HIDDEN_CLONE = torch.ops.prims.clone.default  # Inductor does not recognise this as a removable copy.
 
 
 def before_inductors_passes(joint: Graph) -> None:
@@ -25,7 +25,7 @@ def before_inductors_passes(joint: Graph) -> None:
 
 
 def after_inductors_passes(joint: Graph) -> None:
-    """Show them again. Inductor drops copies once more after it splits the graph, but keeps saved ones."""
+    """Restore the hidden copies. Inductor drops copies again after partitioning, but keeps saved ones."""
     for node in joint.nodes:
         if node.target is _HIDDEN_CLONE:
             node.target, node.meta["recompute"] = _aten.clone.default, CheckpointPolicy.MUST_SAVE
@@ -34,7 +34,7 @@ def after_inductors_passes(joint: Graph) -> None:
 
 
 def _is_plain_copy(node: Node) -> bool:
-    """Whether its result has its operand's values, dtype, shape and strides."""
+    """Whether the node's result has its operand's values, dtype, shape and strides."""
     pads_nothing = node.target is _aten.constant_pad_nd.default and not any(node.args[1])  # type: ignore[arg-type]
     if not (pads_nothing or node.target in _MAYBE_COPIES):
         return False
@@ -44,7 +44,7 @@ def _is_plain_copy(node: Node) -> bool:
 
 
 def _backward_nodes(joint: Graph) -> set[Node]:
-    """The nodes that depend on an output's gradient. A graph for inference has none."""
+    """Return the nodes that depend on an output's gradient. An inference graph has none."""
     found = {input for input in joint.find_nodes(op="placeholder") if input.name.startswith("tangents")}
     for node in joint.nodes:
         if not found.isdisjoint(node.all_input_nodes):
@@ -56,12 +56,14 @@ def _snapshot_overwritten_inputs(joint: Graph) -> None:
     """Read a copy of each input that the graph overwrites, or the backward pass may use its new value."""
     inputs = joint.find_nodes(op="placeholder")
     for input in inputs:
-        writes = {one for one in input.users if one.target is _aten.copy_.default and one.args[0] is input}
-        if not (writes or _torch.is_overwritten_after(joint, input)):
+        writes = {
+            user for user in input.users if user.target is _aten.copy_.default and user.args[0] is input
+        }
+        if not (writes or _inductor.is_overwritten_after(joint, input)):
             continue
-        readers = [one for one in input.users if one not in writes and one.op != "output"]
+        readers = [user for user in input.users if user not in writes and user.op != "output"]
         with joint.inserting_after(inputs[-1]), _torch.faking(value := input.meta["val"]):
-            snapshot = joint.call_function(_aten.copy.default, (input, input))  # it keeps the strides
+            snapshot = joint.call_function(_aten.copy.default, (input, input))  # `copy` keeps the strides.
             snapshot.meta.update(val=_aten.copy(value, value), recompute=CheckpointPolicy.MUST_SAVE)
         for reader in readers:
             reader.replace_input_with(input, snapshot)

@@ -23,17 +23,16 @@ from voxkern.runtime.settings import Settings, read_settings
 def compile_kernels(joint: Graph) -> None:
     """Symbolic sizes take their traced values. What this misses is compiled when its op is first called."""
     launches: dict[Target, list[Launch]] = defaultdict(list)
-    ops, settings = {op.overload: op for op in OPS.values()}, Settings(*read_settings())
+    runners, settings = {op.overload: op.runner for op in OPS.values()}, Settings(*read_settings())
     with _torch.unobserved():
         for node in joint.nodes:
-            if (op := ops.get(node.target)) is None:
+            if (runner := runners.get(node.target)) is None:
                 continue
             with contextlib.suppress(Exception):  # The op's first call meets any error again, and reports it.
                 examples: Any = map_arg(node.args, lambda input: input.meta["val"])
-                if (target := op.target(examples)) and not target.list_passes:
-                    launches[target] += op.build(
-                        map_aggregate(examples, _concrete), target, settings
-                    ).plan.launches
+                if (target := runner.target(examples)) and not target.list_passes:
+                    call = runner.build(map_aggregate(examples, _concrete), target, settings)
+                    launches[target] += call.plan.launches
         for target, its_launches in launches.items():
             compiling.compile_ahead(its_launches, target)
 

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, statically_known_true
 
-from voxkern import _torch
+from voxkern import _inductor
 
 
 def may_guard(value: Any) -> bool:
     """Return whether the graph may guard on the current value of this size or condition."""
     symbols = free_symbols(value)
-    return not symbols or not (free_unbacked_symbols(value) or symbols & _torch.marked_dynamic(value))
+    return not symbols or not (free_unbacked_symbols(value) or symbols & _inductor.marked_dynamic(value))
 
 
 def holds(condition: Any) -> bool:
@@ -44,5 +44,7 @@ def may_drop_unit_axes(result: Tensor) -> bool:
     contradict a range that the user marked.
     """
     symbolic = [size for size in result.shape if free_symbols(size)] if result.dim() < 5 else []
-    ranged = [size for size in symbolic if free_symbols(size) & _torch.marked_dynamic(size, with_range=True)]
+    ranged = [
+        size for size in symbolic if free_symbols(size) & _inductor.marked_dynamic(size, with_range=True)
+    ]
     return all(statically_known_true(1 % size != 0) for size in ranged)

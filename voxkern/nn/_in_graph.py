@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern import _torch
+from voxkern import _inductor, _torch
 
 
 @torch.compiler.allow_in_graph
@@ -20,4 +20,4 @@ def conv_keeps_channels_last(input: Tensor, weight: Tensor, window: tuple[Any, .
 @torch.compiler.assume_constant_result
 def is_for_our_back_end() -> bool:
     """Which takes torch's own calls, and fuses more than a layer can."""
-    return getattr(_torch.current_back_end(), "__module__", None) == "voxkern.graph.backend"
+    return getattr(_inductor.current_back_end(), "__module__", None) == "voxkern.graph.backend"

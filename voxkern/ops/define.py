@@ -24,7 +24,8 @@ from torch import Tensor
 
 from voxkern import _torch
 from voxkern.ops.composed import check_is_allowed
-from voxkern.ops.op import OPS, Op, flattened, spread
+from voxkern.ops.op import OPS, Op, flattened
+from voxkern.ops.runner import spread
 from voxkern.ops.tensors import need_torchs_ops
 
 _Fields = ParamSpec("_Fields")
@@ -46,7 +47,7 @@ def define(
     extras: int = 0,
     float64_kernels: bool = False,
 ) -> Callable[_Fields, _Results]:
-    """Register the op, and give a function of the declaration's fields, by position, that calls it.
+    """Register the op, and return a function that calls it with the declaration's fields, by position.
 
     After its `results` come `extras`, which have no derivative. Without `float64_kernels`, the "auto" back
     end leaves float64 to torch.
@@ -66,6 +67,6 @@ def define(
             return call_transformed(name, *arguments)
         if torch.compiler.is_compiling() or _torch.needs_gradient(*spread(arguments[:tensors])):
             return overload(*arguments)
-        return _torch.below_autograd(overload, arguments)  # saves a trip through Python
+        return _torch.below_autograd(overload, arguments)  # This skips the Python autograd kernel.
 
     return call  # type: ignore[return-value]

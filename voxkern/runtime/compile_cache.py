@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from voxkern import _torch
+from voxkern import _inductor
 
 
 @functools.cache
@@ -24,11 +24,11 @@ def source_digest() -> str:
 
 
 def add_source_to_keys() -> None:
-    """Call this while an op is traced, which is before torch looks its graph up, under any back end."""
-    _torch.add_to_compile_cache_keys({"voxkern": source_digest()})
+    """Add the digest to every key. An op's fake calls this, which is before any back end's look-up."""
+    _inductor.add_to_compile_cache_keys({"voxkern": source_digest()})
 
 
 def keys_for(functions: Iterable[Callable[..., Any]], state: object) -> dict[str, str]:
-    """Keys that let torch cache a graph of these functions, whose traces depend on `state` too."""
-    names = [f"{one.__module__}.{one.__name__}" for one in functions]
+    """Return keys that let torch cache a graph of these functions, whose traces depend on `state` too."""
+    names = [f"{function.__module__}.{function.__name__}" for function in functions]
     return {"voxkern": source_digest()} | dict.fromkeys(names, str(state))

@@ -3,19 +3,19 @@
 import dataclasses
 from typing import Any, ClassVar, Self
 
-_UNROLLED = ("num_stages", "lines", "slices", "step_frames")  # code or memory grows with each
+_UNROLLED = ("num_stages", "lines", "slices", "step_frames")  # Code or shared memory grows with each.
 _PROGRAM_COUNTS = ("splits", "programs")
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """Fields are bools or positive ints. `block_*` and `num_warps` are powers of two."""
+    """A kernel's config of bools and positive ints. `block_*` and `num_warps` are powers of two."""
 
-    least_block: ClassVar[int] = 16  # of a matrix product
+    least_block: ClassVar[int] = 16  # `tl.dot` takes no smaller dimension.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        """Raises ValueError for what no kernel could be launched with, since users edit these files."""
+        """Parse a stored config. Users edit these files, so one that cannot launch raises ValueError."""
         types = {field.name: field.type for field in dataclasses.fields(cls)}
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         # A field with a default is newer than some files.
@@ -35,7 +35,7 @@ class Config:
         return cls(**stored)
 
     def tiles(self) -> dict[str, int]:
-        """The fields that shape one program: all but those that divide the work among programs."""
+        """Return the fields that shape one program: all but those that divide the work among programs."""
         return {name: value for name, value in vars(self).items() if name not in ("frames", *_PROGRAM_COUNTS)}
 
     def for_sm_count(self, sm_count: int, measured_sm_count: int) -> Self:

@@ -1,4 +1,4 @@
-"""Every question that voxkern asks a device. A machine without a GPU cannot run this, so it stays small."""
+"""All of voxkern's device queries. A machine without a GPU cannot test them, so this module stays small."""
 
 import contextlib
 import functools
@@ -17,12 +17,12 @@ from voxkern.runtime.timing import time_us
 
 @dataclass(frozen=True)
 class Gpu:
-    """What a config has to fit, and what a measurement belongs to."""
+    """The properties of a GPU that configs must fit, and that identify its measurements."""
 
     name: str
-    arch: str  # "sm_90", "gfx942"
+    arch: str  # Such as "sm_90" or "gfx942".
     sm_count: int
-    shared_memory: int  # the most bytes that one program may use
+    shared_memory: int  # The limit for one program, in bytes.
 
     @property
     def is_nvidia(self) -> bool:
@@ -30,12 +30,12 @@ class Gpu:
 
     @property
     def holds_operands_in_registers(self) -> bool:
-        """Hopper's and data-centre Blackwell's tensor cores read shared memory instead."""
+        """Whether dots read registers. On Hopper and data-centre Blackwell they read shared memory."""
         return not self.arch.startswith(("sm_9", "sm_10"))
 
     @property
     def has_kernels(self) -> bool:
-        """Older NVIDIA GPUs lack bfloat16 and asynchronous copies; other AMD ones are never compiled for."""
+        """Older NVIDIA GPUs lack bfloat16 and `cp.async`, and other AMD ones are never compiled for."""
         return int(self.arch.removeprefix("sm_")) >= 80 if self.is_nvidia else self.arch == "gfx942"
 
 
@@ -43,10 +43,10 @@ class Target(NamedTuple):
     """Where kernels run: a GPU, or a stand-in of `voxkern.testing`."""
 
     gpu: Gpu
-    device: torch.device  # of the operands
-    launching: Callable[[], AbstractContextManager[object]]  # entered around launches
-    compiling: Callable[[], AbstractContextManager[object]]  # and around those that only compile
-    time_us: Callable[[Callable[[], object]], float] | None  # None where nothing can be timed
+    device: torch.device  # The operands are here.
+    launching: Callable[[], AbstractContextManager[object]]  # It is entered around launches.
+    compiling: Callable[[], AbstractContextManager[object]]  # It is entered around compilation alone.
+    time_us: Callable[[Callable[[], object]], float] | None  # It is None where nothing can be timed.
     list_passes: Callable[..., None] | None = None  # If set, it is given each call's passes, and none runs.
     can_bind: bool = False  # Whether plans may call its compiled kernels directly.
 
@@ -68,7 +68,7 @@ def why_no_triton() -> str | None:
 
 @functools.cache
 def why_no_kernels(device: torch.device) -> str | None:
-    """The reason that Triton kernels cannot run on this device, if there is one."""
+    """Return the reason that Triton kernels cannot run on this device, if there is one."""
     if reason := why_no_triton():
         return reason
     if device.type != "cuda":
@@ -88,9 +88,9 @@ def why_no_kernels(device: torch.device) -> str | None:
 
 @_torch.constant_to_dynamo
 def is_gpu_without_kernels(device: torch.device) -> bool:
-    """Such as a V100, Apple's GPUs, or any GPU where Triton is not installed."""
+    """Whether it is a GPU that torch must serve: a V100, Apple's, or any where Triton is not installed."""
     if device.type in ("cpu", "meta") or (device.type == "cuda" and not torch.cuda.is_available()):
-        return False  # fake tensors may name a GPU that this machine does not have
+        return False  # Fake tensors may name a GPU that this machine does not have.
     return why_no_kernels(device) is not None
 
 
@@ -106,10 +106,8 @@ def target_of(device: torch.device) -> Target:
 
 
 def visible_gpus() -> list[torch.device]:
-    return [
-        torch.device("cuda", index)
-        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [torch.device("cuda", index) for index in range(count)]
 
 
 def current_gpu() -> torch.device | None:
@@ -121,6 +119,6 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def raise_pending_fault(device: torch.device) -> None:
-    """After a kernel has faulted, every load fails too, and would hide that."""
+    """Raise an earlier kernel's fault. It makes every later module load fail, which would hide it."""
     if device.type == "cuda" and not is_capturing(device):
         torch.cuda.synchronize(device)

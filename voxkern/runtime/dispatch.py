@@ -1,4 +1,4 @@
-"""The choice between the Triton kernels and the torch path.
+"""The choice between the Triton kernels and the torch fallback.
 
 An op reads the choice once, when it is called, and carries it as a string argument. So its backward
 pass makes the same choice, in whichever thread and however much later it runs.
@@ -24,7 +24,7 @@ _DEFAULT = os.environ.get("VOXKERN_BACKEND", "").strip().lower() or "auto"
 
 
 class _ThreadState(threading.local):
-    # Not a ContextVar, which torch.compile cannot trace.
+    # This is not a ContextVar, since torch.compile cannot trace one.
     def __init__(self) -> None:
         self.backend = _DEFAULT
         self.stand_in = ""
@@ -67,7 +67,7 @@ def stand_in(name: str, target: Target) -> Iterator[None]:
 
 
 def current_choice() -> str:
-    """A back end's name, followed by "@" and a stand-in's if there is one."""
+    """Return the back end's name, followed by "@" and a stand-in's if there is one."""
     if _state.backend not in _BACKENDS:
         raise ArgumentError(f"VOXKERN_BACKEND must be one of {_BACKENDS}, but is {_state.backend!r}")
     return f"{_state.backend}@{_state.stand_in}" if _state.stand_in else _state.backend
@@ -78,19 +78,19 @@ def requires_triton(choice: str) -> bool:
 
 
 def is_surely_torch(choice: str, operands_device: torch.device) -> bool:
-    """It asks no GPU anything, so it can shape the results of a traced call."""
+    """Whether torch runs the call on any machine. It queries no GPU, so traced shapes may depend on it."""
     return choice.startswith("torch") or (choice == "auto" and operands_device.type != "cuda")
 
 
 def never_runs_kernels(choice: str, operand: torch.Tensor) -> bool:
-    """`is_surely_torch`, or float64, or a GPU without kernels. The answer can differ between machines."""
+    """Whether torch runs the call here: `is_surely_torch`, or float64, or a GPU without kernels."""
     if choice == "auto" and (operand.dtype == torch.float64 or device.is_gpu_without_kernels(operand.device)):
         return True
     return is_surely_torch(choice, operand.device)
 
 
 def current_target() -> Target | None:
-    """This thread's stand-in, or else the current GPU if the kernels run on it."""
+    """Return this thread's stand-in, or else the current GPU if the kernels run on it."""
     if _state.stand_in:
         return _stand_ins[_state.stand_in]
     gpu = device.current_gpu()
@@ -102,7 +102,7 @@ def triton_required(reason: str) -> RuntimeError:
 
 
 def torch_choice(choice: str, reason: str) -> str:
-    """The choice for a call that no kernel can serve."""
+    """Return the choice for a call that no kernel can serve, or raise if Triton is required."""
     if requires_triton(choice):
         raise triton_required(reason)
     return "torch"
@@ -111,7 +111,7 @@ def torch_choice(choice: str, reason: str) -> str:
 def resolve(
     choice: str, operand: torch.Tensor, op_name: str, *, float64_kernels: bool = False
 ) -> Target | None:
-    """Where the kernels run, or None for the torch path."""
+    """Return where the kernels run, or None for the torch fallback."""
     name, _, stand_in = choice.partition("@")
     reason: str | None
     if name == "torch":

@@ -29,7 +29,7 @@ _DIAGNOSES = {
 
 
 class BuildError(RuntimeError):
-    """A kernel never started. `error` is what Triton raised."""
+    """A kernel could not be compiled or loaded, so it never started. `error` is what Triton raised."""
 
     launch: object = None  # The plan's step that failed.
 
@@ -38,9 +38,7 @@ class BuildError(RuntimeError):
         if isinstance(error, OSError) and error.filename == os.environ.get("CC", ""):
             self.cause, cure = _NO_COMPILER
         else:
-            self.cause, cure = next(
-                found for pattern, found in _DIAGNOSES.items() if re.search(pattern, text)
-            )
+            self.cause, cure = next(_DIAGNOSES[pattern] for pattern in _DIAGNOSES if re.search(pattern, text))
         self.error = error
         self.lacking_resource = getattr(error, "name", None) if text.startswith("OutOfResources") else None
         # A compiler's message quotes the kernel, between its first line and its last.

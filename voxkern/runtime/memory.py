@@ -13,13 +13,13 @@ from voxkern.runtime.timing import profiled
 def capacity_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    if sys.platform == "win32":  # it has no sysconf
+    if sys.platform == "win32":  # Windows has no sysconf.
         return 2**40
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
-    """Above what was allocated before, results included.
+    """Return the peak memory of `run`, results included, above what was allocated before.
 
     A CUDA graph allocates its memory when it is recorded, and none when it is replayed.
     """
@@ -34,5 +34,5 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
 
 
 def ran_out(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
+    """Whether the error means out of memory. The CPU's allocator raises a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

@@ -15,8 +15,8 @@ class UnreadableBinaryError(RuntimeError):
 
 
 class Resources(NamedTuple):
-    registers: int  # per thread
-    spilled_bytes: int  # per thread, and at most: it is the stack's size
+    registers: int  # This and the spills are per thread.
+    spilled_bytes: int  # This is the stack's size, and so an upper bound.
     shared_memory: int
 
 
@@ -30,10 +30,10 @@ def resources(kernel: "CompiledKernel") -> Resources:
 
 
 def run_on_binary(kernel: "CompiledKernel", tool: str, *flags: str) -> str:
-    """The output of one of the CUDA tools that Triton ships."""
+    """Run one of the CUDA tools that Triton ships on the kernel's cubin, and return its output."""
     import triton
 
-    with tempfile.TemporaryDirectory() as folder:  # Windows lets no other process read an open temporary file
+    with tempfile.TemporaryDirectory() as folder:  # On Windows an open temporary file cannot be shared.
         (binary := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         try:
             command = [getattr(triton.knobs.nvidia, tool).path, *flags, binary]

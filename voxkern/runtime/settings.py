@@ -13,7 +13,7 @@ from voxkern.runtime.device import Gpu
 _logger = logging.getLogger("voxkern")
 _cudnn: Any = torch.backends.cudnn
 _matmul: Any = torch.backends.cuda.matmul
-_PRECISION_PARENTS = torch.backends, _cudnn  # a setting that has no value of its own takes theirs
+_PRECISION_PARENTS = torch.backends, _cudnn  # A setting with no value of its own inherits theirs.
 
 
 class Settings(NamedTuple):
@@ -52,7 +52,7 @@ def matmul_uses_tf32() -> bool:
 
 @contextlib.contextmanager
 def tf32_allowed(conv: bool | None = None, matmul: bool | None = None) -> Iterator[None]:
-    """None keeps a setting. Afterwards, one that followed its parent still does."""
+    """Set TF32 for the block; None keeps a setting. One that inherited its value does so afterwards too."""
     conv = _is_tf32(_cudnn.conv) if conv is None else conv
     matmul = matmul_uses_tf32() if matmul is None else matmul
     with contextlib.ExitStack() as stack:
@@ -72,7 +72,7 @@ def _is_tf32(setting: Any) -> bool:
 
 @contextlib.contextmanager
 def _precision(tf32: bool, *settings: Any) -> Iterator[None]:
-    """Set the last. torch hides whether its value is inherited, so its parent is flipped to find out."""
+    """Set the last of `settings`. torch hides whether it inherits, so flip its parent to find out."""
     *parents, setting = settings
     own = setting.fp32_precision
     if parents:
@@ -90,13 +90,13 @@ def must_be_deterministic() -> bool:
 
 
 def fastest_cudnn() -> contextlib.AbstractContextManager[None]:
-    """A kernel has to beat torch at its best, whatever the user's setting."""
+    """Turn cuDNN's search on, since a kernel has to beat torch at its best."""
     return cudnn_search(True)
 
 
 @contextlib.contextmanager
 def cudnn_search(enabled: bool) -> Iterator[None]:
-    """Set `cudnn.benchmark`. torch keeps a problem's first plan, so one that is timed needs it on."""
+    """Set `cudnn.benchmark`. torch keeps a problem's first plan, so it must be on before any timing."""
     previous, _cudnn.benchmark = _cudnn.benchmark, enabled
     try:
         yield

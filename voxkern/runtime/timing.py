@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-_FLUSH_BYTES = 2**28  # several times any L2
-_MOST_FLUSHES = 256  # work that waits for the GPU can never be launched ahead of it
-_FEWEST_SAMPLES, _MOST_SAMPLES = 5, 50
+_FLUSH_BYTES = 2**28  # This is several times the size of any L2 cache.
+_MAX_FLUSHES = 256  # Work that synchronises can never be launched ahead of the GPU, so there is a limit.
+_MIN_SAMPLES, _MAX_SAMPLES = 5, 50
 _ENOUGH_US = 20_000
 
 
 def time_us(run: Callable[[], object]) -> float:
-    """The median, by device events, without the time that Python takes to launch it. L2 is flushed first.
+    """Return the median GPU time, by CUDA events, without the host's launch time. L2 is flushed first.
 
     The flush also keeps the GPU busy while the host launches. A sample counts only if the GPU had not yet
     reached it when the last launch was made; otherwise the next gets a flush that is twice as long.
@@ -25,7 +25,7 @@ def time_us(run: Callable[[], object]) -> float:
     scratch, flushes = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda"), 1
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     samples: list[float] = []
-    while len(samples) < (_MOST_SAMPLES if sum(samples) < _ENOUGH_US else _FEWEST_SAMPLES):
+    while len(samples) < (_MAX_SAMPLES if sum(samples) < _ENOUGH_US else _MIN_SAMPLES):
         for _ in range(flushes):
             scratch.zero_()
         start.record()
@@ -33,7 +33,7 @@ def time_us(run: Callable[[], object]) -> float:
         end.record()
         had_to_wait = start.query()
         end.synchronize()
-        if had_to_wait and flushes < _MOST_FLUSHES:
+        if had_to_wait and flushes < _MAX_FLUSHES:
             flushes *= 2
         else:
             samples.append(1000 * start.elapsed_time(end))
@@ -41,7 +41,7 @@ def time_us(run: Callable[[], object]) -> float:
 
 
 def wall_seconds(run: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    """For each of some calls in a row. Python's time counts wherever a GPU waits for it."""
+    """Return the wall time per call of some calls in a row. The host's time counts where the GPU waits."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()
@@ -53,9 +53,9 @@ def wall_seconds(run: Callable[[], object], device: torch.device, calls: int = 1
 
 def profiled(run: Callable[[], object], device: torch.device, with_memory: bool = False) -> Any:
     """Call `run` once in torch's profiler, and return the profiler."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise the profiler logs each start and stop.
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
     # Without acc_events, torch 2.11 warns.
     with profile(activities=activities, profile_memory=with_memory, acc_events=True) as recorded:
-        wall_seconds(run, device)  # it waits for the last kernel
+        wall_seconds(run, device)  # This waits for the last kernel.
     return recorded

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import voxkern
-from voxkern import _torch
+from voxkern import _inductor
 from voxkern.cli import output
 from voxkern.cli.bench import breakdown
 from voxkern.cli.bench.model import Task, error_line
@@ -77,7 +77,7 @@ class Comparison:
         self, stages: Sequence[tuple[str, Callable[[Variant], None]]], variants: Sequence[Variant]
     ) -> None:
         jobs = [(f"{title}: {variant}", variant, job) for title, job in stages for variant in variants]
-        with fastest_cudnn(), _torch.recompile_limit(RECOMPILE_LIMIT):
+        with fastest_cudnn(), _inductor.recompile_limit(RECOMPILE_LIMIT):
             for _, variant, job in output.with_progress(jobs, lambda job: job[0]):
                 if variant in self._steps:
                     with self._reporting(variant):

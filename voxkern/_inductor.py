@@ -1,0 +1,181 @@
+"""The private names of Dynamo, AOTAutograd and Inductor that voxkern uses. `_torch.py` has torch's others.
+
+Each function imports what it needs, since importing the compiler takes seconds.
+"""
+
+import contextlib
+import copy
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+# This Inductor setting maps function names to text, and is part of the key of every graph that torch caches.
+_CACHE_KEYS = "unsafe_marked_cacheable_functions"
+_GraphPass: TypeAlias = Callable[[torch.fx.Graph], None]
+
+
+def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
+    """Set how often Dynamo recompiles a function before leaving it eager. All back ends share the count."""
+    import torch._dynamo as dynamo
+
+    return dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the Inductor settings that `torch.compile` would derive from its `mode` and `options`."""
+    import torch._inductor as inductor
+
+    named = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    return inductor.list_mode_options(mode or "default") | named
+
+
+def with_our_additions(
+    settings: dict[str, Any],
+    cache_keys: dict[str, str],
+    before: Sequence[_GraphPass],
+    after: Sequence[_GraphPass],
+) -> dict[str, Any]:
+    """Add our cache keys to the user's, and our joint-graph passes to those before and after Inductor's."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Passes(CustomGraphPass):
+        def __init__(self, given: Any, ours: Sequence[_GraphPass]) -> None:
+            self._given = given if isinstance(given, (list, tuple)) else [given] * (given is not None)
+            self._ours = ours
+
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            for graph_pass in *self._given, *self._ours:
+                graph_pass(graph)
+
+        def uuid(self) -> str | None:
+            """Identify the user's passes; `cache_keys` cover ours. None turns the caches off."""
+            uuids = [given.uuid() if isinstance(given, CustomGraphPass) else None for given in self._given]
+            return None if None in uuids else repr(uuids)
+
+    def users(name: str) -> Any:
+        return settings.get(name, getattr(config, name))
+
+    passes = {"joint_custom_pre_pass": before, "joint_custom_post_pass": after}
+    added = {name: Passes(users(name), ours) for name, ours in passes.items()}
+    return settings | added | {_CACHE_KEYS: users(_CACHE_KEYS) | cache_keys}
+
+
+def compile_with_inductor(graph: Any, examples: Sequence[Any], settings: dict[str, Any]) -> Any:
+    """Hand the graph on to Inductor, which a back end has no public way to do."""
+    import torch._inductor as inductor
+
+    return inductor.compile(graph, list(examples), settings)
+
+
+def share_triton_cache_with_inductor(examples: Sequence[Any]) -> None:
+    """Move Triton's disk cache now, as Inductor will when it makes its first GPU kernel.
+
+    Otherwise kernels that are compiled before that moment would not be found by the next process.
+    """
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    if gpus := [example.device for example in examples if isinstance(example, Tensor) and example.is_cuda]:
+        os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(gpus[0].index))
+
+
+def add_to_compile_cache_keys(cache_keys: dict[str, str]) -> None:
+    """Add to every graph's key. The public `cache_key_tag` is the user's, and keys autotuning too."""
+    if config := sys.modules.get("torch._inductor.config"):
+        getattr(config, _CACHE_KEYS).update(cache_keys)
+
+
+def write_call_sites(op: Any) -> None:
+    """Make Inductor write `op.call_site(site, *arguments)`. Without its hook, it writes the ordinary call."""
+    module: Any = sys.modules.get("torch._inductor.codegen.custom_extern_kernel_codegen")
+    with contextlib.suppress(AttributeError):
+        module.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = module.CustomCodegen(_write_call_site)
+
+
+def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
+    from torch._inductor.codegen import wrapper
+    from torch._inductor.virtualized import V
+
+    if type(V.graph.wrapper_code) not in (wrapper.PythonWrapperCodegen, wrapper.SubgraphPythonWrapperCodegen):
+        write_line(wrapper.ExternKernelAllocLine(V.graph.wrapper_code, node))
+        return
+    layouts = [
+        (input.get_size(), input.get_stride(), input.get_dtype(), input.get_device()) for input in node.inputs
+    ]
+    call = node.python_kernel_name, node.unflatten_args(layouts, node.constant_args), node.kwargs
+    is_symbolic = any(getattr(value, "free_symbols", None) for value in _pytree.tree_leaves(call))
+    site = None if is_symbolic else hashlib.sha256(repr(call).encode()).hexdigest()[:32]
+    arguments = node.codegen_args()
+    named = dict(keyword.split("=", 1) for keyword in node.codegen_kwargs())
+    schema = node.op_overload._schema.arguments
+    arguments += [
+        named.get(parameter.name, repr(parameter.default_value)) for parameter in schema[len(arguments) :]
+    ]
+    # The dispatcher leaves out trailing defaults. Doing so too lets both ways in share a plan.
+    while (last := schema[len(arguments) - 1]).has_default_value() and arguments[-1] == repr(
+        last.default_value
+    ):
+        arguments.pop()
+    write_line(f"{node.get_name()} = {node.python_kernel_name}.call_site({site!r}, {', '.join(arguments)})")
+
+
+def restarts_dynamo(error: Exception) -> bool:
+    """Whether the error is only Inductor's request that Dynamo trace again."""
+    from torch._dynamo.exc import RestartAnalysis
+
+    return isinstance(error, RestartAnalysis)
+
+
+def back_up_graphs(module: torch.fx.GraphModule) -> Callable[[], None]:
+    """Return a function that undoes all edits of the graphs. A plain copy would lack the inputs' sources."""
+    owners = [owner for owner in module.modules() if isinstance(owner, torch.fx.GraphModule)]
+    copies = {owner: copy.deepcopy(owner.graph) for owner in owners}
+    for original, duplicate in zip(module.graph.nodes, copies[module].nodes, strict=True):
+        if hasattr(original, "_dynamo_source"):
+            duplicate._dynamo_source = original._dynamo_source
+
+    def restore() -> None:
+        for owner, graph in copies.items():
+            owner.graph = graph
+
+    return restore
+
+
+def is_overwritten_after(joint: torch.fx.Graph, input: torch.fx.Node) -> bool:
+    """Whether AOTAutograd copies an output into this input, as it does for one that needs a gradient."""
+    outputs = joint.output_node().meta.get("desc", ())
+    return "desc" in input.meta and any(
+        getattr(output, "mutated_input", None) == input.meta["desc"] for output in outputs
+    )
+
+
+def marked_dynamic(value: Any, with_range: bool = False) -> set[Any]:
+    """Return the symbols that the user marked dynamic, in the graph that has this symbolic value."""
+    return {
+        size.node.expr
+        for input in value.node.shape_env.tracked_fakes or ()
+        if (constraints := getattr(input.symbolic_context, "constraint_sizes", None))
+        for size, constraint in zip(input.fake.shape, constraints, strict=True)
+        if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only
+        if not with_range or hasattr(constraint, "vr")
+    }
+
+
+def current_back_end() -> Any:
+    """Return the back end that Dynamo will hand this trace to, without its own and DDP's wrappers."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    found = InstructionTranslator.current_tx().output.compiler_fn
+    while True:
+        holders = found, getattr(found, "__self__", None)
+        names = "_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"
+        inner = [getattr(holder, name) for holder in holders for name in names if hasattr(holder, name)]
+        if not inner:
+            return found
+        found = inner[0]
