@@ -8,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.harness import FORMATS, compile_passes, short_id, workloads
-from voxkern.kernels.split_sum import MOST_PARTIAL_BYTES
+from voxkern.kernels.split_sum import MAX_PARTIAL_BYTES
 
 LAYERS = workloads("narrow", "dense")
 
@@ -41,4 +41,4 @@ def test_workspace_is_one_copy_of_each_operand_and_capped_partials(memory_format
     # The input is repacked again for the weight gradient, rather than kept; the output gradient once.
     repacked = 2 * weight + (2 * input + output if memory_format == torch.contiguous_format else 0)
     borders = 0 if mode == "zeros" else input // 4
-    assert 0 < allocated - operands_and_results <= repacked + MOST_PARTIAL_BYTES + borders
+    assert 0 < allocated - operands_and_results <= repacked + MAX_PARTIAL_BYTES + borders

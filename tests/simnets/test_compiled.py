@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import voxkern
 from tests.harness import ARCHS, SLOWEST
 from tests.simnets.harness import L1, L2, MARGINAL, MEX, POOL, assert_accurate
-from voxkern.kernels.split_sum import MOST_PARTIAL_BYTES
+from voxkern.kernels.split_sum import MAX_PARTIAL_BYTES
 from voxkern.passes.simnets import PatchPass
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.resources import resources
@@ -138,7 +138,7 @@ def test_the_kernel_path_stores_no_patches_and_never_synchronises(name):
     statistics = 2 * output + output // layer.num_instances
     # A window's powers are two TF32 parts of the padded volume: the input's in both passes, and dy's.
     packed = 2 * (2 * input + output) * (34 / 32) ** 2 if name == "mex-3x3" else 0
-    assert allocated <= 2 * (input + output) + packed + statistics + 6 * sum(tables) + MOST_PARTIAL_BYTES // 4
+    assert allocated <= 2 * (input + output) + packed + statistics + 6 * sum(tables) + MAX_PARTIAL_BYTES // 4
 
 
 @pytest.mark.usefixtures("shipped_folder")

@@ -1,7 +1,7 @@
-"""Triton kernels and the launchers that start them: a folder per family, and a file per pass.
+"""Triton kernels and their launchers: a folder per family, and a file per pass.
 
-A launcher takes tensors, a geometry and a config, and fills its result. Configs, forms and heuristics can be
-imported without Triton. In a kernel:
+A launcher takes a launch plan, tensors, a geometry and a config, and adds the launches that fill its result.
+Configs, heuristics and the choice of algorithm can be imported without Triton. In a kernel:
 
 - CAPITALS are known at compile time, as are the members of a `Constant`.
 - Sizes and strides arrive encoded, and `indexing.decode` gives their values.

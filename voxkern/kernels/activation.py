@@ -1,6 +1,6 @@
-"""Activations and their derivatives, of tiles in the accumulator's dtype. NaNs go where torch's do.
+"""Activations and their derivatives, on tiles in the accumulator dtype. NaNs propagate as in torch.
 
-`NAME` is an `Activation`'s. `slope` is a constant, or a PReLU's slopes, which broadcast against the tile.
+`NAME` is an `Activation`'s name. `slope` is a constant, or PReLU slopes that broadcast against the tile.
 """
 
 import math
@@ -8,8 +8,8 @@ import math
 import triton
 import triton.language as tl
 
-_ROOT_HALF = tl.constexpr(math.sqrt(0.5))
-_NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+_INV_SQRT_2PI = tl.constexpr(1 / math.sqrt(2 * math.pi))
 # GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and 2u is x * (_LINEAR + _CUBIC * x^2).
 _LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 _CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
@@ -28,7 +28,7 @@ def activate(x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def activation_gradient(gradient: tl.tensor, x: tl.tensor, NAME: tl.constexpr, slope: tl.tensor) -> tl.tensor:
-    """`gradient` times the derivative at `x`."""
+    """Return `gradient` times the activation's derivative at `x`."""
     if NAME == "relu":
         gradient = tl.where(x <= 0, 0, gradient)
     elif NAME == "leaky_relu" or NAME == "prelu":
@@ -36,21 +36,21 @@ def activation_gradient(gradient: tl.tensor, x: tl.tensor, NAME: tl.constexpr, s
     elif NAME != "none":
         gate = _gate(x, NAME)
         if NAME == "gelu":
-            rise = _NORMAL_PEAK * tl.exp(-0.5 * x * x)
+            d_gate = _INV_SQRT_2PI * tl.exp(-0.5 * x * x)
         elif NAME == "gelu_tanh":
-            # The gate at -x is 1 - gate without its cancellation, which the cubic would magnify.
-            rise = gate * _gate(-x, NAME) * (_LINEAR + 3 * _CUBIC * x * x)
+            # gate(-x) equals 1 - gate(x), but avoids cancellation that the cubic would magnify.
+            d_gate = gate * _gate(-x, NAME) * (_LINEAR + 3 * _CUBIC * x * x)
         else:
-            rise = gate * (1 - gate)
-        gradient *= gate + x * rise
+            d_gate = gate * (1 - gate)
+        gradient *= gate + x * d_gate
     return gradient
 
 
 @triton.jit
 def _gate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """What a smooth activation multiplies `x` by."""
+    """Return the factor by which a smooth activation (GELU or SiLU) multiplies `x`."""
     if NAME == "gelu":
-        gate = 0.5 + 0.5 * tl.erf(x * _ROOT_HALF)
+        gate = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
     elif NAME == "gelu_tanh":
         gate = tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
     else:

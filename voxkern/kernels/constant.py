@@ -1,4 +1,4 @@
-"""The base of every object that a kernel takes at compile time."""
+"""The base class of every object that a kernel takes as a compile-time argument."""
 
 import dataclasses
 from typing import Any, dataclass_transform
@@ -10,7 +10,7 @@ import triton.language as tl
 class Constant:
     """A frozen dataclass whose repr shows everything that a kernel can read from it.
 
-    Triton's disk cache knows a constant only by its repr. A dataclass's own repr leaves out properties and
+    Triton's disk cache keys a constant by its repr alone. The default dataclass repr omits properties and
     the source of jit functions, so the cache would serve the old binary after either was edited.
     """
 
@@ -21,7 +21,7 @@ class Constant:
         names = (name for name in dir(self) if not name.startswith("_") and name != "type")
         return f"{type(self).__name__}({', '.join(f'{name}={_key(getattr(self, name))}' for name in names)})"
 
-    # Triton 3.6 unwraps a constant that is a member of something, and then treats it as one of its values.
+    # Triton 3.6 unwraps a constant nested in another object, and then expects the interface of an IR value.
     @property
     def type(self) -> Any:
         return tl.constexpr(self).type

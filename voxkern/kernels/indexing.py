@@ -1,4 +1,4 @@
-"""Sizes and indices: how they reach a kernel, and their names there."""
+"""Sizes and indices: how they are passed to a kernel, and how a flat row index maps to a position."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from voxkern.portable.formats import last_offset
 
-# The masked end of a ragged tile counts past the last row, and must not wrap.
+# The masked rows of a partial tile have indices past the last row, and those must not overflow.
 _INT32_LIMIT = 2**31 - 2**20
 
 
@@ -29,7 +29,7 @@ class Position(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The positions of a batch of volumes: how many there are, and the size of a volume."""
+    """The number of (sample, t, h, w) positions in a batch, and the size of one volume."""
 
     total: tl.tensor
     t: tl.tensor
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 
 
 def index_dtype(*tensors: torch.Tensor, counts: Iterable[int] = ()) -> tl.dtype:
-    """int32 if it holds every offset into `tensors`, their element counts and the other `counts`."""
+    """Return int32 if it holds every offset into `tensors`, their element counts and `counts`, else int64."""
     largest = max([*counts, *map(last_offset, tensors), *map(torch.numel, tensors)], default=0)
     return tl.int32 if largest < _INT32_LIMIT else tl.int64
 
@@ -46,7 +46,7 @@ def index_dtype(*tensors: torch.Tensor, counts: Iterable[int] = ()) -> tl.dtype:
 def encode(values: Iterable[int]) -> Any:
     """Hide sizes from Triton's specialisation, so that a new volume size does not compile a new kernel.
 
-    Triton compiles again for a tuple member that is 1 or a multiple of 16, even under
+    Triton recompiles for a tuple member that is 1 or a multiple of 16, even under
     `do_not_specialize`. 4n + 2 is never either.
     """
     # A named tuple keeps its type, which puts the order of its fields in the key of Triton's cache.
@@ -60,8 +60,8 @@ def decode(encoded: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def clamped(index: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """A block of indices in which those past the last repeat it, so that a load needs no mask."""
-    # Whole blocks skip the clamp, which would hide their contiguity from the compiler.
+    """Clamp a block of indices to COUNT - 1, so that a load needs no mask."""
+    # Skip the clamp when all blocks are full, since it hides their contiguity from the compiler.
     if COUNT % index.numel.value != 0:
         index = tl.minimum(index, COUNT - 1)
     return index
@@ -76,12 +76,12 @@ def in_range(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split_rows(row: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor) -> Position:
-    line = row // width
-    plane = line // height
-    return Position(plane // frames, plane % frames, line % height, row % width)
+    flat_h = row // width
+    flat_t = flat_h // height
+    return Position(flat_t // frames, flat_t % frames, flat_h % height, row % width)
 
 
 @triton.jit
 def position_of(row: tl.tensor, rows: Rows) -> Position:
-    """As [rows, 1]. The end of a ragged tile repeats the last row, so that a load needs no mask."""
+    """Return each row's position, as [rows, 1]. Rows past the end repeat the last, so loads need no mask."""
     return Position(*split_rows(tl.minimum(row, rows.total - 1)[:, None], rows.t, rows.h, rows.w))

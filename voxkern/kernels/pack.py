@@ -2,8 +2,8 @@
 
     packed[n, t, h, w, g, c] = source[n, g * C + c, t, h, w] if c < C else 0
 
-Matrix loops need this to load 16 bytes at a time, asynchronously. Depthwise loops take their vectors
-across the groups instead, so there g and c change places, and the groups are padded, to pairs.
+GEMM main loops need this layout for 16-byte asynchronous loads. Depthwise kernels load vectors across the
+groups instead, so for them g and c swap places, and the number of groups is padded to be even.
 """
 
 import math
@@ -29,23 +29,19 @@ from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels
 from voxkern.runtime.plan import Plan
 
 _TILE_ELEMENTS = 4096
-_MOST_TILE_CHANNELS = 64
+_MAX_TILE_CHANNELS = 64
 
 
 class Packed(NamedTuple):
-    """An operand that a main loop can read."""
+    """An operand in the layout that a main loop reads."""
 
     data: torch.Tensor  # (sample, frame, h, w, group, channel)
     pitch: int  # elements from one position to the next; positions are evenly spaced
     precision: str  # the `input_precision` of its dots
-    unpadded: int  # of the channels of `data`; the rest are zeros
+    unpadded: int  # the number of real channels in `data`; the rest are zeros
     across_groups: bool = False  # the last two axes of `data` are (channel, group)
-    history: torch.Tensor | None = None  # the frames before the first, with the same pitch
-    repeats: tuple[int, ...] = (
-        1,
-        1,
-        1,
-    )  # how often each entry is read along (t, h, w); never a history's along t
+    history: torch.Tensor | None = None  # the causal cache: the frames before the first, with the same pitch
+    repeats: tuple[int, ...] = (1, 1, 1)  # upsampling factors along (t, h, w); a cache is not repeated in t
     prologue: Any = None
 
     @property
@@ -55,7 +51,7 @@ class Packed(NamedTuple):
 
 @triton.jit
 def round_finite_to_tf32(tile: tl.tensor) -> tl.tensor:
-    # Tensor cores drop the low 13 bits, which would shrink every product a little.
+    # Round to nearest. Tensor cores truncate the low 13 bits, which would bias every product towards zero.
     return ((tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
 
 
@@ -76,7 +72,7 @@ def pack_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Copies a tile of positions by packed channels. Each group's channels are padded to whole VECTORs."""
+    """Copy a [positions, packed channels] tile, padding each group's channels to a multiple of VECTOR."""
     channels, padded = decode(counts, BLOCK.index)
     if source.access.channels_inner:
         channels = aligned(channels, source.access)
@@ -86,9 +82,9 @@ def pack_kernel(
     row, column = program_tile(first_program, pitch, BLOCK)
     channel, is_channel = column, column < channels
     if GROUPS > 1:
-        group, member = column // padded, column % padded
-        channel = member * GROUPS + group if INTERLEAVED else group * channels + member
-        is_channel = (column < pitch) & (member < channels)
+        group, in_group = column // padded, column % padded
+        channel = in_group * GROUPS + group if INTERLEAVED else group * channels + in_group
+        is_channel = (column < pitch) & (in_group < channels)
     offset, is_row = locate_tile(source, row, channel, rows)
     tile = load_tile(source.data, offset, is_row & is_channel[None, :], source.access)
     if TF32:
@@ -120,10 +116,10 @@ def pack(
     packed = plan.empty(batch, *size, groups, padded, dtype=dtype or source.dtype)
     pitch = groups * padded
     access = whole_access_of(source, groups, interleaved)
-    # Such as filters, which are few tiles, and take a load for each entry.
-    share = 2 if access.run == 1 and not access.channels_inner else 1
+    # Use smaller tiles for sources such as filters, which are small and need one load per element.
+    shrink = 2 if access.run == 1 and not access.channels_inner else 1
     block = blocks_for(
-        index_dtype(source, packed), _TILE_ELEMENTS // share, pitch, _MOST_TILE_CHANNELS // share
+        index_dtype(source, packed), _TILE_ELEMENTS // shrink, pitch, _MAX_TILE_CHANNELS // shrink
     )
     plan.launch(
         pack_kernel,
@@ -141,14 +137,14 @@ def pack(
 
 
 def _pitch_in_place(view: torch.Tensor) -> int | None:
-    """The pitch of a view that needs no repacking, such as some of the channels of a channels-last tensor."""
+    """Return the view's pitch if it needs no repacking, as in a channel slice of a channels-last tensor."""
     *positions, groups, channels = view.shape
     *position_steps, group_step, channel_step = significant_strides(view)
     if (channels > 1 and channel_step != 1) or (groups > 1 and group_step != channels):
         return None
-    moving = [(size, step) for size, step in zip(positions, position_steps, strict=True) if size > 1]
-    pitch = expected = moving[-1][1] if moving else groups * channels
-    for size, step in reversed(moving):
+    axes = [(size, step) for size, step in zip(positions, position_steps, strict=True) if size > 1]
+    pitch = expected = axes[-1][1] if axes else groups * channels
+    for size, step in reversed(axes):
         if step != expected:
             return None
         expected *= size

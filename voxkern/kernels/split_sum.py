@@ -1,4 +1,4 @@
-"""The second pass of a split reduction. It adds in a fixed order, which float atomics would not.
+"""The split-K reduction. It adds the partial sums in a fixed order, which float atomics would not.
 
 result[f, tap, c] = sum over s of partials[s, f, tap, c]
 """
@@ -13,7 +13,7 @@ from voxkern.kernels.tiling import Blocks, new_accumulator, program_number
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.plan import Plan
 
-MOST_PARTIAL_BYTES = 64 * 2**20
+MAX_PARTIAL_BYTES = 64 * 2**20
 _BLOCK_SPLITS = 16
 _BLOCK_ELEMENTS = 128
 
@@ -23,39 +23,39 @@ def split_sum_kernel(
     partials: tl.tensor,
     result: tl.tensor,
     counts: tl.tuple,
-    RUN: tl.constexpr,
+    VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Adds up the partials of BLOCK.n elements of the result, BLOCK.m partials at a time."""
+    """Sum the partials of BLOCK.n result elements, BLOCK.m splits at a time."""
     splits, elements, taps, channels, filter_step, tap_step, channel_step = decode(counts, BLOCK.index)
-    elements = elements // RUN * RUN  # proves that each partial starts at a whole vector
+    elements = elements // VECTOR * VECTOR  # proves that each partial is aligned to a vector
     element = program_number(first_program, BLOCK.index) * BLOCK.n + tl.arange(0, BLOCK.n)
     exists = element < elements
-    total = new_accumulator(partials, BLOCK.m, BLOCK.n)
+    acc = new_accumulator(partials, BLOCK.m, BLOCK.n)
     for first in range(0, splits, BLOCK.m):
         split = (first + tl.arange(0, BLOCK.m))[:, None]
         mask = (split < splits) & exists[None, :]
-        total += tl.load(partials + (split * elements + element[None, :]), mask, 0.0)
-    line = element // channels
-    offset = line // taps * filter_step + line % taps * tap_step + element % channels * channel_step
-    tl.store(result + offset, tl.sum(total, 0).to(result.dtype.element_ty), exists)
+        acc += tl.load(partials + (split * elements + element[None, :]), mask, 0.0)
+    row = element // channels
+    offset = row // taps * filter_step + row % taps * tap_step + element % channels * channel_step
+    tl.store(result + offset, tl.sum(acc, 0).to(result.dtype.element_ty), exists)
 
 
 def splits_under_cap(result: torch.Tensor, splits: int) -> int:
-    """Up to `splits`: as many partial results as their room allows."""
-    each = result.numel() * accumulator_dtype(result.dtype).itemsize
-    return max(min(splits, MOST_PARTIAL_BYTES // each), 1)
+    """Limit `splits` so that the partial results fit in MAX_PARTIAL_BYTES."""
+    split_bytes = result.numel() * accumulator_dtype(result.dtype).itemsize
+    return max(min(splits, MAX_PARTIAL_BYTES // split_bytes), 1)
 
 
 def new_partials(plan: Plan, result: torch.Tensor, splits: int) -> torch.Tensor:
-    """Room for up to `splits` partial results. A sum that is not split needs none, and gets `result`."""
+    """Allocate up to `splits` partial results. With one split, return a view of `result` itself."""
     splits, dtype = splits_under_cap(result, splits), accumulator_dtype(result.dtype)
     return plan.empty(splits, *result.shape, dtype=dtype) if splits > 1 else result[None]
 
 
 def sum_partials(plan: Plan, partials: torch.Tensor, result: torch.Tensor) -> None:
-    """Finish the 3-D `result`, from what `new_partials` gave for it."""
+    """Reduce the buffer that `new_partials` returned into the 3D `result`."""
     if len(partials) > 1:
         block = Blocks(index_dtype(partials, result), _BLOCK_SPLITS, _BLOCK_ELEMENTS)
         # The shape is a run-time value, or each of a network's layers would compile its own.

@@ -1,6 +1,6 @@
-"""Loads and stores of tiles of a (sample, channel, t, h, w) tensor that has any strides.
+"""Tile loads and stores for a (sample, channel, t, h, w) tensor with arbitrary strides.
 
-A tile's rows are positions, counted through (sample, t, h, w), and its columns are channels.
+A tile's rows are positions, flattened over (sample, t, h, w), and its columns are channels.
 """
 
 import math
@@ -16,16 +16,16 @@ from voxkern.kernels.vectors import VECTOR_BYTES
 
 
 class Access(Constant):
-    """How a tile of a (sample, channel, frame, h, w) tensor lies in memory."""
+    """The memory access pattern for tiles of a (sample, channel, t, h, w) tensor."""
 
-    channels_inner: bool  # neighbours in memory are channels, not positions
-    run: int  # that many neighbours always form one aligned vector
-    by_line: bool = False  # a run of positions lies within a line, and the lines need not be adjacent
-    is_even: bool = False  # each position is one stride of w from the next, which saves the divisions
+    channels_inner: bool  # channels are innermost in memory, rather than positions
+    run: int  # vector length: this many adjacent elements always form one aligned vector
+    by_line: bool = False  # a vector of positions stays within one row, so rows need not be adjacent
+    is_even: bool = False  # positions are evenly spaced by w's stride, which saves the divisions
 
 
 class Strided(NamedTuple):
-    """A tensor of any strides, as a kernel takes it."""
+    """A tensor with arbitrary strides, as a kernel argument."""
 
     data: tl.tensor
     size: tl.tuple  # (batch, t, h, w); encoded, as are the strides
@@ -35,7 +35,7 @@ class Strided(NamedTuple):
 
 def strided(tensor: torch.Tensor, access: Access | None = None) -> Strided:
     access, strides = access or access_of(tensor), significant_strides(tensor)
-    if access.is_even:  # w may be a unit axis
+    if access.is_even:  # w may have length 1, so take the innermost stride that is not 0
         strides[4] = next((strides[axis] for axis in (4, 3, 2, 0) if strides[axis]), 0)
     return Strided(tensor, encode((len(tensor), *tensor.shape[2:])), encode(strides), tl.constexpr(access))
 
@@ -47,12 +47,12 @@ def rows_of(tensor: Strided, INDEX: tl.constexpr) -> Rows:
 
 
 def significant_strides(tensor: torch.Tensor) -> list[int]:
-    """The strides, with 0 for the arbitrary ones of unit axes."""
+    """Return the strides, with 0 for axes of length 1, whose strides are arbitrary."""
     return [step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) -> Access:
-    """For tiles within one group, or for `interleaved` ones, whose channels are not neighbours."""
+    """Return the access for tiles within one group, or for `interleaved` tiles of non-adjacent channels."""
     channels, _, height, width = tensor.shape[1:]
     sample_step, channel_step, frame_step, h_step, w_step = significant_strides(tensor)
     channels_inner = channel_step > 0 and all(channel_step < s for s in (frame_step, h_step, w_step) if s)
@@ -62,34 +62,34 @@ def access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) 
     else:
         adjacent = (width == 1 or w_step == 1) and (height == 1 or h_step == width)
         multiples = [height * width, sample_step, frame_step, channel_step]
-    run = VECTOR_BYTES // tensor.element_size()
-    common = math.gcd(run, *multiples) if adjacent and tensor.data_ptr() % VECTOR_BYTES == 0 else 1
-    # Shorter runs of positions would compile a kernel for each class of volume size.
-    return Access(channels_inner, common if channels_inner or common == run else 1)
+    max_vector = VECTOR_BYTES // tensor.element_size()
+    vector = math.gcd(max_vector, *multiples) if adjacent and tensor.data_ptr() % VECTOR_BYTES == 0 else 1
+    # Positions get a full vector or none. Shorter vectors would compile a kernel per class of volume size.
+    return Access(channels_inner, vector if channels_inner or vector == max_vector else 1)
 
 
 def whole_access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) -> Access:
-    """For tiles whose rows count through all of its positions."""
+    """Return the access for tiles whose rows run over all of the tensor's positions, in order."""
     access = access_of(tensor, groups, interleaved)
     is_even = access.channels_inner and tensor.is_contiguous(memory_format=torch.channels_last_3d)
     return Access(True, access.run, is_even=True) if is_even else access
 
 
 def small_access_of(tensor: torch.Tensor) -> Access:
-    """No vectors of positions, which only some sizes allow: a small tensor is not worth a second kernel."""
+    """Return an access with no vectors of positions, so that a small tensor's size never recompiles."""
     access = access_of(tensor)
     return access if access.channels_inner else Access(False, 1)
 
 
 @triton.jit
 def aligned(value: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
-    # Proves the alignment to the compiler. Unlike a false tl.multiple_of, a mistake shows in the interpreter.
+    # Prove the alignment to the compiler. Unlike a wrong tl.multiple_of, a mistake fails in the interpreter.
     return value // ACCESS.run * ACCESS.run
 
 
 @triton.jit
 def locate_tile(tensor: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) -> tl.tuple:
-    """Offsets [rows, channels], and a mask [rows, 1] of the rows that exist."""
+    """Return the offsets [rows, channels], and a mask [rows, 1] of the rows that exist."""
     ACCESS: tl.constexpr = tensor.access
     total, frames, height, width = rows
     sample_step, channel_step, frame_step, h_step, w_step = decode(tensor.strides, row.dtype)
@@ -146,6 +146,6 @@ def store_tile(
 
 @triton.jit
 def load_rows(tensor: Strided, row: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) -> tl.tensor:
-    """[rows, channels], with 0 for those that do not exist."""
+    """Load a [rows, channels] tile, with 0 for elements out of bounds."""
     offset, is_row = locate_tile(tensor, row, channel, rows_of(tensor, row.dtype))
     return load_tile(tensor.data, offset, is_row & is_channel[None, :], tensor.access)

@@ -9,28 +9,28 @@ from voxkern.kernels.constant import Constant
 
 
 class Blocks(Constant):
-    """A tile is m by n, and a step of a matrix product takes k."""
+    """Block sizes: an output tile is m by n, and each main-loop step covers k."""
 
-    index: tl.dtype  # of offsets, from `index_dtype`
+    index: tl.dtype  # the dtype of offsets, from `index_dtype`
     m: int
     n: int
     k: int = 1
-    precision: str = "ieee"  # of the dots
+    precision: str = "ieee"  # the `input_precision` of tl.dot
 
 
 def count_tiles(rows: int, columns: int, block: Blocks) -> int:
     return ceil_div(rows, block.m) * ceil_div(columns, block.n)
 
 
-def blocks_for(index: tl.dtype, entries: int, columns: int, most_columns: int) -> Blocks:
-    """Tiles of so many entries, no wider than a matrix of that many columns needs."""
-    width = min(next_power_of_two(columns), most_columns)
-    return Blocks(index, entries // width, width)
+def blocks_for(index: tl.dtype, elements: int, columns: int, max_columns: int) -> Blocks:
+    """Return a tile of `elements` elements, no wider than `max_columns` or than `columns` needs."""
+    width = min(next_power_of_two(columns), max_columns)
+    return Blocks(index, elements // width, width)
 
 
 @triton.jit
 def program_number(first_program: tl.tensor | None, INDEX: tl.constexpr) -> tl.tensor:
-    """A huge grid is launched in parts. `first_program` is where this one starts, or None for 0."""
+    """Return the global program id. A huge grid is launched in parts, each from its `first_program`."""
     program = tl.program_id(0).to(INDEX)
     if first_program is not None:
         program += first_program
@@ -39,14 +39,14 @@ def program_number(first_program: tl.tensor | None, INDEX: tl.constexpr) -> tl.t
 
 @triton.jit
 def take_block(program: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Grids have one axis. This takes from a program's number its block of `count` indices, and the rest."""
+    """Take one axis off a 1D program id. Return its block of the `count` indices, and the remaining id."""
     blocks = (count + BLOCK - 1) // BLOCK
     return program % blocks * BLOCK + tl.arange(0, BLOCK), program // blocks
 
 
 @triton.jit
 def program_tile(first_program: tl.tensor | None, columns: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """The rows and the columns of this program's tile of a matrix."""
+    """Return the row and column indices of this program's tile of a matrix."""
     column, row_tile = take_block(program_number(first_program, BLOCK.index), columns, BLOCK.n)
     return row_tile * BLOCK.m + tl.arange(0, BLOCK.m), column
 
@@ -58,7 +58,7 @@ def new_accumulator(operand: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexp
 
 @triton.jit
 def wait_for_wgmma() -> None:
-    """Start each step of a loop with this if its left operands are in registers.
+    """Wait for outstanding wgmmas. Call this first in each step of a loop whose A operands are in registers.
 
     Triton leaves a step's last dots in flight, and lets the next step overwrite the registers that they read
     (triton-lang/triton#9433). Waiting here, and not after those dots, lets them overlap the step's copies.

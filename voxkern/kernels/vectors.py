@@ -1,4 +1,4 @@
-"""The widest load that a thread can make, and the padding that lets it."""
+"""The widest vector that a thread can load, and the channel padding that allows it."""
 
 import torch
 
@@ -8,6 +8,6 @@ VECTOR_BYTES = 16
 
 
 def padded_channels(channels: int, dtype: torch.dtype) -> int:
-    """Whole vectors. Fewer channels than a vector take a shorter one, so no copy is twice its source."""
+    """Round up to whole vectors. Few channels get a shorter vector, so padding never doubles the size."""
     vector = min(VECTOR_BYTES // dtype.itemsize, next_power_of_two(channels))
     return ceil_div(channels, vector) * vector

@@ -1,4 +1,4 @@
-"""A file per family. Each pass knows its launcher, its torch twin, its tuning key and its candidate configs.
+"""The passes, a file per family. Each has a launcher, a torch fallback, a tuning key and candidate configs.
 
-They import their launchers only when they launch, since the torch path has to work without Triton.
+Launchers are imported only when a plan is built, since the torch fallback has to work without Triton.
 """

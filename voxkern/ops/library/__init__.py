@@ -1,4 +1,4 @@
-"""The `torch.library` ops, a file per family. Their arguments arrive checked, and as volumes.
+"""The `torch.library` ops, a file per family. Their arguments arrive validated, with tensors as volumes.
 
-Exported programs hold each op's name and its arguments' names, so those may gain defaults and never change.
+Exported programs store op and argument names, so these never change. A new argument needs a default.
 """
