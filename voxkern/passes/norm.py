@@ -12,7 +12,7 @@ from voxkern.geometry import activation
 from voxkern.geometry.norm import KINDS, NormGeometry
 from voxkern.kernels.norm.config import REVISION, NormConfig, candidates
 from voxkern.portable.formats import accumulator_dtype, new_tensor
-from voxkern.portable.norm import passes as torch_path
+from voxkern.portable.norm import passes as fallback
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.portable.norm.moments import for_channels
 from voxkern.runtime.device import Gpu
@@ -39,9 +39,9 @@ register("norm", REVISION, _KEYS, forward=NormConfig, backward=NormConfig)
 
 @dataclass(frozen=True)
 class NormPass(Pass):
-    """The forward pass takes `NormOperands`, and gives the output and the pooled moments.
+    """A norm's forward or backward pass. The forward maps `NormOperands` to the output and pooled moments.
 
-    The backward pass takes the output gradient after those, and gives the gradients that are `wanted`.
+    The backward takes the output gradient after the same operands, and returns the `wanted` gradients.
     """
 
     name: str  # "forward" or "backward"
@@ -50,7 +50,7 @@ class NormPass(Pass):
     channels_last: bool
     parameters: tuple[tuple[int, torch.dtype] | None, ...]  # size and dtype of the weight, bias and slopes
     has_residual: bool
-    wanted: tuple[bool, ...] = ()  # of the input, the weight, the bias, the slopes and the residual
+    wanted: tuple[bool, ...] = ()  # gradients of (input, weight, bias, slopes, residual)
 
     @property
     def key(self) -> Key:
@@ -68,7 +68,7 @@ class NormPass(Pass):
 
     @property
     def is_tunable(self) -> bool:
-        return self.name == "forward" or self.wanted[0]  # a check compares volumes
+        return self.name == "forward" or self.wanted[0]  # the tuner's check compares the first result
 
     def candidates(self, gpu: Gpu) -> list[NormConfig]:
         return candidates(gpu)
@@ -86,26 +86,28 @@ class NormPass(Pass):
         from voxkern.kernels.norm.backward import backward
         from voxkern.kernels.norm.forward import forward
 
-        own, rest = NormOperands(*operands[:6]), iter(results)
+        inputs, buffers = NormOperands(*operands[:6]), iter(results)
         if self.name == "forward":
-            forward(plan, own, results[0], results[1], self.geometry, config)
+            forward(plan, inputs, results[0], results[1], self.geometry, config)
         else:
             backward(
                 plan,
                 operands[6],
-                own,
-                [next(rest) if one else None for one in self.wanted],
+                inputs,
+                [next(buffers) if wanted else None for wanted in self.wanted],
                 self.geometry,
                 config,
             )
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        (one,), own = passes, NormOperands(*operands[:6])
-        if one.name == "forward":
-            return [list(torch_path.forward(own, one.geometry, one.channels_last))]
-        found: list[Any] = torch_path.backward(operands[6], own, one.geometry, one.channels_last, one.wanted)
-        return [[gradient for gradient, is_wanted in zip(found, one.wanted, strict=True) if is_wanted]]
+        (pass_,), inputs = passes, NormOperands(*operands[:6])
+        if pass_.name == "forward":
+            return [list(fallback.forward(inputs, pass_.geometry, pass_.channels_last))]
+        gradients: list[Any] = fallback.backward(
+            operands[6], inputs, pass_.geometry, pass_.channels_last, pass_.wanted
+        )
+        return [[gradient for gradient, is_wanted in zip(gradients, pass_.wanted, strict=True) if is_wanted]]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
         kind, is_backward = self.geometry.kind, self.name == "backward"
@@ -121,26 +123,26 @@ class NormPass(Pass):
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         input, moments, *parameters, residual = operands[:6]
-        # Among few values, none lies so near a ReLU's kink that rounding decides its side.
+        # With few distinct values, none is so near a ReLU's kink that rounding decides its side.
         fill_exact([input, residual, *operands[6:]], generator)
         for vector in moments, *parameters:
             if vector is not None:
                 distinct(vector).uniform_(0.5, 1.5, generator=generator)
         wide = widen(operands)
         if moments is not None and self.geometry.kind in ("group", "batch"):
-            pooled = torch_path.forward(
-                NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last
-            )[1]
+            pooled = fallback.forward(NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last)[
+                1
+            ]
             moments.copy_(pooled if moments.shape == pooled.shape else for_channels(pooled, self.geometry))
         expected = self.in_torch([self], wide)[0][0]
-        # An input gradient can be all zeros, but for the rounding of terms as large as these.
+        # The true input gradient can be all zeros, so also allow for the rounding of terms of order 1.
         return expected, inexact_allowance(expected, self.dtype, tf32=False) + 4 * torch.finfo(self.dtype).eps
 
     def useful_work(self) -> Work:
-        """Statistics must be complete before any result, so the input and its gradient are read twice."""
+        """Count the input and the output gradient twice, since the sums must finish before any result."""
         volume = math.prod(self.geometry.shape) * self.dtype.itemsize
-        again = 0 if self.geometry.kind in ("fixed", "rms") else 1 if self.name == "forward" else 2
-        return Work(super().useful_work().bytes + again * volume)
+        rereads = 0 if self.geometry.kind in ("fixed", "rms") else 1 if self.name == "forward" else 2
+        return Work(super().useful_work().bytes + rereads * volume)
 
     def _new_volume(self, device: torch.device | str) -> Tensor:
         return new_tensor(self.geometry.shape, self.dtype, device, self.channels_last)

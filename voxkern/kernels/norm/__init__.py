@@ -1,5 +1,5 @@
 """Instance, group, batch and RMS norms: `forward`, `backward`, and the `moments` that both start from.
 
-A kernel that touches the volume gives each program a block of channels and a span of tiles: `tiles`. What the
-programs add up goes to partials, which a small kernel merges in a fixed order: `sets`.
+In a kernel that reads the volume, each program takes a block of channels and a split of the rows (`tiles`).
+It writes its sums to a buffer of partials, which a small kernel reduces in a fixed order (`sets`).
 """

@@ -13,15 +13,15 @@ REVISION = 1  # raise it when a change to these kernels makes stored timings mis
 class NormConfig(Config):
     least_block: ClassVar[int] = 8
 
-    block_entries: int  # of a tile, for each thread
+    block_entries: int  # tile elements per thread
     num_warps: int
-    programs: int  # that a launch aims for, by cutting each sample's positions into spans
+    programs: int  # the target grid size, which is reached by splitting each sample's positions
 
 
 def candidates(gpu: Gpu) -> list[NormConfig]:
-    """The default first. Each gives an SM 32 warps, or 128."""
+    """Return the configs to tune, with the default first. Each launches 32 or 128 warps per SM."""
     return [
-        NormConfig(entries, warps, gpu.sm_count * load // warps)
-        for load in (32, 128)
-        for entries, warps in ((16, 4), (16, 8), (8, 8), (32, 4))
+        NormConfig(elements, warps, gpu.sm_count * warps_per_sm // warps)
+        for warps_per_sm in (32, 128)
+        for elements, warps in ((16, 4), (16, 8), (8, 8), (32, 4))
     ]

@@ -1,6 +1,6 @@
-"""Sums of partials [samples, channels, parts, values] over sets, a program for each, in a fixed order.
+"""Reduction of partials [samples, channels, parts, values] in a fixed order, with one program per set.
 
-A set is every part of some neighbouring channels: of one sample, or of them all.
+A set covers all the parts of some adjacent channels, in one sample or in every sample.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from voxkern.runtime.plan import Plan
 
 BLOCK = tl.constexpr(256)
 _WARPS = 2
-MOST_CHANNELS = 4  # of a set. A wider one is summed by channel first, or one program would take long over it
+MAX_SET_CHANNELS = 4  # a wider set is first reduced per channel, since one program would be too slow
 
 
 class Sets(NamedTuple):
-    """Everything is a run-time value, so that one kernel serves every layer."""
+    """The partials and their division into sets, as run-time values so that one kernel serves every layer."""
 
     partials: tl.tensor
-    sizes: tl.tuple  # (groups, a set's channels, a channel's parts, a set's items); encoded
+    sizes: tl.tuple  # (groups, channels per set, parts per channel, parts per set); encoded
     strides: tl.tuple
 
 
@@ -35,50 +35,51 @@ def launch_sets(
     groups: int,
     *arguments: object,
 ) -> None:
-    """For `samples` by `groups` sets. `samples` is 1, or that of the partials."""
+    """Launch a program for each of `samples` x `groups` sets. `samples` is 1 or the partials' batch size."""
     batch, channels, parts, _ = partials.shape
-    each = channels // groups
-    sizes = encode([groups, each, parts, batch // samples * each * parts])
+    set_channels = channels // groups
+    sizes = encode([groups, set_channels, parts, batch // samples * set_channels * parts])
     sets = Sets(partials, sizes, encode(partials.stride()))
     plan.launch(kernel, samples * groups, sets, *arguments, INDEX=index_dtype(partials), num_warps=_WARPS)
 
 
 @triton.jit
-def count_items(sets: Sets, INDEX: tl.constexpr) -> tl.tensor:
+def count_parts(sets: Sets, INDEX: tl.constexpr) -> tl.tensor:
     return decode(sets.sizes, INDEX)[3]
 
 
 @triton.jit
-def load_items(sets: Sets, number: tl.tensor, first: tl.tensor, VALUES: tl.constexpr) -> tl.tuple:
-    """A block of set `number`: its values, which are 0 past the end, its channels, and which items exist."""
-    groups, each, parts, items = decode(sets.sizes, number.dtype)
-    sample_step, channel_step, part_step, value_step = decode(sets.strides, number.dtype)
-    item = first + tl.arange(0, BLOCK)
-    sample, channel = number // groups + item // parts // each, number % groups * each + item // parts % each
-    place = sets.partials + (sample * sample_step + channel * channel_step + item % parts * part_step)
-    values = [tl.load(place + at * value_step, item < items, 0.0) for at in tl.tuple(range(VALUES))]
-    return values, channel, item < items
+def load_parts(sets: Sets, set_id: tl.tensor, first: tl.tensor, VALUES: tl.constexpr) -> tl.tuple:
+    """Load a block of a set's parts. Return their values (0 past the end), channels and validity mask."""
+    groups, set_channels, parts, set_parts = decode(sets.sizes, set_id.dtype)
+    sample_step, channel_step, part_step, value_step = decode(sets.strides, set_id.dtype)
+    part = first + tl.arange(0, BLOCK)
+    sample = set_id // groups + part // parts // set_channels
+    channel = set_id % groups * set_channels + part // parts % set_channels
+    pointer = sets.partials + (sample * sample_step + channel * channel_step + part % parts * part_step)
+    values = [tl.load(pointer + i * value_step, part < set_parts, 0.0) for i in tl.tuple(range(VALUES))]
+    return values, channel, part < set_parts
 
 
 @triton.jit
 def norm_total_kernel(
     sets: Sets,
     weight: tl.tensor | None,
-    totals: tl.tuple,
+    outputs: tl.tuple,
     INDEX: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    number = program_number(first_program, INDEX)
-    sums = [tl.zeros((BLOCK,), sets.partials.dtype.element_ty) for _ in tl.tuple(range(len(totals)))]
-    for first in range(0, count_items(sets, INDEX), BLOCK):
-        values, channel, _exists = load_items(sets, number, first, len(totals))
-        factor = 1 if weight is None else tl.load(weight + channel).to(sums[0].dtype)
-        sums = [sums[at] + values[at] * factor for at in tl.tuple(range(len(totals)))]
-    for AT in tl.static_range(len(totals)):
-        tl.store(totals[AT] + number, tl.sum(sums[AT]).to(totals[AT].dtype.element_ty))
+    set_id = program_number(first_program, INDEX)
+    acc = [tl.zeros((BLOCK,), sets.partials.dtype.element_ty) for _ in tl.tuple(range(len(outputs)))]
+    for first in range(0, count_parts(sets, INDEX), BLOCK):
+        values, channel, _exists = load_parts(sets, set_id, first, len(outputs))
+        factor = 1 if weight is None else tl.load(weight + channel).to(acc[0].dtype)
+        acc = [acc[i] + values[i] * factor for i in tl.tuple(range(len(outputs)))]
+    for K in tl.static_range(len(outputs)):
+        tl.store(outputs[K] + set_id, tl.sum(acc[K]).to(outputs[K].dtype.element_ty))
 
 
-def add_up(
+def sum_sets(
     plan: Plan,
     partials: torch.Tensor,
     totals: Sequence[torch.Tensor | None],
@@ -86,17 +87,17 @@ def add_up(
     groups: int,
     weight: torch.Tensor | None = None,
 ) -> None:
-    """Each of `totals` that is not None gets the sets' sums of one value, times their channels' `weight`."""
+    """Sum value i of the partials over each set into `totals[i]`, unless it is None, scaling by `weight`."""
     if all(total is None for total in totals):
         return
     channels, count = partials.shape[1], len(totals)
-    if channels // groups > MOST_CHANNELS:
-        # Each value's sums start at a whole vector, or some batch sizes would compile another kernel.
-        sums = plan.empty(count, 4 * samples * channels, dtype=partials.dtype)[:, : samples * channels]
-        launch_sets(plan, norm_total_kernel, partials, samples, channels, None, sums.unbind())
-        partials = sums.T.view(samples, channels, 1, count)
+    if channels // groups > MAX_SET_CHANNELS:
+        # Align each value's sums to a vector, or some batch sizes would compile another kernel.
+        by_channel = plan.empty(count, 4 * samples * channels, dtype=partials.dtype)[:, : samples * channels]
+        launch_sets(plan, norm_total_kernel, partials, samples, channels, None, by_channel.unbind())
+        partials = by_channel.T.view(samples, channels, 1, count)
     # Triton 3.6 cannot take the length of a tuple that holds None.
-    rooms = tuple(
-        plan.empty(samples * groups, dtype=partials.dtype) if one is None else one for one in totals
+    outputs = tuple(
+        plan.empty(samples * groups, dtype=partials.dtype) if total is None else total for total in totals
     )
-    launch_sets(plan, norm_total_kernel, partials, samples, groups, weight, rooms)
+    launch_sets(plan, norm_total_kernel, partials, samples, groups, weight, outputs)

@@ -3,10 +3,10 @@
     output, pooled = norm(NormOperands(input, moments, weight, bias, slopes, residual), settings)
     gradients = norm_gradients(grad_output, operands, settings, needs)
 
-`portable/norm/moments.py` describes moments. Given the input's own, such as [N, C, 2] from the op that made
-it, `norm` skips its pass over the statistics, and still differentiates through them. Given None it computes
-them. Only under the kind "fixed" are they constants. The backward pass needs them, pooled or not, but for an
-RMS norm, which has none. They never get a gradient of their own.
+`portable/norm/moments.py` defines moments. If `norm` is given the input's moments, such as [N, C, 2] from the
+op that produced it, it skips the statistics pass but still differentiates through them. Given None, it
+computes them. They are constants only for the kind "fixed". The backward pass needs them, pooled or not,
+except in an RMS norm, which has none. The moments argument never gets a gradient itself.
 """
 
 from collections.abc import Collection, Sequence
@@ -29,16 +29,16 @@ _DIFFERENTIABLE = ("input", "weight", "bias", "slopes", "residual")
 
 
 class NormSettings(NamedTuple):
-    """The last arguments of both ops."""
+    """The trailing arguments of both ops."""
 
-    kind: str  # this and the next two are `NormGeometry`'s
+    kind: str  # this and the next two fields are described in `NormGeometry`
     groups: Size
     eps: float
     activation: str
     slope: float
-    channels_last: bool  # of every volume among the results
+    channels_last: bool  # the memory format of every volume among the results
     backend: str
-    eps_is_floor: bool = False  # `NormGeometry`'s too
+    eps_is_floor: bool = False  # see `NormGeometry`
 
     def geometry(self, shape: Sequence[int]) -> NormGeometry:
         activation = Activation(self.activation, self.slope)
@@ -46,7 +46,7 @@ class NormSettings(NamedTuple):
 
     def pass_of(self, name: str, operands: NormOperands, wanted: Sequence[bool] = ()) -> NormPass:
         input, _, *parameters, residual = operands
-        like = tuple(None if one is None else (one.shape[0], one.dtype) for one in parameters)
+        like = tuple(None if vector is None else (vector.shape[0], vector.dtype) for vector in parameters)
         formats = input.dtype, self.channels_last, like, residual is not None
         return NormPass(name, self.geometry(input.shape), *formats, tuple(wanted))
 
@@ -111,20 +111,22 @@ def _operands_of(named: Any) -> NormOperands:
 
 
 class _NormBackward(NamedTuple):
-    """Gives a gradient for each of `_DIFFERENTIABLE`. One that is not wanted has no elements."""
+    """The backward op. It returns a gradient for each of `_DIFFERENTIABLE`, empty if it is not wanted."""
 
     grad_output: Tensor
     operands: NormOperands
-    needs: list[bool]  # of the input, of the parameters, and of the residual
+    needs: list[bool]  # whether the input, the parameters and the residual need gradients
     settings: NormSettings
 
     def fake(self) -> tuple[Tensor, ...]:
-        found = self._pass().new_results(self.grad_output.device)
-        return tuple(found.pop(0) if wanted else self.grad_output.new_empty(0) for wanted in self._wanted())
+        gradients = self._pass().new_results(self.grad_output.device)
+        return tuple(
+            gradients.pop(0) if wanted else self.grad_output.new_empty(0) for wanted in self._wanted()
+        )
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
-        found = self.settings.build(call, self._pass(), *self.operands, self.grad_output)
-        return tuple(found.pop(0) if wanted else call.absent() for wanted in self._wanted())
+        gradients = self.settings.build(call, self._pass(), *self.operands, self.grad_output)
+        return tuple(gradients.pop(0) if wanted else call.absent() for wanted in self._wanted())
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         return {}
@@ -139,8 +141,8 @@ class _NormBackward(NamedTuple):
 
     def _wanted(self) -> list[bool]:
         input, parameters, residual = self.needs
-        has = [one is not None for one in self.operands[2:]]
-        return [input, *(parameters and one for one in has[:3]), residual and has[3]]
+        present = [operand is not None for operand in self.operands[2:]]
+        return [input, *(parameters and has for has in present[:3]), residual and present[3]]
 
     def _pass(self) -> NormPass:
         return self.settings.pass_of("backward", self.operands, self._wanted())
@@ -149,21 +151,21 @@ class _NormBackward(NamedTuple):
 def norm_gradients(
     grad_output: Tensor, operands: NormOperands, settings: NormSettings, needs: Collection[str]
 ) -> Gradients:
-    """By name, those that `needs` names. `grad_output` is that of the activated output.
+    """Return the gradients that `needs` names. `grad_output` is the gradient of the activated output.
 
-    Where they may be differentiated in turn, they are made of torch's own functions.
+    If the gradients may themselves be differentiated, they are computed with torch's own functions.
     """
-    found: Sequence[Tensor | None] = [None] * 5
+    gradients: Sequence[Tensor | None] = [None] * 5
     if settings.activation == "none":
         operands = operands._replace(residual=None)
     wanted = ["input" in needs, any(name in needs for name in _DIFFERENTIABLE[1:4])]
     wanted.append("residual" in needs and operands.residual is not None)
-    is_watched = _torch.is_transformed() or _torch.needs_gradient(grad_output, *operands)
-    if is_watched or need_torchs_ops(grad_output):
-        found = Formulas(operands, settings.geometry(operands.input.shape)).gradients(grad_output)
+    is_differentiated = _torch.is_transformed() or _torch.needs_gradient(grad_output, *operands)
+    if is_differentiated or need_torchs_ops(grad_output):
+        gradients = Formulas(operands, settings.geometry(operands.input.shape)).gradients(grad_output)
     elif any(wanted):
-        found = norm_backward(grad_output, operands, wanted, settings)
-    named = dict(zip(_DIFFERENTIABLE, found, strict=True))
+        gradients = norm_backward(grad_output, operands, wanted, settings)
+    named = dict(zip(_DIFFERENTIABLE, gradients, strict=True))
     if settings.activation == "none":
         named["residual"] = grad_output
     return {name: gradient for name, gradient in named.items() if name in needs}
