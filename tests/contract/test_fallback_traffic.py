@@ -153,7 +153,7 @@ def test_a_pooling_moves_what_torchs_does_but_for_converting_narrow_winners(is_m
     # A window has 16 bytes of input, and takes 11 to get a tap number and 33 to undo that. Tables add 0.2.
     assert of_passes(passes) <= theirs + is_max * ((11 + 33) / 16 + 0.2)
     if is_max:
-        assert of_passes([replace(one, winners_dtype=torch.int64) for one in passes]) <= theirs
+        assert of_passes([replace(one, argmax_dtype=torch.int64) for one in passes]) <= theirs
 
 
 def test_which_devices_count_as_gpus_without_kernels(monkeypatch):

@@ -10,7 +10,7 @@ from torch import Tensor
 from voxkern.geometry.interpolate import InterpolationGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.interpolate.config import REVISION, InterpolationConfig, candidates
-from voxkern.portable import interpolate as torch_path
+from voxkern.portable import interpolate as fallback
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.plan import Operands, Plan
@@ -35,7 +35,7 @@ register("interpolate", REVISION, _KEYS, forward=InterpolationConfig, input_grad
 
 @dataclass(frozen=True)
 class InterpolationPass(Pass):
-    """The forward pass takes (input,), and the input gradient (output gradient,)."""
+    """A pass of an interpolation. The forward takes (input,), and the input gradient (output gradient,)."""
 
     name: str  # "forward" or "input_gradient"
     geometry: InterpolationGeometry
@@ -58,7 +58,7 @@ class InterpolationPass(Pass):
 
     @property
     def torch_may_win(self) -> bool:
-        """Its linear gradients add with atomics."""
+        """False for a linear mode's gradient, since torch computes that with atomics."""
         return self.name == "forward" or not self.geometry.linear
 
     def candidates(self, gpu: Gpu) -> list[InterpolationConfig]:
@@ -75,9 +75,9 @@ class InterpolationPass(Pass):
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        (one,) = passes
-        run = torch_path.forward if one.name == "forward" else torch_path.backward
-        return [[run(operands[0], one.geometry, one.channels_last)]]
+        (pass_,) = passes
+        run = fallback.forward if pass_.name == "forward" else fallback.backward
+        return [[run(operands[0], pass_.geometry, pass_.channels_last)]]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
         return self._new(device, is_output=self.name != "forward")

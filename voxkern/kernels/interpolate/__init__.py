@@ -1,5 +1,5 @@
-"""Interpolation and its gradient, which are one gathering kernel: `gather`.
+"""Interpolation and its gradient, which share one kernel: `gather`.
 
-`positions` says which entries meet along an axis, and with what weight. `layout` works out a thread's loads
-before the kernel is compiled, and pooling's `lines` makes them.
+`positions` gives the sources of each result along an axis, and their weights. `layout` plans a thread's loads
+before the kernel is compiled, and pooling's `rows` performs them.
 """

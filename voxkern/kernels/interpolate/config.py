@@ -12,10 +12,10 @@ REVISION = 1  # raise it when a change to this kernel makes stored timings misle
 class InterpolationConfig(Config):
     block_items: int
     num_warps: int
-    half_item: bool  # fewer registers, and more arithmetic for each result
+    half_item: bool  # halves a work item: fewer registers, more arithmetic per result
 
 
-def candidates(gpu: Gpu, may_borrow: bool) -> list[InterpolationConfig]:
-    """The default first. Every thread has one item, and only a lone warp's threads borrow entries."""
-    lanes, counts = 32 if gpu.is_nvidia else 64, (1, 4) if may_borrow else (4, 8)
-    return [InterpolationConfig(warps * lanes, warps, half) for half in (False, True) for warps in counts]
+def candidates(gpu: Gpu, may_shuffle: bool) -> list[InterpolationConfig]:
+    """Return the configs to tune, with the default first. Only a one-warp program can use shuffles."""
+    warp_size, counts = 32 if gpu.is_nvidia else 64, (1, 4) if may_shuffle else (4, 8)
+    return [InterpolationConfig(warps * warp_size, warps, half) for half in (False, True) for warps in counts]

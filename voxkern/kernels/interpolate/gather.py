@@ -2,8 +2,9 @@
 
     result[r] = the sum over sources s of weight(r.t, s.t) * weight(r.h, s.h) * weight(r.w, s.w) * source[s]
 
-The source is the input, or the output's gradient. A thread first mixes the few lines that its item meets
-along T and H, and then their entries along W. An entry whose weight is zero is left out, infinite or not.
+The source is the input, or the output gradient. A thread first blends the few source rows that its work item
+needs along T and H, and then blends their elements along W. An element whose weight is zero is skipped, so
+that an infinity there does not become NaN.
 """
 
 import math
@@ -17,70 +18,73 @@ from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import Spatial, encode, in_range
 from voxkern.kernels.interpolate.config import InterpolationConfig
 from voxkern.kernels.interpolate.layout import thread_layout
-from voxkern.kernels.interpolate.positions import Ruler, encode_scales, ruler_of, sources_of, weight_of
-from voxkern.kernels.pool.lines import Items, load_line, numbered_items, store_line
+from voxkern.kernels.interpolate.positions import AxisScale, axis_scale, encode_scales, sources_of, weight_of
+from voxkern.kernels.pool.rows import Items, load_row, numbered_items, store_row
 from voxkern.kernels.strided import Strided, rows_of, strided
 from voxkern.kernels.tiling import new_accumulator, program_number
 from voxkern.runtime.plan import Plan
 
 
 @triton.jit
-def _plane(items: Items, PLANE: tl.constexpr, MAP: tl.constexpr) -> Items:
-    return Items(items.exists, items.sample, items.channel * MAP.planes + PLANE, items.t, items.h, items.w)
+def _at_channel(items: Items, C: tl.constexpr, MAP: tl.constexpr) -> Items:
+    return Items(
+        items.exists, items.sample, items.channel * MAP.scalar_channels + C, items.t, items.h, items.w
+    )
 
 
 @triton.jit
-def _share(
-    result: tl.tensor, source: tl.tensor, ruler: Ruler, COPIED: tl.constexpr, MAP: tl.constexpr
+def _source_weight(
+    result: tl.tensor, source: tl.tensor, axis: AxisScale, COPIED: tl.constexpr, MAP: tl.constexpr
 ) -> tl.tuple:
-    """A source's weight, and whether it counts."""
-    weight, counts = tl.full(result.shape, 1.0, MAP.real), tl.full(result.shape, True, tl.int1)
+    """Return a source's weight along one axis, and whether the source contributes at all."""
+    weight, is_used = tl.full(result.shape, 1.0, MAP.real), tl.full(result.shape, True, tl.int1)
     if not COPIED and (MAP.linear or MAP.is_gradient):
-        found = weight_of(result.to(MAP.real), source.to(MAP.real), ruler, MAP)
-        counts = found > 0
+        linear = weight_of(result.to(MAP.real), source.to(MAP.real), axis, MAP)
+        is_used = linear > 0
         if MAP.is_gradient:
-            counts &= source.to(MAP.real) <= ruler.last_output
+            is_used &= source.to(MAP.real) <= axis.last_output
         if MAP.linear:
-            weight = found
-    return weight, counts
+            weight = linear
+    return weight, is_used
 
 
 @triton.jit
-def _add_line(sums: tl.tuple, line: tl.tuple, weight: tl.tensor) -> tl.tuple:
-    return [sums[i] + weight * line[i].to(weight.dtype) for i in tl.tuple(range(len(sums)))]
+def _add_row(sums: tl.tuple, row: tl.tuple, weight: tl.tensor) -> tl.tuple:
+    return [sums[i] + weight * row[i].to(weight.dtype) for i in tl.tuple(range(len(sums)))]
 
 
 @triton.jit
-def _with_borrowed(
+def _with_neighbours(
     own: tl.tuple, thread: tl.tensor, start: tl.tensor, width: tl.tensor, MAP: tl.constexpr
 ) -> tl.tuple:
-    PLACES: tl.constexpr = MAP.line.places
-    line: tl.tuple = []
-    for i in tl.static_range(len(PLACES)):
-        entry = own[(PLACES[i] + MAP.advance) % MAP.advance]
-        if PLACES[i] < 0 or PLACES[i] >= MAP.advance:
-            lender = (thread + (-1 if PLACES[i] < 0 else 1)) & (MAP.items - 1)
-            entry = tl.where(in_range(start + PLACES[i], width), tl.gather(entry, lender, 0), 0.0)
-        line += [entry]
-    return line
+    """Extend the elements that a thread loaded with those that it needs from its neighbours, by shuffles."""
+    OFFSETS: tl.constexpr = MAP.row.offsets
+    row: tl.tuple = []
+    for i in tl.static_range(len(OFFSETS)):
+        element = own[(OFFSETS[i] + MAP.advance) % MAP.advance]
+        if OFFSETS[i] < 0 or OFFSETS[i] >= MAP.advance:
+            neighbour = (thread + (-1 if OFFSETS[i] < 0 else 1)) & (MAP.items - 1)
+            element = tl.where(in_range(start + OFFSETS[i], width), tl.gather(element, neighbour, 0), 0.0)
+        row += [element]
+    return row
 
 
 @triton.jit
 def _add_along_w(
-    totals: tl.tuple, line: tl.tuple, first: tl.tensor, start: tl.tensor, ruler: Ruler, MAP: tl.constexpr
+    acc: tl.tuple, row: tl.tuple, first: tl.tensor, start: tl.tensor, axis: AxisScale, MAP: tl.constexpr
 ) -> tl.tuple:
-    """`first` is the run's first result, and `start` is where the line's places count from."""
-    LINE: tl.constexpr = MAP.line
-    TAPS: tl.constexpr = LINE.taps
+    """Blend a row along W into `acc`. The item's first result is `first`, and offsets count from `start`."""
+    ROW: tl.constexpr = MAP.row
+    TAPS: tl.constexpr = ROW.taps
     updated: tl.tuple = []
-    for slot in tl.static_range(len(totals)):
-        total = totals[slot]
+    for i in tl.static_range(len(acc)):
+        total = acc[i]
         for tap in tl.static_range(TAPS):
-            if LINE.entries[slot * TAPS + tap] >= 0:
-                value = line[LINE.entries[slot * TAPS + tap]]
+            if ROW.element_of[i * TAPS + tap] >= 0:
+                value = row[ROW.element_of[i * TAPS + tap]]
                 if MAP.weighs_w:
-                    source = start.to(MAP.real) + LINE.places[LINE.entries[slot * TAPS + tap]]
-                    weight = weight_of(first.to(MAP.real) + slot, source, ruler, MAP)
+                    source = start.to(MAP.real) + ROW.offsets[ROW.element_of[i * TAPS + tap]]
+                    weight = weight_of(first.to(MAP.real) + i, source, axis, MAP)
                     total = tl.where(weight > 0, total + weight.to(total.dtype) * value, total)
                 else:
                     total += value
@@ -97,54 +101,54 @@ def interpolate_kernel(
     MAP: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Each thread makes one item: a run of results along w, in each of its planes."""
-    LINE: tl.constexpr = MAP.line
-    RUN: tl.constexpr = LINE.run
-    ENTRIES: tl.constexpr = len(MAP.loaded.places)
-    PLANES: tl.constexpr = MAP.planes
+    """Each thread computes one work item: RESULTS adjacent results along W, for each of its channels."""
+    ROW: tl.constexpr = MAP.row
+    RESULTS: tl.constexpr = ROW.results
+    ELEMENTS: tl.constexpr = len(MAP.loaded.offsets)
+    SCALARS: tl.constexpr = MAP.scalar_channels
     thread = tl.arange(0, MAP.items)[:, None]
-    maker = thread - (1 if MAP.borrows else 0)
-    number = tl.maximum(program_number(first_program, MAP.index) * MAP.makers + maker, 0)
-    items = numbered_items(number, grid, MAP, result.access)
-    first = Spatial(items.t, items.h, items.w * RUN)
-    old, new = rows_of(source, MAP.index), rows_of(result, MAP.index)
-    t_ruler = ruler_of(scales[0], old.t, new.t, MAP)
-    h_ruler = ruler_of(scales[1], old.h, new.h, MAP)
-    w_ruler = ruler_of(scales[2], old.w, new.w, MAP)
-    t_start, frames = sources_of(first.t, t_ruler, MAP.copied[0], MAP)
-    h_start, lines = sources_of(first.h, h_ruler, MAP.copied[1], MAP)
-    if LINE.looped:
-        w_start, width = sources_of(first.w, w_ruler, False, MAP)
+    writer = thread - (1 if MAP.shuffles else 0)
+    item = tl.maximum(program_number(first_program, MAP.index) * MAP.writers + writer, 0)
+    items = numbered_items(item, grid, MAP, result.access)
+    first = Spatial(items.t, items.h, items.w * RESULTS)
+    source_size, result_size = rows_of(source, MAP.index), rows_of(result, MAP.index)
+    t_axis = axis_scale(scales[0], source_size.t, result_size.t, MAP)
+    h_axis = axis_scale(scales[1], source_size.h, result_size.h, MAP)
+    w_axis = axis_scale(scales[2], source_size.w, result_size.w, MAP)
+    t_start, frames = sources_of(first.t, t_axis, MAP.copied[0], MAP)
+    h_start, rows = sources_of(first.h, h_axis, MAP.copied[1], MAP)
+    if ROW.looped:
+        w_start, width = sources_of(first.w, w_axis, False, MAP)
     else:
         w_start, width = items.w * MAP.advance, 1
 
-    zero = new_accumulator(source.data, MAP.items, MAP.lanes) * -1.0  # adding to -0 changes nothing
-    totals = [[zero] * RUN] * PLANES
-    for step in range(0, width, LINE.taps):
-        mixed = [[zero] * ENTRIES] * PLANES
+    zero = new_accumulator(source.data, MAP.items, MAP.vector_channels) * -1.0  # -0 + x is x, even for -0
+    acc = [[zero] * RESULTS] * SCALARS
+    for step in range(0, width, ROW.taps):
+        blended = [[zero] * ELEMENTS] * SCALARS
         for frame in range(frames):
-            t_weight, t_counts = _share(first.t, t_start + frame, t_ruler, MAP.copied[0], MAP)
-            for line in range(lines):
-                h_weight, h_counts = _share(first.h, h_start + line, h_ruler, MAP.copied[1], MAP)
-                at = Spatial(t_start + frame, h_start + line, w_start + step)
-                weight, counts = (t_weight * h_weight).to(zero.dtype), items.exists & t_counts & h_counts
-                mixed = [
-                    _add_line(
-                        mixed[p],
-                        load_line(source, _plane(items, p, MAP), at, counts, 0.0, MAP.loaded),
+            t_weight, t_used = _source_weight(first.t, t_start + frame, t_axis, MAP.copied[0], MAP)
+            for row in range(rows):
+                h_weight, h_used = _source_weight(first.h, h_start + row, h_axis, MAP.copied[1], MAP)
+                at = Spatial(t_start + frame, h_start + row, w_start + step)
+                weight, is_used = (t_weight * h_weight).to(zero.dtype), items.exists & t_used & h_used
+                blended = [
+                    _add_row(
+                        blended[c],
+                        load_row(source, _at_channel(items, c, MAP), at, is_used, 0.0, MAP.loaded),
                         weight,
                     )
-                    for p in tl.tuple(range(PLANES))
+                    for c in tl.tuple(range(SCALARS))
                 ]
-        if MAP.borrows:
-            mixed = [_with_borrowed(own, thread, w_start, old.w, MAP) for own in mixed]
-        totals = [
-            _add_along_w(totals[p], mixed[p], first.w, w_start + step, w_ruler, MAP)
-            for p in tl.tuple(range(PLANES))
+        if MAP.shuffles:
+            blended = [_with_neighbours(own, thread, w_start, source_size.w, MAP) for own in blended]
+        acc = [
+            _add_along_w(acc[c], blended[c], first.w, w_start + step, w_axis, MAP)
+            for c in tl.tuple(range(SCALARS))
         ]
-    makes = items.exists & (maker >= 0) & (maker < MAP.makers)
-    for plane in tl.static_range(PLANES):
-        store_line(result, _plane(items, plane, MAP), first, makes, totals[plane])
+    writes = items.exists & (writer >= 0) & (writer < MAP.writers)
+    for c in tl.static_range(SCALARS):
+        store_row(result, _at_channel(items, c, MAP), first, writes, acc[c])
 
 
 def gather(
@@ -155,13 +159,13 @@ def gather(
     is_gradient: bool,
     config: InterpolationConfig,
 ) -> None:
-    """Fills the output from the input, or the input's gradient from the output's."""
+    """Compute the output from the input, or the input gradient from the output gradient."""
     mapping, loads, stores = thread_layout(source, result, geometry, is_gradient, config)
-    grid = [*result.shape[2:4], ceil_div(result.shape[4], mapping.line.run)]
+    grid = [*result.shape[2:4], ceil_div(result.shape[4], mapping.row.results)]
     items = len(result) * mapping.groups * math.prod(grid)
     plan.launch(
         interpolate_kernel,
-        ceil_div(items, mapping.makers),
+        ceil_div(items, mapping.writers),
         strided(source, loads),
         strided(result, stores),
         encode([items, *grid]),

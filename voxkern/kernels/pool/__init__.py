@@ -1,5 +1,5 @@
 """Max and average pooling: `forward` and `input_gradient`.
 
-Each thread makes an item: a few neighbouring results along w. `layout` works out the loads of an item before
-the kernel is compiled, and `lines` makes them. Winners record which input was each window's maximum.
+Each thread computes a work item: a few adjacent results along W. `layout` plans an item's loads before the
+kernel is compiled, and `rows` performs them. `portable/winners.py` describes how a window's argmax is stored.
 """

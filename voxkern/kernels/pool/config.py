@@ -12,14 +12,14 @@ REVISION = 1  # raise it when a change to these kernels makes stored timings mis
 class PoolConfig(Config):
     block_items: int
     num_warps: int
-    double_run: bool  # an item is twice as long as its vectors need: less arithmetic, more registers
+    double_run: bool  # doubles an item's results along W: less arithmetic, more registers
 
 
 def candidates(gpu: Gpu) -> list[PoolConfig]:
-    """The default first. Every thread has one item, or two."""
-    lanes = 32 if gpu.is_nvidia else 64
+    """Return the configs to tune, with the default first. Each thread has one work item, or two."""
+    warp_size = 32 if gpu.is_nvidia else 64
     return [
-        PoolConfig(warps * lanes * items, warps, double_run)
+        PoolConfig(warps * warp_size * items, warps, double_run)
         for double_run in (False, True)
         for warps, items in ((4, 1), (8, 1), (2, 1), (4, 2))
     ]

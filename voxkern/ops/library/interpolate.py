@@ -18,13 +18,13 @@ from voxkern.portable.formats import new_like
 
 
 class InterpolationSettings(NamedTuple):
-    """The last arguments of both ops."""
+    """The trailing arguments of both ops."""
 
-    size: list[int]  # of the output
+    size: list[int]  # the output's size
     factors: list[float]  # empty if the size was given
     linear: bool
     align_corners: bool
-    channels_last: bool  # of every result
+    channels_last: bool  # the memory format of every result
     backend: str
 
     def new_result(self, source: Tensor, size: Sequence[int]) -> Tensor:
@@ -49,20 +49,20 @@ class _Forward(NamedTuple):
     def composed(self) -> Tensor:
         size, factors, linear, align_corners, *_ = self.settings
         mode = ("trilinear", align_corners) if linear else ("nearest", None)
-        factors = [self._factor_for_torch(at, factor) for at, factor in enumerate(factors)]
+        factors = [self._factor_for_torch(axis, factor) for axis, factor in enumerate(factors)]
         output: Tensor = F.interpolate(self.input, None if factors else size, factors or None, *mode)
         return output
 
-    def _factor_for_torch(self, at: int, factor: float) -> float:
-        """The op ignores a fraction that keeps a length, or that nearest doubles. torch's may not."""
+    def _factor_for_torch(self, axis: int, factor: float) -> float:
+        """Drop a fraction that keeps a length, or that nearest doubles. The op ignores it; torch may not."""
         whole = int(factor)
         if factor != whole and whole in ((1,) if self.settings.linear else (1, 2)):
-            # The fraction first counts at this length. Export can compare that with a symbolic size's range.
-            least = int(1 / (factor - whole))
-            least += int(least * factor) == least * whole
+            # The fraction adds an output from this length on. Export can compare it with a size's range.
+            min_length = int(1 / (factor - whole))
+            min_length += int(min_length * factor) == min_length * whole
             if is_tracing():
-                tracing.pin("a fractional scale", [self.input.shape[2 + at] < least])
-            if shape_of(self.input)[2 + at] < least:
+                tracing.pin("a fractional scale", [self.input.shape[2 + axis] < min_length])
+            if shape_of(self.input)[2 + axis] < min_length:
                 return float(whole)
         return factor
 

@@ -1,7 +1,7 @@
-"""The pooling ops. `portable/winners.py` describes the second result of `max_pool`.
+"""The pooling ops. `winners`, the second result of `max_pool`, is the argmax: see `portable/winners.py`.
 
-An average and its backward op are each other's transposes. Once its winners are known a maximum is linear
-too: it selects them, and its backward op is the transpose of that. This gives derivatives of every order.
+Average pooling and its backward op are each other's transposes. Given the argmax, max pooling is linear too:
+it selects those elements, and its backward op is the transpose. This gives derivatives of every order.
 """
 
 import math
@@ -25,7 +25,7 @@ from voxkern.portable.winners import select, tap_dtype
 
 
 class PoolSettings(NamedTuple):
-    """The last arguments of every op."""
+    """The trailing arguments of every op."""
 
     kernel: list[int]
     stride: list[int]
@@ -34,7 +34,7 @@ class PoolSettings(NamedTuple):
     ceil_mode: bool
     count_include_pad: bool
     divisor_override: Size | None
-    channels_last: bool  # of every result
+    channels_last: bool  # the memory format of every result
     backend: str
 
     def geometry(self, input_shape: Sequence[int]) -> PoolGeometry:
@@ -53,10 +53,10 @@ class PoolSettings(NamedTuple):
         name: str,
         is_max: bool,
         shape: Sequence[int],
-        winners: torch.dtype | None,
+        argmax: torch.dtype | None,
         *operands: Any,
     ) -> list[Tensor]:
-        pass_ = PoolPass(name, is_max, self.geometry(shape), operands[0].dtype, winners, self.channels_last)
+        pass_ = PoolPass(name, is_max, self.geometry(shape), operands[0].dtype, argmax, self.channels_last)
         return call.add([pass_], operands)[0]
 
 
@@ -67,7 +67,7 @@ def _vmap_backward(call: "_MaxBackward | _AvgBackward", mapped: Mapped) -> Any:
 
 class _Max(NamedTuple):
     input: Tensor
-    winners_dtype: torch.dtype | None  # with None, the winners have no elements
+    winners_dtype: torch.dtype | None  # with None, the argmax is empty
     settings: PoolSettings
 
     def fake(self) -> tuple[Tensor, Tensor]:
@@ -77,33 +77,33 @@ class _Max(NamedTuple):
         return output, output.new_empty_strided(output.shape, output.stride(), dtype=self.winners_dtype)
 
     def build(self, call: Call) -> tuple[Tensor, Tensor]:
-        output, *winners = self.settings.build(
+        output, *argmax = self.settings.build(
             call, "forward", True, self.input.shape, self.winners_dtype, self.input
         )
-        return output, winners[0] if winners else call.absent(torch.uint8)
+        return output, argmax[0] if argmax else call.absent(torch.uint8)
 
     def composed(self) -> tuple[Tensor, Tensor | None]:
         geometry = self.settings.geometry(shape_of(self.input))
         return composed.max_pool(self.input, geometry, self.winners_dtype == torch.int64)
 
     def save(self, results: tuple[Tensor, Tensor]) -> Saved:
-        # A program that was exported for inference asks for no winners, and may be trained all the same.
+        # A program exported for inference keeps no argmax, but may still be trained.
         source = {"winners": results[1]} if self.winners_dtype else {"winners": None, "input": self.input}
         return {"input_shape": list(self.input.shape), "settings": self.settings, **source}
 
     @staticmethod
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
-        return {"input": max_pool_backward(grad_output, _winners(saved), saved.input_shape, saved.settings)}
+        return {"input": max_pool_backward(grad_output, _argmax(saved), saved.input_shape, saved.settings)}
 
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Tensor:
-        return select(tangents.input, _winners(saved), saved.settings.geometry(saved.input_shape))
+        return select(tangents.input, _argmax(saved), saved.settings.geometry(saved.input_shape))
 
     def vmap(self, mapped: Mapped) -> Any:
         return mapped.by_sample(self, "input")
 
 
-def _winners(saved: Any) -> Any:
+def _argmax(saved: Any) -> Any:
     if saved.winners is not None:
         return saved.winners
     return max_pool(saved.input.detach(), tap_dtype(math.prod(saved.settings.kernel)), saved.settings)[1]

@@ -1,6 +1,7 @@
-"""How the pooling kernels find, load and store their items.
+"""How the pooling and interpolation kernels locate, load and store their work items.
 
-A coordinate is [items, 1]. An entry is [items, lanes], and a line is a tuple of entries.
+A coordinate has the shape [items, 1]. An element is [items, vector_channels], and a row is a tuple of
+elements along W.
 """
 
 from typing import NamedTuple
@@ -14,11 +15,11 @@ from voxkern.kernels.tiling import program_number
 
 
 class Items(NamedTuple):
-    """A program's items. Each has a block of channels, and a cell of the grid of items along (t, h, w)."""
+    """A program's work items. Each has a vector of channels, and a position in the (t, h, w) item grid."""
 
     exists: tl.tensor
     sample: tl.tensor
-    channel: tl.tensor  # [items, lanes]
+    channel: tl.tensor  # [items, vector_channels]
     t: tl.tensor
     h: tl.tensor
     w: tl.tensor
@@ -36,19 +37,28 @@ def locate_items(
 @triton.jit
 def numbered_items(item: tl.tensor, grid: tl.tuple, POOL: tl.constexpr, ACCESS: tl.constexpr) -> Items:
     items, frames, height, width = decode(grid, POOL.index)
-    # Neighbouring threads are neighbours in memory.
+    # Number the items so that adjacent threads access adjacent memory.
     if ACCESS.channels_inner:
         group = item % POOL.groups
         sample, t, h, w = split_rows(item // POOL.groups, frames, height, width)
     else:
         volume, t, h, w = split_rows(item, frames, height, width)
         sample, group = volume // POOL.groups, volume % POOL.groups
-    return Items(item < items, sample, group * POOL.lanes + tl.arange(0, POOL.lanes)[None, :], t, h, w)
+    return Items(
+        item < items,
+        sample,
+        group * POOL.vector_channels + tl.arange(0, POOL.vector_channels)[None, :],
+        t,
+        h,
+        w,
+    )
 
 
 @triton.jit
-def _piece(tensor: Strided, items: Items, at: Spatial, START: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Pointers to WIDTH entries along w, from START past `at`."""
+def _piece_pointers(
+    tensor: Strided, items: Items, at: Spatial, START: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Return pointers to WIDTH elements along W, starting at `at.w + START`."""
     ACCESS: tl.constexpr = tensor.access
     steps = [aligned(step, ACCESS) for step in decode(tensor.strides, items.sample.dtype)]
     sample_step, channel_step, t_step, h_step, w_step = steps
@@ -61,8 +71,8 @@ def _piece(tensor: Strided, items: Items, at: Spatial, START: tl.constexpr, WIDT
 
 
 @triton.jit
-def _columns(piece: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """The WIDTH columns of a piece. A thread holds its whole vector, so this moves no data."""
+def _split_columns(piece: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Split a piece into its WIDTH columns. A thread holds its whole vector, so this moves no data."""
     parts = [piece]
     for level in tl.static_range(1, 4):
         if WIDTH >> level > 0:
@@ -72,8 +82,8 @@ def _columns(piece: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _vector(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    """The inverse of `_columns`."""
+def _join_columns(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    """Join WIDTH columns into one piece, which undoes `_split_columns`."""
     for level in tl.static_range(1, 4):
         if WIDTH >> level > 0:
             pairs = [tl.join(parts[i], parts[i + (WIDTH >> level)]) for i in tl.tuple(range(WIDTH >> level))]
@@ -82,32 +92,32 @@ def _vector(parts: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_line(
-    tensor: Strided, items: Items, at: Spatial, mask: tl.tensor, OTHER: tl.constexpr, LINE: tl.constexpr
+def load_row(
+    tensor: Strided, items: Items, at: Spatial, mask: tl.tensor, OTHER: tl.constexpr, ROW: tl.constexpr
 ) -> tl.tuple:
-    """The entries at `at.w + LINE.places`. A piece lies wholly inside the line or wholly outside it."""
-    PIECES: tl.constexpr = len(LINE.starts)
+    """Load the elements at `at.w + ROW.offsets`. A piece is wholly inside the row or wholly outside it."""
+    PIECES: tl.constexpr = len(ROW.starts)
     width = rows_of(tensor, items.w.dtype).w
-    line: tl.tuple = []
+    row: tl.tuple = []
     for i in tl.static_range(PIECES):
-        pointers = _piece(tensor, items, at, LINE.starts[i], LINE.widths[i])
-        piece = tl.load(pointers, mask & in_range(at.w + LINE.starts[i], width), OTHER)
-        line += _columns(piece, LINE.widths[i])
-    return line
+        pointers = _piece_pointers(tensor, items, at, ROW.starts[i], ROW.widths[i])
+        piece = tl.load(pointers, mask & in_range(at.w + ROW.starts[i], width), OTHER)
+        row += _split_columns(piece, ROW.widths[i])
+    return row
 
 
 @triton.jit
-def store_line(tensor: Strided, items: Items, at: Spatial, mask: tl.tensor, line: tl.tuple) -> None:
+def store_row(tensor: Strided, items: Items, at: Spatial, mask: tl.tensor, row: tl.tuple) -> None:
     WIDTH: tl.constexpr = 1 if tensor.access.channels_inner else tensor.access.run
     width = rows_of(tensor, items.w.dtype).w
-    for first in tl.static_range(0, len(line), WIDTH):
-        piece = _vector(line[first : first + WIDTH], WIDTH).to(tensor.data.dtype.element_ty)
-        tl.store(_piece(tensor, items, at, first, WIDTH), piece, mask & (at.w + first < width))
+    for first in tl.static_range(0, len(row), WIDTH):
+        piece = _join_columns(row[first : first + WIDTH], WIDTH).to(tensor.data.dtype.element_ty)
+        tl.store(_piece_pointers(tensor, items, at, first, WIDTH), piece, mask & (at.w + first < width))
 
 
 @triton.jit
 def counted_taps(output: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, POOL: tl.constexpr) -> tl.tensor:
-    """One axis's factor of an average's divisor. It is 1 for windows that do not exist."""
+    """Return one axis's factor of an average's divisor, or 1 for a window that does not exist."""
     start = output * AXIS.stride - AXIS.before
     if POOL.count_include_pad:
         count = tl.minimum(size + AXIS.after - start, AXIS.taps)
@@ -117,10 +127,10 @@ def counted_taps(output: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, POOL: t
 
 
 @triton.jit
-def label(at: Spatial, tap: Spatial, size: Rows, POOL: tl.constexpr) -> tl.tensor:
-    """What the winners hold if the input `at` wins, through `tap`."""
+def argmax_code(at: Spatial, tap: Spatial, size: Rows, POOL: tl.constexpr) -> tl.tensor:
+    """Return what the argmax stores if the maximum is at input position `at`, under `tap`."""
     if POOL.indices:
-        number = (at.t * size.h + at.h) * size.w + at.w
+        code = (at.t * size.h + at.h) * size.w + at.w
     else:
-        number = (tap.t * POOL.h.taps + tap.h) * POOL.w.taps + tap.w
-    return number
+        code = (tap.t * POOL.h.taps + tap.h) * POOL.w.taps + tap.w
+    return code
