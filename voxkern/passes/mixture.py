@@ -30,13 +30,13 @@ for _rank, _suffix in SUFFIXES.items():
 
 @dataclass(frozen=True)
 class MixturePass(Pass):
-    """It takes (input, templates, weights, offsets, epsilon). Its parts keep no statistics."""
+    """The fused pass, on (input, templates, weights, offsets, epsilon). Neither layer keeps statistics."""
 
     similarity: PatchPass
     mex: PatchPass
 
     name = "forward"
-    torch_may_win = False  # the torch path synchronises
+    torch_may_win = False  # the torch fallback synchronises with the host
 
     @property
     def geometry(self) -> PatchGeometry:
@@ -45,8 +45,8 @@ class MixturePass(Pass):
     @property
     def key(self) -> Key:
         key, formula = replace(self.similarity, geometry=self.geometry).key, self.mex.formula
-        own = {"outputs": self.mex.geometry.instances, "mex_formula": formula.name}
-        layer = {**dict(key.layer), **own, "mex_normalised": formula.normalised}
+        extra = {"outputs": self.mex.geometry.instances, "mex_formula": formula.name}
+        layer = {**dict(key.layer), **extra, "mex_normalised": formula.normalised}
         name = key.pass_name.replace("similarity", "similarity_mex")
         return Key.of(name, layer, key.size[0], key.size[1:])
 
@@ -64,11 +64,13 @@ class MixturePass(Pass):
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        (one,), (input, templates, weights, offsets, epsilon) = passes, operands
-        (output,) = replace(one, mex=replace(one.mex, dtype=input.dtype)).new_results(input.device)
-        for piece, x, its_offsets in Pieces(input, offsets, one.geometry, one.similarity.formula.outside):
+        (pass_,), (input, templates, weights, offsets, epsilon) = passes, operands
+        (output,) = replace(pass_, mex=replace(pass_.mex, dtype=input.dtype)).new_results(input.device)
+        for piece, x, piece_offsets in Pieces(
+            input, offsets, pass_.geometry, pass_.similarity.formula.outside
+        ):
             output[piece.outputs] = _unpadded(
-                one.mex, _unpadded(one.similarity, x, templates, weights), its_offsets, epsilon
+                pass_.mex, _unpadded(pass_.similarity, x, templates, weights), piece_offsets, epsilon
             )
         return [[output]]
 
@@ -87,16 +89,18 @@ class MixturePass(Pass):
         return expected, inexact_allowance(expected, self.mex.dtype, self.mex.precision == "tf32")
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:
-        """The check's operands serve."""
+        """Keep the check's operands, which are already realistic."""
 
     def useful_work(self) -> Work:
         first, second = self.similarity.useful_work(), self.mex.useful_work()
         return Work(super().useful_work().bytes, first.flops + second.flops, first.unit)
 
 
-def _unpadded(one: PatchPass, input: Tensor, *tables: Tensor) -> Tensor:
-    """Its output for a piece, through the torch path."""
-    axes = zip(one.geometry.axes, input.shape[1:], strict=True)
+def _unpadded(pass_: PatchPass, input: Tensor, *tables: Tensor) -> Tensor:
+    """Run a layer on one piece of its already padded input, through the torch fallback."""
+    axes = zip(pass_.geometry.axes, input.shape[1:], strict=True)
     resized = tuple(axis._replace(size=size, before=0, after=0) for axis, size in axes)
-    piece = replace(one, geometry=one.geometry._replace(batch=len(input), axes=resized), channels_last=False)
+    piece = replace(
+        pass_, geometry=pass_.geometry._replace(batch=len(input), axes=resized), channels_last=False
+    )
     return piece.in_torch([piece], [input, *tables])[0][0]

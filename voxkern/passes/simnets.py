@@ -14,7 +14,7 @@ from voxkern.geometry.simnets import PatchGeometry
 from voxkern.kernels.simnets import heuristic
 from voxkern.kernels.simnets.config import REVISION, ParameterGradientConfig, PatchConfig
 from voxkern.portable.formats import accumulator_dtype, new_tensor
-from voxkern.portable.simnets import passes as torch_path
+from voxkern.portable.simnets import passes as fallback
 from voxkern.portable.simnets.statistics import Statistics, new_statistics
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
@@ -40,7 +40,7 @@ def key_shape(rank: int) -> KeyShape:
     return KeyShape(fields, rank)
 
 
-SUFFIXES = {2: "", 3: "3d"}  # of a family's name in a file, by rank
+SUFFIXES = {2: "", 3: "3d"}  # the suffix of a family's name in a tuning file, by rank
 FORMULAS = {"mex": ("logsumexp", "max", "mean"), "similarity": ("L1", "L2")}
 for _op, _rank in itertools.product(FORMULAS, SUFFIXES):
     register(
@@ -56,7 +56,7 @@ PASS_NAMES = ("forward", "input_gradient", "parameter_gradient")
 
 
 def precision_for(geometry: PatchGeometry, formula: Formula, dtype: torch.dtype, gpu: Gpu, tf32: bool) -> str:
-    """Half-precision layers multiply float32 exponentials or squares, so they follow `tf32` too."""
+    """Choose the dots' precision. Half-precision layers multiply float32 values, so `tf32` applies too."""
     if dtype == torch.float64 or not gpu.is_nvidia or not formula.factorises(geometry):
         return "ieee"
     return "tf32" if tf32 else "tf32x3"
@@ -64,23 +64,23 @@ def precision_for(geometry: PatchGeometry, formula: Formula, dtype: torch.dtype,
 
 @dataclass(frozen=True)
 class PatchPass(Pass):
-    """The forward pass takes (input, anchors, gains), and gives the output and the statistics.
+    """A pass of MEX or similarity. The forward maps (input, anchors, gains) to the output and statistics.
 
     A gradient takes (input, anchors, gains, output gradient, *statistics). A similarity's parameter gradient
-    is the templates' and then the weights'.
+    stacks the templates' and the weights' gradients.
     """
 
     name: str  # one of PASS_NAMES, or "epsilon_gradient"
     geometry: PatchGeometry
     formula: Formula
     dtype: torch.dtype
-    precision: str | None  # of the kernels' dots; None where the forward pass can only have run in torch
+    precision: str | None  # of the kernels' dots; None if the forward pass can only have run in torch
     input_channels_last: bool
     channels_last: bool  # of the output and the input gradient
-    planes: int  # the per-entry statistics that are kept
-    as_columns: bool = False  # the shape that marks them as being in the torch path's order
+    planes: int  # how many per-output statistics are kept
+    as_columns: bool = False  # statistics are [outputs, 1], which marks the torch fallback's order
 
-    torch_may_win = False  # the torch path synchronises
+    torch_may_win = False  # the torch fallback synchronises with the host
 
     @property
     def key(self) -> Key:
@@ -115,7 +115,7 @@ class PatchPass(Pass):
 
     @property
     def is_windowed(self) -> bool:
-        """A learnt epsilon's slope takes more products than its forward kernel has."""
+        """Whether `windowed` runs the pass. Its forward kernel cannot compute a learnt epsilon's slope."""
         is_learnt = self.name == "forward" and self.planes > 2
         return heuristic.is_windowed(self.geometry, self.formula, self.precision) and not is_learnt
 
@@ -142,10 +142,10 @@ class PatchPass(Pass):
         return [new_tensor((regions if self.formula.is_mex else 2, *rest), self.dtype, device, False)]
 
     def layer(self, plan: Plan, operands: Operands, is_windowed: bool = False) -> Any:
-        from voxkern.kernels.simnets.layer import PatchLayer
+        from voxkern.kernels.simnets.layer import BoundLayer
 
         assert self.precision is not None
-        return PatchLayer(
+        return BoundLayer(
             plan, operands, self.geometry, self.formula, self.precision, self.channels_last, is_windowed
         )
 
@@ -166,30 +166,38 @@ class PatchPass(Pass):
         partials = []
         if self.is_windowed:
             launcher = getattr(windowed, self.name)
-            layer.doubt, *partials = launcher(self.layer(plan, operands[:3], True), *arguments, config)
-            config = heuristic.redoing_config(self.name, self.formula)
+            layer.fallback_flag, *partials = launcher(
+                self.layer(plan, operands[:3], True), *arguments, config
+            )
+            config = heuristic.fallback_config(self.name, self.formula)
         launchers: Any = forward, input_gradient, parameter_gradient
         launchers[PASS_NAMES.index(self.name)](layer, *arguments, config, *partials)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        one, names, layer = passes[0], [one.name for one in passes], (passes[0].geometry, passes[0].formula)
+        first, names, layer = (
+            passes[0],
+            [pass_.name for pass_ in passes],
+            (passes[0].geometry, passes[0].formula),
+        )
         kept = operands[4:]
-        if one.name == "forward" or one.precision is not None:  # the kernels' statistics are in another order
-            output, *kept = replace(one, name="forward", dtype=operands[0].dtype).new_results(
+        if (
+            first.name == "forward" or first.precision is not None
+        ):  # the kernels' statistics are in another order
+            output, *kept = replace(first, name="forward", dtype=operands[0].dtype).new_results(
                 operands[0].device
             )
-            torch_path.forward(operands[:3], output, Statistics(*kept), *layer)
-            if one.name == "forward":
+            fallback.forward(operands[:3], output, Statistics(*kept), *layer)
+            if first.name == "forward":
                 return [[output, *kept]]
-        is_mex, wants_tables = one.formula.is_mex, "parameter_gradient" in names
+        is_mex, wants_tables = first.formula.is_mex, "parameter_gradient" in names
         wanted = [
             "input_gradient" in names,
             wants_tables,
             "epsilon_gradient" in names if is_mex else wants_tables,
         ]
-        found = torch_path.backward(operands[3], operands[:3], Statistics(*kept), *layer, wanted)
-        gradients = [gradient for gradient in found if gradient is not None]
+        computed = fallback.backward(operands[3], operands[:3], Statistics(*kept), *layer, wanted)
+        gradients = [gradient for gradient in computed if gradient is not None]
         if wants_tables and not is_mex:
             gradients[-2:] = [torch.cat(gradients[-2:])]
         return [[gradient] for gradient in gradients]
@@ -215,14 +223,14 @@ class PatchPass(Pass):
         else:
             distinct(operands[2]).uniform_(0.5, 2, generator=generator)
         if self.name != "forward":
-            first = replace(self, name="forward")
-            operands[4:] = first.run(config_for(first, gpu), operands[:3])[1:]
+            forward = replace(self, name="forward")
+            operands[4:] = forward.run(config_for(forward, gpu), operands[:3])[1:]
         with tf32_allowed(matmul=False):
             expected = self.in_torch([self], widen(operands))[0][0]
         return expected, inexact_allowance(expected, self.dtype, self.precision == "tf32")
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:
-        """The check's operands serve."""
+        """Keep the check's operands, which are already realistic."""
 
     def useful_work(self) -> Work:
         terms = math.prod(self.geometry.output_shape) * self.geometry.taps if self.is_tunable else 0

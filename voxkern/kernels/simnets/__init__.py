@@ -1,6 +1,8 @@
 """MEX and similarity, which share three kernels: `forward`, `input_gradient` and `parameter_gradient`.
 
 Each output compares a patch of the input with one instance of the parameters. `geometry.formula` defines
-how, and the names anchors and gains. A kernel has a matrix form, which is fast but can lose digits, and an
-exact form, which goes term by term and redoes any tile that the matrix form's guard rejects.
+how, and the terms "anchors" and "gains". Each kernel has two algorithms. The matmul algorithm is fast but can
+lose precision, so it has guards. The exact algorithm works term by term, and is the fallback for any tile
+that fails a guard. A layer that does not factorise into matmuls always takes it. A "peak" is a maximum that
+is subtracted before exp, and a "power" is such an exponential.
 """

@@ -10,7 +10,7 @@ REVISION = 2  # raise it when a change to these kernels makes stored timings mis
 
 @dataclass(frozen=True)
 class PatchConfig(Config):
-    """A tile spans two of the three blocks, and a step of its loop the third. Direct forms step by one."""
+    """Two blocks make the tile, and the third is the loop's step. The exact algorithm steps by one."""
 
     least_block: ClassVar[int] = 1
 
@@ -23,11 +23,11 @@ class PatchConfig(Config):
 
 @dataclass(frozen=True)
 class ParameterGradientConfig(PatchConfig):
-    programs: int  # about that many share the sum
+    programs: int  # the target grid size, which sets the split-K count
 
 
 @dataclass(frozen=True)
 class MixtureConfig(PatchConfig):
-    """The blocks above are the similarity's."""
+    """The inherited blocks apply to the similarity, whose instances are the templates."""
 
     block_outputs: int  # the MEX's instances

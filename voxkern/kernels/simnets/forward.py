@@ -2,8 +2,8 @@
 
     y[row, instance] = reduction over taps of term(x[row, tap], tables[region of row, instance, tap])
 
-As a GEMM, M is the rows of one region, N is instances, and K is taps. A tile whose matrix form fails its
-guard is redone term by term, by the same program. Direct forms take only that second route.
+As a GEMM, M is the rows of one region, N is instances, and K is taps. If a tile fails the matmul algorithm's
+guard, the same program recomputes it term by term.
 """
 
 import torch
@@ -13,55 +13,55 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import decode, encode
 from voxkern.kernels.simnets.config import PatchConfig
-from voxkern.kernels.simnets.layer import Operands, PatchLayer, TableOrder, Tables, is_channels_inner
-from voxkern.kernels.simnets.mex_tiles import find_peaks, mex_by_products, mex_exactly
+from voxkern.kernels.simnets.layer import BoundLayer, EncodedInput, TableOrder, Tables, is_channels_inner
+from voxkern.kernels.simnets.mex_tiles import find_peaks, mex_by_matmul, mex_exactly
 from voxkern.kernels.simnets.patches import (
     OutputTile,
-    locate_entries,
+    decode_input,
+    fallback_end,
+    locate_outputs,
     locate_rows,
-    open_source,
     patch_index,
     region_of,
     scatter,
-    turns_end,
 )
-from voxkern.kernels.simnets.similarity_tiles import similarity_by_products, similarity_exactly
+from voxkern.kernels.simnets.similarity_tiles import similarity_by_matmul, similarity_exactly
 from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import program_number
 from voxkern.portable.simnets.statistics import Statistics
 
-_EXACT_INSTANCES = tl.constexpr(16)  # at a time, so that the rare route does not set the register count
+_EXACT_INSTANCES = tl.constexpr(16)  # per step, so that the rare fallback does not set the register count
 
 
 @triton.jit
 def _tile(
     results: tl.tuple,
     tables: Tables,
-    operands: Operands,
+    input: EncodedInput,
     y_strides: tl.tuple,
     work: tl.tuple,
     outside: tl.float64,
     LAYER: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    source, y_strides = open_source(operands, outside, LAYER), decode(y_strides, LAYER.index)
+    source, y_strides = decode_input(input, outside, LAYER), decode(y_strides, LAYER.index)
     batch, positions = source.batch, source.positions
     groups, steps = decode(work, LAYER.index)
     RESULTS: tl.constexpr = len(results)
 
-    # Programs that read the same input, or the same cache lines of it, are neighbours.
+    # Programs that read the same input, or the same cache lines of it, get adjacent ids.
     INSTANCE_TILES: tl.constexpr = (LAYER.instances + LAYER.block_instances - 1) // LAYER.block_instances
     program = program_number(first_program, LAYER.index)
     first_instance = program % INSTANCE_TILES * LAYER.block_instances
     group, row_tile = program // INSTANCE_TILES % groups, program // INSTANCE_TILES // groups
     row = row_tile * LAYER.block_rows + tl.arange(0, LAYER.block_rows)
 
-    trusted = 0  # of the results
+    trusted = 0  # how many of the results the matmul algorithm has computed accurately
     if LAYER.factorised:
         rows = locate_rows(row[:, None], group, batch, positions, LAYER)
         instance = first_instance + tl.arange(0, LAYER.block_instances)[None, :]
         tile = OutputTile(source, rows, tables, group, instance)
-        offset, exists = locate_entries(rows, instance, positions, y_strides, LAYER)
+        offset, exists = locate_outputs(rows, instance, positions, y_strides, LAYER)
         if LAYER.is_mex:
             x_peaks, offset_peaks = find_peaks(tile, steps, LAYER)
             if tables.patch_peaks is not None:
@@ -71,55 +71,53 @@ def _tile(
                 peak_offset = group * LAYER.instances + instance
                 tl.store(tables.anchor_peaks + peak_offset, tl.trans(offset_peaks), is_first)
             peaks = (x_peaks, offset_peaks)
-            values, trusted = mex_by_products(tile, peaks, exists, steps, LAYER, RESULTS)
+            values, trusted = mex_by_matmul(tile, peaks, exists, steps, LAYER, RESULTS)
         else:
-            values, trusted = similarity_by_products(tile, exists, steps, LAYER, RESULTS)
+            values, trusted = similarity_by_matmul(tile, exists, steps, LAYER, RESULTS)
         for index in tl.static_range(RESULTS):
             scatter(results[index], offset, values[index], exists & (index < trusted), LAYER.y_access)
 
     PART: tl.constexpr = _EXACT_INSTANCES if LAYER.factorised else LAYER.block_instances
     if trusted < RESULTS:
-        across = locate_rows(row[None, :], group, batch, positions, LAYER)
-        region = group if LAYER.by_region else region_of(across.position, positions, LAYER)
+        rows_t = locate_rows(row[None, :], group, batch, positions, LAYER)
+        region = group if LAYER.by_region else region_of(rows_t.position, positions, LAYER)
         end = tl.minimum(first_instance + LAYER.block_instances, LAYER.instances)
         for first in range(first_instance, end, PART):
-            some = tl.cast(first, LAYER.index) + tl.arange(0, PART)[:, None]
-            part = OutputTile(source, across, tables, region, some)
+            instances = tl.cast(first, LAYER.index) + tl.arange(0, PART)[:, None]
+            part = OutputTile(source, rows_t, tables, region, instances)
             exact = mex_exactly(part, LAYER, RESULTS) if LAYER.is_mex else similarity_exactly(part, LAYER)
-            place, is_due = locate_entries(across, some, positions, y_strides, LAYER)
-            place, is_due = tl.trans(place), tl.trans(is_due)
-            for plane in tl.static_range(RESULTS):
-                scatter(
-                    results[plane], place, tl.trans(exact[plane]), is_due & (plane >= trusted), LAYER.y_access
-                )
+            offset_t, exists_t = locate_outputs(rows_t, instances, positions, y_strides, LAYER)
+            offset_t, exists_t = tl.trans(offset_t), tl.trans(exists_t)
+            for k in tl.static_range(RESULTS):
+                scatter(results[k], offset_t, tl.trans(exact[k]), exists_t & (k >= trusted), LAYER.y_access)
 
 
 @triton.jit
 def patch_forward_kernel(
     results: tl.tuple,
     tables: Tables,
-    operands: Operands,
+    input: EncodedInput,
     y_strides: tl.tuple,
     work: tl.tuple,
     outside: tl.float64,
-    redo: tl.tuple,
+    fallback: tl.tuple,
     LAYER: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Computes a tile of rows by instances. `results` are the output, then the statistics that are kept."""
-    if len(redo) == 0:
-        _tile(results, tables, operands, y_strides, work, outside, LAYER, first_program)
+    """Compute a [rows, instances] tile. `results` holds the output, then the statistics that are kept."""
+    if len(fallback) == 0:
+        _tile(results, tables, input, y_strides, work, outside, LAYER, first_program)
     else:
-        for first in range(0, turns_end(redo), tl.num_programs(0)):
-            _tile(results, tables, operands, y_strides, work, outside, LAYER, first)
+        for first in range(0, fallback_end(fallback), tl.num_programs(0)):
+            _tile(results, tables, input, y_strides, work, outside, LAYER, first)
 
 
-def forward(layer: PatchLayer, output: torch.Tensor, statistics: Statistics, config: PatchConfig) -> None:
-    """Fill `output` and those statistics that have elements."""
+def forward(layer: BoundLayer, output: torch.Tensor, statistics: Statistics, config: PatchConfig) -> None:
+    """Compute `output`, and the statistics that are not empty."""
     geometry = layer.geometry
     config = layer.fitted(config, geometry.taps)
     groups, rows = layer.grid(geometry.positions)
-    order: TableOrder = "instances"  # a direct step reads one tap of many instances
+    order: TableOrder = "instances"  # each step of the exact algorithm reads one tap of many instances
     if layer.factorised:
         order = "channels" if geometry.axes[0].taps % config.block_taps == 0 else "taps"
     channels_inner = is_channels_inner(layer.input), is_channels_inner(output)

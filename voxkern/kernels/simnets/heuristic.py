@@ -15,13 +15,13 @@ from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.kernels.simnets.config import MixtureConfig, ParameterGradientConfig, PatchConfig
 from voxkern.runtime.device import Gpu
 
-LEAST_MATRIX_BLOCK = 16
-# Below these a direct tile would be mostly empty, or gain little from sharing a region's anchors.
-_LEAST_SHARING_INSTANCES = 16
-_LEAST_REGION_ROWS = 32
+MIN_MATMUL_BLOCK = 16
+# Below these, a term-by-term tile would be mostly empty, or gain little from sharing a region's anchors.
+_MIN_SHARING_INSTANCES = 16
+_MIN_REGION_ROWS = 32
 _PROGRAMS_PER_SM = 4
-_DIRECT_TILE_ELEMENTS = 4096  # 32 a thread
-_MOST_BLOCK = 512
+_EXACT_TILE_ELEMENTS = 4096  # 32 per thread
+_MAX_BLOCK = 512
 
 
 def tiles_by_region(geometry: PatchGeometry, formula: Formula) -> bool:
@@ -30,14 +30,14 @@ def tiles_by_region(geometry: PatchGeometry, formula: Formula) -> bool:
         formula.factorises(geometry)
         or geometry.region_count == 1
         or (
-            geometry.instances >= _LEAST_SHARING_INSTANCES
-            and geometry.region_rows(geometry.positions) >= _LEAST_REGION_ROWS
+            geometry.instances >= _MIN_SHARING_INSTANCES
+            and geometry.region_rows(geometry.positions) >= _MIN_REGION_ROWS
         )
     )
 
 
 def tile_taps(name: str, geometry: PatchGeometry) -> int:
-    """What a pass's `block_taps` divides. In the input gradient those are a cell's phases."""
+    """Return the length that `block_taps` tiles: the taps, or in the input gradient a cell's phases."""
     if name == "input_gradient":
         return math.prod(min(axis.taps, axis.stride) for axis in geometry.axes)
     return geometry.taps
@@ -47,41 +47,41 @@ def default_config(
     name: str, geometry: PatchGeometry, formula: Formula, dtype: torch.dtype, channels_last: bool, gpu: Gpu
 ) -> PatchConfig:
     if formula.factorises(geometry):
-        rows, instances, taps = _matrix_blocks(name, formula, dtype, channels_last)
-        least = LEAST_MATRIX_BLOCK
+        rows, instances, taps = _matmul_blocks(name, formula, dtype, channels_last)
+        min_block = MIN_MATMUL_BLOCK
     else:
-        rows, instances, taps = _direct_blocks(name, geometry, formula)
-        least = 1
-    instances = max(_fitted(instances, geometry.instances), least)
-    taps = max(_fitted(taps, tile_taps(name, geometry)), least)
+        rows, instances, taps = _exact_blocks(name, geometry, formula)
+        min_block = 1
+    instances = max(_fitted(instances, geometry.instances), min_block)
+    taps = max(_fitted(taps, tile_taps(name, geometry)), min_block)
     if name == "parameter_gradient":
         # With 4 warps these spill: a channels-last MEX on Triton 3.9, and a similarity of volumes.
-        is_tight = channels_last if formula.is_mex else len(geometry.axes) > 3
-        warps = 8 if least > 1 and is_tight else 4
+        would_spill = channels_last if formula.is_mex else len(geometry.axes) > 3
+        warps = 8 if min_block > 1 and would_spill else 4
         return ParameterGradientConfig(rows, instances, taps, warps, 1, _PROGRAMS_PER_SM * gpu.sm_count)
-    if least > 1:
+    if min_block > 1:
         row_tiles = ceil_div(geometry.batch * math.prod(geometry.positions), rows)
         if name == "forward":
-            instances = _filling(instances, geometry.instances, row_tiles, gpu)
+            instances = _block_to_fill(instances, geometry.instances, row_tiles, gpu)
         else:
-            taps = _filling(taps, tile_taps(name, geometry), row_tiles, gpu)
+            taps = _block_to_fill(taps, tile_taps(name, geometry), row_tiles, gpu)
     return PatchConfig(rows, instances, taps, 4, 1)
 
 
-def _filling(block: int, columns: int, row_tiles: int, gpu: Gpu) -> int:
-    """The widest tile that gives every SM a program, if any does."""
-    narrower = (one for one in (block, block // 2, block // 4) if one >= LEAST_MATRIX_BLOCK)
-    return next((one for one in narrower if row_tiles * ceil_div(columns, one) >= gpu.sm_count), block)
+def _block_to_fill(block: int, columns: int, row_tiles: int, gpu: Gpu) -> int:
+    """Return the widest block that gives every SM a program, or `block` if none does."""
+    narrower = (size for size in (block, block // 2, block // 4) if size >= MIN_MATMUL_BLOCK)
+    return next((size for size in narrower if row_tiles * ceil_div(columns, size) >= gpu.sm_count), block)
 
 
-def _fitted(most: int, length: int) -> int:
-    return min(most, next_power_of_two(length))
+def _fitted(limit: int, length: int) -> int:
+    return min(limit, next_power_of_two(length))
 
 
-def _matrix_blocks(
+def _matmul_blocks(
     name: str, formula: Formula, dtype: torch.dtype, channels_last: bool
 ) -> tuple[int, int, int]:
-    """Similarity keeps two or three accumulators where MEX keeps one."""
+    """Return the (rows, instances, taps) blocks. Similarity has two or three accumulators, and MEX one."""
     if dtype == torch.float64:
         return 32, 32, 16
     if name == "forward":
@@ -90,13 +90,13 @@ def _matrix_blocks(
     return (64, 16 if channels_last else 32, taps) if name == "input_gradient" else (32, 64, taps)
 
 
-def _direct_blocks(name: str, geometry: PatchGeometry, formula: Formula) -> tuple[int, int, int]:
-    """A thread holds a few rows by a few columns. The rows shrink, in a few steps, to fit a small region."""
+def _exact_blocks(name: str, geometry: PatchGeometry, formula: Formula) -> tuple[int, int, int]:
+    """Return the (rows, instances, taps) blocks. The rows shrink, in a few steps, to fit a small region."""
     rows = geometry.region_rows(geometry.positions)
     if name == "parameter_gradient":
         rows = 128 if rows > 32 else 32 if rows > 4 else 4
         instances = _fitted(4, geometry.instances)
-        return rows, instances, min(_DIRECT_TILE_ELEMENTS // rows // max(instances, 2), _MOST_BLOCK)
+        return rows, instances, min(_EXACT_TILE_ELEMENTS // rows // max(instances, 2), _MAX_BLOCK)
     is_small = rows <= 256 and geometry.region_count > 1 and tiles_by_region(geometry, formula)
     rows, columns = (128, 16) if is_small else (512, 4 if formula.name == "logsumexp" else 8)
     return (rows, columns, 1) if name == "forward" else (rows, 1, columns)
@@ -105,25 +105,25 @@ def _direct_blocks(name: str, geometry: PatchGeometry, formula: Formula) -> tupl
 def candidates(
     default: PatchConfig, name: str, geometry: PatchGeometry, formula: Formula
 ) -> list[PatchConfig]:
-    is_matrix = formula.factorises(geometry)
+    is_matmul = formula.factorises(geometry)
     lengths = {
-        "block_rows": _MOST_BLOCK,
+        "block_rows": _MAX_BLOCK,
         "block_instances": geometry.instances,
         "block_taps": tile_taps(name, geometry),
     }
-    if not is_matrix and name != "parameter_gradient":
+    if not is_matmul and name != "parameter_gradient":
         del lengths["block_taps" if name == "forward" else "block_instances"]  # its loop steps by one
 
     def neighbours() -> Iterator[PatchConfig]:
         yield default
         for field, length in lengths.items():
             block = getattr(default, field)
-            if block > (LEAST_MATRIX_BLOCK if is_matrix else 1):
+            if block > (MIN_MATMUL_BLOCK if is_matmul else 1):
                 yield replace(default, **{field: block // 2})
-            if block < min(length, _MOST_BLOCK):
+            if block < min(length, _MAX_BLOCK):
                 yield from (replace(default, **{field: 2 * block}, num_warps=warps) for warps in (4, 8))
         yield replace(default, num_warps=8)
-        if is_matrix:
+        if is_matmul:
             yield replace(default, num_stages=2)
         if isinstance(default, ParameterGradientConfig):
             yield from (replace(default, programs=default.programs * halves // 2) for halves in (1, 4))
@@ -132,17 +132,17 @@ def candidates(
 
 
 def mixture_candidates(dtype: torch.dtype) -> list[MixtureConfig]:
-    """A wider tile of outputs computes each similarity fewer times, and takes more registers."""
+    """Return the configs to tune. More outputs per tile recompute fewer similarities, but need registers."""
     default = MixtureConfig(32 if dtype == torch.float64 else 64, 32, 16, 4, 1, 32)
     changes: list[dict[str, int]] = [{}, {"block_outputs": 64}, {"block_instances": 16}, {"block_taps": 32}]
-    return [replace(default, **one, num_warps=warps) for warps in (4, 8) for one in changes]
+    return [replace(default, **change, num_warps=warps) for warps in (4, 8) for change in changes]
 
 
 def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None) -> bool:
-    """Whether it is a MEX on tensor cores whose windows are those of a dense convolution, and overlap."""
+    """Whether this is a tensor-core MEX whose windows overlap and are those of a dense convolution."""
     channels, *spatial = geometry.axes
     is_dense = (
-        channels.taps == channels.size >= LEAST_MATRIX_BLOCK
+        channels.taps == channels.size >= MIN_MATMUL_BLOCK
         and not channels.before
         and geometry.positions[0] == 1
     )
@@ -159,7 +159,7 @@ def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None
 def windowed_config(
     name: str, geometry: PatchGeometry, precision: str | None, channels_last: bool, gpu: Gpu
 ) -> PatchConfig:
-    """Larger tiles share more loads. Three products take twice the registers and the loads."""
+    """Return `windowed`'s default. Large tiles share loads, but tf32x3 doubles the registers and loads."""
     step, has_room = (32, gpu.arch == "sm_90") if precision == "tf32" else (16, False)
     columns = _fitted(128, geometry.axes[0].size if name == "input_gradient" else geometry.instances)
     if name == "parameter_gradient":
@@ -172,6 +172,6 @@ def windowed_config(
     return PatchConfig(rows, *((columns, step) if name == "forward" else (step, columns)), 8, 3)
 
 
-def redoing_config(name: str, formula: Formula) -> ParameterGradientConfig:
-    """Of the gathering kernel, after `windowed`. It is seldom run, so it is not tuned."""
-    return ParameterGradientConfig(*_matrix_blocks(name, formula, torch.float32, True), 8, 1, 1)
+def fallback_config(name: str, formula: Formula) -> ParameterGradientConfig:
+    """Return the config of the general kernel that backs up `windowed`. It seldom runs, so is not tuned."""
+    return ParameterGradientConfig(*_matmul_blocks(name, formula, torch.float32, True), 8, 1, 1)

@@ -1,4 +1,4 @@
-"""What the SimNets kernels know when they are compiled, and the arguments that all of them take."""
+"""The compile-time constants of the SimNets kernels, and the arguments that all of them take."""
 
 import math
 from collections.abc import Sequence
@@ -13,58 +13,58 @@ from voxkern.geometry.window import next_power_of_two
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.indexing import encode, index_dtype
 from voxkern.kernels.simnets.config import PatchConfig
-from voxkern.kernels.simnets.heuristic import LEAST_MATRIX_BLOCK, tiles_by_region
+from voxkern.kernels.simnets.heuristic import MIN_MATMUL_BLOCK, tiles_by_region
 from voxkern.kernels.strided import Access, access_of, significant_strides
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.portable.simnets.similarity import log_terms
 from voxkern.portable.simnets.statistics import Statistics
 from voxkern.runtime.plan import Plan
 
-# What is innermost in the tables. With "taps" they are as the user has them, and need no copy.
+# The tables' innermost axis. "taps" is the user's layout, and so needs no copy.
 TableOrder: TypeAlias = Literal["taps", "channels", "instances"]
-_REDOING_PROGRAMS = 128
+_FALLBACK_PROGRAMS = 128
 _Config = TypeVar("_Config", bound=PatchConfig)
 
 
-class CompiledLayer(Constant):
-    """What a kernel knows of its layer when it is compiled. Tuples have an entry for (c, [d,] h, w)."""
+class LayerConstants(Constant):
+    """A layer's compile-time constants. Tuples have one value for each of the axes (c, [d,] h, w)."""
 
     taps: tuple[int, ...]
     stride: tuple[int, ...]
     before: tuple[int, ...]
     is_padded: tuple[bool, ...]
-    region: tuple[int, ...]  # with `periodic`, as in geometry's Regions
+    region: tuple[int, ...]  # this and `periodic` are the fields of geometry's Regions
     periodic: tuple[bool, ...]
     by_region: bool  # the rows of a tile share a region; otherwise they are in the output's order
     length: int  # taps in a patch
     instances: int
-    order: TableOrder  # with "channels", taps count through ([d,] h, w, c), and blocks divide c
-    name: str  # of the formula
+    order: TableOrder  # with "channels", taps are ordered ([d,] h, w, c), and block_taps divides c
+    name: str  # the formula's name
     is_mex: bool
     normalised: bool
     skips_nan: bool
-    factorised: bool  # it has a matrix form
-    precision: str  # of its dots
-    # Only channels-last ones can be vectors. The others coalesce along the axis that is innermost.
+    factorised: bool  # the matmul algorithm applies
+    precision: str  # "ieee", "tf32" or "tf32x3"
+    # Only channels-last tensors are accessed in vectors. Others coalesce along their innermost axis.
     x_access: Access
     y_access: Access
     block_rows: int
     block_instances: int
     block_taps: int
-    index: Any  # the type of offsets
+    index: Any  # the dtype of offsets
 
     @property
-    def most_cancellation(self) -> int:
+    def max_cancellation(self) -> int:
         return MOST_TF32_CANCELLATION if self.precision == "tf32" else MOST_CANCELLATION
 
     @property
     def factor(self) -> float:
-        """Of a similarity's terms."""
+        """The factor on each of a similarity's terms."""
         return 0.5 if self.normalised else 1.0
 
 
-class Operands(NamedTuple):
-    """The input, and the positions of its patches. All but `x` are encoded."""
+class EncodedInput(NamedTuple):
+    """The input tensor, and its grid of patch positions. All fields but `x` are encoded."""
 
     x: Any
     shape: tuple[int, ...]
@@ -73,23 +73,23 @@ class Operands(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The parameters, as (region, instance, tap) in some order, and what is derived from them."""
+    """The parameters, as (region, instance, tap) in a `TableOrder`, and tables derived from them."""
 
     anchors: Any  # offsets, or templates
     gains: Any  # epsilon, or weights
-    # What a matrix form subtracts first: MEX's peaks, or each tap's mean template.
+    # The matmul algorithm first subtracts MEX's peaks, or each tap's mean template.
     patch_peaks: Any = None
     anchor_peaks: Any = None
     centres: Any = None
     logs: Any = None  # the log terms of a normalised similarity's weights
 
 
-class Incoming(NamedTuple):
-    """What both gradient kernels take of the output's side."""
+class OutputGradient(NamedTuple):
+    """The output gradient and the saved per-output statistics, which both gradient kernels take."""
 
     dy: Tensor
     dy_strides: tuple[int, ...]
-    strides: tuple[int, ...]  # of the statistics
+    strides: tuple[int, ...]  # the strides of `scale` and `peak`
     scale: Tensor | None = None
     peak: Tensor | None = None
 
@@ -98,8 +98,8 @@ def is_channels_inner(tensor: Tensor) -> bool:
     return access_of(tensor if tensor.dim() == 5 else tensor.unsqueeze(2)).channels_inner
 
 
-class PatchLayer:
-    """One pass's operands, as its kernel takes them."""
+class BoundLayer:
+    """A layer with one pass's operands. It builds the arguments of that pass's kernel, and launches it."""
 
     def __init__(
         self,
@@ -114,31 +114,34 @@ class PatchLayer:
         self.plan, (self.input, self._anchors, self._gains) = plan, operands
         self.geometry, self.formula, self.channels_last = geometry, formula, channels_last
         self.by_region = tiles_by_region(geometry, formula) and not is_windowed
-        self.doubt: Tensor | None = None  # where `windowed` has run the pass: 1 if it must be redone
+        self.fallback_flag: Tensor | None = None  # set after `windowed`; 1 if the pass must be rerun
         self.precision, self.factorised = precision, formula.factorises(geometry)
 
-    def fitted(self, config: _Config, taps: int, as_matrix: bool = False) -> _Config:
-        """With blocks that are no larger than the layer needs, and no smaller than a matrix product does."""
-        least = LEAST_MATRIX_BLOCK if self.factorised or as_matrix else 1
+    def fitted(self, config: _Config, taps: int, as_matmul: bool = False) -> _Config:
+        """Shrink the config's blocks to the layer's size, but not below the minimum for a matmul."""
+        min_block = MIN_MATMUL_BLOCK if self.factorised or as_matmul else 1
         instances = min(config.block_instances, next_power_of_two(self.geometry.instances))
         taps = min(config.block_taps, next_power_of_two(taps))
-        rows, instances, taps = (max(block, least) for block in (config.block_rows, instances, taps))
+        rows, instances, taps = (max(block, min_block) for block in (config.block_rows, instances, taps))
         return replace(config, block_rows=rows, block_instances=instances, block_taps=taps)
 
     def grid(self, lengths: Sequence[int]) -> tuple[int, int]:
-        """The groups of rows that tiles keep apart, and the rows in the largest, over positions or cells."""
+        """Return the number of row groups that share no tile, and the rows in the largest group."""
         if not self.by_region:
             return 1, self.geometry.batch * math.prod(lengths)
         groups = map(Regions.groups, self.geometry.regions, lengths)
         return math.prod(groups), self.geometry.region_rows(lengths)
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        """After `windowed`, a few programs take turns at the tiles, so that doing nothing costs little."""
-        if self.doubt is None:
-            self.plan.launch(kernel, programs, redo=(), **arguments)
+        """Launch the kernel. As a fallback, a few programs loop over the tiles, so a no-op is cheap."""
+        if self.fallback_flag is None:
+            self.plan.launch(kernel, programs, fallback=(), **arguments)
         else:
             self.plan.launch(
-                kernel, min(programs, _REDOING_PROGRAMS), redo=(self.doubt, *encode([programs])), **arguments
+                kernel,
+                min(programs, _FALLBACK_PROGRAMS),
+                fallback=(self.fallback_flag, *encode([programs])),
+                **arguments,
             )
 
     def any_flag(self, flags: Tensor) -> Tensor:
@@ -147,18 +150,18 @@ class PatchLayer:
         self.plan.call(Tensor.amax, flags, returns=flag)
         return flag
 
-    def _run_of(self, tensor: Tensor | None) -> int:
-        """How many channels are one vector, in it and in float32 values that are laid out like it."""
+    def _vector_length(self, tensor: Tensor | None) -> int:
+        """Return the channels per vector, for `tensor` and for float32 tensors with the same layout."""
         channels = self.geometry.axes[0]
         if tensor is None or not self.factorised or channels.padded_size != channels.taps or channels.before:
             return 1
         access = access_of(tensor if tensor.dim() == 5 else tensor.unsqueeze(2))
         return min(access.run, 4) if access.channels_inner else 1
 
-    def incoming(self, dy: Tensor, statistics: Statistics) -> Incoming:
+    def output_gradient(self, dy: Tensor, statistics: Statistics) -> OutputGradient:
         output = new_tensor(dy.shape, dy.dtype, "meta", self.channels_last)
         dy_strides, strides = (encode(significant_strides(tensor)) for tensor in (dy, output))
-        return Incoming(dy, dy_strides, strides, *statistics.per_entry[:2])
+        return OutputGradient(dy, dy_strides, strides, *statistics.per_entry[:2])
 
     def arguments(
         self,
@@ -172,9 +175,10 @@ class PatchLayer:
         by_region: bool = False,
         vectors: tuple[Tensor | None, Tensor | None] = (None, None),
     ) -> dict[str, Any]:
-        """`others` are the launch's tensors beside the operands. `channels_inner` is for x and for y.
+        """Return the keyword arguments that all the kernels take. `others` are the launch's other tensors.
 
-        So is `vectors`, which has the tensor if a tile's columns are its neighbouring channels.
+        `channels_inner` and `vectors` are (x, y) pairs. `vectors` holds the tensor if a tile's columns are
+        its adjacent channels.
         """
         geometry, formula = self.geometry, self.formula
         tables = self.tables(order, with_logs, statistics)
@@ -185,7 +189,7 @@ class PatchLayer:
         ]
         _, taps, stride, _, before, after = zip(*geometry.axes, strict=True)
         region, periodic = zip(*geometry.regions, strict=True)
-        layer = CompiledLayer(
+        constants = LayerConstants(
             taps=taps,
             stride=stride,
             before=before,
@@ -202,8 +206,8 @@ class PatchLayer:
             skips_nan=formula.skips_nan,
             factorised=self.factorised,
             precision=self.precision,
-            x_access=Access(channels_inner[0], self._run_of(vectors[0])),
-            y_access=Access(channels_inner[1], self._run_of(vectors[1]) if self.channels_last else 1),
+            x_access=Access(channels_inner[0], self._vector_length(vectors[0])),
+            y_access=Access(channels_inner[1], self._vector_length(vectors[1]) if self.channels_last else 1),
             block_rows=config.block_rows,
             block_instances=config.block_instances,
             block_taps=config.block_taps,
@@ -211,10 +215,10 @@ class PatchLayer:
         )
         shape, positions = encode(geometry.input_shape), encode(geometry.positions)
         return {
-            "operands": Operands(self.input, shape, encode(significant_strides(self.input)), positions),
+            "input": EncodedInput(self.input, shape, encode(significant_strides(self.input)), positions),
             "tables": tables,
             "outside": formula.outside,
-            "LAYER": layer,
+            "LAYER": constants,
             "num_warps": config.num_warps,
             "num_stages": config.num_stages,
         }

@@ -1,10 +1,10 @@
-"""A tile of MEX outputs, as a matrix product or term by term.
+"""A tile of MEX outputs, computed by matmuls or term by term.
 
-With a the largest x of a patch and b the largest offset of an instance, both after epsilon's sign,
+Let a be a patch's largest x and b an instance's largest offset, both multiplied by epsilon's sign. Then
 
     sum of exp(rate * (x + o)) = exp(rate * (a + b)) * sum of exp(rate * (x - a)) * exp(rate * (o - b))
 
-Each form returns the output and the statistics: scale, peak and slope. The compiler drops those that are
+Both algorithms return the output and the statistics scale, peak and slope. The compiler drops those that are
 not stored.
 """
 
@@ -15,19 +15,19 @@ from voxkern.geometry import formula
 from voxkern.kernels.simnets.patches import OutputTile, load_patches, table_offset
 from voxkern.kernels.simnets.terms import (
     INFINITY,
-    LEAST_EXPONENT,
+    MIN_EXPONENT,
     any_of,
+    dot,
     exp,
     expm1,
     exponents,
     gaps,
     load_epsilon,
     log1p,
-    product,
 )
 
-LEAST_TRUSTED_SUM = tl.constexpr(formula.LEAST_TRUSTED_SUM)
-_LEAST_TRUSTED_DIVERGENCE = tl.constexpr(formula.LEAST_TRUSTED_DIVERGENCE)
+MIN_TRUSTED_SUM = tl.constexpr(formula.LEAST_TRUSTED_SUM)
+_MIN_TRUSTED_DIVERGENCE = tl.constexpr(formula.LEAST_TRUSTED_DIVERGENCE)
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def _terms(tile: OutputTile, tap: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def log_mean(total: tl.tensor, excess: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
-    """`excess` is `total` less the number of taps, summed without that cancellation."""
+    """Return log(total / taps). `excess` is total - taps, summed in a way that avoids cancellation."""
     return tl.where(
         total > LAYER.length / 2, log1p(excess * (1 / LAYER.length)), tl.log(total * (1 / LAYER.length))
     )
@@ -55,10 +55,10 @@ def log_mean(total: tl.tensor, excess: tl.tensor, LAYER: tl.constexpr) -> tl.ten
 
 @triton.jit
 def _divergences(distance: tl.tensor, rate: tl.tensor) -> tl.tensor:
-    """(v exp(v) - exp(v) + 1) / rate^2 at v = rate * distance. Its mean over the taps is the slope."""
+    """Return (v e^v - e^v + 1) / rate^2 at v = rate * distance. Its mean over the taps is the slope."""
     TERMS: tl.constexpr = 16 if distance.dtype == tl.float64 else 9
     v = distance * rate
-    v = tl.where(v < LEAST_EXPONENT, LEAST_EXPONENT, v)
+    v = tl.where(v < MIN_EXPONENT, MIN_EXPONENT, v)
     series = tl.full(v.shape, 1.0, v.dtype)
     for order in tl.static_range(TERMS, 2, -1):
         series = 1 + series * v * ((order - 1) / (order * (order - 2)))
@@ -68,7 +68,7 @@ def _divergences(distance: tl.tensor, rate: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mex_exactly(tile: OutputTile, LAYER: tl.constexpr, RESULTS: tl.constexpr) -> tl.tuple:
-    """[instances, rows]. The peak has a loop of its own, so that a term costs one exponential, not two."""
+    """Compute [instances, rows] term by term. Finding the peak first saves one exponential per term."""
     source, rows, tables, _, instance = tile
     sign, rate = load_epsilon(tables)
     zeros = tl.zeros((instance.shape[0], rows.sample.shape[1]), source.outside.dtype)
@@ -93,8 +93,8 @@ def mex_exactly(tile: OutputTile, LAYER: tl.constexpr, RESULTS: tl.constexpr) ->
             if LAYER.normalised:
                 excess += expm1(exponent, power)
             elif RESULTS > 3:
-                slope += power * tl.maximum(exponent, LEAST_EXPONENT)
-                excess += tl.where(exponent < 0, power, 0.0)  # over the peak's own term
+                slope += power * tl.maximum(exponent, MIN_EXPONENT)
+                excess += tl.where(exponent < 0, power, 0.0)  # the sum without the peak's own term
         log = log_mean(total, excess, LAYER) if LAYER.normalised else tl.log(total)
         output += log / rate
         if LAYER.normalised and RESULTS > 3:
@@ -108,8 +108,8 @@ def mex_exactly(tile: OutputTile, LAYER: tl.constexpr, RESULTS: tl.constexpr) ->
 
 
 @triton.jit
-def _operands(tile: OutputTile, step: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
-    """x [rows, taps] and offsets [instances, taps] after epsilon's sign, and which taps exist."""
+def _load_operands(tile: OutputTile, step: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
+    """Load x [rows, taps] and offsets [instances, taps], times epsilon's sign, and the mask of taps."""
     source, rows, tables, region, instance = tile
     sign, _ = load_epsilon(tables)
     first, lane = tl.cast(step, instance.dtype) * LAYER.block_taps, tl.arange(0, LAYER.block_taps)[None, :]
@@ -121,50 +121,50 @@ def _operands(tile: OutputTile, step: tl.tensor, LAYER: tl.constexpr) -> tl.tupl
 
 @triton.jit
 def find_peaks(tile: OutputTile, steps: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
-    """The peaks a [rows, 1] and b [instances, 1]."""
+    """Return the peaks a [rows, 1] and b [instances, 1]."""
     source, rows, _, _, instance = tile
-    top_x = tl.full((rows.sample.shape[0], LAYER.block_taps), -INFINITY, source.outside.dtype)
-    top_offsets = tl.full((instance.shape[1], LAYER.block_taps), -INFINITY, source.outside.dtype)
+    max_x = tl.full((rows.sample.shape[0], LAYER.block_taps), -INFINITY, source.outside.dtype)
+    max_offsets = tl.full((instance.shape[1], LAYER.block_taps), -INFINITY, source.outside.dtype)
     for step in range(steps):
-        x, offsets, _is_tap = _operands(tile, step, LAYER)
-        top_x, top_offsets = maximum(top_x, x), maximum(top_offsets, offsets)
-    return peaks_of(top_x), peaks_of(top_offsets)
+        x, offsets, _is_tap = _load_operands(tile, step, LAYER)
+        max_x, max_offsets = maximum(max_x, x), maximum(max_offsets, offsets)
+    return peaks_of(max_x), peaks_of(max_offsets)
 
 
 @triton.jit
 def peaks_of(values: tl.tensor) -> tl.tensor:
-    """Of each row. A NaN makes its peak infinite."""
+    """Return each row's maximum, which is infinite if the row holds a NaN."""
     return tl.max(tl.where(values == values, values, INFINITY), 1)[:, None]
 
 
 @triton.jit
 def _sum_over_taps(
-    tile: OutputTile, peaks: tl.tuple, steps: tl.tensor, LAYER: tl.constexpr, OF: tl.constexpr
+    tile: OutputTile, peaks: tl.tuple, steps: tl.tensor, LAYER: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """With u and v the exponents of x and of the offsets, the sum OF exp(u + v), or of a relative."""
+    """Sum exp(u + v), or the variant that KIND names. u and v are the exponents of x and of the offsets."""
     x_peaks, offset_peaks = peaks
     _, rate = load_epsilon(tile.tables)
-    total = tl.zeros((x_peaks.shape[0], offset_peaks.shape[0]), rate.dtype)
+    acc = tl.zeros((x_peaks.shape[0], offset_peaks.shape[0]), rate.dtype)
     offsets_excess = tl.full((offset_peaks.shape[0], LAYER.block_taps), 0.0, rate.dtype)
     for step in range(steps):
-        x, offsets, is_tap = _operands(tile, step, LAYER)
+        x, offsets, is_tap = _load_operands(tile, step, LAYER)
         u, v = exponents(x, x_peaks, rate), exponents(offsets, offset_peaks, rate)
         x_powers, offset_powers = exp(u), tl.where(is_tap, exp(v), 0.0)
-        if OF == "powers":
-            total = product(x_powers, tl.trans(offset_powers), total, LAYER)
-        elif OF == "excess":  # exp(u + v) - 1 = (exp(u) - 1) exp(v) + (exp(v) - 1), all of one sign
-            total = product(expm1(u, x_powers), tl.trans(offset_powers), total, LAYER)
+        if KIND == "powers":
+            acc = dot(x_powers, tl.trans(offset_powers), acc, LAYER)
+        elif KIND == "excess":  # exp(u + v) - 1 = (exp(u) - 1) exp(v) + (exp(v) - 1), all of one sign
+            acc = dot(expm1(u, x_powers), tl.trans(offset_powers), acc, LAYER)
             offsets_excess += tl.where(is_tap, expm1(v, offset_powers), 0.0)
         else:  # (u + v) exp(u + v)
-            total = product(x_powers * u, tl.trans(offset_powers), total, LAYER)
-            total = product(x_powers, tl.trans(offset_powers * v), total, LAYER)
-    if OF == "excess":
-        total += tl.sum(offsets_excess, 1)[None, :]
-    return total
+            acc = dot(x_powers * u, tl.trans(offset_powers), acc, LAYER)
+            acc = dot(x_powers, tl.trans(offset_powers * v), acc, LAYER)
+    if KIND == "excess":
+        acc += tl.sum(offsets_excess, 1)[None, :]
+    return acc
 
 
 @triton.jit
-def mex_by_products(
+def mex_by_matmul(
     tile: OutputTile,
     peaks: tl.tuple,
     exists: tl.tensor,
@@ -172,11 +172,11 @@ def mex_by_products(
     LAYER: tl.constexpr,
     RESULTS: tl.constexpr,
 ) -> tl.tuple:
-    """The results, and how many of them can be trusted."""
+    """Return the results as [rows, instances], and how many of them, from the first, passed the guards."""
     x_peaks, offset_peaks = peaks
     sign, rate = load_epsilon(tile.tables)
     total = _sum_over_taps(tile, peaks, steps, LAYER, "powers")
-    trusted = tl.where(any_of(exists & (total < LEAST_TRUSTED_SUM)), 0, RESULTS)
+    trusted = tl.where(any_of(exists & (total < MIN_TRUSTED_SUM)), 0, RESULTS)
     if LAYER.normalised:
         cancels = any_of(exists & (total > LAYER.length / 2))
         excess = _sum_over_taps(tile, peaks, tl.where(cancels, steps, 0), LAYER, "excess")
@@ -188,7 +188,7 @@ def mex_by_products(
         moment = scale * _sum_over_taps(tile, peaks, steps, LAYER, "moments")
         slope = (moment - log) / rate / rate
         if LAYER.normalised:
-            is_flat = any_of(exists & (moment - log < (1 - moment) * _LEAST_TRUSTED_DIVERGENCE))
+            is_flat = any_of(exists & (moment - log < (1 - moment) * _MIN_TRUSTED_DIVERGENCE))
             trusted = tl.where(is_flat, tl.minimum(trusted, 3), trusted)
     output = sign * (x_peaks + tl.trans(offset_peaks) + log * (1 / rate))
     return (output, scale, tl.zeros_like(scale), slope), trusted

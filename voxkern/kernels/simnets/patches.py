@@ -1,8 +1,8 @@
-"""Where a tile's patches, taps and instances lie in memory. Patches are gathered from the input as it is.
+"""Addressing of a tile's patches, taps and instances. Patches are gathered straight from the input.
 
-A row of a tile is a patch: an output position, or in the input gradient a cell of the input. Matrix forms
-keep rows along the first axis. Exact forms keep them along the last, which Triton spreads over the threads:
-each thread then holds a few rows by many columns, and a term costs no load of its own.
+A tile's row is a patch: an output position, or in the input gradient a cell of the input. The matmul
+algorithm keeps rows on the first axis. The exact algorithm keeps them on the last, which Triton spreads over
+the threads. Each thread then holds a few rows by many columns, so a term needs no load of its own.
 """
 
 from typing import NamedTuple
@@ -11,20 +11,20 @@ import triton
 import triton.language as tl
 
 from voxkern.kernels.indexing import clamped, decode, in_range
-from voxkern.kernels.simnets.layer import Incoming, Operands, Tables
+from voxkern.kernels.simnets.layer import EncodedInput, OutputGradient, Tables
 from voxkern.kernels.strided import aligned, load_tile, store_tile
 from voxkern.kernels.tiling import program_number
 
 
-class Images(NamedTuple):
-    """`Operands`, decoded."""
+class Input(NamedTuple):
+    """The decoded form of `EncodedInput`."""
 
     x: tl.tensor
     batch: tl.tensor
     size: tl.tuple  # (C, [D,] H, W)
     strides: tl.tuple
     positions: tl.tuple
-    outside: tl.tensor  # the value beyond the input, in the working dtype
+    outside: tl.tensor  # the padding value, in the accumulator dtype
 
 
 class Patches(NamedTuple):
@@ -36,9 +36,9 @@ class Patches(NamedTuple):
 
 
 class OutputTile(NamedTuple):
-    """Some rows by some instances."""
+    """A [rows, instances] tile of the output, and the operands that it is computed from."""
 
-    source: Images
+    source: Input
     rows: Patches
     tables: Tables
     region: tl.tensor
@@ -46,18 +46,18 @@ class OutputTile(NamedTuple):
 
 
 @triton.jit
-def open_source(operands: Operands, outside: tl.tensor, LAYER: tl.constexpr) -> Images:
-    shape = decode(operands.shape, LAYER.index)
-    outside = outside.to(tl.float64 if operands.x.dtype.element_ty == tl.float64 else tl.float32)
-    strides, positions = decode(operands.strides, LAYER.index), decode(operands.positions, LAYER.index)
-    return Images(operands.x, shape[0], shape[1:], strides, positions, outside)
+def decode_input(input: EncodedInput, outside: tl.tensor, LAYER: tl.constexpr) -> Input:
+    shape = decode(input.shape, LAYER.index)
+    outside = outside.to(tl.float64 if input.x.dtype.element_ty == tl.float64 else tl.float32)
+    strides, positions = decode(input.strides, LAYER.index), decode(input.positions, LAYER.index)
+    return Input(input.x, shape[0], shape[1:], strides, positions, outside)
 
 
 @triton.jit
 def locate_rows(
     row: tl.tensor, group: tl.tensor, batch: tl.tensor, lengths: tl.tuple, LAYER: tl.constexpr
 ) -> Patches:
-    """The patches of some rows of a group, which is one region or else all of a grid of `lengths`."""
+    """Map a group's row indices to patches. A group is one region, or else the whole grid of `lengths`."""
     position: tl.tuple = ()
     exists = row >= 0
     for i in tl.static_range(len(LAYER.taps) - 1, -1, -1):
@@ -82,7 +82,7 @@ def locate_rows(
 
 @triton.jit
 def region_of(position: tl.tuple, positions: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
-    """The region of a position. Always one that exists, even for a position that does not."""
+    """Return a position's region. A position out of bounds is clamped, so the region always exists."""
     region = 0
     for i in tl.static_range(len(LAYER.taps)):
         at = tl.minimum(tl.maximum(position[i], 0), positions[i] - 1)
@@ -95,7 +95,7 @@ def region_of(position: tl.tuple, positions: tl.tuple, LAYER: tl.constexpr) -> t
 
 @triton.jit
 def gather(base: tl.tensor, offset: tl.tensor, mask: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
-    """A vector or a [rows, columns] tile, with 0 where it is masked."""
+    """Load a single row, a single column or a [rows, columns] tile, with 0 where it is masked."""
     offset, mask = tl.broadcast(offset, mask)
     if offset.shape[0] == 1 or offset.shape[1] == 1:
         tile = tl.load(base + offset, mask, 0.0)
@@ -116,9 +116,9 @@ def scatter(
 def locate_taps(
     rows: Patches, tap: tl.tuple, size: tl.tuple, strides: tl.tuple, LAYER: tl.constexpr, CELLS: tl.constexpr
 ) -> tl.tuple:
-    """Offsets into the input of each row's `tap`, given by axis, and whether they are inside it."""
+    """Return the input offsets of each row's `tap`, which has an index per axis, and an in-bounds mask."""
     sample, position, inside = rows
-    # The rows' term and the taps' term stay apart, so that one of them can leave a loop.
+    # Keep the row and tap offsets separate, so that one of them can be hoisted out of a loop.
     row_offset, tap_offset = sample * strides[0], 0
     for i in tl.static_range(len(LAYER.taps)):
         start = position[i] * LAYER.stride[i] - LAYER.before[i]
@@ -135,20 +135,20 @@ def locate_taps(
 
 @triton.jit
 def unravelled(index: tl.tensor, SIZES: tl.constexpr, FIRST: tl.constexpr) -> tl.tuple:
-    """Its place on each of the axes from FIRST on."""
-    places: tl.tuple = ()
+    """Convert a flat index to an index on each axis of SIZES from FIRST on."""
+    indices: tl.tuple = ()
     for i in tl.static_range(len(SIZES) - 1, FIRST, -1):
-        places = (index % SIZES[i],) + places
+        indices = (index % SIZES[i],) + indices
         index //= SIZES[i]
-    return (index,) + places
+    return (index,) + indices
 
 
 @triton.jit
 def _split_taps(first: tl.tensor, lane: tl.tensor, LAYER: tl.constexpr) -> tl.tuple:
-    """The taps `first + lane`, in the tables' order, by axis. Taps past the last repeat it."""
+    """Unravel the taps `first + lane`, which are in the tables' order. Taps past the last repeat it."""
     TAPS: tl.constexpr = LAYER.taps  # Triton 3.6 cannot pass on a bare tuple
     if LAYER.order == "channels":
-        # A whole block lies under one place, which is then a scalar, and the mask is per row.
+        # A block has one spatial tap, which is therefore a scalar, and the mask is per row.
         tap = (first % TAPS[0] + lane,) + unravelled(first // TAPS[0], TAPS, 1)
     else:
         tap = unravelled(clamped(first + lane, LAYER.length), TAPS, 0)
@@ -157,18 +157,18 @@ def _split_taps(first: tl.tensor, lane: tl.tensor, LAYER: tl.constexpr) -> tl.tu
 
 @triton.jit
 def load_patches(
-    source: Images, rows: Patches, first: tl.tensor, lane: tl.tensor, LAYER: tl.constexpr
+    source: Input, rows: Patches, first: tl.tensor, lane: tl.tensor, LAYER: tl.constexpr
 ) -> tl.tensor:
-    """[rows, taps], under the taps `first + lane`. Rows that do not exist get the outside value."""
+    """Load x [rows, taps] for the taps `first + lane`. Masked rows get the padding value."""
     tap = _split_taps(first, lane, LAYER)
     offset, inside = locate_taps(rows, tap, source.size, source.strides, LAYER, False)
-    entries = gather(source.x, offset, inside, LAYER.x_access)
-    return tl.where(inside, entries.to(source.outside.dtype), source.outside)
+    values = gather(source.x, offset, inside, LAYER.x_access)
+    return tl.where(inside, values.to(source.outside.dtype), source.outside)
 
 
 @triton.jit
 def table_offset(region: tl.tensor, instance: tl.tensor, tap: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
-    """Instances and taps past the last repeat it, so that a table needs no mask."""
+    """Return offsets into a table. Instances and taps are clamped, so that loads need no mask."""
     start = region * (LAYER.instances * LAYER.length)
     instance, tap = clamped(instance, LAYER.instances), clamped(tap, LAYER.length)
     if LAYER.order == "instances":
@@ -179,10 +179,10 @@ def table_offset(region: tl.tensor, instance: tl.tensor, tap: tl.tensor, LAYER: 
 
 
 @triton.jit
-def locate_entries(
+def locate_outputs(
     rows: Patches, instance: tl.tensor, positions: tl.tuple, strides: tl.tuple, LAYER: tl.constexpr
 ) -> tl.tuple:
-    """Offsets [rows, instances] into a tensor that is shaped like the output, and which exist."""
+    """Return offsets [rows, instances] into a tensor that is shaped like the output, and their mask."""
     sample, position, exists = rows
     offset = sample * strides[0]
     for i in tl.static_range(len(LAYER.taps)):
@@ -196,7 +196,7 @@ def locate_entries(
 
 @triton.jit
 def patch_index(rows: Patches, positions: tl.tuple) -> tl.tensor:
-    """Into a contiguous (N, *positions) tensor."""
+    """Return each row's offset into a contiguous (N, *positions) tensor."""
     index, position, _ = rows
     for i in tl.static_range(len(positions)):
         index = index * positions[i] + position[i]
@@ -204,26 +204,26 @@ def patch_index(rows: Patches, positions: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def load_incoming(
-    incoming: Incoming, rows: Patches, instance: tl.tensor, positions: tl.tuple, LAYER: tl.constexpr
+def load_grad(
+    grad: OutputGradient, rows: Patches, instance: tl.tensor, positions: tl.tuple, LAYER: tl.constexpr
 ) -> tl.tuple:
-    """The output gradient, the scale and the peak of some entries. A load that nothing uses is dropped."""
-    dy_strides, strides = decode(incoming.dy_strides, LAYER.index), decode(incoming.strides, LAYER.index)
-    offset, exists = locate_entries(rows, instance, positions, dy_strides, LAYER)
-    dy = gather(incoming.dy, offset, exists, LAYER.y_access)
+    """Load dy, and the saved scale and peak, for a tile of outputs. The compiler drops unused loads."""
+    dy_strides, strides = decode(grad.dy_strides, LAYER.index), decode(grad.strides, LAYER.index)
+    offset, exists = locate_outputs(rows, instance, positions, dy_strides, LAYER)
+    dy = gather(grad.dy, offset, exists, LAYER.y_access)
     dy = dy.to(tl.float64 if dy.dtype == tl.float64 else tl.float32)
-    offset, _ = locate_entries(rows, instance, positions, strides, LAYER)
+    offset, _ = locate_outputs(rows, instance, positions, strides, LAYER)
     scale, peak = tl.full(dy.shape, 1.0, dy.dtype), tl.zeros_like(dy)
-    if incoming.scale is not None:
-        scale = gather(incoming.scale, offset, exists, LAYER.y_access)
-    if incoming.peak is not None:
-        peak = gather(incoming.peak, offset, exists, LAYER.y_access)
+    if grad.scale is not None:
+        scale = gather(grad.scale, offset, exists, LAYER.y_access)
+    if grad.peak is not None:
+        peak = gather(grad.peak, offset, exists, LAYER.y_access)
     return dy, scale, peak
 
 
 @triton.jit
 def load_patch_peaks(tables: Tables, rows: Patches, positions: tl.tuple) -> tl.tensor:
-    """NaN for a row that does not exist, which makes its powers 0."""
+    """Load each patch's peak. A masked row gets NaN, which makes its powers 0."""
     return tl.load(tables.patch_peaks + patch_index(rows, positions), rows.exists, float("nan"))
 
 
@@ -235,6 +235,6 @@ def load_anchor_peaks(
 
 
 @triton.jit
-def turns_end(redo: tl.tuple) -> tl.tensor:
-    """Of the programs that are left from this one on, or none if the pass is not doubted."""
-    return tl.load(redo[0]) * (redo[1] >> 2) - program_number(None, tl.int32)
+def fallback_end(fallback: tl.tuple) -> tl.tensor:
+    """Return the fallback loop's bound, from (flag, encoded tile count). It runs only if the flag is set."""
+    return tl.load(fallback[0]) * (fallback[1] >> 2) - program_number(None, tl.int32)

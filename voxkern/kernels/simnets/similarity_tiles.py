@@ -1,22 +1,22 @@
-"""A tile of similarities, as matrix products or term by term.
+"""A tile of similarities, computed by matmuls or term by term.
 
-With x and t measured from each tap's mean template, and p = 1 where x is present,
+Centre x and t on each tap's mean template, and let p be 1 where x is present (not a skipped NaN). Then
 
     sum of w (x - t)^2 = (x^2 @ w + p @ w t^2) - 2 x @ w t
 
-Each function returns the output and its scale.
+Both algorithms return the output and a scale, whose sign records which algorithm ran.
 """
 
 import triton
 import triton.language as tl
 
 from voxkern.kernels.simnets.patches import OutputTile, load_patches, table_offset
-from voxkern.kernels.simnets.terms import INFINITY, any_of, distances, present, product
+from voxkern.kernels.simnets.terms import INFINITY, any_of, distances, dot, present
 
 
 @triton.jit
 def similarity_exactly(tile: OutputTile, LAYER: tl.constexpr) -> tl.tuple:
-    """The results, as [instances, rows]."""
+    """Compute the results term by term, as [instances, rows]."""
     source, rows, tables, region, instance = tile
     total = tl.zeros((instance.shape[0], rows.sample.shape[1]), source.outside.dtype)
     for step in range(LAYER.length):
@@ -32,23 +32,23 @@ def similarity_exactly(tile: OutputTile, LAYER: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _add_present(total: tl.tensor, x: tl.tensor, table: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
+def _add_present(acc: tl.tensor, x: tl.tensor, table: tl.tensor, LAYER: tl.constexpr) -> tl.tensor:
     """Add the sum of `table` [instances, taps] over the taps at which x is present."""
     if LAYER.skips_nan:
-        total = product((x == x).to(x.dtype), tl.trans(table), total, LAYER)
+        acc = dot((x == x).to(x.dtype), tl.trans(table), acc, LAYER)
     else:
-        total += tl.sum(table, 1)[None, :]
-    return total
+        acc += tl.sum(table, 1)[None, :]
+    return acc
 
 
 @triton.jit
-def similarity_by_products(
+def similarity_by_matmul(
     tile: OutputTile, exists: tl.tensor, steps: tl.tensor, LAYER: tl.constexpr, RESULTS: tl.constexpr
 ) -> tl.tuple:
-    """The results, and how many of them can be trusted."""
+    """Return the results as [rows, instances], and how many of them passed the guard: all or none."""
     source, rows, tables, region, instance = tile
     squares = tl.zeros(exists.shape, source.outside.dtype)
-    crossed, logs = squares, squares
+    cross, logs = squares, squares
     for step in range(steps):
         first, lane = (
             tl.cast(step, instance.dtype) * LAYER.block_taps,
@@ -64,13 +64,13 @@ def similarity_by_products(
         weights = tl.where(is_tap, tl.load(tables.gains + offset).to(x.dtype), 0.0)
         # A negative weight would hide cancellation from the guard.
         weighted = tl.where(weights < 0, INFINITY, weights) * templates
-        squares = product(centred * centred, tl.trans(weights), squares, LAYER)
+        squares = dot(centred * centred, tl.trans(weights), squares, LAYER)
         squares = _add_present(squares, x, weighted * templates, LAYER)
-        crossed = product(centred, tl.trans(weighted), crossed, LAYER)
+        cross = dot(centred, tl.trans(weighted), cross, LAYER)
         if LAYER.normalised:
             logs = _add_present(logs, x, tl.where(is_tap, tl.load(tables.logs + offset), 0.0), LAYER)
-    total = squares - 2 * crossed
+    total = squares - 2 * cross
     output = -LAYER.factor * (total - logs)
-    is_trusted = (squares <= LAYER.most_cancellation * total) & (tl.abs(output) < INFINITY)
+    is_trusted = (squares <= LAYER.max_cancellation * total) & (tl.abs(output) < INFINITY)
     trusted = tl.where(any_of(exists & ~is_trusted), 0, RESULTS)
     return (output, tl.full(total.shape, 1.0, total.dtype)), trusted

@@ -1,10 +1,10 @@
-"""The three passes of a MEX whose window is a convolution's, as implicit GEMMs of what `powers` packs.
+"""The three passes of a MEX whose window is a convolution's, as implicit GEMMs on what `powers` packs.
 
-    total[v, m] = sum over places p of  f[v, p] * sum over c of voxels[v + p, c] * table[m, p, c]
+    total[v, m] = sum over spatial taps p of  f[v, p] * sum over c of voxels[v + p, c] * table[m, p, c]
     f[v, p] = exp(rate * (peak of voxel v + p - peak of patch v))
 
-This is the matrix form, with its guards and its statistics. A factor f is per row, so it scales a product and
-no operand. Where a guard fails, a doubt is raised on the device, and the gathering kernel redoes the pass.
+This is the matmul algorithm, with the same guards and statistics. f is per row, so it scales a product and no
+operand. Each launcher returns a flag on the device. If a guard sets it, the general kernel reruns the pass.
 """
 
 import math
@@ -17,18 +17,12 @@ import triton.language as tl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.indexing import clamped, decode, encode
 from voxkern.kernels.simnets.config import ParameterGradientConfig, PatchConfig
-from voxkern.kernels.simnets.layer import PatchLayer, Tables
-from voxkern.kernels.simnets.mex_tiles import LEAST_TRUSTED_SUM
-from voxkern.kernels.simnets.patches import (
-    locate_entries,
-    locate_rows,
-    patch_index,
-    scatter,
-    unravelled,
-)
+from voxkern.kernels.simnets.layer import BoundLayer, Tables
+from voxkern.kernels.simnets.mex_tiles import MIN_TRUSTED_SUM
+from voxkern.kernels.simnets.patches import locate_outputs, locate_rows, patch_index, scatter, unravelled
 from voxkern.kernels.simnets.powers import (
-    Factors,
-    frame_of,
+    Tf32Operand,
+    padded_grid,
     table_powers,
     voxel_powers,
     window_weights,
@@ -41,73 +35,73 @@ from voxkern.portable.simnets.statistics import Statistics
 
 
 @triton.jit
-def _shift(place: tl.tensor, frame: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
-    """From a window's first voxel to the one at that place."""
+def _shift(p: tl.tensor, padded: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
+    """Return the distance, in voxels of the padded input, from a window's start to its spatial tap `p`."""
     TAPS: tl.constexpr = LAYER.taps
-    taps = unravelled(place, TAPS, 1)
+    taps = unravelled(p, TAPS, 1)
     shift = taps[0]
     for i in tl.static_range(2, len(LAYER.taps)):
-        shift = shift * frame[i] + taps[i - 1]
+        shift = shift * padded[i] + taps[i - 1]
     return shift
 
 
 @triton.jit
-def _load(factors: Factors, offset: tl.tensor) -> tl.tuple:
-    high = tl.load(factors.high + offset)
-    return high, high if factors.low is None else tl.load(factors.low + offset)
+def _load(operand: Tf32Operand, offset: tl.tensor) -> tl.tuple:
+    high = tl.load(operand.high + offset)
+    return high, high if operand.low is None else tl.load(operand.low + offset)
 
 
 @triton.jit
-def _product(a: tl.tuple, b: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
-    """Of their high and low parts."""
-    total = None
+def _dot(a: tl.tuple, b: tl.tuple, LAYER: tl.constexpr) -> tl.tensor:
+    """Multiply two operands that are each a (high, low) pair of TF32 parts."""
+    acc = None
     if LAYER.precision == "tf32x3":
-        total = tl.dot(a[0], b[1], tl.dot(a[1], b[0], input_precision="tf32"), input_precision="tf32")
-    return tl.dot(a[0], b[0], total, input_precision="tf32")
+        acc = tl.dot(a[0], b[1], tl.dot(a[1], b[0], input_precision="tf32"), input_precision="tf32")
+    return tl.dot(a[0], b[0], acc, input_precision="tf32")
 
 
 @triton.jit
-def _sum_over_places(
-    rows: Factors,
-    table: Factors,
+def _sum_over_taps(
+    rows: Tf32Operand,
+    table: Tf32Operand,
     voxel: tl.tensor,
     column: tl.tensor,
     own_peaks: tl.tensor,
     rate: tl.tensor,
-    frame: tl.tuple,
+    padded: tl.tuple,
     voxels: tl.tensor,
     steps: tl.tensor,
     LAYER: tl.constexpr,
-    SUM: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> tl.tensor:
-    """[voxels, columns]. SUM is the width of `rows`, its block, and 1 to read ahead or -1 behind."""
-    WIDTH: tl.constexpr = SUM[0]
-    BLOCK: tl.constexpr = SUM[1]
-    total = tl.zeros((voxel.shape[0], column.shape[1]), tl.float32)
+    """Run the main loop for [voxels, columns]. LOOP is (width of `rows`, K block, sign of the shift)."""
+    WIDTH: tl.constexpr = LOOP[0]
+    BLOCK: tl.constexpr = LOOP[1]
+    acc = tl.zeros((voxel.shape[0], column.shape[1]), tl.float32)
     for step in range(steps):
         first = tl.cast(step, voxel.dtype) * BLOCK
-        other = voxel + SUM[2] * _shift(first // WIDTH, frame, LAYER)
-        if SUM[2] < 0:
-            other = tl.where(other < 0, voxels - 1, other)  # where no window starts either
+        other = voxel + LOOP[2] * _shift(first // WIDTH, padded, LAYER)
+        if LOOP[2] < 0:
+            other = tl.where(other < 0, voxels - 1, other)  # no window starts at the last voxel
         a = _load(rows, other * WIDTH + (step % (WIDTH // BLOCK) * BLOCK + tl.arange(0, BLOCK))[None, :])
         b = _load(
             table, column * (LAYER.length // LAYER.taps[0] * WIDTH) + (first + tl.arange(0, BLOCK))[:, None]
         )
-        factor = exp(exponents(SUM[2] * tl.load(rows.peaks + other), SUM[2] * own_peaks, rate))
-        total += factor * _product(a, b, LAYER)
-    return total
+        factor = exp(exponents(LOOP[2] * tl.load(rows.peaks + other), LOOP[2] * own_peaks, rate))
+        acc += factor * _dot(a, b, LAYER)
+    return acc
 
 
 @triton.jit
-def _open_tile(
+def _locate_tile(
     work: tl.tuple,
     lengths: tl.tuple,
-    frame: tl.tuple,
+    padded: tl.tuple,
     first_program: tl.tensor | None,
     LAYER: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
-    """Its program, rows, voxels and columns. TILE is the columns, their block, and 1 to skip the padding."""
+    """Return the program id, rows, voxels and columns. TILE is (columns, N block, 1 to skip the padding)."""
     batch = decode(work, LAYER.index)[0]
     program = program_number(first_program, LAYER.index)
     TILES: tl.constexpr = (TILE[0] + TILE[1] - 1) // TILE[1]
@@ -115,7 +109,7 @@ def _open_tile(
     rows = locate_rows(row, 0, batch, lengths, LAYER)
     voxel = rows.sample
     for i in tl.static_range(1, len(LAYER.taps)):
-        voxel = voxel * frame[i] + rows.position[i] + TILE[2] * LAYER.before[i]
+        voxel = voxel * padded[i] + rows.position[i] + TILE[2] * LAYER.before[i]
     column = program % TILES * TILE[1] + tl.arange(0, TILE[1])[None, :]
     return program, rows, tl.where(rows.exists, voxel, 0), column
 
@@ -123,38 +117,38 @@ def _open_tile(
 @triton.jit
 def windowed_forward_kernel(
     results: tl.tuple,
-    doubts: tl.tensor,
-    powers: Factors,
-    table: Factors,
+    flags: tl.tensor,
+    powers: Tf32Operand,
+    table: Tf32Operand,
     tables: Tables,
     positions: tl.tuple,
-    frame: tl.tuple,
+    padded: tl.tuple,
     y_strides: tl.tuple,
     work: tl.tuple,
     LAYER: tl.constexpr,
-    SUM: tl.constexpr,
+    LOOP: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """M is windows, N is instances, and K is (place, channel)."""
-    positions, frame = decode(positions, LAYER.index), decode(frame, LAYER.index)
+    """Compute the output. M is windows, N is instances, and K is (spatial tap, channel)."""
+    positions, padded = decode(positions, LAYER.index), decode(padded, LAYER.index)
     _, voxels, steps = decode(work, LAYER.index)
     TILE: tl.constexpr = (LAYER.instances, LAYER.block_instances, 0)
-    program, rows, voxel, instance = _open_tile(work, positions, frame, first_program, LAYER, TILE)
+    program, rows, voxel, instance = _locate_tile(work, positions, padded, first_program, LAYER, TILE)
     sign, rate = load_epsilon(tables)
     peaks = tl.load(powers.peaks + voxel)
-    for place in range(1, LAYER.length // LAYER.taps[0]):
-        peaks = tl.maximum(peaks, tl.load(powers.peaks + voxel + _shift(place, frame, LAYER)))
+    for p in range(1, LAYER.length // LAYER.taps[0]):
+        peaks = tl.maximum(peaks, tl.load(powers.peaks + voxel + _shift(p, padded, LAYER)))
     if tables.patch_peaks is not None:
         is_first = rows.exists & (tl.min(instance) == 0)
         tl.store(tables.patch_peaks + patch_index(rows, positions), peaks, is_first)
     column = clamped(instance, LAYER.instances)
-    total = _sum_over_places(powers, table, voxel, column, peaks, rate, frame, voxels, steps, LAYER, SUM)
+    total = _sum_over_taps(powers, table, voxel, column, peaks, rate, padded, voxels, steps, LAYER, LOOP)
 
-    offset, exists = locate_entries(rows, instance, positions, decode(y_strides, LAYER.index), LAYER)
-    is_doubted = total < LEAST_TRUSTED_SUM
-    if LAYER.normalised:  # its logarithm would cancel
-        is_doubted |= total > LAYER.length / 2
-    tl.store(doubts + program, any_of(exists & is_doubted).to(tl.int32))
+    offset, exists = locate_outputs(rows, instance, positions, decode(y_strides, LAYER.index), LAYER)
+    failed = total < MIN_TRUSTED_SUM
+    if LAYER.normalised:  # the logarithm of a mean near 1 would lose precision
+        failed |= total > LAYER.length / 2
+    tl.store(flags + program, any_of(exists & failed).to(tl.int32))
     for index in tl.static_range(1, len(results)):
         scatter(
             results[index], offset, 1 / total if index == 1 else tl.zeros_like(total), exists, LAYER.y_access
@@ -167,33 +161,33 @@ def windowed_forward_kernel(
 @triton.jit
 def windowed_input_gradient_kernel(
     dx: tl.tensor,
-    weights: Factors,
-    table: Factors,
-    powers: Factors,
+    weights: Tf32Operand,
+    table: Tf32Operand,
+    powers: Tf32Operand,
     tables: Tables,
     lengths: tl.tuple,
-    frame: tl.tuple,
+    padded: tl.tuple,
     dx_strides: tl.tuple,
     work: tl.tuple,
     LAYER: tl.constexpr,
-    SUM: tl.constexpr,
+    LOOP: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """M is the input's voxels, N is channels, and K is (place, instance)."""
-    lengths, frame, dx_strides = (
+    """Compute dx. M is the input's voxels, N is channels, and K is (spatial tap, instance)."""
+    lengths, padded, dx_strides = (
         decode(lengths, LAYER.index),
-        decode(frame, LAYER.index),
+        decode(padded, LAYER.index),
         decode(dx_strides, LAYER.index),
     )
     _, voxels, steps = decode(work, LAYER.index)
     CHANNELS: tl.constexpr = LAYER.taps[0]
     TILE: tl.constexpr = (CHANNELS, LAYER.block_taps, 1)
-    _, rows, voxel, channel = _open_tile(work, lengths, frame, first_program, LAYER, TILE)
+    _, rows, voxel, channel = _locate_tile(work, lengths, padded, first_program, LAYER, TILE)
     _, rate = load_epsilon(tables)
     column, peaks = clamped(channel, CHANNELS), tl.load(powers.peaks + voxel)
-    total = _sum_over_places(weights, table, voxel, column, peaks, rate, frame, voxels, steps, LAYER, SUM)
+    total = _sum_over_taps(weights, table, voxel, column, peaks, rate, padded, voxels, steps, LAYER, LOOP)
     high, low = _load(powers, voxel * ((CHANNELS + 15) // 16 * 16) + column)
-    offset, _ = locate_entries(rows, channel, lengths, dx_strides, LAYER)
+    offset, _ = locate_outputs(rows, channel, lengths, dx_strides, LAYER)
     gradient = total * (high if powers.low is None else high + low)
     scatter(dx, offset, gradient, rows.exists & (channel < CHANNELS), LAYER.y_access)
 
@@ -201,21 +195,21 @@ def windowed_input_gradient_kernel(
 @triton.jit
 def windowed_parameter_gradient_kernel(
     partials: tl.tensor,
-    weights: Factors,
-    powers: Factors,
+    weights: Tf32Operand,
+    powers: Tf32Operand,
     tables: Tables,
-    frame: tl.tuple,
+    padded: tl.tuple,
     work: tl.tuple,
     LAYER: tl.constexpr,
     WIDTHS: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """M is (place, channel), N is instances, and K is this program's share of the frame. f lies along K."""
-    frame = decode(frame, LAYER.index)
-    voxels, each = decode(work, LAYER.index)
+    """M is (spatial tap, channel), N is instances, and K is a split of the voxels, so f varies along K."""
+    padded = decode(padded, LAYER.index)
+    voxels, per_split = decode(work, LAYER.index)
     sign, rate = load_epsilon(tables)
-    PLACES: tl.constexpr = LAYER.length // LAYER.taps[0]
-    TAP_TILES: tl.constexpr = (PLACES * WIDTHS[0] + LAYER.block_taps - 1) // LAYER.block_taps
+    TAPS: tl.constexpr = LAYER.length // LAYER.taps[0]
+    TAP_TILES: tl.constexpr = (TAPS * WIDTHS[0] + LAYER.block_taps - 1) // LAYER.block_taps
     INSTANCE_TILES: tl.constexpr = (LAYER.instances + LAYER.block_instances - 1) // LAYER.block_instances
     program = program_number(first_program, LAYER.index)
     tap = program % TAP_TILES * LAYER.block_taps + tl.arange(0, LAYER.block_taps)[:, None]
@@ -224,91 +218,86 @@ def windowed_parameter_gradient_kernel(
         + tl.arange(0, LAYER.block_instances)[None, :]
     )
     split = program // (TAP_TILES * INSTANCE_TILES)
-    place, channel = tl.minimum(tap // WIDTHS[0], PLACES - 1), tap % WIDTHS[0]
-    shift = _shift(place, frame, LAYER)
-    # Each 16 taps lie at one place, and so share their factors.
+    p, channel = tl.minimum(tap // WIDTHS[0], TAPS - 1), tap % WIDTHS[0]
+    shift = _shift(p, padded, LAYER)
+    # Each group of 16 rows has the same spatial tap, and so the same factors.
     group = program % TAP_TILES * LAYER.block_taps + 16 * tl.arange(0, LAYER.block_taps // 16)[:, None, None]
-    group_shift = _shift(tl.minimum(group // WIDTHS[0], PLACES - 1), frame, LAYER)
+    group_shift = _shift(tl.minimum(group // WIDTHS[0], TAPS - 1), padded, LAYER)
 
-    total = tl.zeros((tap.shape[0], instance.shape[1]), tl.float32)
-    for first in range(split * each, tl.minimum((split + 1) * each, voxels), LAYER.block_rows):
+    acc = tl.zeros((tap.shape[0], instance.shape[1]), tl.float32)
+    for first in range(split * per_split, tl.minimum((split + 1) * per_split, voxels), LAYER.block_rows):
         if LAYER.precision == "tf32":  # Triton already waits for each of tf32x3's products
             wait_for_wgmma()
-        voxel = tl.minimum(first + tl.arange(0, LAYER.block_rows), voxels - 1)  # where no window starts
+        voxel = tl.minimum(first + tl.arange(0, LAYER.block_rows), voxels - 1)  # no window starts there
         other = tl.minimum(voxel[None, :] + shift, voxels - 1)
         high, low = _load(powers, other * WIDTHS[0] + channel)
-        own = tl.load(powers.peaks + tl.minimum(voxel[None, None, :] + group_shift, voxels - 1))
-        factor = exp(exponents(own, tl.load(weights.peaks + voxel)[None, None, :], rate))
+        x_peaks = tl.load(powers.peaks + tl.minimum(voxel[None, None, :] + group_shift, voxels - 1))
+        factor = exp(exponents(x_peaks, tl.load(weights.peaks + voxel)[None, None, :], rate))
         factor = tl.reshape(tl.broadcast_to(factor, (group.shape[0], 16, voxel.shape[0])), high.shape)
         a = split_tf32(factor * (high if powers.low is None else high + low))
-        total += _product(a, _load(weights, voxel[:, None] * WIDTHS[1] + clamped(instance, WIDTHS[1])), LAYER)
+        acc += _dot(a, _load(weights, voxel[:, None] * WIDTHS[1] + clamped(instance, WIDTHS[1])), LAYER)
 
-    exists = (tap < PLACES * WIDTHS[0]) & (channel < LAYER.taps[0]) & (instance < LAYER.instances)
-    offset = instance * LAYER.length + channel * PLACES + place
+    exists = (tap < TAPS * WIDTHS[0]) & (channel < LAYER.taps[0]) & (instance < LAYER.instances)
+    offset = instance * LAYER.length + channel * TAPS + p
     offsets = sign * tl.load(tables.anchors + offset, exists, 0.0).to(tl.float32)
     peaks = tl.load(tables.anchor_peaks + clamped(instance, LAYER.instances))
     partials += split * (LAYER.instances * LAYER.length)
-    tl.store(partials + offset, total * exp(exponents(offsets, peaks, rate)), exists)
+    tl.store(partials + offset, acc * exp(exponents(offsets, peaks, rate)), exists)
 
 
 def _arguments(
-    layer: PatchLayer, config: PatchConfig, statistics: Statistics, result: torch.Tensor, *others: Any
+    layer: BoundLayer, config: PatchConfig, statistics: Statistics, result: torch.Tensor, *others: Any
 ) -> dict[str, Any]:
     vectors = None, result if result.dim() > 3 else None
-    found = layer.arguments(
+    common = layer.arguments(
         config, statistics, [result, *others], "taps", (False, layer.channels_last), vectors=vectors
     )
-    return {name: found[name] for name in ("tables", "LAYER", "num_warps", "num_stages")} | {
-        "frame": encode(frame_of(layer))
+    return {name: common[name] for name in ("tables", "LAYER", "num_warps", "num_stages")} | {
+        "padded": encode(padded_grid(layer))
     }
 
 
-def _sum_of(layer: PatchLayer, rows: Factors, block: int, direction: int) -> dict[str, Any]:
+def _loop_arguments(layer: BoundLayer, rows: Tf32Operand, block: int, direction: int) -> dict[str, Any]:
     (voxels, width), geometry = rows.high.shape, layer.geometry
     block = math.gcd(block, width)
     steps = geometry.taps // geometry.axes[0].size * width // block
-    return {"work": encode((geometry.batch, voxels, steps)), "SUM": (width, block, direction)}
+    return {"work": encode((geometry.batch, voxels, steps)), "LOOP": (width, block, direction)}
 
 
 def forward(
-    layer: PatchLayer, output: torch.Tensor, statistics: Statistics, config: PatchConfig
+    layer: BoundLayer, output: torch.Tensor, statistics: Statistics, config: PatchConfig
 ) -> tuple[torch.Tensor]:
-    """Each pass first gives a scalar that is 1 if it must be redone."""
     geometry, config = layer.geometry, layer.fitted(config, layer.geometry.taps)
     powers = voxel_powers(layer)
     table = table_powers(layer, False, statistics.anchor_peaks if statistics.anchor_peaks.numel() else None)
     rows = geometry.batch * math.prod(geometry.positions)
     programs = ceil_div(rows, config.block_rows) * ceil_div(geometry.instances, config.block_instances)
-    doubts = layer.plan.empty(programs, dtype=torch.int32)
+    flags = layer.plan.empty(programs, dtype=torch.int32)
     layer.plan.launch(
         windowed_forward_kernel,
         programs,
         (output, *statistics.per_entry),
-        doubts,
+        flags,
         powers,
         table,
         positions=encode(geometry.positions),
         y_strides=encode(significant_strides(output)),
-        **_sum_of(layer, powers, config.block_taps, 1),
+        **_loop_arguments(layer, powers, config.block_taps, 1),
         **_arguments(layer, config, statistics, output, powers.high, table.high),
     )
-    return (layer.any_flag(doubts),)
+    return (layer.any_flag(flags),)
 
 
-def _packed(layer: PatchLayer, dy: torch.Tensor, statistics: Statistics) -> Any:
+def _packed(layer: BoundLayer, dy: torch.Tensor, statistics: Statistics) -> Any:
     if "powers" not in layer.plan.shared:
         layer.plan.shared["powers"] = voxel_powers(layer), *window_weights(layer, dy, statistics)
     return layer.plan.shared["powers"]
 
 
 def input_gradient(
-    layer: PatchLayer,
-    dy: torch.Tensor,
-    statistics: Statistics,
-    dx: torch.Tensor,
-    config: PatchConfig,
+    layer: BoundLayer, dy: torch.Tensor, statistics: Statistics, dx: torch.Tensor, config: PatchConfig
 ) -> Any:
-    (batch, channels, *size), (powers, weights, doubt) = dx.shape, _packed(layer, dy, statistics)
+    (batch, channels, *size), (powers, weights, fallback_flag) = dx.shape, _packed(layer, dy, statistics)
     config, table = layer.fitted(config, channels), table_powers(layer, True)
     layer.plan.launch(
         windowed_input_gradient_kernel,
@@ -319,22 +308,22 @@ def input_gradient(
         powers,
         lengths=encode([1, *size]),
         dx_strides=encode(significant_strides(dx)),
-        **_sum_of(layer, weights, config.block_instances, -1),
+        **_loop_arguments(layer, weights, config.block_instances, -1),
         **_arguments(layer, config, statistics, dx, powers.high, weights.high, table.high),
     )
-    return (doubt,)
+    return (fallback_flag,)
 
 
 def parameter_gradient(
-    layer: PatchLayer,
+    layer: BoundLayer,
     dy: torch.Tensor,
     statistics: Statistics,
     result: torch.Tensor,
     config: ParameterGradientConfig,
 ) -> tuple[Any, torch.Tensor]:
-    """With the partial sums of `result`, which are not yet added up."""
+    """Return the fallback flag, and the partial sums of `result`, which the caller must reduce."""
     result = result.view(1, layer.geometry.instances, -1)
-    geometry, (powers, weights, doubt) = layer.geometry, _packed(layer, dy, statistics)
+    geometry, (powers, weights, fallback_flag) = layer.geometry, _packed(layer, dy, statistics)
     voxels, widths = len(powers.high), (powers.high.shape[1], weights.high.shape[1])
     taps = geometry.taps // geometry.axes[0].size * widths[0]
     config = layer.fitted(config, taps)
@@ -351,4 +340,4 @@ def parameter_gradient(
         WIDTHS=widths,
         **_arguments(layer, config, statistics, result, partials, powers.high, weights.high),
     )
-    return doubt, partials
+    return fallback_flag, partials

@@ -26,7 +26,7 @@ class MixtureOperands(NamedTuple):
 
 
 class Mixing(NamedTuple):
-    """What is the MEX's own among its `PatchSettings`."""
+    """The fields of the MEX's `PatchSettings` that differ from the similarity's."""
 
     mex_region: list[int]
     mex_periodic: list[bool]
@@ -35,8 +35,8 @@ class Mixing(NamedTuple):
 
     def settings(self, similarity: PatchSettings) -> PatchSettings:
         axes = len(self.mex_region)
-        own = self.mex_region, self.mex_periodic, self.mex_name, self.mex_normalised
-        return PatchSettings([1] * axes, [0, 0] * axes, *own, 0.0, False, 0.0, 0, *similarity[10:])
+        fields = self.mex_region, self.mex_periodic, self.mex_name, self.mex_normalised
+        return PatchSettings([1] * axes, [0, 0] * axes, *fields, 0.0, False, 0.0, 0, *similarity[10:])
 
 
 _NAMES = MixtureOperands._fields
@@ -44,8 +44,8 @@ _NAMES = MixtureOperands._fields
 
 def _composition(mixing: Mixing, settings: PatchSettings) -> Any:
     def run(input: Tensor, templates: Tensor, weights: Tensor, offsets: Tensor, epsilon: Tensor) -> Tensor:
-        found = settings.composed(input.to(epsilon.dtype), templates, weights)
-        return mixing.settings(settings).composed(found, offsets, epsilon).to(input.dtype)
+        similarities = settings.composed(input.to(epsilon.dtype), templates, weights)
+        return mixing.settings(settings).composed(similarities, offsets, epsilon).to(input.dtype)
 
     return run
 
@@ -85,8 +85,8 @@ class _Forward(NamedTuple):
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
         operands = MixtureOperands(*(getattr(saved, name) for name in _NAMES))
         wanted = [name in needs for name in _NAMES]
-        found = similarity_mex_backward(grad_output, operands, wanted, saved.mixing, saved.settings)
-        return dict(zip(_NAMES, found, strict=True))
+        gradients = similarity_mex_backward(grad_output, operands, wanted, saved.mixing, saved.settings)
+        return dict(zip(_NAMES, gradients, strict=True))
 
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Any:
@@ -100,7 +100,7 @@ class _Forward(NamedTuple):
 
 
 class _Backward(NamedTuple):
-    """It makes the similarity map again, a bounded piece at a time, and runs both layers' own gradients."""
+    """The backward op. It recomputes the similarity map in pieces, and runs each layer's backward."""
 
     grad_output: Tensor
     operands: MixtureOperands
@@ -110,8 +110,8 @@ class _Backward(NamedTuple):
 
     def fake(self) -> tuple[Tensor, ...]:
         return tuple(
-            new_like(one, one.shape if wanted else (0,), at == 0 and self.settings.channels_last)
-            for at, (one, wanted) in enumerate(zip(self.operands, self.wanted, strict=True))
+            new_like(tensor, tensor.shape if wanted else (0,), i == 0 and self.settings.channels_last)
+            for i, (tensor, wanted) in enumerate(zip(self.operands, self.wanted, strict=True))
         )
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
@@ -123,26 +123,27 @@ class _Backward(NamedTuple):
         grad_output, operands, wanted, mixing, settings = self
         geometry = _pass_of(operands, mixing, settings, None).geometry
         pieces = Pieces(operands.input, operands.offsets, geometry, settings.outside)
-        tables = [one.to(pieces.dtype) for one in operands[1:3]]
+        tables = [tensor.to(pieces.dtype) for tensor in operands[1:3]]
         unpadded = settings._replace(padding=[0] * len(settings.padding))
-        totals = [torch.zeros_like(one) for one in (pieces.padded, *tables, pieces.offsets, operands.epsilon)]
+        sums = [
+            torch.zeros_like(tensor) for tensor in (pieces.padded, *tables, pieces.offsets, operands.epsilon)
+        ]
         for piece, x, offsets in pieces:
-            found, of_similarity = _with_backward([x, *tables], wanted[:3], unpadded)
+            similarities, similarity_vjp = _with_backward([x, *tables], wanted[:3], unpadded)
             mex = (
-                [found, offsets, operands.epsilon],
+                [similarities, offsets, operands.epsilon],
                 [any(wanted[:3]), *wanted[3:]],
                 mixing.settings(settings),
             )
-            pull, *of_mex = _with_backward(*mex)[1](grad_output[piece.outputs].to(pieces.dtype))
-            gradients = [*(of_similarity(pull) if any(wanted[:3]) else [pull] * 3), *of_mex]
-            places: Any = piece.inputs, ..., ..., piece.groups, ...
-            for total, place, gradient, is_wanted in zip(totals, places, gradients, wanted, strict=True):
+            d_map, *mex_gradients = _with_backward(*mex)[1](grad_output[piece.outputs].to(pieces.dtype))
+            gradients = [*(similarity_vjp(d_map) if any(wanted[:3]) else [d_map] * 3), *mex_gradients]
+            indices: Any = piece.inputs, ..., ..., piece.groups, ...
+            for total, index, gradient, is_wanted in zip(sums, indices, gradients, wanted, strict=True):
                 if is_wanted:
-                    total[place].add_(gradient.view(total[place].shape))
-        totals[0], totals[3] = pieces.unpadded(totals[0]), totals[3].reshape(operands.offsets.shape)
+                    total[index].add_(gradient.view(total[index].shape))
+        sums[0], sums[3] = pieces.unpadded(sums[0]), sums[3].reshape(operands.offsets.shape)
         return [
-            total if is_wanted else total.new_empty(0)
-            for total, is_wanted in zip(totals, wanted, strict=True)
+            total if is_wanted else total.new_empty(0) for total, is_wanted in zip(sums, wanted, strict=True)
         ]
 
     def save(self, results: Any) -> Saved:
@@ -159,8 +160,8 @@ class _Backward(NamedTuple):
 
 
 def _with_backward(operands: Sequence[Tensor], wanted: list[bool], settings: PatchSettings) -> Any:
-    """One layer's output, and the function from its gradient to the operands'."""
-    input, anchors, gains = (one.detach() for one in operands)
+    """Return one layer's output, and a function that maps its gradient to the operands' gradients."""
+    input, anchors, gains = (tensor.detach() for tensor in operands)
     settings = settings._replace(
         planes=kept_planes(settings.geometry(input, anchors), settings.formula, wanted)
     )

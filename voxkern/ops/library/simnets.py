@@ -1,4 +1,4 @@
-"""The two ops that serve MEX and similarity alike. Further derivatives are composed of torch's ops."""
+"""The forward and backward ops that MEX and similarity share. Higher derivatives use torch's ops."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ _OPERANDS = ("input", "anchors", "gains")
 
 
 class PatchSettings(NamedTuple):
-    """The last arguments of both ops."""
+    """The trailing arguments of both ops."""
 
     stride: list[int]
     padding: list[int]  # before and after, for each axis in turn
@@ -35,10 +35,10 @@ class PatchSettings(NamedTuple):
     outside: float
     skips_nan: bool
     fudge: float
-    planes: int  # the per-entry statistics that the forward op keeps
+    planes: int  # how many per-output statistics the forward op keeps
     channels_last: bool
     backend: str
-    # Whether the statistics' shapes show their order. Stored graphs that lack it assert flat ones.
+    # Whether the statistics' shapes show which back end ordered them. Older stored graphs assert flat shapes.
     shows_order: bool = False
 
     @property
@@ -76,7 +76,7 @@ class PatchSettings(NamedTuple):
 
 
 class _Forward(NamedTuple):
-    """It gives the output, then the statistics."""
+    """The forward op. It returns the output, then the statistics."""
 
     input: Tensor
     anchors: Tensor
@@ -104,17 +104,17 @@ class _Forward(NamedTuple):
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
         statistics = Statistics(*(getattr(saved, name) for name in Statistics._fields))
         wanted = [name in needs for name in _OPERANDS]
-        found = simnet_backward(
+        gradients = simnet_backward(
             grad_output, saved.input, saved.anchors, saved.gains, statistics, wanted, saved.settings
         )
-        return dict(zip(_OPERANDS, found, strict=True))
+        return dict(zip(_OPERANDS, gradients, strict=True))
 
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Any:
         return derived.tangent(saved.settings.composed, _OPERANDS, saved, tangents)
 
     def vmap(self, mapped: Mapped) -> Any:
-        """Statistics are in a back end's own order, so a call that keeps any cannot be parted by sample."""
+        """Batch the input. Kept statistics rule that out, since they need not be ordered by sample."""
         return (
             None
             if mapped.has("anchors", "gains") or self.settings.planes
@@ -146,8 +146,8 @@ class _Backward(NamedTuple):
             kept_planes(settings.geometry(input, anchors), settings.formula, wanted),
             settings.formula.is_mex,
         )
-        # vmap and export can hide from the forward pass that it has a backward one. And checkpointing, if its
-        # own check is off, can hand over statistics that it recomputed on the other back end.
+        # vmap and export can hide from the forward pass that a backward follows. And checkpointing, with its
+        # own check off, can pass statistics that it recomputed on the other back end.
         is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != settings.as_columns(
             call.device
         )
@@ -162,8 +162,8 @@ class _Backward(NamedTuple):
         names = list(dict.fromkeys(itertools.compress(sources, wanted)))
         operands = input, anchors, gains, grad_output, *statistics
         results = settings.build(call, names, *operands)
-        found = {name: gradient for name, (gradient,) in zip(names, results, strict=True)}
-        gradients = [found.get(name) for name in sources]
+        by_name = {name: gradient for name, (gradient,) in zip(names, results, strict=True)}
+        gradients = [by_name.get(name) for name in sources]
         if not is_mex and (both := gradients[1]) is not None:
             gradients[1:] = map(call.plan.copy, both.split(1))  # An op's results must not share memory.
         return tuple(
