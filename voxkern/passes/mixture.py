@@ -66,12 +66,9 @@ class MixturePass(Pass):
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
         (pass_,), (input, templates, weights, offsets, epsilon) = passes, operands
         (output,) = replace(pass_, mex=replace(pass_.mex, dtype=input.dtype)).new_results(input.device)
-        for piece, x, piece_offsets in Pieces(
-            input, offsets, pass_.geometry, pass_.similarity.formula.outside
-        ):
-            output[piece.outputs] = _unpadded(
-                pass_.mex, _unpadded(pass_.similarity, x, templates, weights), piece_offsets, epsilon
-            )
+        for piece, x, table in Pieces(input, offsets, pass_.geometry, pass_.similarity.formula.outside):
+            similarities = _unpadded(pass_.similarity, x, templates, weights)
+            output[piece.outputs] = _unpadded(pass_.mex, similarities, table, epsilon)
         return [[output]]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
@@ -100,7 +97,6 @@ def _unpadded(pass_: PatchPass, input: Tensor, *tables: Tensor) -> Tensor:
     """Run a layer on one piece of its already padded input, through the torch fallback."""
     axes = zip(pass_.geometry.axes, input.shape[1:], strict=True)
     resized = tuple(axis._replace(size=size, before=0, after=0) for axis, size in axes)
-    piece = replace(
-        pass_, geometry=pass_.geometry._replace(batch=len(input), axes=resized), channels_last=False
-    )
+    geometry = pass_.geometry._replace(batch=len(input), axes=resized)
+    piece = replace(pass_, geometry=geometry, channels_last=False)
     return piece.in_torch([piece], [input, *tables])[0][0]

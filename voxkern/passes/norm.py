@@ -90,14 +90,8 @@ class NormPass(Pass):
         if self.name == "forward":
             forward(plan, inputs, results[0], results[1], self.geometry, config)
         else:
-            backward(
-                plan,
-                operands[6],
-                inputs,
-                [next(buffers) if wanted else None for wanted in self.wanted],
-                self.geometry,
-                config,
-            )
+            gradients = [next(buffers) if wanted else None for wanted in self.wanted]
+            backward(plan, operands[6], inputs, gradients, self.geometry, config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
@@ -130,9 +124,9 @@ class NormPass(Pass):
                 distinct(vector).uniform_(0.5, 1.5, generator=generator)
         wide = widen(operands)
         if moments is not None and self.geometry.kind in ("group", "batch"):
-            pooled = fallback.forward(NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last)[
-                1
-            ]
+            _, pooled = fallback.forward(
+                NormOperands(wide[0], *[None] * 5), self.geometry, self.channels_last
+            )
             moments.copy_(pooled if moments.shape == pooled.shape else for_channels(pooled, self.geometry))
         expected = self.in_torch([self], wide)[0][0]
         # The true input gradient can be all zeros, so also allow for the rounding of terms of order 1.

@@ -111,10 +111,8 @@ class PoolPass(Pass):
             fill_exact([source], generator)
             if self.argmax_dtype:
                 input = self._new_input(source.device).normal_(generator=generator)
-                expected_argmax, buffer = (
-                    self.in_torch([replace(self, name="forward")], [input])[0][1],
-                    distinct(argmax[0]),
-                )
+                expected_argmax = self.in_torch([replace(self, name="forward")], [input])[0][1]
+                buffer = distinct(argmax[0])
                 buffer.copy_(expected_argmax[tuple(map(slice, buffer.shape))])
         expected = self.in_torch([self], [*widen([source]), *argmax])[0][0]
         is_exact = self.is_max and self.name == "forward"

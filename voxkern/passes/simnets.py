@@ -165,37 +165,25 @@ class PatchPass(Pass):
         arguments = [result, statistics] if self.name == "forward" else [operands[3], statistics, result]
         partials = []
         if self.is_windowed:
-            launcher = getattr(windowed, self.name)
-            layer.fallback_flag, *partials = launcher(
-                self.layer(plan, operands[:3], True), *arguments, config
-            )
+            launcher, windowed_layer = getattr(windowed, self.name), self.layer(plan, operands[:3], True)
+            layer.fallback_flag, *partials = launcher(windowed_layer, *arguments, config)
             config = heuristic.fallback_config(self.name, self.formula)
         launchers: Any = forward, input_gradient, parameter_gradient
         launchers[PASS_NAMES.index(self.name)](layer, *arguments, config, *partials)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        first, names, layer = (
-            passes[0],
-            [pass_.name for pass_ in passes],
-            (passes[0].geometry, passes[0].formula),
-        )
-        kept = operands[4:]
-        if (
-            first.name == "forward" or first.precision is not None
-        ):  # the kernels' statistics are in another order
-            output, *kept = replace(first, name="forward", dtype=operands[0].dtype).new_results(
-                operands[0].device
-            )
+        first, names, kept = passes[0], [pass_.name for pass_ in passes], operands[4:]
+        layer = first.geometry, first.formula
+        if first.name == "forward" or first.precision is not None:  # kernels order the statistics differently
+            forward = replace(first, name="forward", dtype=operands[0].dtype)
+            output, *kept = forward.new_results(operands[0].device)
             fallback.forward(operands[:3], output, Statistics(*kept), *layer)
             if first.name == "forward":
                 return [[output, *kept]]
         is_mex, wants_tables = first.formula.is_mex, "parameter_gradient" in names
-        wanted = [
-            "input_gradient" in names,
-            wants_tables,
-            "epsilon_gradient" in names if is_mex else wants_tables,
-        ]
+        wants_gains = "epsilon_gradient" in names if is_mex else wants_tables
+        wanted = ["input_gradient" in names, wants_tables, wants_gains]
         computed = fallback.backward(operands[3], operands[:3], Statistics(*kept), *layer, wanted)
         gradients = [gradient for gradient in computed if gradient is not None]
         if wants_tables and not is_mex:
@@ -207,11 +195,9 @@ class PatchPass(Pass):
         anchors = new_tensor(self.geometry.anchors_shape, self.dtype, device, False)
         epsilon = input.new_empty((), dtype=accumulator_dtype(self.dtype))
         operands = [input, anchors, epsilon if self.formula.is_mex else torch.empty_like(anchors)]
-        return (
-            operands
-            if self.name == "forward"
-            else operands + replace(self, name="forward").new_results(device)
-        )
+        if self.name != "forward":
+            operands += replace(self, name="forward").new_results(device)
+        return operands
 
     def prepare_check(
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened

@@ -27,9 +27,8 @@ from voxkern.runtime.plan import Plan
 
 @triton.jit
 def _at_channel(items: Items, C: tl.constexpr, MAP: tl.constexpr) -> Items:
-    return Items(
-        items.exists, items.sample, items.channel * MAP.scalar_channels + C, items.t, items.h, items.w
-    )
+    exists, sample, channel, t, h, w = items
+    return Items(exists, sample, channel * MAP.scalar_channels + C, t, h, w)
 
 
 @triton.jit
@@ -131,11 +130,11 @@ def interpolate_kernel(
             for row in range(rows):
                 h_weight, h_used = _source_weight(first.h, h_start + row, h_axis, MAP.copied[1], MAP)
                 at = Spatial(t_start + frame, h_start + row, w_start + step)
-                weight, is_used = (t_weight * h_weight).to(zero.dtype), items.exists & t_used & h_used
+                weight, used = (t_weight * h_weight).to(zero.dtype), items.exists & t_used & h_used
                 blended = [
                     _add_row(
                         blended[c],
-                        load_row(source, _at_channel(items, c, MAP), at, is_used, 0.0, MAP.loaded),
+                        load_row(source, _at_channel(items, c, MAP), at, used, 0.0, MAP.loaded),
                         weight,
                     )
                     for c in tl.tuple(range(SCALARS))

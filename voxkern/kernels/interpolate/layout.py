@@ -89,23 +89,15 @@ def thread_layout(
     row = row_loads(results, advance == 0, tuple(wanted), 1)
     # Loading one extra element beside a vector along W costs L1 as much as the vector. A shuffle is cheaper,
     # but works only within one warp.
-    shuffles = (
-        config.num_warps == 1
-        and config.block_items > 2
-        and not channels_inner
-        and advance > 0
-        and row.offsets[0] < 0
-    )
+    is_one_warp = config.num_warps == 1 and config.block_items > 2
+    shuffles = is_one_warp and not channels_inner and advance > 0 and row.offsets[0] < 0
     offsets = tuple(range(advance)) if shuffles else row.offsets
     loaded = row_loads(1, row.looped, offsets, 1 if channels_inner else loads)
 
     channels = source.shape[1]
-    limit = (
-        min(_MAX_SCALAR_CHANNELS, _MAX_ELEMENTS // max(len(row.offsets), results)) >> config.half_item
-        if vector_channels == 1
-        else 1
-    )
-    scalar_channels = max(count for count in range(1, max(limit, 1) + 1) if channels % count == 0)
+    limit = min(_MAX_SCALAR_CHANNELS, _MAX_ELEMENTS // max(len(row.offsets), results)) >> config.half_item
+    limit = max(limit, 1) if vector_channels == 1 else 1
+    scalar_channels = max(count for count in range(1, limit + 1) if channels % count == 0)
     longest = max(max(axis[:2]) for axis in geometry.axes)
     is_wide = longest > _MAX_FLOAT32_LENGTH or (geometry.linear and source.dtype == torch.float64)
     mapping = ResizeMap(

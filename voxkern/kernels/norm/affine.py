@@ -54,8 +54,7 @@ def constants_of(geometry: NormGeometry, slopes: torch.Tensor | None) -> NormCon
 
 
 def parameters_of(plan: Plan, operands: NormOperands, pooled: torch.Tensor | None) -> Parameters:
-    given = pooled, operands.weight, operands.bias, operands.slopes
-    return Parameters(*map(plan.contiguous, given))
+    return Parameters(*map(plan.contiguous, (pooled, operands.weight, operands.bias, operands.slopes)))
 
 
 @triton.jit

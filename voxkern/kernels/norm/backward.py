@@ -160,7 +160,7 @@ def backward(
 ) -> None:
     """Compute the `gradients` that are not None, in the order input, weight, bias, slopes, residual."""
     _, grad_weight, grad_bias, grad_slopes, _ = gradients
-    sources = Sources(*(flatten(plan, source) for source in (grad_output, operands.input, operands.residual)))
+    sources = Sources(*(flatten(plan, x) for x in (grad_output, operands.input, operands.residual)))
     grad_input, grad_residual = (flatten(plan, gradient) for gradient in gradients[::4])
     launcher = NormLauncher(plan, geometry, config, sources.input, *sources, grad_input, grad_residual)
     constants = constants_of(geometry, operands.slopes)

@@ -56,13 +56,9 @@ def forward(
     config: NormConfig,
 ) -> None:
     """Compute the output and the pooled moments."""
-    input, residual, result = (
-        flatten(plan, tensor) for tensor in (operands.input, operands.residual, output)
-    )
-    launcher, constants = (
-        NormLauncher(plan, geometry, config, input, residual, result),
-        constants_of(geometry, operands.slopes),
-    )
+    input, residual, result = (flatten(plan, x) for x in (operands.input, operands.residual, output))
+    launcher = NormLauncher(plan, geometry, config, input, residual, result)
+    constants = constants_of(geometry, operands.slopes)
     if not constants.is_rms:
         partials = operands.moments
         if partials is None:

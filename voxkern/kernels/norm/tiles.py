@@ -85,13 +85,11 @@ class NormLauncher:
         )
         accumulator = tl.float64 if input.dtype == torch.float64 else tl.float32
         self._tile = NormTile(index, accumulator, rows, columns, channels, by_sample)
-        self._plan, self._partials_dtype = plan, torch.promote_types(input.dtype, torch.float32)
+        self._plan, self._dtype = plan, torch.promote_types(input.dtype, torch.float32)
 
     def new_partials(self, count: int) -> torch.Tensor:
         """Allocate partials [samples, C, splits, count]."""
-        return self._plan.empty(
-            self._samples, self._tile.channels, self._splits, count, dtype=self._partials_dtype
-        )
+        return self._plan.empty(self._samples, self._tile.channels, self._splits, count, dtype=self._dtype)
 
     def launch(self, kernel: triton.JITFunction, *arguments: object) -> None:
         programs = self._blocks * self._splits

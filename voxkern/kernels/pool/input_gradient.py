@@ -93,10 +93,8 @@ def pool_gradient_kernel(
         along_w = _reaching_taps(w, w, taps.w, POOL.w, False)
 
     for phase in range(POOL.t.phases * POOL.h.phases):
-        t_phase, h_phase = (
-            tl.cast(phase, POOL.index) // POOL.h.phases,
-            tl.cast(phase, POOL.index) % POOL.h.phases,
-        )
+        t_phase = tl.cast(phase, POOL.index) // POOL.h.phases
+        h_phase = tl.cast(phase, POOL.index) % POOL.h.phases
         first = Spatial(items.t * POOL.t.phases + t_phase, items.h * POOL.h.phases + h_phase, w)  # in dx
         along_t = _reaching_taps(first.t, t_phase, taps.t, POOL.t, POOL.t.phases == POOL.t.stride)
         along_h = _reaching_taps(first.h, h_phase, taps.h, POOL.h, POOL.h.phases == POOL.h.stride)
@@ -132,17 +130,10 @@ def pool_gradient_kernel(
 
 
 def input_gradient(
-    plan: Plan,
-    grad_output: Tensor,
-    argmax: Tensor | None,
-    gradient: Tensor,
-    geometry: PoolGeometry,
-    config: PoolConfig,
+    plan: Plan, dy: Tensor, argmax: Tensor | None, dx: Tensor, geometry: PoolGeometry, config: PoolConfig
 ) -> None:
     """Compute the input gradient of a max pooling, or of an average pooling if `argmax` is None."""
-    sources = [grad_output] if argmax is None else [grad_output, argmax]
-    layout = gradient_layout(sources, gradient, geometry.axes, config)
+    sources = [dy] if argmax is None else [dy, argmax]
+    layout = gradient_layout(sources, dx, geometry.axes, config)
     is_max = argmax is not None
-    launch_pooling(
-        plan, pool_gradient_kernel, layout, grad_output, gradient, argmax, geometry, is_max, config
-    )
+    launch_pooling(plan, pool_gradient_kernel, layout, dy, dx, argmax, geometry, is_max, config)

@@ -121,12 +121,11 @@ def gradient_layout(
     else:
         source, result = math.gcd(source, ceil_div(count, axis.stride)), math.gcd(result, count)
         vector_channels, width = 1, source
-    row, phases = (
-        row_loads(count, looped, offsets, width),
-        (_item_phases(axes[0].stride), _item_phases(axes[1].stride)),
-    )
+    phases = _item_phases(axes[0].stride), _item_phases(axes[1].stride)
     loads, stores = Access(channels_inner, source), Access(channels_inner, result)
-    return ThreadLayout(row, loads, stores, loads, vector_channels, phases)
+    return ThreadLayout(
+        row_loads(count, looped, offsets, width), loads, stores, loads, vector_channels, phases
+    )
 
 
 def launch_pooling(
@@ -141,9 +140,7 @@ def launch_pooling(
     config: PoolConfig,
 ) -> None:
     """Launch the forward or the gradient kernel, which take the same arguments."""
-    grid = [
-        ceil_div(*pair) for pair in zip(result.shape[2:], (*layout.phases, layout.row.results), strict=True)
-    ]
+    grid = list(map(ceil_div, result.shape[2:], (*layout.phases, layout.row.results)))
     groups = geometry.channels // layout.vector_channels
     items = geometry.batch * groups * math.prod(grid)
     codes = result if argmax is None else argmax  # a placeholder, which is not accessed as the argmax
@@ -205,8 +202,6 @@ def row_loads(count: int, looped: bool, wanted: tuple[int | None, ...], vector: 
         by_vector.setdefault(offset // vector, []).append(offset)
     widths = tuple(1 << (hits[0] ^ hits[-1]).bit_length() for hits in by_vector.values())
     starts = tuple(hits[0] // width * width for hits, width in zip(by_vector.values(), widths, strict=True))
-    offsets = tuple(
-        start + lane for start, width in zip(starts, widths, strict=True) for lane in range(width)
-    )
+    offsets = tuple(start + i for start, width in zip(starts, widths, strict=True) for i in range(width))
     element_of = tuple(-1 if offset is None else offsets.index(offset) for offset in wanted)
     return RowLoads(count, len(wanted) // count, looped, starts, widths, offsets, element_of)

@@ -26,14 +26,9 @@ _MAX_BLOCK = 512
 
 def tiles_by_region(geometry: PatchGeometry, formula: Formula) -> bool:
     """Whether all the rows of a tile are from one region, and so share their parameters."""
-    return (
-        formula.factorises(geometry)
-        or geometry.region_count == 1
-        or (
-            geometry.instances >= _MIN_SHARING_INSTANCES
-            and geometry.region_rows(geometry.positions) >= _MIN_REGION_ROWS
-        )
-    )
+    rows = geometry.region_rows(geometry.positions)
+    is_large = geometry.instances >= _MIN_SHARING_INSTANCES and rows >= _MIN_REGION_ROWS
+    return formula.factorises(geometry) or geometry.region_count == 1 or is_large
 
 
 def tile_taps(name: str, geometry: PatchGeometry) -> int:
@@ -141,19 +136,10 @@ def mixture_candidates(dtype: torch.dtype) -> list[MixtureConfig]:
 def is_windowed(geometry: PatchGeometry, formula: Formula, precision: str | None) -> bool:
     """Whether this is a tensor-core MEX whose windows overlap and are those of a dense convolution."""
     channels, *spatial = geometry.axes
-    is_dense = (
-        channels.taps == channels.size >= MIN_MATMUL_BLOCK
-        and not channels.before
-        and geometry.positions[0] == 1
-    )
+    spans_channels = channels.taps == channels.size >= MIN_MATMUL_BLOCK and not channels.before
+    is_dense = spans_channels and geometry.positions[0] == 1 and geometry.region_count == 1
     overlap = all(axis.stride == 1 for axis in spatial) and geometry.taps > channels.taps
-    return (
-        formula.is_mex
-        and precision in ("tf32", "tf32x3")
-        and geometry.region_count == 1
-        and is_dense
-        and overlap
-    )
+    return formula.is_mex and precision in ("tf32", "tf32x3") and is_dense and overlap
 
 
 def windowed_config(

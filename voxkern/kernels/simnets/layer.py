@@ -134,15 +134,9 @@ class BoundLayer:
 
     def launch(self, kernel: Any, programs: int, **arguments: Any) -> None:
         """Launch the kernel. As a fallback, a few programs loop over the tiles, so a no-op is cheap."""
-        if self.fallback_flag is None:
-            self.plan.launch(kernel, programs, fallback=(), **arguments)
-        else:
-            self.plan.launch(
-                kernel,
-                min(programs, _FALLBACK_PROGRAMS),
-                fallback=(self.fallback_flag, *encode([programs])),
-                **arguments,
-            )
+        fallback = () if self.fallback_flag is None else (self.fallback_flag, *encode([programs]))
+        programs = min(programs, _FALLBACK_PROGRAMS) if fallback else programs
+        self.plan.launch(kernel, programs, fallback=fallback, **arguments)
 
     def any_flag(self, flags: Tensor) -> Tensor:
         """Reduce the programs' fallback flags to one scalar, on the device."""

@@ -74,9 +74,8 @@ class _Sums(NamedTuple):
 @triton.jit
 def _rows_from(split: _Split, first: tl.tensor, LAYER: tl.constexpr, ROWS: tl.constexpr) -> Patches:
     row = tl.cast(first, split.region.dtype) + tl.arange(0, ROWS)[:, None]
-    sample, position, exists = locate_rows(
-        row, split.region, split.source.batch, split.source.positions, LAYER
-    )
+    source = split.source
+    sample, position, exists = locate_rows(row, split.region, source.batch, source.positions, LAYER)
     return Patches(sample, position, exists & (row < split.end))
 
 
@@ -203,10 +202,8 @@ def _tile(
     start, end = split_id * split_rows, tl.minimum((split_id + 1) * split_rows, rows)
     split = _Split(source, tables, grad, region, start, end, partials + split_id * split_step, fudge)
 
-    instance, tap = (
-        first_instance + tl.arange(0, LAYER.block_instances),
-        first_tap + tl.arange(0, LAYER.block_taps),
-    )
+    instance = first_instance + tl.arange(0, LAYER.block_instances)
+    tap = first_tap + tl.arange(0, LAYER.block_taps)
     if not LAYER.factorised:
         _store(split, _exactly(split, instance, tap, LAYER, LAYER.block_rows), instance, tap, True, LAYER)
     else:
@@ -269,11 +266,8 @@ def parameter_gradient(
     geometry = layer.geometry
     config = layer.fitted(config, geometry.taps)
     regions, rows = geometry.region_count, geometry.region_rows(geometry.positions)
-    tiles = (
-        regions
-        * ceil_div(geometry.instances, config.block_instances)
-        * ceil_div(geometry.taps, config.block_taps)
-    )
+    tiles = regions * ceil_div(geometry.instances, config.block_instances)
+    tiles *= ceil_div(geometry.taps, config.block_taps)
     steps = ceil_div(rows, config.block_rows)
     result = result.view(-1, geometry.instances, geometry.taps)
     if partials is None:

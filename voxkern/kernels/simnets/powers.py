@@ -95,9 +95,8 @@ def voxel_powers_kernel(
     x = sign * _load_channels(source, rows, lane, LAYER)
     peaks = peaks_of(x)
     for first in range(LAYER.block_taps, WIDTH, LAYER.block_taps):
-        peaks = tl.maximum(
-            peaks, peaks_of(sign * _load_channels(source, rows, tl.cast(first, LAYER.index) + lane, LAYER))
-        )
+        more = sign * _load_channels(source, rows, tl.cast(first, LAYER.index) + lane, LAYER)
+        peaks = tl.maximum(peaks, peaks_of(more))
     tl.store(result.peaks + voxel, peaks, rows.exists)
     for first in range(0, WIDTH, LAYER.block_taps):
         if LAYER.block_taps < WIDTH:
@@ -180,22 +179,16 @@ def _prepare_packing(
     layer: BoundLayer, count: int, statistics: Statistics | None, *others: torch.Tensor
 ) -> tuple[Tf32Operand, int, dict[str, Any]]:
     """Allocate a [voxels, count] operand. Return it, with the grid size and arguments of its kernel."""
-    voxels, columns = (
-        layer.geometry.batch * math.prod(padded_grid(layer)),
-        min(next_power_of_two(count), _MAX_TILE_COLUMNS),
-    )
+    voxels = layer.geometry.batch * math.prod(padded_grid(layer))
+    columns = min(next_power_of_two(count), _MAX_TILE_COLUMNS)
     result = _new_operand(
         layer, (voxels, _padded_width(count)), layer.plan.empty(voxels, dtype=torch.float32)
     )
     config = PatchConfig(_TILE_ELEMENTS // columns, columns, columns, 4, 1)
     channels_inner = is_channels_inner(layer.input), layer.channels_last
+    vectors = layer.input, others[0] if others else None
     arguments = layer.arguments(
-        config,
-        statistics,
-        [result.high, *others],
-        "taps",
-        channels_inner,
-        vectors=(layer.input, others[0] if others else None),
+        config, statistics, [result.high, *others], "taps", channels_inner, vectors=vectors
     )
     extra = {"result": result, "padded": encode(padded_grid(layer)), "WIDTH": _padded_width(count)}
     return result, ceil_div(voxels, config.block_rows), arguments | extra
@@ -213,9 +206,8 @@ def window_weights(
     """Return the packed `windows`, and the fallback flag: a scalar that is 1 if a guard failed."""
     result, programs, arguments = _prepare_packing(layer, layer.geometry.instances, statistics, dy)
     flags = layer.plan.empty(programs, dtype=torch.int32)
-    layer.plan.launch(
-        window_weights_kernel, programs, flags=flags, grad=layer.output_gradient(dy, statistics), **arguments
-    )
+    grad = layer.output_gradient(dy, statistics)
+    layer.plan.launch(window_weights_kernel, programs, flags=flags, grad=grad, **arguments)
     return result, layer.any_flag(flags)
 
 
@@ -226,12 +218,6 @@ def table_powers(layer: BoundLayer, instances_inner: bool, peaks: torch.Tensor |
     peaks = layer.plan.empty(instances, dtype=torch.float32) if peaks is None else peaks
     result = _new_operand(layer, shape[::-1] if instances_inner else shape, peaks)
     strides = result.high.stride()[:: -1 if instances_inner else 1]
-    layer.plan.launch(
-        table_powers_kernel,
-        shape[0],
-        result,
-        layer.tables("taps"),
-        (instances, channels, *shape[1:]),
-        strides,
-    )
+    sizes = instances, channels, *shape[1:]
+    layer.plan.launch(table_powers_kernel, shape[0], result, layer.tables("taps"), sizes, strides)
     return result

@@ -50,10 +50,8 @@ def similarity_by_matmul(
     squares = tl.zeros(exists.shape, source.outside.dtype)
     cross, logs = squares, squares
     for step in range(steps):
-        first, lane = (
-            tl.cast(step, instance.dtype) * LAYER.block_taps,
-            tl.arange(0, LAYER.block_taps)[None, :],
-        )
+        first = tl.cast(step, instance.dtype) * LAYER.block_taps
+        lane = tl.arange(0, LAYER.block_taps)[None, :]
         tap = first + lane
         is_tap = tap < LAYER.length
         centre = tl.load(tables.centres + tap, is_tap, 0.0)

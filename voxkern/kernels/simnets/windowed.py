@@ -149,10 +149,8 @@ def windowed_forward_kernel(
     if LAYER.normalised:  # the logarithm of a mean near 1 would lose precision
         failed |= total > LAYER.length / 2
     tl.store(flags + program, any_of(exists & failed).to(tl.int32))
-    for index in tl.static_range(1, len(results)):
-        scatter(
-            results[index], offset, 1 / total if index == 1 else tl.zeros_like(total), exists, LAYER.y_access
-        )
+    for k in tl.static_range(1, len(results)):
+        scatter(results[k], offset, 1 / total if k == 1 else tl.zeros_like(total), exists, LAYER.y_access)
     log = tl.log(total * (1 / LAYER.length) if LAYER.normalised else total)
     y = sign * (peaks + tl.load(table.peaks + column) + log * (1 / rate))
     scatter(results[0], offset, y, exists, LAYER.y_access)
@@ -174,11 +172,8 @@ def windowed_input_gradient_kernel(
     first_program: tl.tensor | None,
 ) -> None:
     """Compute dx. M is the input's voxels, N is channels, and K is (spatial tap, instance)."""
-    lengths, padded, dx_strides = (
-        decode(lengths, LAYER.index),
-        decode(padded, LAYER.index),
-        decode(dx_strides, LAYER.index),
-    )
+    lengths, padded = decode(lengths, LAYER.index), decode(padded, LAYER.index)
+    dx_strides = decode(dx_strides, LAYER.index)
     _, voxels, steps = decode(work, LAYER.index)
     CHANNELS: tl.constexpr = LAYER.taps[0]
     TILE: tl.constexpr = (CHANNELS, LAYER.block_taps, 1)
@@ -213,10 +208,8 @@ def windowed_parameter_gradient_kernel(
     INSTANCE_TILES: tl.constexpr = (LAYER.instances + LAYER.block_instances - 1) // LAYER.block_instances
     program = program_number(first_program, LAYER.index)
     tap = program % TAP_TILES * LAYER.block_taps + tl.arange(0, LAYER.block_taps)[:, None]
-    instance = (
-        program // TAP_TILES % INSTANCE_TILES * LAYER.block_instances
-        + tl.arange(0, LAYER.block_instances)[None, :]
-    )
+    first_instance = program // TAP_TILES % INSTANCE_TILES * LAYER.block_instances
+    instance = first_instance + tl.arange(0, LAYER.block_instances)[None, :]
     split = program // (TAP_TILES * INSTANCE_TILES)
     p, channel = tl.minimum(tap // WIDTHS[0], TAPS - 1), tap % WIDTHS[0]
     shift = _shift(p, padded, LAYER)
@@ -252,9 +245,8 @@ def _arguments(
     common = layer.arguments(
         config, statistics, [result, *others], "taps", (False, layer.channels_last), vectors=vectors
     )
-    return {name: common[name] for name in ("tables", "LAYER", "num_warps", "num_stages")} | {
-        "padded": encode(padded_grid(layer))
-    }
+    del common["input"], common["outside"]
+    return common | {"padded": encode(padded_grid(layer))}
 
 
 def _loop_arguments(layer: BoundLayer, rows: Tf32Operand, block: int, direction: int) -> dict[str, Any]:

@@ -54,12 +54,10 @@ def _pass_of(
     operands: MixtureOperands, mixing: Mixing, settings: PatchSettings, call: Call | None
 ) -> MixturePass:
     similarity = settings.pass_of("forward", operands.input, operands.templates, call)
-    stand_in = torch.empty((), dtype=operands.input.dtype, device="meta").expand(
-        similarity.geometry.output_shape
-    )
-    return MixturePass(
-        similarity, mixing.settings(settings).pass_of("forward", stand_in, operands.offsets, call)
-    )
+    shape = similarity.geometry.output_shape
+    stand_in = torch.empty((), dtype=operands.input.dtype, device="meta").expand(shape)
+    mex = mixing.settings(settings).pass_of("forward", stand_in, operands.offsets, call)
+    return MixturePass(similarity, mex)
 
 
 class _Forward(NamedTuple):
@@ -125,17 +123,12 @@ class _Backward(NamedTuple):
         pieces = Pieces(operands.input, operands.offsets, geometry, settings.outside)
         tables = [tensor.to(pieces.dtype) for tensor in operands[1:3]]
         unpadded = settings._replace(padding=[0] * len(settings.padding))
-        sums = [
-            torch.zeros_like(tensor) for tensor in (pieces.padded, *tables, pieces.offsets, operands.epsilon)
-        ]
+        sums = list(map(torch.zeros_like, (pieces.padded, *tables, pieces.offsets, operands.epsilon)))
+        mex_wanted, mex_settings = [any(wanted[:3]), *wanted[3:]], mixing.settings(settings)
         for piece, x, offsets in pieces:
             similarities, similarity_vjp = _with_backward([x, *tables], wanted[:3], unpadded)
-            mex = (
-                [similarities, offsets, operands.epsilon],
-                [any(wanted[:3]), *wanted[3:]],
-                mixing.settings(settings),
-            )
-            d_map, *mex_gradients = _with_backward(*mex)[1](grad_output[piece.outputs].to(pieces.dtype))
+            _, mex_vjp = _with_backward([similarities, offsets, operands.epsilon], mex_wanted, mex_settings)
+            d_map, *mex_gradients = mex_vjp(grad_output[piece.outputs].to(pieces.dtype))
             gradients = [*(similarity_vjp(d_map) if any(wanted[:3]) else [d_map] * 3), *mex_gradients]
             indices: Any = piece.inputs, ..., ..., piece.groups, ...
             for total, index, gradient, is_wanted in zip(sums, indices, gradients, wanted, strict=True):
@@ -162,9 +155,8 @@ class _Backward(NamedTuple):
 def _with_backward(operands: Sequence[Tensor], wanted: list[bool], settings: PatchSettings) -> Any:
     """Return one layer's output, and a function that maps its gradient to the operands' gradients."""
     input, anchors, gains = (tensor.detach() for tensor in operands)
-    settings = settings._replace(
-        planes=kept_planes(settings.geometry(input, anchors), settings.formula, wanted)
-    )
+    planes = kept_planes(settings.geometry(input, anchors), settings.formula, wanted)
+    settings = settings._replace(planes=planes)
     output, *kept = simnet(input, anchors, gains, settings)
     return output, lambda dy: simnet_backward(
         dy.detach(), input, anchors, gains, Statistics(*kept), wanted, settings

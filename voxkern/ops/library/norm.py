@@ -66,9 +66,8 @@ class _Norm(NamedTuple):
         return tuple(self.settings.pass_of("forward", self.operands).new_results(self.operands.input.device))
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
-        return tuple(
-            self.settings.build(call, self.settings.pass_of("forward", self.operands), *self.operands)
-        )
+        operands, settings = self
+        return tuple(settings.build(call, settings.pass_of("forward", operands), *operands))
 
     def composed(self) -> tuple[Tensor, ...]:
         formulas = Formulas(self.operands, self.settings.geometry(shape_of(self.operands.input)))

@@ -77,9 +77,8 @@ class _Max(NamedTuple):
         return output, output.new_empty_strided(output.shape, output.stride(), dtype=self.winners_dtype)
 
     def build(self, call: Call) -> tuple[Tensor, Tensor]:
-        output, *argmax = self.settings.build(
-            call, "forward", True, self.input.shape, self.winners_dtype, self.input
-        )
+        input, dtype, settings = self
+        output, *argmax = settings.build(call, "forward", True, input.shape, dtype, input)
         return output, argmax[0] if argmax else call.absent(torch.uint8)
 
     def composed(self) -> tuple[Tensor, Tensor | None]:
@@ -119,10 +118,8 @@ class _MaxBackward(NamedTuple):
         return new_like(self.grad_output, self.input_shape, self.settings.channels_last)
 
     def build(self, call: Call) -> Tensor:
-        grad_output, winners, input_shape, settings = self
-        return settings.build(call, "input_gradient", True, input_shape, winners.dtype, grad_output, winners)[
-            0
-        ]
+        dy, argmax, input_shape, settings = self
+        return settings.build(call, "input_gradient", True, input_shape, argmax.dtype, dy, argmax)[0]
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"grad_output": None}
@@ -176,9 +173,8 @@ class _AvgBackward(NamedTuple):
         return new_like(self.grad_output, self.input_shape, self.settings.channels_last)
 
     def build(self, call: Call) -> Tensor:
-        return self.settings.build(
-            call, "input_gradient", False, self.input_shape, None, self.grad_output, None
-        )[0]
+        dy, input_shape, settings = self
+        return settings.build(call, "input_gradient", False, input_shape, None, dy, None)[0]
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"grad_output": None}

@@ -87,9 +87,8 @@ class _Forward(NamedTuple):
         input, anchors, _, settings = self
         geometry = settings.geometry(input, anchors)
         output = new_like(input, geometry.output_shape, settings.channels_last)
-        return output, *new_statistics(
-            output, geometry, settings.formula, settings.planes, settings.as_columns(input.device)
-        )
+        as_columns = settings.as_columns(input.device)
+        return output, *new_statistics(output, geometry, settings.formula, settings.planes, as_columns)
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
         return tuple(self.settings.build(call, ["forward"], self.input, self.anchors, self.gains)[0])
@@ -115,11 +114,9 @@ class _Forward(NamedTuple):
 
     def vmap(self, mapped: Mapped) -> Any:
         """Batch the input. Kept statistics rule that out, since they need not be ordered by sample."""
-        return (
-            None
-            if mapped.has("anchors", "gains") or self.settings.planes
-            else mapped.by_sample(self, "input")
-        )
+        if mapped.has("anchors", "gains") or self.settings.planes:
+            return None
+        return mapped.by_sample(self, "input")
 
 
 class _Backward(NamedTuple):
@@ -132,33 +129,28 @@ class _Backward(NamedTuple):
     settings: PatchSettings
 
     def fake(self) -> tuple[Tensor, ...]:
-        formats = self.settings.channels_last, False, False
+        operands, formats = (
+            (self.input, self.anchors, self.gains),
+            (self.settings.channels_last, False, False),
+        )
         return tuple(
             new_like(operand, operand.shape if wanted else (0,), channels_last)
-            for operand, wanted, channels_last in zip(
-                (self.input, self.anchors, self.gains), self.wanted, formats, strict=True
-            )
+            for operand, wanted, channels_last in zip(operands, self.wanted, formats, strict=True)
         )
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
         grad_output, input, anchors, gains, statistics, wanted, settings = self
-        planes, is_mex = (
-            kept_planes(settings.geometry(input, anchors), settings.formula, wanted),
-            settings.formula.is_mex,
-        )
+        planes = kept_planes(settings.geometry(input, anchors), settings.formula, wanted)
         # vmap and export can hide from the forward pass that a backward follows. And checkpointing, with its
         # own check off, can pass statistics that it recomputed on the other back end.
-        is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != settings.as_columns(
-            call.device
-        )
+        as_columns = settings.as_columns(call.device)
+        is_reordered = settings.planes > 0 and (statistics.scale.dim() == 2) != as_columns
         if planes > settings.planes or is_reordered:
             settings = settings._replace(planes=max(planes, settings.planes))
             statistics = Statistics(*_Forward(input, anchors, gains, settings).build(call)[1:])
-        sources = (
-            "input_gradient",
-            "parameter_gradient",
-            "epsilon_gradient" if is_mex else "parameter_gradient",
-        )
+        is_mex = settings.formula.is_mex
+        gains_pass = "epsilon_gradient" if is_mex else "parameter_gradient"
+        sources = "input_gradient", "parameter_gradient", gains_pass
         names = list(dict.fromkeys(itertools.compress(sources, wanted)))
         operands = input, anchors, gains, grad_output, *statistics
         results = settings.build(call, names, *operands)
