@@ -29,7 +29,7 @@ def in_form(name):
     if name == "default":
         return contextlib.nullcontext()
     least = 1 if name == "matrix" else math.inf
-    return mock.patch.multiple(formula, _LEAST_MATRIX_INSTANCES=least, _LEAST_MATRIX_TAPS=least)
+    return mock.patch.multiple(formula, _MIN_MATRIX_INSTANCES=least, _MIN_MATRIX_TAPS=least)
 
 
 def operands_of(layer, dtype=torch.float32, layout="contiguous", epsilon=None):

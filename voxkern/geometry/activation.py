@@ -1,4 +1,4 @@
-"""The activation that ends a fused op."""
+"""The activation function at the end of a fused op."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,11 @@ NAMES = ("none", "relu", "leaky_relu", "prelu", "silu", "gelu", "gelu_tanh")
 
 class Activation(NamedTuple):
     name: str  # one of NAMES
-    slope: float  # of "leaky_relu". A PReLU's slopes are a tensor, which is handed on separately
+    slope: float  # used by "leaky_relu"; a PReLU's slopes are a tensor, which is passed separately
 
     @property
     def keeps_sign(self) -> bool:
-        """Whether its derivative can be read from its result, so that its input need not be saved."""
+        """Whether the derivative can be computed from the output, so the input need not be saved."""
         return self.name in ("none", "relu") or (self.name == "leaky_relu" and self.slope >= 0)
 
     @property

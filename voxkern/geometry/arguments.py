@@ -1,4 +1,4 @@
-"""Arguments, from the forms that users write to one form."""
+"""Validation and normalisation of user arguments."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 WINDOW_BITS = 31  # torch's own kernels hold a window's numbers in C ints
 _SIZE_BITS = 63
 _ELEMENT_BITS = 36  # 256 GiB of float32
-_MOST_ENTRIES = 64
+_MAX_ITEMS = 64
 
 
 def integer(name: str, value: Any, minimum: int | None = None, bits: int = _SIZE_BITS) -> int:
@@ -47,10 +47,10 @@ def number(name: str, value: Any) -> float:
 
 
 def finite_number(name: str, value: Any) -> float:
-    found = number(name, value)
-    if not abs(found) < math.inf:
-        raise ArgumentError(f"{name} must be finite, but got {found}")
-    return found
+    parsed = number(name, value)
+    if not abs(parsed) < math.inf:
+        raise ArgumentError(f"{name} must be finite, but got {parsed}")
+    return parsed
 
 
 def check_fits(name: str, value: float, dtype: torch.dtype) -> None:
@@ -59,13 +59,13 @@ def check_fits(name: str, value: float, dtype: torch.dtype) -> None:
 
 
 def flag(name: str, value: Any, if_none: bool | None = None) -> bool:
-    """A bool, 0 or 1, or a scalar array of one of those. None is refused unless it is given a meaning."""
+    """Parse a bool, 0 or 1, or a scalar array of those. None is an error unless `if_none` is given."""
     if isinstance(value, bool):
         return value
-    found = if_none if value is None else value.item() if getattr(value, "ndim", None) == 0 else value
-    if not isinstance(found, int) or found not in (0, 1):
+    parsed = if_none if value is None else value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(parsed, int) or parsed not in (0, 1):
         raise TypeError(f"{name} must be a bool, but got {value!r}")
-    return bool(found)
+    return bool(parsed)
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -83,17 +83,17 @@ def padding_modes(value: Any, rank: int) -> tuple[str, ...]:
 
 
 def per_axis(name: str, value: PerAxis, rank: int, minimum: int = 1) -> tuple[int, ...]:
-    """One of a window's integers for each axis."""
+    """Parse a window argument, such as the stride, into one int per axis."""
     return tuple(_integer(name, entry, value, minimum, WINDOW_BITS) for entry in entries(name, value, rank))
 
 
 def integers(name: str, value: Any, minimum: int | None = None, bits: int = _SIZE_BITS) -> tuple[int, ...]:
-    """An int, or any number of them."""
+    """Parse an int, or a sequence of any length, into a tuple of ints."""
     return tuple(_integer(name, entry, value, minimum, bits) for entry in listed(value))
 
 
 def parse_padding(padding: Padding, rank: int) -> ParsedPadding:
-    """One of PADDING_NAMES, or for each axis one of those or a (before, after) pair."""
+    """Return a name from PADDING_NAMES, or a tuple with a name or a (before, after) pair per axis."""
     parsed: list[str | tuple[int, int]] = []
     for entry in entries("padding", padding, rank):
         if isinstance(entry, str):
@@ -116,26 +116,26 @@ def padding_of(padding: ParsedPadding, index: int) -> str | tuple[int, int]:
 
 
 def named_padding(name: str, axis: Axis) -> tuple[int, int]:
-    """The (before, after) pair that a padding name stands for."""
+    """Return the (before, after) pair that a padding name stands for."""
     if name == "valid":
         return 0, 0
     reach = axis.span - 1
     if name == "full":
         return reach, reach
-    # "same": the least padding that gives ceil(size / stride) outputs, the odd entry going last.
+    # "same" is the smallest padding that gives ceil(size / stride) outputs. An odd element goes at the end.
     total = reach if axis.stride == 1 else max(reach - (axis.size - 1) % axis.stride, 0)
     return total // 2, total - total // 2
 
 
 def padded(axis: Axis, padding: ParsedPadding, index: int) -> Axis:
-    """With its entry of `padding`."""
+    """Return `axis` with the padding that `padding` specifies for axis `index`."""
     entry = padding_of(padding, index)
     return axis.with_padding(*(named_padding(entry, axis) if isinstance(entry, str) else entry))
 
 
 def check_elements(cause: str, result: str, sizes: Sequence[int], given: Sequence[int] = ()) -> None:
-    """Refuse sizes that no memory holds, unless the caller's tensor, of the `given` sizes, is as large."""
-    count, known = (math.prod([size for size in some if _is_static(size)]) for some in (sizes, given))
+    """Reject `sizes` that no memory can hold, unless the caller's tensor (`given`) is over the limit too."""
+    count, known = (math.prod([size for size in shape if _is_static(size)]) for shape in (sizes, given))
     if count > 2**_ELEMENT_BITS >= known:
         raise ArgumentError(
             f"{cause} would give {result} the sizes {tuple(sizes)}, which is more than "
@@ -155,40 +155,40 @@ def is_sequence(value: Any) -> bool:
 
 
 def listed(value: Any) -> tuple[Any, ...]:
-    """A sequence's entries, or else the value alone. An endless one is cut to a length that nothing takes."""
+    """Return a sequence as a tuple, or wrap a scalar. Endless iterators are cut to an invalid length."""
     if isinstance(value, (tuple, list)):
         return tuple(value)
-    return tuple(itertools.islice(value, _MOST_ENTRIES)) if is_sequence(value) else (value,)
+    return tuple(itertools.islice(value, _MAX_ITEMS)) if is_sequence(value) else (value,)
 
 
 def entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    found = listed(value)
-    if len(found) == 1:
-        return found * rank
-    if len(found) != rank:
+    items = listed(value)
+    if len(items) == 1:
+        return items * rank
+    if len(items) != rank:
         raise ArgumentError(f"{name} must be one int or have {rank} entries, but got {value!r}")
-    return found
+    return items
 
 
 def _integer(name: str, entry: Any, whole: Any, minimum: int | None, bits: int) -> int:
-    found: Any = entry
+    parsed: Any = entry
     if not isinstance(entry, (int, SymInt)):  # operator.index would pin a symbolic size to one value
         try:
-            found = operator.index(entry)
+            parsed = operator.index(entry)
         except (TypeError, RuntimeError):
-            found = None
-    if found is None or isinstance(entry, bool):
+            parsed = None
+    if parsed is None or isinstance(entry, bool):
         raise TypeError(f"{name} must be made of ints, but got {whole!r}")
-    if _is_static(found) and abs(found) >= 2**bits:
-        # Without the value, since Python refuses to print a very long one.
-        raise ArgumentError(f"{name} must be smaller than 2**{bits}, but has {found.bit_length()} bits")
-    if minimum is not None and found < minimum:
+    if _is_static(parsed) and abs(parsed) >= 2**bits:
+        # The message omits the value, since Python refuses to print a very long int.
+        raise ArgumentError(f"{name} must be smaller than 2**{bits}, but has {parsed.bit_length()} bits")
+    if minimum is not None and parsed < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, but got {whole!r}")
-    return found  # type: ignore[no-any-return]
+    return parsed  # type: ignore[no-any-return]
 
 
 def _is_static(size: Any) -> bool:
-    """A limit on a symbolic size would become a guard, which `torch.export` refuses on an unbounded one."""
-    if torch.compiler.is_dynamo_compiling():  # which takes a symbolic size for an int
+    """Limits skip symbolic sizes: they would add guards, which `torch.export` rejects on unbounded sizes."""
+    if torch.compiler.is_dynamo_compiling():  # Dynamo reports a symbolic size as an int
         return torch.fx.experimental.symbolic_shapes.has_static_value(size)
     return isinstance(size, int)

@@ -1,4 +1,4 @@
-"""Named axes: `layout` names the input's, and `spatial` orders the weight's and the arguments'.
+"""Named axes: `layout` names the input's axes, and `spatial` orders those of the weight and the arguments.
 
 An axis of `layout` that is neither C nor in `spatial` is a batch axis.
 """
@@ -23,16 +23,16 @@ class NamedAxes(NamedTuple):
 
     @property
     def batch(self) -> list[str]:
-        """In the layout's order, in which they are likeliest to merge without a copy."""
+        """The batch axes in layout order, which is the order most likely to merge without a copy."""
         others = ("C", *(self.spatial or ()))
         return [name for name in self.layout or () if name not in others]
 
     def label(self, index: int) -> str:
-        """What an error calls a spatial axis."""
+        """Return the name of a spatial axis for error messages."""
         return f"spatial axis {index if self.spatial is None else self.spatial[index]}"
 
     def in_order(self, name: str, value: Any, first: int = 0) -> Any:
-        """A per-axis argument, with a dict by name turned into a tuple. It starts at the `first` axis."""
+        """Convert a per-axis dict to a tuple in the order of `spatial[first:]`. Other values pass through."""
         if not isinstance(value, Mapping):
             return value
         if self.spatial is None:
@@ -50,7 +50,7 @@ class NamedAxes(NamedTuple):
         return tuple(value[key] for key in wanted)
 
     def to_standard(self, shape: tuple[int, ...]) -> list[int]:
-        """The permutation of an input of this shape."""
+        """Return the permutation from `layout` to the standard order, for an input of this shape."""
         assert self.layout is not None
         if len(shape) != len(self.layout):
             raise ArgumentError(
@@ -60,7 +60,7 @@ class NamedAxes(NamedTuple):
         return [self.layout.index(name) for name in self._standard()]
 
     def to_layout(self) -> list[int]:
-        """The permutation of a result."""
+        """Return the permutation from the standard order back to `layout`."""
         standard = self._standard()
         return [standard.index(name) for name in self.layout or ()]
 
@@ -72,7 +72,7 @@ STANDARD_AXES = NamedAxes(None, None)
 
 
 def named_axes(layout: Names | None, spatial: Names | None, rank: int | None) -> NamedAxes:
-    """Check the names. With no `rank`, any from 1 to 3 will do."""
+    """Validate `layout` and `spatial`. If `rank` is None, 1 to 3 spatial axes are accepted."""
     if layout is not None:
         layout = _checked_names("layout", layout)
         if "C" not in layout:
@@ -104,22 +104,22 @@ def named_axes(layout: Names | None, spatial: Names | None, rank: int | None) ->
 
 
 def _compact(names: Names) -> Names:
-    """Letters are a string however they were given, so that equal names compare and are stored alike."""
+    """Join single-letter names into a string, so that equal names compare equal and are stored alike."""
     return "".join(names) if all(len(name) == 1 and name.isalpha() for name in names) else tuple(names)
 
 
 def _checked_names(name: str, value: Any) -> Names:
-    if not isinstance(value, (str, tuple, list)) or not all(isinstance(one, str) for one in value):
+    if not isinstance(value, (str, tuple, list)) or not all(isinstance(word, str) for word in value):
         raise TypeError(f"{name} must be a string of letters or a tuple of words, but got {value!r}")
     if isinstance(value, str) and not value.isalpha():
         raise ArgumentError(f"{name} must be a letter for each axis and nothing else, but got {value!r}")
     seen = set()
-    for one in value:
-        if not (one and one.isprintable()):
+    for word in value:
+        if not (word and word.isprintable()):
             raise ArgumentError(f"each word of {name} must be printable and not empty, but got {value!r}")
-        if one in seen:
-            raise ArgumentError(f"{name} must give each axis a name of its own, but {value!r} repeats {one}")
-        seen.add(one)
+        if word in seen:
+            raise ArgumentError(f"{name} must give each axis a name of its own, but {value!r} repeats {word}")
+        seen.add(word)
     return _compact(value)
 
 

@@ -1,4 +1,4 @@
-"""The shape of a convolution."""
+"""Convolution geometry, and validation of a convolution's arguments."""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
 from voxkern.geometry.window import UNIT_AXIS, Axis, gradient_phases
 
 TIME_PADDING_MODES = ("zeros", "replicate")
-MOST_PARTS = 8  # of an input that is read in place: each adds a main loop to the kernel
+MOST_PARTS = 8  # the most input tensors that are read without concatenating; each adds a main loop
 
 
 class ConvGeometry(NamedTuple):
-    """Everything about a convolution but its data. Channel counts are per group.
+    """The sizes, window and padding of a convolution. Channel counts are per group.
 
-    A transposed convolution has the channels and the axes of the convolution that it is the transpose of.
+    A transposed convolution stores the channels and axes of the convolution that it transposes.
     """
 
     batch: int
@@ -25,20 +25,20 @@ class ConvGeometry(NamedTuple):
     in_channels: int
     out_channels: int
     axes: tuple[Axis, ...]
-    padding_mode: str  # of the last axis
-    time_padding_mode: str | None = None  # of the first axis, if it differs
+    padding_mode: str  # the last axis's mode, and the default for the others
+    time_padding_mode: str | None = None  # the first axis's mode, if it differs
     transposed: bool = False
-    upsample: tuple[int, ...] | None = None  # how often each axis repeats its entries; `axes` count them
-    height_padding_mode: str | None = None  # of a volume's middle axis, if it differs
+    upsample: tuple[int, ...] | None = None  # nearest-neighbour factors; `axes` hold the upsampled sizes
+    height_padding_mode: str | None = None  # the mode of a volume's middle axis, if it differs
 
     @property
     def padding_modes(self) -> tuple[str, ...]:
-        own = (self.time_padding_mode, self.height_padding_mode)[: len(self.axes) - 1]
-        return tuple(mode or self.padding_mode for mode in (*own, None))
+        leading = (self.time_padding_mode, self.height_padding_mode)[: len(self.axes) - 1]
+        return tuple(mode or self.padding_mode for mode in (*leading, None))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return self._windows_shape() if self.transposed else self._entries_shape()
+        return self._y_shape() if self.transposed else self._x_shape()
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -46,21 +46,20 @@ class ConvGeometry(NamedTuple):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return self._entries_shape() if self.transposed else self._windows_shape()
+        return self._x_shape() if self.transposed else self._y_shape()
 
-    def _entries_shape(self) -> tuple[int, ...]:
-        sizes = [
-            axis.size // self.upsample[at] if self.upsample else axis.size
-            for at, axis in enumerate(self.axes)
-        ]
+    def _x_shape(self) -> tuple[int, ...]:
+        sizes = [axis.size for axis in self.axes]
+        if self.upsample:
+            sizes = [size // self.upsample[at] for at, size in enumerate(sizes)]
         return (self.batch, self.groups * self.in_channels, *sizes)
 
-    def _windows_shape(self) -> tuple[int, ...]:
+    def _y_shape(self) -> tuple[int, ...]:
         return (self.batch, self.groups * self.out_channels, *[axis.output_size for axis in self.axes])
 
     @property
     def filters(self) -> int:
-        """The channels of the output."""
+        """The number of output channels, over all groups."""
         return self.groups * (self.in_channels if self.transposed else self.out_channels)
 
     @property
@@ -75,7 +74,7 @@ class ConvGeometry(NamedTuple):
         return self.with_axes([time, *self.axes[1:]], [mode, *self.padding_modes[1:]])
 
     def as_volume(self, unit_axes: Sequence[int] | None = None) -> "ConvGeometry":
-        """With unit axes at these places, or else in front, up to three."""
+        """Return the 3D geometry, with unit axes inserted at `unit_axes` (by default, in front)."""
         axes, modes, factors = list(self.axes), list(self.padding_modes), list(self.upsample or ())
         for place in range(3 - len(axes)) if unit_axes is None else unit_axes:
             axes.insert(place, UNIT_AXIS)
@@ -85,7 +84,7 @@ class ConvGeometry(NamedTuple):
         return ConvGeometry(*volume[:8], tuple(factors) if self.upsample else None, *volume[9:])
 
     def largest_gradient_phase(self) -> "ConvGeometry":
-        """The convolution of the output gradient that has the most taps."""
+        """Return the dgrad stride phase with the most taps, as a convolution of the output gradient."""
         axes = tuple(next((phase.axis for phase in gradient_phases(axis)), axis) for axis in self.axes)
         return ConvGeometry(self.batch, self.groups, self.out_channels, self.in_channels, axes, "zeros")
 
@@ -101,7 +100,7 @@ def conv_geometry(
     names: NamedAxes = STANDARD_AXES,
     upsample: PerAxis | None = None,
 ) -> ConvGeometry:
-    """Check a user's arguments against the shapes of a batched input and a weight of the same rank."""
+    """Validate a user's arguments against the shapes of a batched input and a weight of the same rank."""
     bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
     modes = arguments.padding_modes(names.in_order("padding_mode", padding_mode), len(bare))
     _check_channels(input_shape[1], weight_shape, groups)
@@ -114,13 +113,12 @@ def conv_geometry(
         check_axis(axis, names.label(index), modes[index])
     arguments.check_growth("padding", axes, input_shape[2:])
     channels = weight_shape[1], weight_shape[0] // groups
-    return ConvGeometry(input_shape[0], groups, *channels, (), "zeros", upsample=factors).with_axes(
-        axes, modes
-    )
+    geometry = ConvGeometry(input_shape[0], groups, *channels, (), "zeros", upsample=factors)
+    return geometry.with_axes(axes, modes)
 
 
 def parse_upsample(upsample: PerAxis | None, rank: int, names: NamedAxes) -> tuple[int, ...] | None:
-    """None if it repeats nothing."""
+    """Return the upsampling factor of each axis, or None if they are all 1."""
     if upsample is None:
         return None
     factors = arguments.per_axis("upsample", names.in_order("upsample", upsample), rank)
@@ -138,9 +136,8 @@ def transposed_geometry(
     names: NamedAxes = STANDARD_AXES,
 ) -> ConvGeometry:
     bare, pairs, groups = _parse(input_shape, weight_shape, stride, padding, dilation, groups, names)
-    extras = arguments.per_axis(
-        "output_padding", names.in_order("output_padding", output_padding), len(bare), 0
-    )
+    output_padding = names.in_order("output_padding", output_padding)
+    extras = arguments.per_axis("output_padding", output_padding, len(bare), 0)
     if input_shape[1] != weight_shape[0] or weight_shape[0] % groups != 0:
         raise ArgumentError(
             f"input must have {weight_shape[0]} channels for a weight of shape {tuple(weight_shape)}, and "
@@ -183,7 +180,7 @@ def causal_geometry(
     names: NamedAxes = STANDARD_AXES,
     upsample: PerAxis | None = None,
 ) -> ConvGeometry:
-    """Of one window in time, with no padding there. `padding` and its mode are those of H and W."""
+    """Return the geometry of one unpadded window in time. `padding` and `padding_mode` apply to H and W."""
     arguments.check_choice("time_padding_mode", time_padding_mode, TIME_PADDING_MODES)
     pairs = parse_plane_padding(padding, names)
     dilation = arguments.per_axis("dilation", names.in_order("dilation", dilation), 3)
@@ -191,9 +188,9 @@ def causal_geometry(
     shape = (*input_shape[:2], span, *input_shape[3:])
     whole = (0, arguments.padding_of(pairs, 0), arguments.padding_of(pairs, 1))
     modes = time_padding_mode, *arguments.padding_modes(names.in_order("padding_mode", padding_mode, 1), 2)
-    found = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, modes, names, upsample)
-    arguments.check_growth("dilation and padding", found.axes, input_shape[2:])
-    return found
+    geometry = conv_geometry(shape, weight_shape, stride, whole, dilation, groups, modes, names, upsample)
+    arguments.check_growth("dilation and padding", geometry.axes, input_shape[2:])
+    return geometry
 
 
 def parse_plane_padding(padding: Padding, names: NamedAxes) -> ParsedPadding:
@@ -213,7 +210,7 @@ def _parse(
     groups: int,
     names: NamedAxes,
 ) -> tuple[list[Axis], ParsedPadding, int]:
-    """The axes without their padding, the padding, and the groups."""
+    """Return the unpadded axes, the parsed padding and the group count."""
     rank = len(weight_shape) - 2
     strides = arguments.per_axis("stride", names.in_order("stride", stride), rank)
     dilations = arguments.per_axis("dilation", names.in_order("dilation", dilation), rank)
@@ -253,9 +250,9 @@ def check_axis(axis: Axis, label: str, padding_mode: str) -> None:
             f"with padding {(axis.before, axis.after)}"
         )
     if padding_mode in ("reflect", "circular"):
-        most = axis.size - 1 if padding_mode == "reflect" else axis.size
-        if axis.before > most or axis.after > most:
+        limit = axis.size - 1 if padding_mode == "reflect" else axis.size
+        if axis.before > limit or axis.after > limit:
             raise ArgumentError(
-                f"padding must be at most {most} with padding_mode={padding_mode!r} on {label}, "
+                f"padding must be at most {limit} with padding_mode={padding_mode!r} on {label}, "
                 f"of size {axis.size}, but got {(axis.before, axis.after)}"
             )

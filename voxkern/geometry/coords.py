@@ -1,7 +1,7 @@
 """Coordinate channels, and the zones of a convolution over them.
 
-A zone is a run of outputs whose windows have the same taps in the padding. Within one, every tap reads an
-entry whose index is affine in the output's, in every padding mode, and so is a sum of linear coordinates.
+A zone is a range of outputs whose windows have the same taps in the padding. Within a zone, each tap's input
+index is affine in the output index in every padding mode, so a weighted sum of coordinates is affine too.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from voxkern.geometry.window import Axis, ceil_div
 
 
 class Coords(NamedTuple):
-    """The channels of the last `rank` axes of a volume, then the radius if there is one."""
+    """One coordinate channel for each of a volume's last `rank` axes, then an optional radius channel."""
 
     rank: int
     radius: bool
@@ -22,7 +22,7 @@ class Coords(NamedTuple):
 
 
 def zone_of(axis: Axis, output: int) -> int:
-    """The taps that have reached the input, plus those that have passed it."""
+    """Return an output's zone number: the taps that have reached the input plus those that have passed it."""
     start = output * axis.stride - axis.before
     return sum(
         axis.taps - min(ceil_div(max(edge - start, 0), axis.dilation), axis.taps) for edge in (0, axis.size)
@@ -30,5 +30,5 @@ def zone_of(axis: Axis, output: int) -> int:
 
 
 def zones(axis: Axis) -> range:
-    """A stride can leave some of them empty."""
+    """Return the zone numbers along an axis. A stride can leave some zones empty."""
     return range(zone_of(axis, 0), zone_of(axis, axis.output_size - 1) + 1)

@@ -1,6 +1,6 @@
 """What a SimNets layer computes from a patch x and one instance's parameters.
 
-The parameters that lie under the taps are its anchors, and those that scale a term are its gains:
+"Anchors" are the parameters that are added to or compared with the taps, and "gains" scale the terms:
 
     name        anchors       gains          value
     logsumexp   offsets o     epsilon e      log(sum of exp(e * (x + o))) / e
@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 from voxkern.geometry.simnets import PatchGeometry
 
-# A matrix product pays off from these sizes.
-_LEAST_MATRIX_INSTANCES = 4
-_LEAST_MATRIX_TAPS = 4
+# The matmul algorithm pays off from these sizes up.
+_MIN_MATRIX_INSTANCES = 4
+_MIN_MATRIX_TAPS = 4
 
-# The guards of the matrix forms. An entry that fails one is computed term by term.
-LEAST_TRUSTED_SUM = math.exp(-30)  # the exponents of a smaller one have lost too many digits, or underflow
-MOST_CANCELLATION = 64  # the squares of an expanded distance, over that distance
+# Accuracy guards of the matmul algorithm. An output that fails one is recomputed term by term.
+LEAST_TRUSTED_SUM = math.exp(-30)  # in a smaller sum the exponentials have lost too many digits, or underflow
+MOST_CANCELLATION = 64  # the largest ratio of an expanded distance's squared terms to the distance
 MOST_TF32_CANCELLATION = 8
-LEAST_TRUSTED_DIVERGENCE = 0.01  # below it, the derivative in epsilon is a difference of near equals
+LEAST_TRUSTED_DIVERGENCE = 0.01  # below this, the derivative in epsilon suffers from cancellation
 
 
 class Formula(NamedTuple):
@@ -42,9 +42,9 @@ class Formula(NamedTuple):
         return "mex" if self.is_mex else "similarity"
 
     def factorises(self, geometry: PatchGeometry) -> bool:
-        """Whether it runs as matrix products. Both directions must agree, so no config decides this."""
+        """Whether the layer runs as matmuls. Forward and backward must agree, so no config decides this."""
         return (
             self.name in ("logsumexp", "L2")
-            and geometry.instances >= _LEAST_MATRIX_INSTANCES
-            and geometry.taps >= _LEAST_MATRIX_TAPS
+            and geometry.instances >= _MIN_MATRIX_INSTANCES
+            and geometry.taps >= _MIN_MATRIX_TAPS
         )

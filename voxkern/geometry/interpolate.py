@@ -1,4 +1,4 @@
-"""The shape of an interpolation, and where each output lies in the input."""
+"""Interpolation geometry: the sizes, and where each output lies in the input."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,17 +9,17 @@ from voxkern._errors import ArgumentError, UnsupportedError
 from voxkern.geometry import arguments
 
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
-MOST_REPEATS = 16  # torch's "nearest" misplaces entries for some larger factors
+MAX_REPEATS = 16  # torch's "nearest" picks the wrong elements for some larger factors
 
 
 def is_whole_nearest_exact(mode: str, scale_factor: Any) -> bool:
-    """Then it repeats each entry, as "nearest" does."""
+    """Whether this is "nearest-exact" with small integer factors, which gives the same as "nearest"."""
     factors = scale_factor if isinstance(scale_factor, (list, tuple)) else [scale_factor]
-    return mode == "nearest-exact" and all(factor in range(1, MOST_REPEATS + 1) for factor in factors)
+    return mode == "nearest-exact" and all(factor in range(1, MAX_REPEATS + 1) for factor in factors)
 
 
 def is_disputed(lengths: Sequence[int], scale_factor: Any, recomputes: bool | None) -> bool:
-    """torch's kernels disagree on a fraction that keeps or doubles a length, so a drop-in leaves it."""
+    """Whether torch's own kernels disagree, as when a fractional factor keeps or doubles a length."""
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * len(lengths)
     for length, factor in zip(lengths, factors, strict=False):
         is_fraction = factor is not None and factor != int(factor)
@@ -41,11 +41,11 @@ class ScaledAxis(NamedTuple):
 
 
 class InterpolationGeometry(NamedTuple):
-    """Everything about an interpolation of a volume but its data."""
+    """The sizes and mode of a volume's interpolation."""
 
     input_shape: tuple[int, ...]
     size: tuple[int, ...]
-    factors: tuple[float, ...] = ()  # the user's, if they gave the size
+    factors: tuple[float, ...] = ()  # the user's scale factors, if `size` was computed from them
     linear: bool = False
     align_corners: bool = False
 
@@ -55,7 +55,7 @@ class InterpolationGeometry(NamedTuple):
 
     @property
     def taps(self) -> int:
-        """The most inputs that an output takes from."""
+        """The largest number of input elements that one output reads."""
         return 1 << self.linear * sum(not axis.is_copied for axis in self.axes)
 
     @property
@@ -64,8 +64,9 @@ class InterpolationGeometry(NamedTuple):
 
     @property
     def used_factors(self) -> list[float | None]:
-        """None where the sizes set the scale. torch's kernels disagree on a length that is kept, or that
-        nearest doubles, and this is the rule of its gradients on a CPU."""
+        """Each axis's scale factor, or None where the sizes set the scale. torch's kernels disagree when a
+        length is kept, or is doubled in nearest mode. This is the rule of its CPU backward kernels.
+        """
         return [
             None if self.align_corners or new == old or (new == 2 * old and not self.linear) else factor
             for old, new, factor in zip(
@@ -82,7 +83,7 @@ class InterpolationGeometry(NamedTuple):
         ]
 
     def whole_factor(self, at: int) -> int | None:
-        """How many outputs each input of that axis has, if the scale agrees."""
+        """Return axis `at`'s integer upsampling factor, or None if its sizes or scale do not give one."""
         factor, rest = divmod(self.size[at], self.input_shape[2 + at])
         return factor if rest == 0 and self.used_factors[at] in (None, factor) else None
 
@@ -90,7 +91,7 @@ class InterpolationGeometry(NamedTuple):
 def interpolation_geometry(
     input_shape: Sequence[int], size: Any, scale_factor: Any, mode: str, align_corners: bool | None
 ) -> InterpolationGeometry:
-    """Check a user's arguments. Lower ranks get unit axes in front."""
+    """Validate a user's arguments. Lower ranks get leading unit axes."""
     rank, shape = len(input_shape) - 2, tuple(input_shape)
     if not 1 <= rank <= 3:
         raise UnsupportedError(f"input must be (N, C, *size) with 1 to 3 sizes, but has shape {shape}")
@@ -107,15 +108,14 @@ def interpolation_geometry(
 
     units, factors = (1,) * (3 - rank), []
     if size is None:
-        factors = [
-            arguments.finite_number("scale_factor", one) for one in _each("scale_factor", scale_factor, rank)
-        ]
+        requested = _per_axis("scale_factor", scale_factor, rank)
+        factors = [arguments.finite_number("scale_factor", factor) for factor in requested]
         sizes = [_scaled(length, factor) for length, factor in zip(shape[2:], factors, strict=True)]
         if any(length < 1 for length in sizes):
             raise ArgumentError(f"scale_factor must leave an output, but got {scale_factor} for {shape[2:]}")
         factors = [1.0] * (3 - rank) + factors
     else:
-        sizes = [arguments.positive_integer("size", one) for one in _each("size", size, rank)]
+        sizes = [arguments.positive_integer("size", length) for length in _per_axis("size", size, rank)]
     arguments.check_elements("scale_factor" if factors else "size", "the output", sizes, shape[2:])
     return InterpolationGeometry(
         (*shape[:2], *units, *shape[2:]),
@@ -126,13 +126,13 @@ def interpolation_geometry(
     )
 
 
-def _each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    found = arguments.listed(value) if arguments.is_sequence(value) else (value,) * rank
-    if len(found) != rank:
+def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    items = arguments.listed(value) if arguments.is_sequence(value) else (value,) * rank
+    if len(items) != rank:
         raise ArgumentError(f"{name} must be one number or have {rank} entries, but got {value!r}")
-    return found
+    return items
 
 
 def _scaled(length: int, factor: float) -> Any:
-    """A whole factor keeps a symbolic size free of floats."""
+    """Return the scaled length. An integer factor keeps floats out of a symbolic size."""
     return length * int(factor) if factor == int(factor) else torch.sym_int(length * factor)

@@ -1,4 +1,4 @@
-"""A norm's sizes, and which entries share their statistics."""
+"""Normalisation geometry: the sizes, and which elements share statistics."""
 
 import math
 from typing import NamedTuple
@@ -9,12 +9,12 @@ KINDS = ("group", "batch", "fixed", "rms")
 
 
 class NormGeometry(NamedTuple):
-    """A set is the entries that share their statistics. By `kind`, it is:
+    """The sizes of a norm. A "set" is the elements that share statistics, and depends on `kind`:
 
-    group   some neighbouring channels of one sample. An instance norm has a group for each channel
+    group   adjacent channels of one sample. An instance norm has one group per channel
     batch   one channel of every sample
-    fixed   the same, but the statistics are constants, such as running ones
-    rms     every channel at one position. The mean is not taken off
+    fixed   the same as batch, but the statistics are constants, such as running statistics
+    rms     every channel at one position. The mean is not subtracted
     """
 
     shape: tuple[int, ...]  # (N, C, *size)
@@ -22,7 +22,7 @@ class NormGeometry(NamedTuple):
     groups: int  # C, unless the kind is "group"
     eps: float
     activation: Activation = NO_ACTIVATION
-    eps_is_floor: bool = False  # an RMS norm then takes max(mean square, eps), as `F.normalize` does
+    eps_is_floor: bool = False  # if set, an RMS norm uses max(mean square, eps), as `F.normalize` does
 
     @property
     def channels(self) -> int:
@@ -34,7 +34,7 @@ class NormGeometry(NamedTuple):
 
     @property
     def moments_shape(self) -> tuple[int, ...]:
-        """A mean and a variance for each set. An RMS norm keeps none: its backward pass has them to hand."""
+        """The shape of the sets' means and variances. An RMS norm saves none: backward recomputes them."""
         if self.kind == "rms":
             return (0,)
         return self.shape[0] if self.kind == "group" else 1, self.groups, 2

@@ -1,4 +1,4 @@
-"""A grid of output positions, cut into boxes that keep its regions whole."""
+"""Splitting of a SimNets layer's output positions into boxes that keep its offset regions intact."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,22 +9,25 @@ from voxkern.geometry.window import Axis, ceil_div
 
 
 class Piece(NamedTuple):
-    """Each indexes a tensor. All span its channels."""
+    """The indices of one box in three tensors. A box always spans all channels."""
 
     outputs: tuple[slice, ...]
-    inputs: tuple[slice, ...]  # of the padded input
-    groups: tuple[slice, ...]  # of a table with an axis for each spatial one's groups
+    inputs: tuple[slice, ...]  # indexes the padded input
+    groups: tuple[slice, ...]  # indexes a table that has one axis of groups per spatial axis
 
 
-def pieces(geometry: PatchGeometry, most_rows: int) -> Iterator[Piece]:
-    """Each has about that many (sample, position) pairs, or else one region or period on each axis."""
-    room, cuts = most_rows, []
+def pieces(geometry: PatchGeometry, max_rows: int) -> Iterator[Piece]:
+    """Yield boxes of about `max_rows` (sample, position) pairs, and at least a region or period per axis."""
+    budget, cuts = max_rows, []
     for axis, regions in zip(geometry.axes[:0:-1], geometry.regions[:0:-1], strict=True):
-        length, step = axis.output_size, max(room // regions.size, 1) * regions.size
+        length, step = axis.output_size, max(budget // regions.size, 1) * regions.size
         cuts.append([_cut(axis, regions, at, min(at + step, length)) for at in range(0, length, step)])
-        room = max(room // min(step, length), 1)
-    for first, *box in itertools.product(range(0, geometry.batch, room), *reversed(cuts)):
-        (outputs, inputs, groups), leading = zip(*box, strict=True), (slice(first, first + room), slice(None))
+        budget = max(budget // min(step, length), 1)
+    for first, *box in itertools.product(range(0, geometry.batch, budget), *reversed(cuts)):
+        (outputs, inputs, groups), leading = (
+            zip(*box, strict=True),
+            (slice(first, first + budget), slice(None)),
+        )
         yield Piece((*leading, *outputs), (*leading, *inputs), groups)
 
 

@@ -1,4 +1,4 @@
-"""The shape of a pooling."""
+"""Pooling geometry, and validation of a pooling's arguments."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from voxkern.geometry.window import UNIT_AXIS, Axis
 
 
 class PoolGeometry(NamedTuple):
-    """Everything about a pooling but its data. The last two fields concern averages alone."""
+    """The sizes, window and padding of a pooling. The last two fields apply only to average pooling."""
 
     batch: int
     channels: int
@@ -24,7 +24,7 @@ class PoolGeometry(NamedTuple):
 
     @property
     def covered_axes(self) -> tuple[Axis, ...]:
-        """With the padding that `ceil_mode` implies. No window starts past the input."""
+        """The axes with the extra padding that `ceil_mode` implies. No window starts past the input."""
         if not self.ceil_mode:
             return self.axes
         return tuple(Axis(*axis[:5], min(axis.after + axis.stride - 1, axis.span - 1)) for axis in self.axes)
@@ -43,7 +43,7 @@ class PoolGeometry(NamedTuple):
 
     @property
     def common_divisor(self) -> int | None:
-        """What every window's sum is divided by, or None if at some size the borders differ."""
+        """The divisor of every window's sum, or None if border windows can have another at some size."""
         if self.divisor_override is not None:
             return self.divisor_override
         for axis, covered in zip(self.axes, self.covered_axes, strict=True):
@@ -52,7 +52,7 @@ class PoolGeometry(NamedTuple):
         return self.taps
 
     def as_volume(self) -> "PoolGeometry":
-        """With unit axes in front, up to three."""
+        """Return the 3D geometry, with leading unit axes."""
         axes = (UNIT_AXIS,) * (3 - len(self.axes)) + self.axes
         return PoolGeometry(self.batch, self.channels, axes, *self[3:])
 
@@ -69,7 +69,7 @@ def pool_geometry(
     *,
     names: NamedAxes = STANDARD_AXES,
 ) -> PoolGeometry:
-    """Check a user's arguments against the shape of a batched input."""
+    """Validate a user's arguments against the shape of a batched input."""
     rank = len(input_shape) - 2
     kernel, strides, pairs, dilations = parse_window(rank, kernel_size, stride, padding, dilation, names)
     ceil_mode, count_include_pad, divisor = parse_options(ceil_mode, count_include_pad, divisor_override)
@@ -83,11 +83,10 @@ def pool_geometry(
         if not isinstance(entry, str):
             _check_padding(*entry, bare, names.label(index))
         axes.append(arguments.padded(bare, pairs, index))
-    # Rounding up adds no window to a "same" axis, and without it the average's divisor may be a constant.
+    # ceil_mode adds no window under "same" padding, and dropping it can make the average's divisor constant.
     rounds_up = ceil_mode and pairs != "same"
-    geometry = PoolGeometry(
-        input_shape[0], input_shape[1], tuple(axes), rounds_up, count_include_pad, divisor
-    )
+    batch, channels = input_shape[:2]
+    geometry = PoolGeometry(batch, channels, tuple(axes), rounds_up, count_include_pad, divisor)
     for index, covered in enumerate(geometry.covered_axes):
         _check_windows(axes[index], covered, names.label(index))
     arguments.check_growth("kernel_size, dilation and padding", geometry.covered_axes, input_shape[2:])
@@ -121,11 +120,8 @@ def parse_options(
     divisor = None if divisor is None else arguments.integer("divisor_override", divisor)
     if divisor is not None and divisor == 0:
         raise ArgumentError("divisor_override must not be 0")
-    return (
-        arguments.flag("ceil_mode", ceil_mode),
-        arguments.flag("count_include_pad", count_include_pad),
-        divisor,
-    )
+    ceil_mode = arguments.flag("ceil_mode", ceil_mode)
+    return ceil_mode, arguments.flag("count_include_pad", count_include_pad), divisor
 
 
 def _check_padding(before: int, after: int, axis: Axis, label: str) -> None:
@@ -152,14 +148,14 @@ def _check_windows(axis: Axis, covered: Axis, label: str) -> None:
 
 
 def _empty_windows(axis: Axis) -> int:
-    """How many have `start % dilation >= size`: those whose quotient rises on adding `dilation - size`."""
-    size, _, stride, dilation, before, _ = [operator.index(one) for one in axis]
+    """Count the windows with `start % dilation >= size`: adding `dilation - size` raises their quotient."""
+    size, _, stride, dilation, before, _ = [operator.index(field) for field in axis]
     starts = operator.index(axis.output_size), stride, dilation
     return _floor_sum(*starts, dilation - size - before) - _floor_sum(*starts, -before)
 
 
 def _floor_sum(count: int, step: int, divisor: int, first: int) -> int:
-    """The sum of `(first + i * step) // divisor` for i below `count`, in the steps of Euclid's algorithm."""
+    """Sum `(first + i * step) // divisor` for i below `count`, in logarithmic time by Euclid's algorithm."""
     total = 0
     while count > 0:
         total += step // divisor * count * (count - 1) // 2 + first // divisor * count

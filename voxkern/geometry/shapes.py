@@ -20,9 +20,9 @@ def conv_output_shape(
     padding: Padding = 0,
     dilation: int | Sizes | None = 1,
 ) -> tuple[int | None, ...]:
-    """The shape that `conv1d`, `conv2d` or `conv3d` gives. A size that depends on a None is None.
+    """Return the output shape of `conv1d`, `conv2d` or `conv3d`. A size that depends on a None is None.
 
-    The entries for the input's channels are not read, so it serves for any `groups`.
+    The input channel counts are not read, so the result holds for any `groups`.
     """
     input_shape = parse_shape("input_shape", input_shape)
     weight_shape = parse_shape("weight_shape", weight_shape)
@@ -38,14 +38,14 @@ def conv_output_shape(
 
 
 def parse_shape(name: str, shape: Any) -> tuple[int | None, ...]:
-    """The entries are left to whoever reads them, since the batch may be any mark for an unknown size."""
+    """Return `shape` as a tuple. Its items are not checked, since any placeholder may stand for the batch."""
     if not arguments.is_sequence(shape):
         raise TypeError(f"{name} must be a sequence of sizes, each an int or None, but got {shape!r}")
     return arguments.listed(shape)
 
 
 def known_axes(input_shape: Sizes, weight_shape: Sizes, stride: Any, dilation: Any) -> list[Axis | None]:
-    """Without padding. None where one of the four is."""
+    """Return the unpadded axes, with None for any whose size, kernel size, stride or dilation is None."""
     rank = len(weight_shape) - 2
     if not 1 <= rank <= 3 or len(input_shape) not in (rank + 1, rank + 2):
         raise ArgumentError(

@@ -1,6 +1,6 @@
-"""The shape of a SimNets layer: patches that slide over (channel, [d,] h, w), and their offsets' regions.
+"""SimNets geometry: patches that slide over (channel, [d,] h, w), and the regions that share offsets.
 
-Similarity is the case with one region and a patch that spans the channels. `rank` is 2 for images
+Similarity is the special case with one region and a patch that spans the channels. `rank` is 2 for images
 and 3 for volumes.
 """
 
@@ -17,7 +17,7 @@ _AXIS_NAMES = ("the depth", "the height", "the width")
 
 
 class Regions(NamedTuple):
-    """How one axis of output positions falls into groups: `a % size` if periodic, else `a // size`."""
+    """Groups of output positions on one axis: `a` is in group `a % size` if periodic, else `a // size`."""
 
     size: int
     periodic: bool
@@ -26,16 +26,16 @@ class Regions(NamedTuple):
         return self.size if self.periodic else ceil_div(length, self.size)
 
     def members(self, length: int) -> int:
-        """Of the largest group."""
+        """Return the number of positions in the largest group."""
         return ceil_div(length, self.size) if self.periodic else self.size
 
     @property
     def steps(self) -> tuple[int, int]:
-        """The positions from one group to the next, and from one member of a group to the next."""
+        """The distance in positions between consecutive groups, and between consecutive members of one."""
         return (1, self.size) if self.periodic else (self.size, 1)
 
     def runs(self, length: int) -> list[tuple[range, range]]:
-        """The (groups, members) of at most two runs of equally large groups."""
+        """Return (groups, members) ranges for each group size that occurs. There are at most two."""
         whole, rest = divmod(length, self.size)
         if self.periodic:
             runs = [(range(rest), range(whole + 1)), (range(rest, self.size), range(whole))]
@@ -77,7 +77,7 @@ class PatchGeometry(NamedTuple):
 
     @property
     def anchors_shape(self) -> tuple[int, ...]:
-        """Of MEX's offsets, or of the templates behind a unit axis."""
+        """The shape of MEX's offsets, or of the templates with a leading unit axis."""
         return (self.region_count, self.instances, *[axis.taps for axis in self.axes])
 
     @property
@@ -86,11 +86,11 @@ class PatchGeometry(NamedTuple):
 
     @property
     def cells(self) -> tuple[int, ...]:
-        """The input, cut at each patch's first tap: cell p starts where output position p does."""
+        """The number of stride-long input blocks per axis. Block p starts where position p's patch does."""
         return tuple(ceil_div(axis.before + axis.size, axis.stride) for axis in self.axes)
 
     def region_rows(self, lengths: Sequence[int]) -> int:
-        """The (sample, position) pairs in the largest region of a grid of positions, or of cells."""
+        """Count the (sample, position) pairs in the largest region of a grid of positions or of `cells`."""
         return self.batch * math.prod(map(Regions.members, self.regions, lengths))
 
 
@@ -104,7 +104,7 @@ def mex_geometry(
     unshared: bool,
     region: int | Sequence[int],
 ) -> PatchGeometry:
-    """Check a user's arguments. `region` is the list that `unshared` picks."""
+    """Validate a user's arguments. `region` is the unshared or the shared region size, as `unshared` says."""
     batch, sizes, rank = input_shape[0], input_shape[1:], len(input_shape) - 2
     instances = arguments.positive_integer("num_instances", num_instances)
     taps, steps = expand("blocks", blocks, sizes), expand("strides", strides, sizes)
@@ -143,7 +143,7 @@ def spatial(name: str, value: int | Sequence[int], rank: int, minimum: int) -> t
 
 
 def expand(name: str, value: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
-    """(h, w) means (-1, h, w), (n,) means (n, n, n), and -1 the input's size on that axis."""
+    """Expand (h, w) to (-1, h, w) and (n,) to (n, n, n), then replace each -1 by the input's size."""
     entries = _with_channels(name, value, len(sizes) - 1, channel=-1, minimum=-1)
     if 0 in entries:
         raise ArgumentError(f"each entry of {name} must be positive or -1, but got {value!r}")
@@ -190,7 +190,7 @@ def _axes(
             )
         axis = Axis(size, block, stride, 1, side, side if round_down else side + stride - 1)
         if axis.output_size == 1 and stride < block:
-            # A longer stride changes nothing, and makes the patch one cell of the input gradient.
+            # With one output a longer stride changes nothing, and dgrad then sees the patch as one block.
             axis = Axis(size, block, block, 1, side, side)
         axes.append(axis)
     arguments.check_growth("padding" if round_down else "padding and strides", axes, sizes)
@@ -198,7 +198,7 @@ def _axes(
 
 
 def _regions(size: int, length: int, unshared: bool) -> Regions:
-    """In a form that does not depend on the length, since kernels are compiled for it."""
+    """Return the regions in a canonical form that omits `length`, since kernels are specialised on them."""
     if length == 1:
         return _GROUP_PER_POSITION
     if size < 0 or size >= length:

@@ -15,7 +15,7 @@ def next_power_of_two(count: int) -> int:
 class Axis(NamedTuple):
     """Output `o` reads input `o * stride + tap * dilation - before`, for each tap.
 
-    A negative `after` leaves that many entries out of every window.
+    A negative `after` excludes that many trailing elements from every window.
     """
 
     size: int
@@ -41,12 +41,12 @@ class Axis(NamedTuple):
         return Axis(self.size, self.taps, self.stride, self.dilation, before, after)
 
     def with_outputs(self, count: int) -> "Axis":
-        """Over the least input that has this many windows."""
+        """Return this axis with the smallest input size that gives `count` outputs."""
         size = (count - 1) * self.stride + self.span - self.before - self.after
         return Axis(size, self.taps, self.stride, self.dilation, self.before, self.after)
 
     def section(self, start: int, size: int) -> "Axis":
-        """The same windows, over an input that is `size` entries of the padded axis, from `start`."""
+        """Return the same windows over an input that is `size` elements of the padded axis, from `start`."""
         return self._replace(size=size, before=start, after=self.padded_size - start - size)
 
 
@@ -56,9 +56,9 @@ UNIT_AXIS = Axis(1, 1, 1, 1, 0, 0)
 class Phase(NamedTuple):
     """A strided slice of the input gradient, which is a stride-1 convolution of the output gradient."""
 
-    entries: slice  # of the input gradient
-    taps: slice  # of the filter, to be applied in reverse
-    axis: Axis  # of that convolution; its padding is negative where it skips entries
+    entries: slice  # indexes the input gradient
+    taps: slice  # indexes the filter; these taps are applied in reverse
+    axis: Axis  # that convolution's axis, whose padding is negative where it skips elements
 
 
 def gradient_phases(axis: Axis) -> list[Phase]:
@@ -67,16 +67,16 @@ def gradient_phases(axis: Axis) -> list[Phase]:
     tap_step, dilation = axis.stride // common, axis.dilation // common
     phases = []
     for first_tap in range(min(tap_step, axis.taps)):
-        # Through `first_tap`, output o feeds input (o + lead) * stride + first_entry.
-        lead, first_entry = divmod(first_tap * axis.dilation - axis.before, axis.stride)
-        if first_entry >= axis.size:
+        # Through `first_tap`, output o feeds input (o + lead) * stride + start.
+        lead, start = divmod(first_tap * axis.dilation - axis.before, axis.stride)
+        if start >= axis.size:
             continue
         taps = ceil_div(axis.taps - first_tap, tap_step)
-        entries = ceil_div(axis.size - first_entry, axis.stride)
-        before, after = (taps - 1) * dilation + lead, entries - axis.output_size - lead
+        length = ceil_div(axis.size - start, axis.stride)
+        before, after = (taps - 1) * dilation + lead, length - axis.output_size - lead
         phases.append(
             Phase(
-                entries=slice(first_entry, None, axis.stride),
+                entries=slice(start, None, axis.stride),
                 taps=slice(first_tap, None, tap_step),
                 axis=Axis(axis.output_size, taps, 1, dilation, before, after),
             )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from voxkern.geometry.interpolate import MOST_REPEATS
+from voxkern.geometry.interpolate import MAX_REPEATS
 from voxkern.graph import calls
 from voxkern.graph.nodes import are_numbers, concatenated, example, name_of, parsed
 from voxkern.graph.sizes import holds, is_nonempty
@@ -76,7 +76,7 @@ def _whole_factors(interpolation: Node) -> Any:
 
 
 def _upsampled(input: Any, factors: Any) -> Repeats | None:
-    if not all(factor in range(1, MOST_REPEATS + 1) for factor in factors):
+    if not all(factor in range(1, MAX_REPEATS + 1) for factor in factors):
         return None
     inner = _trace(input)
     return inner.upsampled([1] * (len(inner.factors) - len(factors)) + list(map(int, factors)))
@@ -123,7 +123,7 @@ def _indexed(operand: Any, index: Any) -> Repeats | None:
     if frames in (-1, slice(-1, None)):
         return inner._replace(before=0, after=1, only_ends=True)
     is_suffix = isinstance(frames, slice) and frames == slice(frames.start, None)
-    if is_suffix and frames.start in range(MOST_REPEATS):
+    if is_suffix and frames.start in range(MAX_REPEATS):
         return inner._replace(before=inner.before - frames.start)
     return None
 
