@@ -86,7 +86,7 @@ def test_channels_last_data_is_copied_no_more_often_than_in_torch(layer):
 
 def test_uneven_zeros_take_no_copy_if_the_stride_skips_the_difference():
     case = Case((2, 4, 7, 8, 8), 4, (2, 2, 2), (2, 2, 2), ((1, 0), (0, 1), (0, 1)))
-    assert not torch_path._plan(case.geometry).copied
+    assert not torch_path._setup(case.geometry).copied
     assert "convolution" in torchs_kernels(case, torch.float32)
 
 

@@ -48,8 +48,8 @@ def small_tiles():
 @contextlib.contextmanager
 def small_blocks():
     """The torch path of a CPU, in several blocks."""
-    sizes = {"_ENTRIES_A_THREAD": 256 // torch.get_num_threads(), "_GPU_ENTRIES": 256, "_LEAST_ROWS": 3}
-    with mock.patch.multiple(blocks, **sizes, _LEAST_COLUMNS=16), in_blocks():
+    sizes = {"_ELEMENTS_PER_THREAD": 256 // torch.get_num_threads(), "_GPU_ELEMENTS": 256, "_MIN_ROWS": 3}
+    with mock.patch.multiple(blocks, **sizes, _MIN_COLUMNS=16), in_blocks():
         yield
 
 

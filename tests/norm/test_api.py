@@ -108,7 +108,7 @@ def test_only_the_input_is_saved_and_a_residual_if_an_activation_follows(activat
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("op", ["instance_norm", "group_norm", "batch_norm", "channel_rms_norm"])
 def test_a_cpu_allocates_no_volume_but_the_results(op, layout, monkeypatch):
-    monkeypatch.setattr("voxkern.portable.norm.blocks._ENTRIES_A_THREAD", 2**14 // torch.get_num_threads())
+    monkeypatch.setattr("voxkern.portable.norm.blocks._ELEMENTS_PER_THREAD", 2**14 // torch.get_num_threads())
     layer = NormLayer(op, (2, 8, 16, 32, 32), "prelu", True)
     operands = operands_of(layer, torch.bfloat16, layout, "cpu")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:

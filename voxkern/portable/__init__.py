@@ -1,1 +1,1 @@
-"""The torch path: every pass in plain torch ops. It runs wherever the kernels cannot, or would be slower."""
+"""The torch fallback: every pass in plain torch ops, for when the kernels cannot run or would be slower."""

@@ -1,4 +1,4 @@
-"""Activations and their derivatives in torch. `slopes` are a PReLU's: one, or one for each channel."""
+"""Activations and their derivatives in torch. `slopes` is a PReLU's weight: one value, or one per channel."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from voxkern.geometry.activation import Activation
 def activate(
     x: Tensor, activation: Activation, slopes: Tensor | None = None, inplace: bool = False
 ) -> Tensor:
-    """`inplace` allows it to overwrite `x`."""
+    """Apply the activation. With `inplace`, it may overwrite `x`."""
     name = activation.name
     if slopes is not None:
         return functional.prelu(x, slopes.to(x.dtype))
@@ -30,26 +30,26 @@ def activation_gradient(
     slopes: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`gradient` times the derivative at `x`. It can be differentiated in turn, unless it may use `out`."""
+    """Multiply `gradient` by the derivative at `x`. The result is differentiable unless `out` is given."""
     name, aten = activation.name, torch.ops.aten
     into = {} if out is None else {"grad_input": out}
-    found: Tensor = gradient
+    result: Tensor = gradient
     if slopes is not None:
         above = aten.threshold_backward(gradient, x, 0)  # `where` takes ten times as long on a CPU
         factors = slopes.to(x.dtype).view(-1, *[1] * (x.dim() - 2))
-        found = torch.addcmul(above, torch.sub(gradient, above, out=out), factors, out=out)
+        result = torch.addcmul(above, torch.sub(gradient, above, out=out), factors, out=out)
     elif name == "relu":
-        found = aten.threshold_backward(gradient, x, 0, **into)
+        result = aten.threshold_backward(gradient, x, 0, **into)
     elif name == "leaky_relu":
-        found = aten.leaky_relu_backward(gradient, x, activation.slope, False, **into)
+        result = aten.leaky_relu_backward(gradient, x, activation.slope, False, **into)
     elif name == "silu" and out is None and torch.is_grad_enabled():  # silu_backward has no derivative
         gate = x.sigmoid()
-        found = gradient * gate * (1 + x * (1 - gate))
+        result = gradient * gate * (1 + x * (1 - gate))
     elif name == "silu":
-        found = aten.silu_backward(gradient, x, **into)
+        result = aten.silu_backward(gradient, x, **into)
     elif name != "none":
-        found = aten.gelu_backward(gradient, x, approximate=_approximation(name), **into)
-    return found
+        result = aten.gelu_backward(gradient, x, approximate=_approximation(name), **into)
+    return result
 
 
 def _approximation(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A depthwise convolution as a sum over its taps: one filter a channel, with no stride or dilation."""
+"""Depthwise convolution as a sum over taps, for one filter per channel and no stride or dilation."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from voxkern.geometry.conv import ConvGeometry
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry) -> Tensor:
-    """The padding must be zeros."""
+    """Compute the convolution. The padding mode must be zeros."""
     output = input.new_zeros(geometry.output_shape)
-    for under, tap in _by_tap(_padded(input, geometry), weight, geometry):
-        output.addcmul_(under, tap)
+    for view, tap in _by_tap(_padded(input, geometry), weight, geometry):
+        output.addcmul_(view, tap)
     return output if bias is None else output.add_(bias.view(-1, *[1] * len(geometry.axes)))
 
 
@@ -25,12 +25,12 @@ def backward(
     d_input = d_weight = None
     if wanted[0]:
         padded = input.new_zeros(*input.shape[:2], *(axis.padded_size for axis in geometry.axes))
-        for under, tap in _by_tap(padded, weight, geometry):
-            under.addcmul_(grad_output, tap)
+        for view, tap in _by_tap(padded, weight, geometry):
+            view.addcmul_(grad_output, tap)
         d_input = padded[:, :, *(slice(axis.before, axis.before + axis.size) for axis in geometry.axes)]
     if wanted[1]:
         products, taps = torch.empty_like(grad_output), _by_tap(_padded(input, geometry), weight, geometry)
-        sums = [torch.mul(under, grad_output, out=products).sum(dims) for under, _ in taps]
+        sums = [torch.mul(view, grad_output, out=products).sum(dims) for view, _ in taps]
         d_weight = torch.stack(sums, -1).view(weight.shape)
     return d_input, d_weight, grad_output.sum(dims) if wanted[2] else None
 
@@ -41,7 +41,7 @@ def _padded(input: Tensor, geometry: ConvGeometry) -> Tensor:
 
 
 def _by_tap(padded: Tensor, weight: Tensor, geometry: ConvGeometry) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each tap, a view of the entries under it, and its weights shaped to multiply them."""
+    """Yield, for each tap, a view of the elements that it reads and its weights, shaped to broadcast."""
     slices = ([slice(tap, tap + axis.output_size) for tap in range(axis.taps)] for axis in geometry.axes)
     weights = weight.reshape(-1, *[1] * len(geometry.axes), geometry.taps).unbind(-1)
-    return zip((padded[:, :, *under] for under in itertools.product(*slices)), weights, strict=True)
+    return zip((padded[:, :, *view] for view in itertools.product(*slices)), weights, strict=True)

@@ -1,4 +1,4 @@
-"""New results. Real and fake ones both come from here, so their strides agree."""
+"""Allocation of results. Real and fake tensors both come from here, so their strides agree."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,12 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def last_offset(tensor: Tensor) -> int:
-    """How far its last element lies from its first."""
+    """Return the distance in memory from the first element to the last, in elements."""
     return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def format_of(dims: int, channels_last: bool) -> torch.memory_format:
-    """Only images and volumes have a channels-last format."""
+    """Return the memory format. Only 4D and 5D tensors have a channels-last one."""
     if not channels_last or dims not in (4, 5):
         return torch.contiguous_format
     return torch.channels_last if dims == 4 else torch.channels_last_3d
@@ -35,7 +35,7 @@ def new_like(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 
 
 def in_format(tensor: Tensor, channels_last: bool) -> Tensor:
-    """With that format's strides on its unit axes too, since torch reads a format from all of them."""
+    """Convert to a memory format, including the strides of unit axes, which torch also inspects."""
     usual = new_tensor(tensor.shape, tensor.dtype, "meta", channels_last).stride()
     dense = tensor.contiguous(memory_format=format_of(tensor.dim(), channels_last))
     return dense.as_strided(tensor.shape, usual)
@@ -47,8 +47,6 @@ def conform(result: Tensor, like: Tensor) -> Tensor:
     if result.dtype == like.dtype and not _torch.is_view(result) and result.storage_offset() == 0:
         if result.stride() == strides:
             return result
-        if all(
-            size == 1 or own == step for size, own, step in zip(sizes, result.stride(), strides, strict=True)
-        ):
+        if all(size == 1 or a == b for size, a, b in zip(sizes, result.stride(), strides, strict=True)):
             return result.as_strided_(sizes, strides)
     return torch.empty_strided(sizes, strides, dtype=like.dtype, device=result.device).copy_(result)

@@ -1,4 +1,4 @@
-"""Interpolation in torch's own kernels, of the lowest rank that serves."""
+"""Interpolation on torch's own kernels, using the lowest rank that fits."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from voxkern import _torch
 from voxkern.geometry.interpolate import LINEAR_MODES, InterpolationGeometry
 from voxkern.portable.formats import accumulator_dtype, new_like
 
-_SHORTEST_LINE = 16
+_MIN_ROW_LENGTH = 16
 
 
 def forward(input: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> Tensor:
@@ -19,12 +19,10 @@ def forward(input: Tensor, geometry: InterpolationGeometry, channels_last: bool)
     source = input.to(accumulator_dtype(input.dtype)) if rounds_weights else input
     if _takes_two_steps(source, geometry, channels_last):
         along, across = _two_steps(geometry)
-        lines = _as_channels(
-            forward(source.reshape(along.input_shape), along, False).view(*source.shape[:4], -1)
-        )
-        return _as_lines(forward(lines, across, True), geometry.output_shape)
+        rows = forward(source.reshape(along.input_shape), along, False).view(*source.shape[:4], -1)
+        return _as_rows(forward(_as_channels(rows), across, True), geometry.output_shape)
     name, units, options = _kernel(source, geometry, channels_last)
-    output = getattr(torch.ops.aten, name).default(_without(units, source), geometry.size[units:], *options)
+    output = getattr(torch.ops.aten, name).default(_squeezed(units, source), geometry.size[units:], *options)
     return _viewed(output, geometry.output_shape)
 
 
@@ -38,12 +36,14 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
     source = grad_output.to(accumulator_dtype(grad_output.dtype)) if rounds_sums else grad_output
     if takes_two_steps:
         along, across = _two_steps(geometry)
-        lines = backward(_as_channels(source), across, True)
-        return _viewed(backward(_as_lines(lines, along.output_shape), along, False), geometry.input_shape)
+        rows = backward(_as_channels(source), across, True)
+        return _viewed(backward(_as_rows(rows, along.output_shape), along, False), geometry.input_shape)
     name, units, options = _kernel(source, geometry, channels_last)
     sizes = geometry.size[units:], (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
-    op, arguments = getattr(torch.ops.aten, f"{name}_backward"), (_without(units, source), *sizes, *options)
-    if source.is_cpu:  # left to allocate, torch's 3D nearest kernel copies a channels-last result twice
+    op, arguments = getattr(torch.ops.aten, f"{name}_backward"), (_squeezed(units, source), *sizes, *options)
+    if (
+        source.is_cpu
+    ):  # if it allocates the result, torch's 3D nearest kernel copies a channels-last one twice
         gradient = op.grad_input(*arguments, grad_input=new_like(source, sizes[1], channels_last))
     else:  # on a GPU that kernel would fill a channels-last result in contiguous order
         gradient = op.default(*arguments)
@@ -51,7 +51,7 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
 
 
 def _deterministic_backward(grad_output: Tensor, geometry: InterpolationGeometry) -> Tensor:
-    """A linear mode's gradient, by axis. torch's own raises here, but `index_add_` obeys the setting."""
+    """Compute a linear mode's gradient with `index_add_`, since torch's raises in deterministic mode."""
     gradient, dtype, half = grad_output, accumulator_dtype(grad_output.dtype), 0.5 * geometry.is_centred
     for dim, axis in enumerate(geometry.axes, start=2):
         if axis.is_copied:
@@ -66,13 +66,13 @@ def _deterministic_backward(grad_output: Tensor, geometry: InterpolationGeometry
 
 
 def _takes_two_steps(source: Tensor, geometry: InterpolationGeometry, channels_last: bool) -> bool:
-    """On a CPU only torch's channels-last kernels use vectors, so lines stand in for their channels."""
+    """Whether to treat rows as channels, since only torch's channels-last CPU kernels are vectorised."""
     grows = geometry.linear and math.prod(geometry.size[:2]) >= 2 * math.prod(geometry.input_shape[2:4])
-    return source.is_cpu and not channels_last and grows and geometry.size[2] >= _SHORTEST_LINE
+    return source.is_cpu and not channels_last and grows and geometry.size[2] >= _MIN_ROW_LENGTH
 
 
 def _two_steps(geometry: InterpolationGeometry) -> tuple[InterpolationGeometry, InterpolationGeometry]:
-    """Along W, and then across the lines."""
+    """Split the interpolation into a step along W and a step along T and H."""
     batch, channels, *plane, length = geometry.input_shape
     factors, width = geometry.factors, geometry.size[2]
     return (
@@ -93,8 +93,8 @@ def _as_channels(volume: Tensor) -> Tensor:
     return volume.flatten(0, 1).unsqueeze(1).movedim(-1, 1)
 
 
-def _as_lines(lines: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return _viewed(lines.movedim(1, -1).contiguous(), shape)
+def _as_rows(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return _viewed(rows.movedim(1, -1).contiguous(), shape)
 
 
 def _viewed(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -102,25 +102,21 @@ def _viewed(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
     return view
 
 
-def _without(units: int, volume: Tensor) -> Tensor:
+def _squeezed(units: int, volume: Tensor) -> Tensor:
     return volume.squeeze(tuple(range(2, 2 + units))) if units else volume
 
 
 def _kernel(
     source: Tensor, geometry: InterpolationGeometry, channels_last: bool
 ) -> tuple[str, int, list[Any]]:
-    """Its name, how many leading axes it goes without, and its last arguments."""
+    """Return the ATen op's name, the number of leading unit axes to squeeze, and its trailing arguments."""
     axes, factors, units = geometry.axes, geometry.used_factors, 0
     while units < 2 - channels_last and axes[units].size == axes[units].output_size == 1:
         units += 1
     if geometry.linear:
-        return (
-            f"upsample_{LINEAR_MODES[2 - units]}{3 - units}d",
-            units,
-            [geometry.align_corners, *factors[units:]],
-        )
-    if (
-        source.is_cpu and source.dtype == torch.float64
-    ):  # some kernels would round otherwise than their gradients
+        name = f"upsample_{LINEAR_MODES[2 - units]}{3 - units}d"
+        return name, units, [geometry.align_corners, *factors[units:]]
+    # Some CPU kernels would round a float64 scale differently from their backward kernels.
+    if source.is_cpu and source.dtype == torch.float64:
         factors = [1 / float(np.float32(axis.scale)) for axis in axes]
     return f"upsample_nearest{3 - units}d", units, factors[units:]

@@ -1,4 +1,4 @@
-"""Padding, and its transpose, in which each padded entry's gradient goes to the entry that it copied."""
+"""Padding and its transpose, which adds each padded element's gradient to the element that it copied."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,10 @@ from voxkern.portable.formats import new_like
 
 
 def padded(tensor: Tensor, axes: Sequence[tuple[Axis, str]]) -> Tensor:
-    """Each axis has its own mode.
+    """Return a padded copy, with a separate mode for each axis.
 
-    A backward pass pads again, so this writes each entry once. torch's `pad` takes a copy for each mode,
-    writes zeros everywhere first, and makes a circular copy contiguous.
+    The backward pass pads again, so this writes each element only once. torch's `pad` makes one copy per
+    mode, zero-fills first, and makes a circularly padded copy contiguous.
     """
     if not axes:
         return tensor
@@ -43,7 +43,7 @@ def _fill_border(interior: Tensor, border: Tensor, dim: int, mode: str, leading:
 def add_border(interior: Tensor, border: Tensor, dim: int, mode: str, *, leading: bool) -> None:
     """Add the gradient of the padding on one side of `dim` to the gradient of the input, in place.
 
-    Slices make it deterministic, which torch's own padding gradients are not on a GPU.
+    Using slices makes this deterministic, which torch's own padding gradients are not on a GPU.
     """
     size, width = interior.shape[dim], border.shape[dim]
     if mode == "zeros" or width == 0:
@@ -58,7 +58,7 @@ def add_border(interior: Tensor, border: Tensor, dim: int, mode: str, *, leading
 
 
 def fold_padding(gradient: Tensor, dim: int, axis: Axis, mode: str) -> Tensor:
-    """Fold both borders of `dim` inwards, in place, and return the interior as a view."""
+    """Add both borders of `dim` to the interior in place, and return the interior as a view."""
     before, interior, after = gradient.split_with_sizes([axis.before, axis.size, axis.after], dim)
     add_border(interior, before, dim, mode, leading=True)
     add_border(interior, after, dim, mode, leading=False)

@@ -1,4 +1,4 @@
-"""Pooling in torch ops, on volumes: torch's own pooling, wherever it takes the arguments."""
+"""Pooling of volumes in torch ops. It uses torch's own pooling wherever that accepts the arguments."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from voxkern.portable.formats import accumulator_dtype, in_format, new_like
 from voxkern.portable.winners import as_indices, split_indices, window_starts
 
 _aten = torch.ops.aten
-_VECTOR = 16  # torch's channels-last kernels take fewer channels one at a time
+_VECTOR = 16  # torch's channels-last kernels are not vectorised below this many channels
 
 
 def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple[Tensor, Tensor | None]:
@@ -21,26 +21,25 @@ def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tu
         output, indices = max_forward(padded, unpadded, with_indices)
         return output, None if indices is None else _without_padding(indices, geometry, unpadded)
     if not with_indices and _rank(geometry) == 1 and (input.is_contiguous() or geometry.channels < _VECTOR):
-        # On a CPU this one has a faster kernel, which finds no indices.
+        # On a CPU, max_pool1d has a faster kernel that computes no indices.
         output = _aten.max_pool1d.default(input[:, :, 0, 0], *_window(geometry, 1), geometry.ceil_mode)
         return output.unsqueeze_(2).unsqueeze_(2), None
     output, indices = _in_torch("max_pool{}d_with_indices", [input], geometry)
     # For a window that is all -inf, torch's channels-last kernels can give an index before it. On a GPU
     # only the 2D kernel does.
-    may_misplace = (input.stride(1) == 1 or not input.is_contiguous()) and (
-        input.is_cpu or _rank(geometry) < 3
-    )
+    may_be_channels_last = input.stride(1) == 1 or not input.is_contiguous()
+    may_misplace = may_be_channels_last and (input.is_cpu or _rank(geometry) < 3)
     if with_indices and may_misplace and _may_hold_minus_inf(output):
         indices.clamp_(min=_first_indices(geometry, input.device))
     return output, indices if with_indices else None
 
 
-def max_backward(grad_output: Tensor, winners: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
-    indices = as_indices(winners, geometry)
+def max_backward(grad_output: Tensor, argmax: Tensor, geometry: PoolGeometry, channels_last: bool) -> Tensor:
+    indices = as_indices(argmax, geometry)
     if torch_pads(geometry) and _may_use_torch_backward(grad_output, geometry):
         operands = _backward_operands(grad_output, geometry, channels_last)
         return _in_torch("max_pool{}d_with_indices_backward", operands, geometry, indices)[0]
-    # Unlike its pooling, torch's scatter has a deterministic form, which the setting selects.
+    # Unlike torch's pooling, scatter_add_ has a deterministic kernel, which deterministic mode selects.
     terms = _widened(grad_output).flatten(2)
     gradient = terms.new_zeros(*terms.shape[:2], math.prod(geometry.input_shape[2:]))
     return gradient.scatter_add_(2, indices.flatten(2), terms).view(geometry.input_shape)
@@ -63,8 +62,8 @@ def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: boo
         source = _for_average(grad_output, geometry)
         operands = _backward_operands(source, geometry, channels_last and not is_wrong)
         return _in_torch("avg_pool{}d_backward", operands, geometry)[0]
-    # A box is separable, so each axis in turn spreads the gradient over its taps. W has the shortest runs of
-    # adjacent entries, so it goes first, while the gradient is smallest.
+    # A box filter is separable, so the gradient is spread over the taps one axis at a time. W has the
+    # shortest contiguous stretches, so it goes first, while the gradient is smallest.
     gradient = _widened(grad_output) / _divisors(geometry, grad_output.device)
     for dim, axis in reversed(list(enumerate(geometry.covered_axes, start=2))):
         gradient = _spread(gradient, dim, axis, channels_last)
@@ -72,30 +71,30 @@ def avg_backward(grad_output: Tensor, geometry: PoolGeometry, channels_last: boo
 
 
 def _spread(windows: Tensor, dim: int, axis: Axis, channels_last: bool) -> Tensor:
-    """Each entry of the input gets the sum of the windows that cover it along one axis."""
+    """Give each input element the sum of the windows that cover it along one axis."""
     shape = *windows.shape[:dim], axis.size, *windows.shape[dim + 1 :]
-    entries = new_like(windows, shape, channels_last).zero_()
+    sums = new_like(windows, shape, channels_last).zero_()
     for start in range(-axis.before, axis.taps - axis.before):  # each tap's place in the first window
         first = max(ceil_div(-start, axis.stride), 0)
         end = min(ceil_div(axis.size - start, axis.stride), axis.output_size)
         if first < end:
-            under_tap = entries.movedim(dim, 0)[start + first * axis.stride :: axis.stride]
+            under_tap = sums.movedim(dim, 0)[start + first * axis.stride :: axis.stride]
             under_tap[: end - first].add_(windows.movedim(dim, 0)[first:end])
-    return entries
+    return sums
 
 
 def _backward_operands(grad_output: Tensor, geometry: PoolGeometry, channels_last: bool) -> list[Tensor]:
-    """torch works in the output gradient's format, and copies the larger input gradient if that differs."""
+    """Put both operands in the result's format. Otherwise torch copies the larger one, the input gradient."""
     return [in_format(grad_output, channels_last), new_like(grad_output, geometry.input_shape, channels_last)]
 
 
 def _may_hold_minus_inf(output: Tensor) -> bool:
-    """Looking is cheaper than mending the indices, but would wait for a GPU."""
+    """Whether `output` may hold -inf. Checking is cheaper than fixing the indices, but would sync a GPU."""
     return not (output.is_cpu and output.numel() and output.amin() > -math.inf)
 
 
 def _may_use_torch_backward(grad_output: Tensor, geometry: PoolGeometry) -> bool:
-    """On a GPU torch's 3D backward passes use atomics, and raise when they must be deterministic."""
+    """Whether torch's backward can run. On a GPU its 3D kernels use atomics, so deterministic mode raises."""
     return grad_output.is_cpu or _rank(geometry) < 3 or not torch.are_deterministic_algorithms_enabled()
 
 
@@ -104,7 +103,7 @@ def torch_pads(geometry: PoolGeometry) -> bool:
 
 
 def torch_averages(geometry: PoolGeometry) -> bool:
-    """avg_pool3d alone refuses an input that is smaller than the window, even if padding makes up for it."""
+    """Whether torch accepts this average. avg_pool3d rejects a window larger than the unpadded input."""
     fits = _rank(geometry) < 3 or all(axis.size >= axis.taps for axis in geometry.axes)
     return fits and torch_pads(geometry)
 
@@ -119,7 +118,7 @@ def _window(geometry: PoolGeometry, rank: int) -> tuple[Any, ...]:
 
 
 def _in_torch(name: str, operands: list[Tensor], geometry: PoolGeometry, *last: Tensor) -> list[Tensor]:
-    """Images take torch's 2D ops, which are faster than its 3D ones with a unit axis."""
+    """Call torch's pooling op. Images use the 2D ops, which are faster than the 3D ops with a unit axis."""
     rank = max(_rank(geometry), 2)
     *window, dilation = _window(geometry, rank)
     options = (
@@ -128,9 +127,9 @@ def _in_torch(name: str, operands: list[Tensor], geometry: PoolGeometry, *last: 
         else (geometry.ceil_mode, geometry.count_include_pad, geometry.divisor_override)
     )
     if rank == 2:
-        operands, last = [one.squeeze(2) for one in operands], tuple(one.squeeze(2) for one in last)
-    found = getattr(_aten, name.format(rank)).default(*operands, *window, *options, *last)
-    results = [found] if isinstance(found, Tensor) else found
+        operands, last = [x.squeeze(2) for x in operands], tuple(x.squeeze(2) for x in last)
+    returned = getattr(_aten, name.format(rank)).default(*operands, *window, *options, *last)
+    results = [returned] if isinstance(returned, Tensor) else returned
     return [result.unsqueeze_(2) if rank == 2 else result for result in results]
 
 
@@ -139,12 +138,12 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _for_average(tensor: Tensor, geometry: PoolGeometry) -> Tensor:
-    """On a CPU avg_pool3d has no half precision."""
+    """Widen the operand for the CPU's avg_pool3d, which has no half precision."""
     return _widened(tensor) if tensor.is_cpu and _rank(geometry) == 3 else tensor
 
 
 def _padded(input: Tensor, geometry: PoolGeometry, value: float) -> tuple[Tensor, PoolGeometry]:
-    """A padded copy, and the geometry that finds the same windows in it."""
+    """Return a padded copy, and the unpadded geometry that has the same windows over it."""
     axes = geometry.covered_axes
     sides = [side for axis in reversed(axes) for side in (axis.before, axis.after)]
     whole = tuple(axis.section(0, axis.padded_size) for axis in axes)
@@ -152,21 +151,20 @@ def _padded(input: Tensor, geometry: PoolGeometry, value: float) -> tuple[Tensor
 
 
 def _first_indices(geometry: PoolGeometry, device: torch.device) -> Tensor:
-    """Of each window's first entry in the input."""
+    """Return the flat index of each window's first element in the input."""
     starts = [window_starts(axis, dim, device) for dim, axis in enumerate(geometry.covered_axes)]
     return _index_inside(starts, geometry)
 
 
 def _without_padding(indices: Tensor, geometry: PoolGeometry, padded: PoolGeometry) -> Tensor:
-    # Padding wins a window that is all -inf, by coming first. The first real entry takes its place.
+    # In a window that is all -inf the padding comes first, and so is the argmax. Use the first real element.
     positions = split_indices(indices, padded.input_shape[2:])
-    return _index_inside(
-        [one - axis.before for one, axis in zip(positions, geometry.axes, strict=True)], geometry
-    )
+    unpadded = [position - axis.before for position, axis in zip(positions, geometry.axes, strict=True)]
+    return _index_inside(unpadded, geometry)
 
 
 def _index_inside(positions: list[Tensor], geometry: PoolGeometry) -> Tensor:
-    """The flat index. A position in the leading padding moves on to its window's first tap in the input."""
+    """Return flat indices. A position in the leading padding moves to its window's first tap in the input."""
     index = positions[0].new_zeros(())
     for axis, position in zip(geometry.axes, positions, strict=True):
         index = index * axis.size + torch.where(position < 0, position % axis.dilation, position)

@@ -1,7 +1,7 @@
-"""The record of which entry won each window of a max pooling.
+"""The argmax of each window of a max pooling, in two encodings.
 
-An int64 tensor holds torch's indices, into the flattened volume. A narrower one holds the numbers of the
-winning taps, counted through the window. Both back ends read and write both forms.
+An int64 tensor holds torch's indices into the flattened volume. A narrower one holds tap numbers, counted
+through the window. Both back ends read and write both encodings.
 """
 
 import torch
@@ -12,36 +12,36 @@ from voxkern.geometry.window import Axis
 
 
 def tap_dtype(taps: int) -> torch.dtype:
-    """The narrowest that numbers so many taps."""
-    for dtype, most in (torch.uint8, 2**8), (torch.int16, 2**15), (torch.int32, 2**31 - 1):
-        if taps <= most:
+    """Return the narrowest dtype that can number this many taps."""
+    for dtype, limit in (torch.uint8, 2**8), (torch.int16, 2**15), (torch.int32, 2**31 - 1):
+        if taps <= limit:
             return dtype
     return torch.int64
 
 
 def window_starts(axis: Axis, dim: int, device: torch.device) -> Tensor:
-    """Where each window begins on spatial axis `dim` of three, shaped to broadcast over the output."""
+    """Return each window's start on spatial axis `dim` (0 to 2), shaped to broadcast over the output."""
     starts = torch.arange(axis.output_size, device=device) * axis.stride - axis.before
     return starts.view(-1, *[1] * (2 - dim))
 
 
-def as_indices(winners: Tensor, geometry: PoolGeometry) -> Tensor:
-    """An index is the window's origin plus its tap's offset. Small tables of both spare passes."""
-    if winners.dtype == torch.int64:
-        return winners
-    origins = offsets = torch.zeros((), dtype=torch.int64, device=winners.device)
+def as_indices(argmax: Tensor, geometry: PoolGeometry) -> Tensor:
+    """Convert to torch's indices: window origin plus tap offset. Small tables of both save memory passes."""
+    if argmax.dtype == torch.int64:
+        return argmax
+    origins = offsets = torch.zeros((), dtype=torch.int64, device=argmax.device)
     for dim, axis in enumerate(geometry.covered_axes):
-        origins = origins * axis.size + window_starts(axis, dim, winners.device)
-        offsets = (
-            offsets[..., None] * axis.size + torch.arange(axis.taps, device=winners.device) * axis.dilation
-        )
-    return offsets.flatten()[winners.int()] + origins
+        origins = origins * axis.size + window_starts(axis, dim, argmax.device)
+        taps = torch.arange(axis.taps, device=argmax.device)
+        offsets = offsets[..., None] * axis.size + taps * axis.dilation
+    return offsets.flatten()[argmax.int()] + origins
 
 
 def from_indices(indices: Tensor, geometry: PoolGeometry, dtype: torch.dtype) -> Tensor:
-    """A tap's number is linear in its position, so it is the winner's label less that of the window's origin.
+    """Convert torch's indices to tap numbers, unless `dtype` is int64.
 
-    The labels may wrap around in `dtype`, which leaves their difference right.
+    A tap number is linear in position, so it is the argmax's label minus the label of the window's origin.
+    The labels may wrap around in `dtype`, which does not affect their difference.
     """
     if dtype == torch.int64:
         return indices
@@ -55,10 +55,10 @@ def from_indices(indices: Tensor, geometry: PoolGeometry, dtype: torch.dtype) ->
 
 def split_indices(indices: Tensor, size: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     _, height, width = size
-    lines = indices // width
-    return lines // height, lines % height, indices % width
+    rows = indices // width
+    return rows // height, rows % height, indices % width
 
 
-def select(values: Tensor, winners: Tensor, geometry: PoolGeometry) -> Tensor:
-    """The entries of `values` at the winners' places. torch can differentiate it."""
-    return values.flatten(2).gather(2, as_indices(winners, geometry).flatten(2)).view(winners.shape)
+def select(values: Tensor, argmax: Tensor, geometry: PoolGeometry) -> Tensor:
+    """Gather the elements of `values` at the argmax. Autograd can differentiate this."""
+    return values.flatten(2).gather(2, as_indices(argmax, geometry).flatten(2)).view(argmax.shape)

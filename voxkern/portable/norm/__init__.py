@@ -1,5 +1,5 @@
-"""The norms in torch.
+"""The torch fallback of the norms.
 
-`formulas` can be differentiated and traced. `passes` spare time and memory: on a GPU through `native`, which
-calls torch's own norm kernels, and elsewhere a block at a time.
+`formulas` is differentiable and traceable. `passes` saves time and memory: on a GPU it calls torch's own norm
+kernels through `native`, and elsewhere it works one cache-sized block at a time.
 """

@@ -1,4 +1,4 @@
-"""A norm and its first derivatives in torch's differentiable functions, which gives every higher order."""
+"""A norm and its first derivatives in differentiable torch ops, so that autograd gives every higher order."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class NormOperands(NamedTuple):
     moments: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    slopes: Tensor | None  # a PReLU's: one, or one for each channel
+    slopes: Tensor | None  # a PReLU's weight: one value, or one per channel
     residual: Tensor | None
 
 
@@ -29,7 +29,7 @@ def zero_below_floor(term: Tensor, variance: Tensor, geometry: NormGeometry) -> 
 
 
 class Formulas:
-    """Only fixed moments are read. Others are computed again, so that autograd sees where they come from."""
+    """A differentiable norm. Moments are recomputed unless they are fixed, so that autograd tracks them."""
 
     def __init__(self, operands: NormOperands, geometry: NormGeometry) -> None:
         self._operands, self._geometry = operands, geometry
@@ -59,40 +59,40 @@ class Formulas:
         return torch.stack([self._mean, self._variance], 2).flatten(2).detach()
 
     def gradients(self, grad_output: Tensor) -> list[Tensor | None]:
-        """Of the input, the weight, the bias, the slopes and the residual."""
+        """Return the gradients of the input, the weight, the bias, the slopes and the residual."""
         input, _, weight, bias, slopes, residual = self._operands
         grad_output, others = grad_output.to(self._sum.dtype), [0, *range(2, input.dim())]
         gradient = activation_gradient(grad_output, self._sum, self._geometry.activation, slopes)
-        found: list[Tensor | None] = [None] * 5
-        found[0] = self._through_statistics(self._times(gradient, weight)).to(input.dtype)
+        gradients: list[Tensor | None] = [None] * 5
+        gradients[0] = self._through_statistics(self._times(gradient, weight)).to(input.dtype)
         if weight is not None:
-            found[1] = (gradient * self._normalised).sum(others).to(weight.dtype)
+            gradients[1] = (gradient * self._normalised).sum(others).to(weight.dtype)
         if bias is not None:
-            found[2] = gradient.sum(others).to(bias.dtype)
+            gradients[2] = gradient.sum(others).to(bias.dtype)
         if slopes is not None:
             by_channel = (grad_output * self._negative_part()).sum(others)
-            found[3] = by_channel.sum_to_size(slopes.shape).to(slopes.dtype)
+            gradients[3] = by_channel.sum_to_size(slopes.shape).to(slopes.dtype)
         if residual is not None:
-            found[4] = gradient.to(residual.dtype)
-        return found
+            gradients[4] = gradient.to(residual.dtype)
+        return gradients
 
     def tangent(self, tangents: NormOperands) -> Tensor:
         input, _, weight, _, slopes, _ = self._operands
-        found = torch.zeros_like(self._sum)
+        tangent = torch.zeros_like(self._sum)
         if tangents.input is not None:
-            found = self._times(self._through_statistics(tangents.input), weight)
+            tangent = self._times(self._through_statistics(tangents.input), weight)
         if tangents.weight is not None:
-            found = found + self._times(self._normalised, tangents.weight)
+            tangent = tangent + self._times(self._normalised, tangents.weight)
         if tangents.residual is not None:
-            found = found + tangents.residual
-        found = self._plus(found, tangents.bias)
-        found = activation_gradient(found, self._sum, self._geometry.activation, slopes)
+            tangent = tangent + tangents.residual
+        tangent = self._plus(tangent, tangents.bias)
+        tangent = activation_gradient(tangent, self._sum, self._geometry.activation, slopes)
         if tangents.slopes is not None:
-            found = found + self._times(self._negative_part(), tangents.slopes)
-        return found.to(input.dtype)
+            tangent = tangent + self._times(self._negative_part(), tangents.slopes)
+        return tangent.to(input.dtype)
 
     def _through_statistics(self, change: Tensor) -> Tensor:
-        """Times the Jacobian of the normalised input, which is symmetric and so serves both modes."""
+        """Multiply by the normalised input's Jacobian, which is symmetric and so serves both VJP and JVP."""
         change, normalised = self._in_sets(change), self._in_sets(self._normalised)
         if self._geometry.kind in ("group", "batch"):
             change = change - self._mean_of(change)
@@ -105,7 +105,7 @@ class Formulas:
         return torch.where(self._sum > 0, 0, self._sum)
 
     def _in_sets(self, tensor: Tensor) -> Tensor:
-        """As (N, groups, channels of a group, *size)."""
+        """Widen and reshape to (N, groups, channels per group, *size)."""
         groups, channels = self._geometry.groups, self._geometry.channels
         shape = [tensor.shape[0], groups, channels // groups, *tensor.shape[2:]]
         return tensor.to(accumulator_dtype(tensor.dtype)).reshape(shape)

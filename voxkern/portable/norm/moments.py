@@ -1,7 +1,7 @@
-"""Moments: a tensor [samples, channels, 2] of means and biased variances, in the accumulator's dtype.
+"""Moments: a [samples, channels, 2] tensor of means and biased variances, in the accumulator dtype.
 
-Pooled moments are those of a norm's sets: [N, groups, 2], or [1, C, 2] over the batch. Whatever takes moments
-takes either form.
+Pooled moments are per set of a norm: [N, groups, 2], or [1, C, 2] over the batch. Every function that takes
+moments accepts both kinds.
 """
 
 import torch
@@ -25,9 +25,9 @@ def pooled(moments: Tensor, geometry: NormGeometry) -> Tensor:
 def coefficients(
     moments: Tensor, weight: Tensor | None, bias: Tensor | None, geometry: NormGeometry
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(mean, scale, shift), each [N, C], with which the norm is (x - mean) * scale + shift.
+    """Return (mean, scale, shift), each [N, C], such that the norm is (x - mean) * scale + shift.
 
-    Folding the mean into the shift would lose the digits of data that is far from zero.
+    Folding the mean into the shift would lose precision on data that is far from zero.
     """
     mean, variance = for_channels(pooled(moments, geometry), geometry).unbind(2)
     scale = (variance + geometry.eps).rsqrt()
@@ -37,10 +37,10 @@ def coefficients(
     return mean.expand(shape), scale.expand(shape), shift.expand(shape)
 
 
-def for_channels(of_sets: Tensor, geometry: NormGeometry) -> Tensor:
-    """Each group's entry, for each of its channels."""
-    each = geometry.channels // geometry.groups
-    return of_sets if each == 1 else of_sets.repeat_interleave(each, 1)
+def for_channels(per_set: Tensor, geometry: NormGeometry) -> Tensor:
+    """Repeat each group's value for each of its channels."""
+    group_size = geometry.channels // geometry.groups
+    return per_set if group_size == 1 else per_set.repeat_interleave(group_size, 1)
 
 
 def channel_moments(volume: Tensor) -> Tensor:

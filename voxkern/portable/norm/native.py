@@ -1,7 +1,7 @@
-"""The norms on a GPU, in torch's own norm kernels. `kernels/norm/backward.py` gives the formulas.
+"""The norms on a GPU, on torch's own norm kernels. `kernels/norm/backward.py` gives the formulas.
 
-As in a model that calls torch, the residual and the activation are ops of their own, and each rounds its
-result. The op saves only its input, so a backward pass with an activation first runs the norm again.
+As in a plain torch model, the residual and the activation are separate ops, and each rounds its result.
+The op saves only its input, so a backward pass with an activation first recomputes the norm.
 """
 
 import torch
@@ -17,12 +17,12 @@ from voxkern.portable.norm.moments import coefficients, for_channels, pooled
 
 
 def takes(input: Tensor, geometry: NormGeometry) -> bool:
-    """torch 2.11's RMS norm kernels compute a row's offset in 32 bits (pytorch/pytorch#181555)."""
+    """Whether this module applies. torch 2.11's RMS norm has 32-bit row offsets (pytorch/pytorch#181555)."""
     return are_preferred(input) and (geometry.kind != "rms" or input.numel() < 2**31)
 
 
 def forward(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> tuple[Tensor, Tensor]:
-    """The output, and the pooled moments."""
+    """Return the output and the pooled moments."""
     norm = _norm_of(operands, geometry, channels_last)
     output = _plus(norm.output(), operands.residual)
     return activate(output, geometry.activation, operands.slopes, inplace=True), norm.moments.clone()
@@ -35,7 +35,7 @@ def backward(
     channels_last: bool,
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    """The gradients of the input, the weight, the bias, the slopes and the residual, if they are `wanted`."""
+    """Return the gradients of the input, weight, bias, slopes and residual. Only `wanted` ones are valid."""
     norm, gradient, dslopes = _norm_of(operands, geometry, channels_last), grad_output, None
     if geometry.activation.name != "none":
         before, slopes = _plus(norm.output(), operands.residual), operands.slopes
@@ -67,8 +67,8 @@ class _Centred:
         self._weight = self.moments.new_ones(geometry.channels) if weight is None else weight
 
     def output(self) -> Tensor:
-        found = coefficients(self.moments, self._weight, self._bias, self._geometry)
-        return self._kernels.affine(self._x, *(vector[: len(self.moments)] for vector in found))
+        vectors = coefficients(self.moments, self._weight, self._bias, self._geometry)
+        return self._kernels.affine(self._x, *(vector[: len(self.moments)] for vector in vectors))
 
     def gradients(self, gradient: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
         geometry, kernels = self._geometry, self._kernels
@@ -94,9 +94,9 @@ class _Centred:
         return tuple(backward(gradient, self._x, *vectors, *sizes, [wants_dx, True, True]))
 
     def _input_gradient(self, gradient: Tensor, moments: Tensor, sums: Tensor) -> Tensor:
-        """dx of a group norm, given each channel's sums of g * n and of g.
+        """Compute a group norm's dx from each channel's sums of g * n and of g.
 
-        torch's group norm kernel moves two volumes fewer. But on a GPU it copies channels-last operands,
+        torch's group norm kernel moves two fewer volumes. But on a GPU it copies channels-last operands,
         and in half precision it would round the statistics and could overflow the weight's gradient.
         """
         geometry = self._geometry
@@ -109,7 +109,7 @@ class _Centred:
 
 
 class _Rms:
-    """torch's kernel takes the channels last, and in the weight's dtype."""
+    """An RMS norm. torch's kernel needs the channels last, and the input in the weight's dtype."""
 
     def __init__(self, operands: NormOperands, geometry: NormGeometry) -> None:
         input, _, weight, self._bias = operands[:4]
@@ -129,15 +129,12 @@ class _Rms:
         dx, dweight = _torch.rms_norm_backward(
             _rows(gradient, self._x.dtype), self._x, self._channels, self._rstd, self._weight, wanted[:2]
         )
-        return (
-            _channels_first(dx) if wanted[0] else None,
-            dweight,
-            _channel_sums(gradient) if wanted[2] else None,
-        )
+        dx = _channels_first(dx) if wanted[0] else None
+        return dx, dweight, _channel_sums(gradient) if wanted[2] else None
 
 
 class _FlooredRms(_Rms):
-    """`F.normalize`, which torch too computes from the vectors' lengths."""
+    """An RMS norm whose eps is a floor. Like `F.normalize`, it is computed from the vectors' lengths."""
 
     def __init__(self, operands: NormOperands, geometry: NormGeometry) -> None:
         super().__init__(operands, geometry)
@@ -166,7 +163,7 @@ def _rows(volume: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _channels_first(rows: Tensor) -> Tensor:
-    """The axes move in place, since an op's result is copied if it is a view."""
+    """Move the channel axis in place, since an op's result is copied if it is a view."""
     moved = rows.movedim(-1, 1)
     return rows.as_strided_(moved.shape, moved.stride())
 
@@ -176,7 +173,7 @@ def _plus(output: Tensor, term: Tensor | None) -> Tensor:
 
 
 def _per_channel(values: Tensor, volume: Tensor) -> Tensor:
-    """From [N or 1, C or 1] to the volume's rank."""
+    """Reshape [N or 1, C or 1] to broadcast against `volume`."""
     return values.view(*values.shape, *[1] * (volume.dim() - 2))
 
 

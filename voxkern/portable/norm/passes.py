@@ -1,4 +1,4 @@
-"""The torch path of the norms, a block at a time. `kernels/norm/backward.py` gives the formulas."""
+"""The norms' torch fallback, one block at a time. `kernels/norm/backward.py` gives the formulas."""
 
 import torch
 from torch import Tensor
@@ -7,26 +7,24 @@ from voxkern.geometry.norm import NormGeometry
 from voxkern.portable.activation import activate, activation_gradient
 from voxkern.portable.formats import accumulator_dtype, new_like
 from voxkern.portable.norm import native
-from voxkern.portable.norm.blocks import Block, Blocks
+from voxkern.portable.norm.blocks import Block, CacheBlocks
 from voxkern.portable.norm.formulas import NormOperands, inverse_deviation, zero_below_floor
 from voxkern.portable.norm.moments import for_channels, pooled
 
-_NEAR_ZERO = 3  # standard deviations. A mean within these costs no digits, so no pass takes it off
+_NEAR_ZERO = 3  # standard deviations: a mean this close to zero costs no precision, so it is not subtracted
 
 
 def forward(operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> tuple[Tensor, Tensor]:
-    """The output, and the pooled moments."""
+    """Return the output and the pooled moments."""
     if native.takes(operands.input, geometry):
         return native.forward(operands, geometry, channels_last)
-    norm, output = (
-        _Norm(operands, geometry, channels_last),
-        new_like(operands.input, geometry.shape, channels_last),
-    )
+    norm = _Norm(operands, geometry, channels_last)
+    output = new_like(operands.input, geometry.shape, channels_last)
     result = norm.blocks.view(output)
     for block in norm.blocks:
-        room = block.room_in(result, block.scratch[0])
-        found = norm.summed(norm.centred(block, room)[0], block, room, block.scratch[1])
-        block.write(result, activate(found, geometry.activation, norm.slopes, inplace=True))
+        out = block.destination(result, block.scratch[0])
+        summed = norm.summed(norm.centred(block, out)[0], block, out, block.scratch[1])
+        block.write(result, activate(summed, geometry.activation, norm.slopes, inplace=True))
     return output, norm.moments.clone()
 
 
@@ -37,18 +35,17 @@ def backward(
     channels_last: bool,
     wanted: tuple[bool, ...],
 ) -> list[Tensor | None]:
-    """The gradients of the input, the weight, the bias, the slopes and the residual, if they are `wanted`."""
+    """Return the gradients of the input, weight, bias, slopes and residual. Only `wanted` ones are valid."""
     if native.takes(operands.input, geometry):
         return native.backward(grad_output, operands, geometry, channels_last, wanted)
     norm = _Norm(operands, geometry, channels_last)
     blocks, sums = norm.blocks, norm.blocks.new_sums(3)
-    volumes = [
-        new_like(operands.input, geometry.shape, channels_last) if one else None for one in wanted[::4]
-    ]
-    dy, (dx, kept) = blocks.view(grad_output), (None if one is None else blocks.view(one) for one in volumes)
+    volumes = [new_like(operands.input, geometry.shape, channels_last) if on else None for on in wanted[::4]]
+    dx, kept = (None if volume is None else blocks.view(volume) for volume in volumes)
+    dy = blocks.view(grad_output)
     runs_twice = dx is not None and geometry.kind in ("group", "batch")
     if kept is None and runs_twice and geometry.activation.name != "none" and dy.dtype == sums.dtype:
-        kept = dx  # it holds g until the second walk
+        kept = dx  # dx holds g until the second loop over the blocks
     for block in blocks:
         centred, squares = norm.centred(block, block.scratch[0])
         gradient = norm.before_activation(dy, centred, block, kept, sums if wanted[3] else None)
@@ -56,21 +53,21 @@ def backward(
         blocks.add_up(products := torch.mul(gradient, centred, out=block.scratch[1]), sums, block, 1)
         if dx is not None and not runs_twice:
             along = None if squares is None else products.mul_(norm.scale).mean(1, keepdim=True)
-            found = torch.mul(gradient, norm.scale, out=block.room_in(dx, products))
+            result = torch.mul(gradient, norm.scale, out=block.destination(dx, products))
             if squares is not None and along is not None:
-                found.addcmul_(centred, zero_below_floor(along, squares, geometry), value=-1)
-                found.mul_(inverse_deviation(squares, geometry))
-            block.write(dx, found)
-    of_bias, of_weight, of_slopes = blocks.totals(sums)
-    of_weight = (of_weight - norm.rest * of_bias) * norm.inverse
+                result.addcmul_(centred, zero_below_floor(along, squares, geometry), value=-1)
+                result.mul_(inverse_deviation(squares, geometry))
+            block.write(dx, result)
+    dbias, dweight, dslopes = blocks.reduce(sums)
+    dweight = (dweight - norm.offset * dbias) * norm.rstd
     if dx is not None and runs_twice:
-        norm.through_statistics(dy, kept, dx, torch.stack([of_bias, of_weight]))
-    slopes = None if operands.slopes is None else of_slopes.sum(0).sum_to_size(operands.slopes.shape)
-    return [volumes[0], of_weight.sum(0), of_bias.sum(0), slopes, volumes[1]]
+        norm.through_statistics(dy, kept, dx, torch.stack([dbias, dweight]))
+    slopes = None if operands.slopes is None else dslopes.sum(0).sum_to_size(operands.slopes.shape)
+    return [volumes[0], dweight.sum(0), dbias.sum(0), slopes, volumes[1]]
 
 
-def _moments_of(blocks: Blocks, geometry: NormGeometry) -> Tensor:
-    """From sums about zero, and then about the means if that may have lost digits."""
+def _moments_of(blocks: CacheBlocks, geometry: NormGeometry) -> Tensor:
+    """Compute moments from sums about zero, then again about the means if that may have lost precision."""
     count = geometry.set_size * geometry.groups // geometry.channels
 
     def about(centre: Tensor | None) -> Tensor:
@@ -80,7 +77,7 @@ def _moments_of(blocks: Blocks, geometry: NormGeometry) -> Tensor:
             off = off if spread is None else torch.sub(off, spread[block.sets], out=spare)
             blocks.add_up(off, sums, block, 0)
             blocks.add_up(torch.mul(off, off, out=spare), sums, block, 1)
-        shift, squares = blocks.totals(sums) / count
+        shift, squares = blocks.reduce(sums) / count
         variance = squares.addcmul_(shift, shift, value=-1).clamp_(min=0)
         return pooled(torch.stack([shift if centre is None else centre + shift, variance], 2), geometry)
 
@@ -89,40 +86,40 @@ def _moments_of(blocks: Blocks, geometry: NormGeometry) -> Tensor:
 
 
 def _is_near_zero(moments: Tensor) -> bool:
-    """Only a CPU can say without making the host wait. Squares that overflowed are not near."""
+    """Whether every mean is near zero. False if the squares overflowed, or if checking would sync a GPU."""
     mean, variance = moments.unbind(2)
     return moments.is_cpu and bool((mean * mean - _NEAR_ZERO**2 * variance).nan_to_num_(1, 1, 1).max() <= 0)
 
 
 class _Norm:
-    """What both passes compute of a block."""
+    """The per-block computations that the forward and backward passes share."""
 
     def __init__(self, operands: NormOperands, geometry: NormGeometry, channels_last: bool) -> None:
         input, moments, weight, bias, slopes, residual = operands
         self._geometry = geometry
-        self.blocks = blocks = Blocks(input, geometry, channels_last)
+        self.blocks = blocks = CacheBlocks(input, geometry, channels_last)
         self._residual = None if residual is None else blocks.view(residual)
         self._centre = None
-        # `rest` is the part of the mean that `centred` leaves in. It and `inverse` are [N or 1, C].
-        self.rest = input.new_zeros(1, geometry.channels, dtype=accumulator_dtype(input.dtype))
+        # `offset` is the part of the mean that `centred` does not subtract. It and `rstd` are [N or 1, C].
+        self.offset = input.new_zeros(1, geometry.channels, dtype=accumulator_dtype(input.dtype))
         if geometry.kind == "rms":
-            self.moments, self.inverse = self.rest.new_empty(0), self.rest + 1
+            self.moments, self.rstd = self.offset.new_empty(0), self.offset + 1
         else:
             self.moments = _moments_of(blocks, geometry) if moments is None else pooled(moments, geometry)
             mean, variance = for_channels(self.moments, geometry).unbind(2)
-            self.inverse = (variance + geometry.eps).rsqrt_()
+            self.rstd = (variance + geometry.eps).rsqrt_()
             if _is_near_zero(self.moments):
-                self.rest = mean
+                self.offset = mean
             else:
                 self._centre = blocks.spread(mean)
         self._weight = 1 if weight is None else weight
-        scale = self.inverse * self._weight
+        scale = self.rstd * self._weight
         self.scale = blocks.spread(scale)
-        self._shift = blocks.spread((0 if bias is None else bias) - self.rest * scale)
+        self._shift = blocks.spread((0 if bias is None else bias) - self.offset * scale)
         self.slopes = None if slopes is None else blocks.spread(slopes.expand(1, geometry.channels)).flatten()
 
     def centred(self, block: Block, out: Tensor) -> tuple[Tensor, Tensor | None]:
-        """x - mean + rest. An RMS norm gives x / rms, and the mean squares."""
+        """Return x - mean + offset. For an RMS norm, return x / rms and the mean squares."""
         x = block.read(self.blocks.input, out)
         if self._geometry.kind != "rms":
             return x if self._centre is None else torch.sub(x, self._centre[block.sets], out=out), None
@@ -141,32 +138,31 @@ class _Norm:
         kept: Tensor | None = None,
         sums: Tensor | None = None,
     ) -> Tensor:
-        """g, which it also writes to `kept`. With `sums`, it adds up the slopes' gradient."""
+        """Return g, and also write it to `kept`. Accumulate the slopes' gradient in `sums`, if given."""
         _, spare, other = block.scratch
         if self._geometry.activation.name == "none":
             gradient = block.read(dy, other)
         else:
-            found, gradient = self.summed(centred, block, spare, other), block.read(dy, other)
+            summed, gradient = self.summed(centred, block, spare, other), block.read(dy, other)
             if sums is not None:
-                self.blocks.add_up(found.clamp(max=0).mul_(gradient), sums, block, 2)
-            room = block.room_in(kept, other)
-            gradient = activation_gradient(gradient, found, self._geometry.activation, self.slopes, room)
+                self.blocks.add_up(summed.clamp(max=0).mul_(gradient), sums, block, 2)
+            out = block.destination(kept, other)
+            gradient = activation_gradient(gradient, summed, self._geometry.activation, self.slopes, out)
         if kept is not None:
             block.write(kept, gradient)
         return gradient
 
     def through_statistics(self, dy: Tensor, kept: Tensor | None, dx: Tensor, sums: Tensor) -> None:
-        """Fill `dx`, given each channel's sums of g and g * n. g is `kept`, or else computed again."""
+        """Fill `dx` from each channel's sums of g and g * n. g is read from `kept`, or else recomputed."""
         geometry, blocks = self._geometry, self.blocks
-        totals = (sums * self._weight).view(2, -1, geometry.groups, geometry.channels // geometry.groups)
-        shares = totals.sum(3, keepdim=True).expand_as(totals).reshape(sums.shape)
-        level, tilt = shares * (self.inverse / -geometry.set_size)
-        tilt *= self.inverse
-        level, tilt = blocks.spread(level - self.rest * tilt), blocks.spread(tilt)
+        weighted = (sums * self._weight).view(2, -1, geometry.groups, geometry.channels // geometry.groups)
+        set_sums = weighted.sum(3, keepdim=True).expand_as(weighted).reshape(sums.shape)
+        intercept, slope = set_sums * (self.rstd / -geometry.set_size)
+        slope *= self.rstd
+        intercept, slope = blocks.spread(intercept - self.offset * slope), blocks.spread(slope)
         for block in blocks:
             centred, spare = self.centred(block, block.scratch[0])[0], block.scratch[1]
             gradient = self.before_activation(dy, centred, block) if kept is None else block.read(kept, spare)
-            found = blocks.affine(
-                gradient, self.scale[block.sets], level[block.sets], block.room_in(dx, spare)
-            )
-            block.write(dx, found.addcmul_(centred, tilt[block.sets]))
+            out = block.destination(dx, spare)
+            result = blocks.affine(gradient, self.scale[block.sets], intercept[block.sets], out)
+            block.write(dx, result.addcmul_(centred, slope[block.sets]))

@@ -1,4 +1,4 @@
-"""Boxes of output positions, small enough to unfold, seen as (region, tap or instance, row)."""
+"""Boxes of output positions that are small enough for im2col, viewed as (region, tap or instance, row)."""
 
 import itertools
 import math
@@ -15,38 +15,38 @@ _CHUNK_ELEMENTS = 2**19  # of the largest temporary, which then stays in cache
 
 @dataclass(frozen=True)
 class Chunk:
-    """Rows count through (sample, member on each axis). All of a chunk's regions have the same number."""
+    """A box of positions. Rows enumerate (sample, member on each axis), and all regions have equally many."""
 
     geometry: PatchGeometry
     groups: Sequence[range]
     samples: range
     members: Sequence[range]
-    first_entry: int  # the number of entries in the chunks before it
+    first_output: int  # the number of output elements in all earlier chunks
 
     def patches(self, padded: Tensor) -> Tensor:
-        """Of the padded input. It may be a view."""
+        """Gather this chunk's patches from the padded input. The result may be a view."""
         return self._flat(self._patch_view(padded))
 
-    def entries(self, tensor: Tensor) -> Tensor:
-        """Of a tensor that is shaped like the output. It may be a view."""
-        return self._flat(self._entry_view(tensor))
+    def outputs(self, tensor: Tensor) -> Tensor:
+        """Gather this chunk's part of a tensor that is shaped like the output. The result may be a view."""
+        return self._flat(self._output_view(tensor))
 
     def statistic(self, flat: Tensor) -> Tensor:
-        """A view of this chunk's entries, which are kept together so that they need no transposing."""
-        shape = self.entries_shape
-        return flat.narrow(0, self.first_entry, math.prod(shape)).view(shape)
+        """View this chunk's part of a statistic, which is stored by chunk so that it needs no transposing."""
+        shape = self.outputs_shape
+        return flat.narrow(0, self.first_output, math.prod(shape)).view(shape)
 
     @property
-    def entries_shape(self) -> tuple[int, int, int]:
+    def outputs_shape(self) -> tuple[int, int, int]:
         rows = len(self.samples) * math.prod(map(len, self.members))
         return math.prod(map(len, self.groups)), self.geometry.instances, rows
 
     def table(self, anchors: Tensor) -> Tensor:
-        """The (region, instance, tap) part of a contiguous tensor that is shaped like the anchors."""
+        """Return this chunk's (region, instance, tap) part of a contiguous tensor shaped like the anchors."""
         return self._table_view(anchors).flatten(0, -3)
 
-    def set_entries(self, tensor: Tensor, values: Tensor) -> None:
-        view = self._entry_view(tensor)
+    def set_outputs(self, tensor: Tensor, values: Tensor) -> None:
+        view = self._output_view(tensor)
         view.copy_(values.reshape(view.shape))
 
     def add_to_table(self, anchors: Tensor, values: Tensor) -> None:
@@ -56,7 +56,7 @@ class Chunk:
     def add_to_patches(self, padded: Tensor, values: Tensor) -> None:
         view = self._patch_view(padded)
         values = values.reshape(view.shape)
-        # Taps that are less than a stride apart never meet, so each such box is one addition.
+        # Taps that are less than a stride apart never alias, so each box of such taps is one addition.
         boxes = [
             [slice(first, first + axis.stride) for first in range(0, axis.taps, axis.stride)]
             for axis in self.geometry.axes
@@ -74,50 +74,46 @@ class Chunk:
         position_steps = [axis.stride * step for axis, step in zip(axes, steps, strict=True)]
         return self._view(padded, position_steps, [axis.taps for axis in axes], steps)
 
-    def _entry_view(self, tensor: Tensor) -> Tensor:
+    def _output_view(self, tensor: Tensor) -> Tensor:
         instance_step = self.geometry.positions[0] * tensor.stride(1)
         return self._view(tensor, tensor.stride()[1:], [self.geometry.instances], [instance_step])
 
     def _view(
         self, tensor: Tensor, position_steps: Sequence[int], sizes: Sequence[int], steps: Sequence[int]
     ) -> Tensor:
-        """(a group for each axis, `sizes`, sample, a member for each axis)."""
-        group_steps, member_steps = (
-            [
-                regions.steps[i] * step
-                for regions, step in zip(self.geometry.regions, position_steps, strict=True)
-            ]
-            for i in range(2)
-        )
+        """View `tensor` as (a group per axis, *sizes, sample, a member per axis)."""
+        grouping = list(zip(self.geometry.regions, position_steps, strict=True))
+        group_steps = [regions.steps[0] * step for regions, step in grouping]
+        member_steps = [regions.steps[1] * step for regions, step in grouping]
         ranges = [*self.groups, *map(range, sizes), self.samples, *self.members]
         strides = [*group_steps, *steps, tensor.stride(0), *member_steps]
-        start = sum(each.start * stride for each, stride in zip(ranges, strides, strict=True))
-        return tensor.as_strided([len(each) for each in ranges], strides, tensor.storage_offset() + start)
+        start = sum(span.start * stride for span, stride in zip(ranges, strides, strict=True))
+        return tensor.as_strided([len(span) for span in ranges], strides, tensor.storage_offset() + start)
 
     def _flat(self, view: Tensor) -> Tensor:
-        regions, _, rows = self.entries_shape
+        regions, _, rows = self.outputs_shape
         return view.reshape(regions, -1, rows).contiguous()
 
 
 def chunks(geometry: PatchGeometry, row_elements: int) -> Iterator[Chunk]:
-    """Every output position once, in chunks that fit if each row of a region takes `row_elements`."""
+    """Yield chunks that cover each output position once, given that a region's row needs `row_elements`."""
     runs = [
         regions.runs(length) for regions, length in zip(geometry.regions, geometry.positions, strict=True)
     ]
-    first_entry, axes = 0, len(runs)
+    first_output, axes = 0, len(runs)
     for box in itertools.product(*runs):
         groups, members = zip(*box, strict=True)
-        room, pieces = max(_CHUNK_ELEMENTS // row_elements, 1), []
+        budget, pieces = max(_CHUNK_ELEMENTS // row_elements, 1), []
         for whole in reversed([*groups, range(geometry.batch), *members]):
-            pieces.append([whole[first : first + room] for first in range(0, len(whole), room)])
-            room = max(room // max(len(whole), 1), 1)
+            pieces.append([whole[first : first + budget] for first in range(0, len(whole), budget)])
+            budget = max(budget // max(len(whole), 1), 1)
         for ranges in itertools.product(*reversed(pieces)):
-            chunk = Chunk(geometry, ranges[:axes], ranges[axes], ranges[axes + 1 :], first_entry)
-            first_entry += math.prod(chunk.entries_shape)
+            chunk = Chunk(geometry, ranges[:axes], ranges[axes], ranges[axes + 1 :], first_output)
+            first_output += math.prod(chunk.outputs_shape)
             yield chunk
 
 
-def batches_of(chosen: Tensor, entry_elements: int) -> Iterator[Tensor]:
-    """The indices of the entries that are True, an axis a row, in batches that fit as chunks do."""
+def batches_of(chosen: Tensor, elements_each: int) -> Iterator[Tensor]:
+    """Yield the indices of the True elements, with one row per axis, in batches of a chunk's size."""
     if chosen.view(torch.uint8).amax():  # several times faster than any()
-        yield from chosen.nonzero().T.split(max(_CHUNK_ELEMENTS // entry_elements, 1), 1)
+        yield from chosen.nonzero().T.split(max(_CHUNK_ELEMENTS // elements_each, 1), 1)

@@ -1,7 +1,7 @@
-"""MEX on a chunk. Operands arrive multiplied by epsilon's sign, so only its size, `rate`, is left.
+"""MEX on one chunk. Operands are premultiplied by epsilon's sign, so only its magnitude, `rate`, is left.
 
-The exact forms take operands that broadcast, with the taps on the axis before the last. The matrix forms
-take patches as (region, tap, row) and tables as (region, instance, tap).
+The exact methods take operands that broadcast, with the taps on the second-to-last axis. The factorised
+(matmul) methods take patches as (region, tap, row) and tables as (region, instance, tap).
 """
 
 import math
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from voxkern.geometry.formula import LEAST_TRUSTED_DIVERGENCE, LEAST_TRUSTED_SUM, Formula
 
-# Smaller powers become 0, since denormals are slow on CPUs.
-_LEAST_EXPONENT = -87.0
-_LEAST_FACTOR = -70.0  # the same for the operands of a product; it is far below any trusted sum
+# Smaller exponentials are flushed to 0, since denormals are slow on CPUs.
+_MIN_EXPONENT = -87.0
+_MIN_FACTOR = -70.0  # the limit for a matmul's operands, which is far below any trusted sum
 _SERIES_BELOW = 0.5
 _SERIES_TERMS = 16
 
@@ -27,7 +27,7 @@ class Mex:
     planes: int
 
     def exact(self, x: Tensor, tables: Sequence[Tensor]) -> list[Tensor]:
-        """The output, then the statistics."""
+        """Compute the output term by term, followed by the statistics."""
         terms = x + tables[0]
         taps = terms.shape[-2]
         if self.formula.name == "mean":
@@ -49,23 +49,23 @@ class Mex:
             if self.formula.normalised:
                 slope = self._divergences(gaps - log.unsqueeze(-2) / self.rate).mean(-2)
             else:
-                moment = (powers * exponents.clamp(min=_LEAST_EXPONENT)).sum(-2) / total
+                moment = (powers * exponents.clamp(min=_MIN_EXPONENT)).sum(-2) / total
                 beside_peak = powers.masked_fill_(exponents == 0, 0).sum(-2)
                 slope = (moment - torch.where(total < 2, beside_peak.log1p(), log)) / self.rate / self.rate
             results.append(slope.masked_fill_(peak.isinf(), 0))
         return results
 
     def factorised(self, x: Tensor, tables: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-        """The same, and which entries cannot be trusted."""
+        """Compute the results of `exact` by matmuls, and a mask of the outputs that need the fallback."""
         taps = x.shape[1]
         x_exponents, patch_peaks = self._exponents(x, 1)
         o_exponents, anchor_peaks = self._exponents(tables[0], 2)
-        x_powers, o_powers = _exp(x_exponents, _LEAST_FACTOR), _exp(o_exponents, _LEAST_FACTOR)
+        x_powers, o_powers = _exp(x_exponents, _MIN_FACTOR), _exp(o_exponents, _MIN_FACTOR)
         total = o_powers @ x_powers
         untrusted = total < LEAST_TRUSTED_SUM
         log = (total / taps if self.formula.normalised else total).log()
         if self.formula.normalised and total.amax() > taps / 2:
-            # 1 - ab = (1 - a) b + (1 - b): terms of one sign, so that nothing cancels.
+            # 1 - ab = (1 - a) b + (1 - b), whose terms have one sign, so nothing cancels.
             excess = torch.baddbmm(o_exponents.expm1().sum(2, keepdim=True), o_powers, x_exponents.expm1())
             log = torch.where(total > taps / 2, (excess / taps).log1p_(), log)
         results = [(patch_peaks + anchor_peaks).add_(log, alpha=1 / self.rate)]
@@ -81,7 +81,7 @@ class Mex:
     def exact_gradients(
         self, x: Tensor, tables: Sequence[Tensor], dy: Tensor, statistics: Sequence[Tensor]
     ) -> list[Tensor]:
-        """Each term's gradient for the patch, then for each table."""
+        """Return each term's gradient for the patch, then for each table."""
         terms = x + tables[0]
         if self.formula.name == "mean":
             return [(dy / terms.shape[-2]).expand_as(terms)] * 2
@@ -92,24 +92,22 @@ class Mex:
     def factorised_gradients(
         self, x: Tensor, tables: Sequence[Tensor], weighted_dy: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        x_powers, o_powers = (
-            _exp(self._exponents(x, 1)[0], _LEAST_FACTOR),
-            _exp(self._exponents(tables[0], 2)[0], _LEAST_FACTOR),
-        )
+        x_powers = _exp(self._exponents(x, 1)[0], _MIN_FACTOR)
+        o_powers = _exp(self._exponents(tables[0], 2)[0], _MIN_FACTOR)
         return [
             (o_powers.mT @ weighted_dy).mul_(x_powers) if wanted[0] else None,
             (weighted_dy @ x_powers.mT).mul_(o_powers) if wanted[1] else None,
         ]
 
     def _exponents(self, values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-        """If a peak is not finite, all its powers are 0, which leaves its entries untrusted."""
+        """Return exponents and peaks. A non-finite peak makes its powers 0, so its outputs fall back."""
         peaks = values.amax(dim, keepdim=True)
         exponents = (values - peaks).mul_(self.rate)
-        return exponents.nan_to_num_(nan=_LEAST_EXPONENT, neginf=_LEAST_EXPONENT), peaks
+        return exponents.nan_to_num_(nan=_MIN_EXPONENT, neginf=_MIN_EXPONENT), peaks
 
     def _divergences(self, distances: Tensor) -> Tensor:
-        """(v exp(v) - exp(v) + 1) / rate^2 at v = rate * distance. Its mean over the taps is the slope."""
-        v = (distances * self.rate).clamp_(min=_LEAST_EXPONENT)
+        """Compute (v e^v - e^v + 1) / rate^2 at v = rate * distance. Its mean over the taps is the slope."""
+        v = (distances * self.rate).clamp_(min=_MIN_EXPONENT)
         series = torch.zeros_like(v)
         for order in range(_SERIES_TERMS, 1, -1):
             series.mul_(v).add_((order - 1) / math.factorial(order))
@@ -118,11 +116,11 @@ class Mex:
 
 
 def _gaps(terms: Tensor, peak: Tensor) -> Tensor:
-    """Terms that tie with an infinite peak are 0 from it. `terms` is overwritten."""
+    """Return `terms - peak`, with 0 for a term that equals an infinite peak. It may overwrite `terms`."""
     if not peak.isinf().any():
         return terms.sub_(peak)
     return torch.where(terms == peak, 0, terms - peak)
 
 
-def _exp(exponents: Tensor, least: float = _LEAST_EXPONENT) -> Tensor:
-    return torch.threshold_(exponents.clamp(min=least).exp_(), 2 * math.exp(least), 0)
+def _exp(exponents: Tensor, floor: float = _MIN_EXPONENT) -> Tensor:
+    return torch.threshold_(exponents.clamp(min=floor).exp_(), 2 * math.exp(floor), 0)

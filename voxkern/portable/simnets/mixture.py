@@ -1,4 +1,4 @@
-"""The pieces in which a mixture's similarity map is made, so that memory stays bounded."""
+"""Splitting of a mixture's similarity map into pieces, so that memory stays bounded."""
 
 from collections.abc import Iterator
 
@@ -9,16 +9,16 @@ from voxkern.geometry.pieces import Piece, pieces
 from voxkern.geometry.simnets import PatchGeometry
 from voxkern.portable.formats import accumulator_dtype
 
-# Of a piece's map. A CPU's should stay in cache, and a GPU's must outlast its launches.
+# The size of a piece's map. On a CPU it should stay in cache, and on a GPU it must hide launch overhead.
 _CPU_ELEMENTS = 2**19
 _GPU_ELEMENTS = 2**24
 
 
 class Pieces:
-    """The operands in the working dtype. The input is padded, so that every piece is the same layer."""
+    """The operands in the accumulator dtype. The input is padded first, so every piece is the same layer."""
 
     def __init__(self, input: Tensor, offsets: Tensor, geometry: PatchGeometry, outside: float) -> None:
-        """`geometry` is the similarity's, with the regions of the MEX."""
+        """`geometry` is the similarity's geometry, with the regions of the MEX."""
         self.dtype, self._geometry = accumulator_dtype(input.dtype), geometry
         sides = [side for axis in reversed(geometry.axes) for side in (axis.before, axis.after)]
         input = input.to(self.dtype)
@@ -26,7 +26,7 @@ class Pieces:
         self.offsets = offsets.to(self.dtype).unflatten(0, geometry.groups[1:])
 
     def __iter__(self) -> Iterator[tuple[Piece, Tensor, Tensor]]:
-        """With its input and its offsets."""
+        """Yield each piece with its input and its offsets."""
         elements = _CPU_ELEMENTS if self.padded.is_cpu else _GPU_ELEMENTS
         for piece in pieces(self._geometry, max(elements // self._geometry.instances, 1)):
             offsets = self.offsets[piece.groups].flatten(0, len(piece.groups) - 1)

@@ -1,6 +1,6 @@
-"""The passes of a SimNets layer. Untrusted entries of a matrix form are gathered and redone exactly.
+"""The passes of a SimNets layer. Outputs that fail the matmul algorithm's guards are recomputed exactly.
 
-Finding them reads a tensor's values, so on an accelerator this path synchronises.
+Finding those outputs reads a tensor's values, so on an accelerator this code synchronises with the host.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from voxkern.portable.simnets.statistics import Statistics
 
 
 class _Layer:
-    """The operands in the working dtype, padded, and multiplied by epsilon's sign."""
+    """The operands in the accumulator dtype, padded, and multiplied by epsilon's sign."""
 
     def __init__(
         self, operands: Sequence[Tensor], geometry: PatchGeometry, formula: Formula, planes: int
@@ -59,11 +59,11 @@ def forward(
             results = layer.rule.exact(x[:, None], [table[..., None] for table in tables])
         if layer.is_negated:
             results[0] = -results[0]
-        chunk.set_entries(output, results[0])
+        chunk.set_outputs(output, results[0])
         for plane, result in zip(statistics.per_entry, results[1:], strict=False):
             chunk.statistic(plane).copy_(result)
     for peaks in statistics[3:]:
-        peaks.zero_()  # this path finds them again, in the patches that it has to unfold anyway
+        peaks.zero_()  # the fallback recomputes these from the patches, which it has to gather anyway
 
 
 def backward(
@@ -74,28 +74,28 @@ def backward(
     formula: Formula,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """In the working dtype, with None for each gradient that is not wanted."""
+    """Return the gradients in the accumulator dtype, with None for those that are not `wanted`."""
     layer = _Layer(operands, geometry, formula, 0)
-    totals = [torch.zeros_like(operand) for operand in (layer.padded, *layer.tables)]
+    sums = [torch.zeros_like(operand) for operand in (layer.padded, *layer.tables)]
     d_epsilon = layer.padded.new_zeros(())
     for chunk, x, tables in layer.chunks():
-        dy = chunk.entries(grad_output).to(x.dtype)
+        dy = chunk.outputs(grad_output).to(x.dtype)
         if formula.is_mex and wanted[2]:
             d_epsilon += (dy * chunk.statistic(statistics.slope)).sum()
         if layer.factorised:
-            found = _factorised_gradients(layer, chunk, x, tables, dy, statistics, wanted)
+            parts = _factorised_gradients(layer, chunk, x, tables, dy, statistics, wanted)
         else:
             kept = [chunk.statistic(plane)[:, :, None] for plane in statistics.per_entry[:2]]
             columns = [table[..., None] for table in tables]
             terms = layer.rule.exact_gradients(x[:, None], columns, dy[:, :, None], kept)
-            found = [
+            parts = [
                 term.sum(3 if index else 1) if wanted[index] else None for index, term in enumerate(terms)
             ]
-        for index, (total, gradient) in enumerate(zip(totals, found, strict=True)):
+        for index, (acc, gradient) in enumerate(zip(sums, parts, strict=True)):
             if gradient is not None:
-                (chunk.add_to_table if index else chunk.add_to_patches)(total, gradient)
-    totals[0] = totals[0][:, *(slice(axis.before, axis.before + axis.size) for axis in geometry.axes)]
-    gradients = [*totals, d_epsilon] if formula.is_mex else totals
+                (chunk.add_to_table if index else chunk.add_to_patches)(acc, gradient)
+    sums[0] = sums[0][:, *(slice(axis.before, axis.before + axis.size) for axis in geometry.axes)]
+    gradients = [*sums, d_epsilon] if formula.is_mex else sums
     return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
 
 
@@ -112,20 +112,20 @@ def _factorised_gradients(
     if scale.amin() > 0:
         return layer.rule.factorised_gradients(x, tables, dy * scale, wanted)
     trusted = scale > 0
-    found = layer.rule.factorised_gradients(x, tables, torch.where(trusted, dy * scale, 0), wanted)
+    parts = layer.rule.factorised_gradients(x, tables, torch.where(trusted, dy * scale, 0), wanted)
     planes = [dy, scale, *map(chunk.statistic, statistics.per_entry[1:2])]
     for (region, instance, row), *terms in _gathered(~trusted, x, tables):
-        its_dy, *kept = (plane[region, instance, row][:, None, None] for plane in planes)
-        exact = layer.rule.exact_gradients(terms[0], terms[1:], its_dy, kept)
-        for index, (total, term) in enumerate(zip(found, exact, strict=True)):
-            if total is not None:
-                view, place = (total, instance) if index else (total.mT, row)
+        chosen_dy, *kept = (plane[region, instance, row][:, None, None] for plane in planes)
+        exact = layer.rule.exact_gradients(terms[0], terms[1:], chosen_dy, kept)
+        for index, (acc, term) in enumerate(zip(parts, exact, strict=True)):
+            if acc is not None:
+                view, place = (acc, instance) if index else (acc.mT, row)
                 view.index_put_((region, place), term.squeeze(2), accumulate=True)
-    return found
+    return parts
 
 
 def _gathered(chosen: Tensor, x: Tensor, tables: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-    """Batches of the chosen entries: their indices, then their patches and tables as (entry, tap, 1)."""
+    """Yield the chosen outputs in batches: indices, then patches and tables as (output, tap, 1)."""
     for indices in batches_of(chosen, x.shape[1]):
         region, instance, row = indices
         yield indices, x[region, :, row, None], *(table[region, instance, :, None] for table in tables)

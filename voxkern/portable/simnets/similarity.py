@@ -1,4 +1,4 @@
-"""Similarity on a chunk, with operands shaped as in `mex`. The tables are the templates and the weights."""
+"""Similarity on one chunk, with operands shaped as in `mex`. The tables are the templates and the weights."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from voxkern.portable.simnets.chunks import batches_of
 
 
 def log_terms(weights: Tensor, fudge: float) -> Tensor:
-    """Twice the logarithm of each tap's Gaussian normaliser."""
+    """Return twice the logarithm of each tap's Gaussian normaliser."""
     return (weights + fudge).log_().sub_(math.log(2 * math.pi))
 
 
@@ -75,7 +75,7 @@ class Similarity:
             count, differences, distances, _ = _sums_over_rows(dy, centred, squares, present, templates)
             gradients[1] = 2 * weights * differences
             if wanted[2]:
-                # The forward guard weighs a whole patch, in which a single tap may still cancel.
+                # The forward guard tests a whole patch, so a single tap may still suffer cancellation.
                 _, _, sizes, expanded = _sums_over_rows(dy.abs(), centred, squares, present, templates)
                 for region, instance, tap in batches_of(expanded > MOST_CANCELLATION * sizes, x.shape[2]):
                     terms = _finite((x[region, tap] - tables[0][region, instance, tap, None]).square_())
@@ -98,7 +98,7 @@ class Similarity:
 def _sums_over_rows(
     dy: Tensor, centred: Tensor, squares: Tensor, present: Tensor | None, templates: Tensor
 ) -> tuple[Tensor, ...]:
-    """Of dy times each of 1, x - t, (x - t)^2 and x^2 + t^2."""
+    """Return the sums of dy times each of 1, x - t, (x - t)^2 and x^2 + t^2."""
     count = dy.sum(2, keepdim=True) if present is None else dy @ present.mT
     first, expanded = dy @ centred.mT, (dy @ squares.mT).addcmul_(templates.square(), count)
     return count, first - templates * count, expanded - 2 * templates * first, expanded
@@ -109,5 +109,5 @@ def _sum_present(table: Tensor, present: Tensor | None) -> Tensor:
 
 
 def _finite(values: Tensor) -> Tensor:
-    """What is not finite belongs to untrusted entries, whose weight of 0 must not make it NaN."""
+    """Zero non-finite values. They belong to fallback outputs, whose weight of 0 would turn them into NaN."""
     return values.nan_to_num_(0, 0, 0)

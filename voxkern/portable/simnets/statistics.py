@@ -1,4 +1,4 @@
-"""What a forward pass keeps for its backward pass, on either back end."""
+"""The statistics that a SimNets forward pass saves for its backward pass, on either back end."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from voxkern.portable.formats import accumulator_dtype
 
 
 class Statistics(NamedTuple):
-    """In at least float32. One that a layer has no use for has no elements.
+    """The saved statistics, in at least float32. Those that a layer does not need are empty.
 
-    The first three are flat, with an entry for each output in the back end's own order: the kernels' is the
-    output's, and the torch path's is that of its chunks. A tap's share of a MEX is
-    |scale| * exp(|epsilon| * (sign * (x + o) - peak)). In the matrix form, a patch's peak plus an anchor
-    peak stands in for `peak`. `scale` is positive for those entries, and never for one that was computed
-    term by term; L2 keeps that sign alone.
+    The first three are flat, with one element per output. The kernels store them in the output's order, and
+    the torch fallback in the order of its chunks. A tap's weight in a MEX is
+    |scale| * exp(|epsilon| * (sign * (x + o) - peak)). The matmul algorithm uses a patch peak plus an anchor
+    peak in place of `peak`. `scale` is positive for its outputs, and never for an output that was computed
+    term by term. L2 stores only that sign.
     """
 
     scale: Tensor
@@ -32,7 +32,7 @@ class Statistics(NamedTuple):
 
 
 def kept_planes(geometry: PatchGeometry, formula: Formula, wanted: Sequence[bool]) -> int:
-    """How many per-entry statistics the `wanted` gradients of the input, anchors and gains need."""
+    """Count the per-output statistics that the `wanted` gradients of the input, anchors and gains need."""
     if formula.name == "logsumexp" and wanted[2]:
         return 3
     if not any(wanted):
