@@ -1,4 +1,4 @@
-"""Other libraries' calling conventions, on voxkern's ops."""
+"""Other libraries' calling conventions, implemented with voxkern's ops."""
 
 from voxkern.compat import theano
 

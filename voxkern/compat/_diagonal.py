@@ -9,10 +9,10 @@ from voxkern.ops import tensors
 
 
 def diagonal_subtensor(x: Tensor, i0: int, i1: int) -> Tensor:
-    """Axis `i0` shrinks by one less than the size K of axis `i1`, and entry (r, k) is x's (r + K - 1 - k, k).
+    """Return the band whose element (r, k) on axes (`i0`, `i1`) is x[r + K - 1 - k, k], where K = x.size(i1).
 
-    It is a view if `x.stride(i1) >= x.stride(i0)`. Otherwise the view would need a negative stride, which
-    torch lacks, so it is a copy, as it is of an expanded tensor.
+    Axis `i0` shrinks by K - 1. The result is a view if `x.stride(i1) >= x.stride(i0)`. Otherwise it is a
+    copy, since torch has no negative strides. The band of an expanded tensor is also a copy.
     """
     i0, i1, shape = _checked(x, i0, i1)
     if torch.compiler.is_compiling() or x.stride(i1) < x.stride(i0) or _may_overlap(x):
@@ -23,7 +23,7 @@ def diagonal_subtensor(x: Tensor, i0: int, i1: int) -> Tensor:
 
 
 def inc_diagonal_subtensor(x: Tensor, i0: int, i1: int, amt: Tensor | float) -> Tensor:
-    """A copy of `x` with `amt`, which may broadcast, added to its `diagonal_subtensor`."""
+    """Return a copy of `x` with `amt`, which may broadcast, added to its `diagonal_subtensor`."""
     i0, i1, shape = _checked(x, i0, i1)
     if not isinstance(amt, (Tensor, int, float, complex)):
         raise TypeError(f"amt must be a Tensor or a number, but got {type(amt).__name__}")
@@ -39,7 +39,7 @@ def inc_diagonal_subtensor(x: Tensor, i0: int, i1: int, amt: Tensor | float) -> 
 
 
 def _checked(x: Tensor, i0: int, i1: int) -> tuple[int, int, list[int]]:
-    """The axes, counted from the front, and the band's shape."""
+    """Validate the arguments, and return the two axes as non-negative numbers and the band's shape."""
     tensors.check_is_dense("x", x)
     dims = arguments.integers("i0 and i1", (i0, i1))
     if any(not -x.dim() <= dim < x.dim() for dim in dims) or dims[0] % x.dim() == dims[1] % x.dim():
@@ -54,7 +54,7 @@ def _checked(x: Tensor, i0: int, i1: int) -> tuple[int, int, list[int]]:
 
 
 def _may_overlap(x: Tensor) -> bool:
-    """`as_strided` would share a gradient out among the entries that have one address."""
+    """Whether elements may share an address. `as_strided` would split the gradient among those."""
     reach = 0
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= reach:
@@ -64,7 +64,7 @@ def _may_overlap(x: Tensor) -> bool:
 
 
 def _rows(shape: list[int], i0: int, i1: int, device: torch.device) -> Tensor:
-    """For each entry of the band, its place along `i0`."""
+    """Return the index along `i0` of each element of the band."""
     r, k = (
         torch.arange(shape[dim], device=device).view(-1, *[1] * (len(shape) - 1 - dim)) for dim in (i0, i1)
     )

@@ -1,7 +1,7 @@
 """Theano's convolutions, so that its models and their weights run unchanged.
 
-A border mode is "valid", "full", "half", "same", an int or a (before, after) pair: one for every axis, or a
-sequence with one for each.
+A border mode is "valid", "full", "half", "same", an int or a (before, after) pair. Pass one for all axes, or
+a sequence with one per axis.
 """
 
 from collections.abc import Sequence
@@ -98,7 +98,7 @@ def get_conv_output_shape(
     subsample: Sizes,
     filter_dilation: Sizes | None = None,
 ) -> tuple[int | None, ...]:
-    """(N, F, *size), from shapes of (N, C, *size) and (F, C, *kernel). None stands for an unknown size."""
+    """Return (N, F, *size), given (N, C, *size) and (F, C, *kernel). None stands for an unknown size."""
     shapes = parse_shape("image_shape", image_shape), parse_shape("kernel_shape", kernel_shape)
     rank = len(shapes[1]) - 2
     if not 1 <= rank <= 3 or len(shapes[0]) not in (rank + 1, rank + 2):

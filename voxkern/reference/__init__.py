@@ -1,1 +1,1 @@
-"""Naive definitions that the ops are checked against. They share no code with the ops."""
+"""Naive reference implementations that the ops are checked against. They share no code with the ops."""

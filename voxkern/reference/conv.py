@@ -66,19 +66,19 @@ def conv_transpose(
 ) -> Tensor:
     """y[n, f, i * stride + k * dilation - before] += input[n, c, i] * weight[c, f, k], plus bias[f].
 
-    `padding` is cut from the ends. A negative `after` adds entries, as an output padding does.
+    `padding` is cropped from the ends. A negative `after` adds elements, as output padding does.
     """
-    entries, filters = input.double().unflatten(1, (groups, -1)), weight.double().unflatten(0, (groups, -1))
+    x, filters = input.double().unflatten(1, (groups, -1)), weight.double().unflatten(0, (groups, -1))
     kernel = weight.shape[2:]
     reach = [(size - 1) * step + 1 for size, step in zip(input.shape[2:], stride, strict=True)]
-    whole = [r + (taps - 1) * d for r, taps, d in zip(reach, kernel, dilation, strict=True)]
-    room = [size + max(-after, 0) for size, (_, after) in zip(whole, padding, strict=True)]
+    uncropped = [r + (taps - 1) * d for r, taps, d in zip(reach, kernel, dilation, strict=True)]
+    allocated = [size + max(-after, 0) for size, (_, after) in zip(uncropped, padding, strict=True)]
 
-    output = entries.new_zeros(len(input), groups, weight.shape[1], *room)
+    output = x.new_zeros(len(input), groups, weight.shape[1], *allocated)
     for tap in itertools.product(*map(range, kernel)):
         fed = [slice(k * d, k * d + r, s) for k, d, r, s in zip(tap, dilation, reach, stride, strict=True)]
-        output[:, :, :, *fed] += torch.einsum("ngc...,gcf->ngf...", entries, filters[..., *tap])
-    kept = [slice(before, size - after) for size, (before, after) in zip(whole, padding, strict=True)]
+        output[:, :, :, *fed] += torch.einsum("ngc...,gcf->ngf...", x, filters[..., *tap])
+    kept = [slice(before, size - after) for size, (before, after) in zip(uncropped, padding, strict=True)]
     cut: Tensor = output[:, :, :, *kept].flatten(1, 2)
     return cut if bias is None else cut + bias.double().reshape(-1, *[1] * len(kernel))
 
@@ -94,7 +94,7 @@ def causal_conv(
     padding_mode: str | Sequence[str] = "zeros",
     time_padding_mode: str = "zeros",
 ) -> Tensor:
-    """Of a whole clip. `padding` is that of H and W."""
+    """Convolve a whole clip causally in time. `padding` applies to H and W."""
     padded = _pad(input.double(), 2, (weight.shape[2] - 1) * dilation[0], 0, time_padding_mode)
     modes = padding_mode if isinstance(padding_mode, str) else [time_padding_mode, *padding_mode]
     return conv(padded, weight, bias, stride, [(0, 0), *padding], dilation, groups, modes)

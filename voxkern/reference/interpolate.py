@@ -7,7 +7,7 @@ from voxkern.geometry.interpolate import InterpolationGeometry
 
 
 def interpolate(volume: Tensor, geometry: InterpolationGeometry) -> Tensor:
-    """One axis at a time. Nearest finds its input in float32, as torch does."""
+    """Interpolate one axis at a time. Nearest mode computes positions in float32, as torch does."""
     result = volume.double()
     for dim, (size, output_size, scale) in enumerate(geometry.axes, start=2):
         half = 0.5 * geometry.is_centred
@@ -15,6 +15,6 @@ def interpolate(volume: Tensor, geometry: InterpolationGeometry) -> Tensor:
         position = ((outputs + half) * scale - half).clamp(0, size - 1)
         lower = result.index_select(dim, position.floor().long())
         upper = result.index_select(dim, position.ceil().long())
-        share = position.frac().view(-1, *[1] * (4 - dim))
-        result = (1 - share) * lower + share * upper if geometry.linear else lower
+        weight = position.frac().view(-1, *[1] * (4 - dim))
+        result = (1 - weight) * lower + weight * upper if geometry.linear else lower
     return result

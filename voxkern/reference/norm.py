@@ -29,7 +29,7 @@ def norm(
 
 
 def statistics(input: Tensor, moments: Tensor | None, geometry: NormGeometry) -> tuple[Tensor, Tensor]:
-    """The mean and the variance, which broadcast against (N, groups, rest). Only fixed `moments` are read."""
+    """Return the mean and variance, which broadcast to (N, groups, rest). Only fixed `moments` are read."""
     x = input.reshape(len(input), geometry.groups, -1)
     if geometry.kind == "rms":
         return torch.zeros_like(x), x.square().mean(1, keepdim=True)

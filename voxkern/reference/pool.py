@@ -16,14 +16,14 @@ def max_pool(
     dilation: Sequence[int],
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The largest entry of each window, and its flat index: the first of equals, or the last NaN."""
-    entries = input.double().flatten(2)
-    best, winner = torch.tensor(-math.inf, dtype=torch.float64), torch.tensor(-1)
+    """Return each window's maximum and its flat index. The first of equal values wins, or the last NaN."""
+    x = input.double().flatten(2)
+    best, argmax = torch.tensor(-math.inf, dtype=torch.float64), torch.tensor(-1)
     for index, is_input, _ in _taps(input.shape[2:], kernel, stride, padding, dilation, ceil_mode):
-        value = entries.detach()[:, :, index]
-        wins = is_input & ((winner < 0) | (value > best) | value.isnan())
-        best, winner = torch.where(wins, value, best), torch.where(wins, index, winner)
-    return entries.gather(2, winner.flatten(2)).reshape(winner.shape), winner
+        value = x.detach()[:, :, index]
+        wins = is_input & ((argmax < 0) | (value > best) | value.isnan())
+        best, argmax = torch.where(wins, value, best), torch.where(wins, index, argmax)
+    return x.gather(2, argmax.flatten(2)).reshape(argmax.shape), argmax
 
 
 def avg_pool(
@@ -36,11 +36,11 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The sum of each window, over the number of its taps in the input, or in the padded input."""
-    entries = input.double().flatten(2)
-    total, count = entries.new_zeros(()), torch.tensor(0)
+    """Divide each window's sum by its number of taps in the input, or in the padded input."""
+    x = input.double().flatten(2)
+    total, count = x.new_zeros(()), torch.tensor(0)
     for index, is_input, is_padded in _taps(input.shape[2:], kernel, stride, padding, dilation, ceil_mode):
-        total = total + torch.where(is_input, entries[:, :, index], 0)
+        total = total + torch.where(is_input, x[:, :, index], 0)
         count = count + (is_padded if count_include_pad else is_input)
     return total / (divisor_override or count)
 
@@ -53,10 +53,10 @@ def _taps(
     dilation: Sequence[int],
     ceil_mode: bool,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each tap, over all windows: its flat index, and whether it is in the input and the padded input."""
+    """Yield each tap's flat index in every window, and whether it is in the input and the padded input."""
     starts = []
     for length, taps, step, (before, after), gap in zip(size, kernel, stride, padding, dilation, strict=True):
-        allowed = step - 1 if ceil_mode else 0  # past the padding
+        allowed = step - 1 if ceil_mode else 0  # how far a window may extend past the padding
         fitting = [s for s in range(-before, length, step) if s + (taps - 1) * gap < length + after + allowed]
         starts.append(torch.tensor(fitting))
     corners = torch.meshgrid(starts, indexing="ij")

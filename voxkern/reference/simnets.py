@@ -1,6 +1,6 @@
 """MEX and similarity by their definitions, in the operands' dtype. Autograd supplies the gradients.
 
-Both store a term for every patch, instance and tap. Per-axis arguments are in full, without -1.
+Both materialise a term for every patch, instance and tap. Per-axis arguments are expanded, with no -1.
 """
 
 import math
@@ -18,7 +18,7 @@ def patches(
     outside: float,
     round_down: bool = True,
 ) -> Tensor:
-    """(N, 1, C', [D',] H', W', K)."""
+    """Return every patch, as (N, 1, C', [D',] H', W', K)."""
     sides: list[int] = []
     for side, stride in zip(padding, strides, strict=True):
         sides = [side, side if round_down else side + stride - 1, *sides]
@@ -29,7 +29,7 @@ def patches(
 
 
 def mex_terms(windows: Tensor, offsets: Tensor, unshared: bool, region: Sequence[int]) -> Tensor:
-    """x + o, as (N, M, C', [D',] H', W', K). A size in `region` may exceed its axis."""
+    """Return x + o as (N, M, C', [D',] H', W', K). A size in `region` may exceed its axis."""
     index = torch.zeros((), dtype=torch.long, device=offsets.device)
     for length, size in zip(windows.shape[2:-1], region, strict=True):
         position = torch.arange(length, device=offsets.device)
@@ -41,7 +41,7 @@ def mex_terms(windows: Tensor, offsets: Tensor, unshared: bool, region: Sequence
 
 
 def plain_mex(terms: Tensor, epsilon: float | Tensor, softmax_mode: bool) -> Tensor:
-    """As a torch user would write it."""
+    """Compute MEX the way a torch user would write it."""
     if isinstance(epsilon, float) and math.isinf(epsilon):
         return (terms.amax(-1) if epsilon > 0 else terms.amin(-1)).flatten(1, 2)
     if isinstance(epsilon, float) and epsilon == 0:
@@ -51,7 +51,7 @@ def plain_mex(terms: Tensor, epsilon: float | Tensor, softmax_mode: bool) -> Ten
 
 
 def mex(terms: Tensor, epsilon: float | Tensor, softmax_mode: bool) -> Tensor:
-    """The same, with its limit at an infinite extreme term, and without cancellation at small epsilon."""
+    """Compute MEX with the right limit at an infinite extreme term, and no cancellation at small epsilon."""
     if isinstance(epsilon, float) and (math.isinf(epsilon) or epsilon == 0):
         return plain_mex(terms, epsilon, softmax_mode)
     extreme = terms.amax(-1) if epsilon > 0 else terms.amin(-1)
