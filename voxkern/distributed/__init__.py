@@ -1,5 +1,5 @@
-"""One volume across several ranks, as a `DTensor` that is sharded on a spatial axis. It knows no op.
+"""Support for one volume across several ranks, as a `DTensor` sharded on a spatial axis.
 
-`shards` reads the placements, `strips` plans who needs which entries, `halos` moves them, and `windows` runs
-a sliding window with all three. The ops' own rules are in `ops/sharded.py`.
+`shards` reads the placements, `strips` plans which rank needs which elements, `halos` moves them, and
+`windows` runs a sliding window with all three. The rules for individual ops are in `ops/sharded.py`.
 """

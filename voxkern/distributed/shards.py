@@ -1,4 +1,4 @@
-"""How a `DTensor` is laid over its mesh, and the way to its local tensor and back."""
+"""The placement of a `DTensor` on its mesh, and conversion to and from its local tensor."""
 
 import sys
 import zlib
@@ -15,12 +15,12 @@ from voxkern.distributed import torch_convolution
 from voxkern.distributed.strips import chunk
 from voxkern.portable.formats import new_tensor
 
-# The DTensors that passed `check_shards`, or that an op made. All ranks run one program, so their sets match.
+# The DTensors that passed `check_shards` or came from an op. All ranks run one program, so their sets match.
 _checked = WeakIdKeyDictionary()
 
 
 def is_sharded(value: Any) -> bool:
-    """Whether it is a `DTensor`, which nobody holds without importing that slow module."""
+    """Whether `value` is a `DTensor`. It cannot be one unless that slow module is already imported."""
     if type(value) in _torch.PLAIN_TENSORS:
         return False
     module = sys.modules.get("torch.distributed.tensor")
@@ -28,23 +28,23 @@ def is_sharded(value: Any) -> bool:
 
 
 def has_whole_channels(input: Any) -> bool:
-    return all(one.is_replicate() or (one.is_shard() and one.dim != 1) for one in _placements_of(input))
+    return all(p.is_replicate() or (p.is_shard() and p.dim != 1) for p in _placements_of(input))
 
 
 def _placements_of(volume: Any) -> tuple[Any, ...]:
-    """Return its placements once pending sums are done, such as those of a mean over the sharded axis."""
+    """Return the placements after pending sums are reduced, such as a mean's over the sharded axis."""
     from torch.distributed.tensor import Replicate
 
     return tuple(Replicate() if placement.is_partial() else placement for placement in volume.placements)
 
 
 def whole(tensor: Any) -> Any:
-    """Of a replicated one, its own memory."""
+    """Gather a `DTensor` into a plain tensor. A replicated one is not copied."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def refuse(what: str) -> None:
-    """It depends on no rank's data, so every rank raises it. A patched layer does not leave it to torch."""
+    """Raise for an unsupported case. Every rank must do so, and a patched layer does not retry in torch."""
     raise NotImplementedError(f"voxkern cannot shard {what}")
 
 
@@ -64,7 +64,7 @@ def check_shards(*values: Any) -> None:
 
 @_torch.never_compiled
 def _check_with_other_ranks(volume: Any) -> None:
-    # A CUDA graph's capture cannot wait for the answer. The warm-up before it has been checked.
+    # CUDA graph capture cannot wait for the result, and the warm-up run has already been checked.
     if volume in _checked or (volume.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     mesh, expected, groups = volume.device_mesh, list(volume.shape), []
@@ -80,10 +80,10 @@ def _check_with_other_ranks(volume: Any) -> None:
     with _torch.unobserved():
         # The maximum of the negated digests gives their minimum.
         own_view = [list(local.shape) != expected, digest, -digest]
-        found = torch.tensor(own_view, device=local.device if groups else "cpu")
+        flags = torch.tensor(own_view, device=local.device if groups else "cpu")
         for group in groups:
-            dist.all_reduce(found, op=dist.ReduceOp.MAX, group=group)
-        is_misshapen, greatest, negated_least = found.tolist()
+            dist.all_reduce(flags, op=dist.ReduceOp.MAX, group=group)
+        is_misshapen, greatest, negated_least = flags.tolist()
     if greatest != -negated_least:
         refuse(
             f"a DTensor that the ranks disagree about: here it has {description}. "
@@ -98,12 +98,12 @@ def _check_with_other_ranks(volume: Any) -> None:
 
 
 class Shards:
-    """Of (N, C, *size). If no spatial axis is sharded, the last one counts as having one shard."""
+    """The sharding of an (N, C, *size) input. If no spatial axis is sharded, the last one has one shard."""
 
     def __init__(self, input: Any, *alike: Any) -> None:
-        """`alike` must be sharded as the input is, or be None."""
+        """Each of `alike` must be None, or be sharded like `input`."""
         self._mesh, self._placements = input.device_mesh, _placements_of(input)
-        self._split = [(at, one.dim) for at, one in enumerate(self._placements) if one.is_shard()]
+        self._split = [(at, p.dim) for at, p in enumerate(self._placements) if p.is_shard()]
         spatial = [(at, dim) for at, dim in self._split if dim > 1]
         if not has_whole_channels(input) or len(spatial) > 1:
             refuse(f"as {self._placements}: shard one spatial axis, and the batch if you wish")
@@ -129,19 +129,19 @@ class Shards:
         return volume.to_local()
 
     def samples(self, tensor: Tensor) -> Tensor:
-        """This rank's, of a whole tensor that has an entry for each."""
+        """Return this rank's samples from an unsharded tensor that has a batch axis."""
         for at, dim in self._split:
             own = chunk(len(tensor), self._mesh.get_local_rank(at), self._mesh.size(at))
             tensor = tensor[own.start : own.stop] if dim == 0 else tensor
         return tensor
 
     def parameters(self, *given: Any) -> list[Any]:
-        """As plain tensors, whose gradients are summed over the ranks."""
-        for one in given:
-            if is_sharded(one) and not all(placement.is_replicate() for placement in one.placements):
-                refuse(f"a parameter, as in {one.placements}: it must be a plain tensor, or be replicated")
-        plain = [one.to_local() if is_sharded(one) else one for one in given]
-        return [_Replicated.apply(one, self) if _torch.needs_gradient(one) else one for one in plain]
+        """Return the parameters as plain tensors whose gradients are summed over the ranks."""
+        for param in given:
+            if is_sharded(param) and not all(placement.is_replicate() for placement in param.placements):
+                refuse(f"a parameter, as in {param.placements}: it must be a plain tensor, or be replicated")
+        plain = [param.to_local() if is_sharded(param) else param for param in given]
+        return [_Replicated.apply(param, self) if _torch.needs_gradient(param) else param for param in plain]
 
     def summed(self, tensor: Tensor, over_batch: bool = True) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
@@ -153,7 +153,7 @@ class Shards:
     def joined(
         self, local: Tensor, length: int, channels_last: bool, saved: Sequence[Tensor | None] = ()
     ) -> Tensor:
-        """The `DTensor` of which it is this rank's part.
+        """Return the `DTensor` whose part on this rank is `local`.
 
         `length` is that of the sharded axis, and `saved` holds the volumes that the op's backward pass reads.
         """
@@ -165,10 +165,10 @@ class Shards:
         return volume
 
     def by_sample(self, local: Tensor) -> Tensor:
-        """Likewise, of what has an entry for each sample, and is the same along the sharded axis."""
+        """Return the `DTensor` of a per-sample result that is replicated along the sharded spatial axis."""
         from torch.distributed.tensor import Replicate
 
-        placements = [one if one.is_shard(0) else Replicate() for one in self._placements]
+        placements = [p if p.is_shard(0) else Replicate() for p in self._placements]
         return self._from_local(local, placements, torch.empty(self._batch, *local.shape[1:], device="meta"))
 
     def _from_local(self, local: Tensor, placements: Sequence[Any], like: Tensor) -> Tensor:
@@ -189,12 +189,12 @@ class _Replicated(torch.autograd.Function):
 
 
 class _CheckedBackward(torch.autograd.Function):
-    """Comes first in an op's backward pass, so that every rank raises before any has sent a message."""
+    """Runs first in an op's backward pass, so that every rank raises before any has sent a message."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, saved: Sequence[Tensor | None]) -> Tensor:
-        # Autograd counts changes in place on a DTensor, and not on the shard that the op saved. It checks
-        # nothing under hooks, which would only store the shard twice.
+        # Autograd tracks in-place changes on the DTensor, not on the shard that the op saved. Under saved
+        # tensor hooks it checks nothing, so saving would only store the shard twice.
         ctx.save_for_backward(*(() if _torch.has_saved_tensor_hooks() else saved))
         return output.detach()
 
@@ -203,5 +203,5 @@ class _CheckedBackward(torch.autograd.Function):
         # `once_differentiable` would not do: it lets `autograd.grad` return the terms that remain.
         if torch.is_grad_enabled():
             refuse("a backward pass with create_graph=True: a sharded op has first derivatives only")
-        _ = ctx.saved_tensors  # This raises if one was changed.
+        _ = ctx.saved_tensors  # This raises if one was modified in place.
         return gradient, None

@@ -1,6 +1,6 @@
-"""Which outputs a rank can compute from its own shard, and which entries it needs for the rest.
+"""Which outputs a rank can compute from its own shard, and which elements it needs for the rest.
 
-Every rank works out every other's plan, so they need not talk to agree.
+Every rank computes every other rank's plan, so they agree without communicating.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,17 +10,17 @@ from voxkern.geometry.window import Axis, ceil_div
 
 
 def chunk(length: int, rank: int, ranks: int) -> range:
-    """As a `DTensor` divides an axis. The last ranks may get nothing."""
-    each = ceil_div(length, ranks)
-    return range(min(rank * each, length), min((rank + 1) * each, length))
+    """Return a rank's part of an axis, as `DTensor` splits it. The last ranks may get nothing."""
+    chunk_size = ceil_div(length, ranks)
+    return range(min(rank * chunk_size, length), min((rank + 1) * chunk_size, length))
 
 
 class Reach(NamedTuple):
-    """How the outputs along the sharded axis depend on the input's entries."""
+    """The receptive field of an op's outputs along the sharded axis."""
 
     size: int
     output_size: int
-    of: Callable[[range], range]  # the entries under some outputs; those of the padding lie beyond the ends
+    of: Callable[[range], range]  # maps outputs to the indices that they read; padding is out of range
     padding_mode: str = "zeros"
 
     @classmethod
@@ -42,34 +42,32 @@ class Reach(NamedTuple):
         return cls(size, axis.size, of)
 
     def read(self, outputs: range) -> range:
-        """Without the padding that the op adds itself. Any other is fetched, as entries are."""
-        entries = self.of(outputs)
-        is_own = self.padding_mode == "zeros"
-        return range(max(entries.start, 0), min(entries.stop, self.size)) if is_own else entries
+        """Return the indices to fetch. The op adds zero padding itself, but other padding is fetched."""
+        indices = self.of(outputs)
+        op_pads = self.padding_mode == "zeros"
+        return range(max(indices.start, 0), min(indices.stop, self.size)) if op_pads else indices
 
-    def source(self, entry: int) -> int:
+    def source(self, index: int) -> int:
         last = self.size - 1
         if self.padding_mode == "reflect":
-            return last - abs(last - abs(entry))
-        return entry % self.size if self.padding_mode == "circular" else min(max(entry, 0), last)
+            return last - abs(last - abs(index))
+        return index % self.size if self.padding_mode == "circular" else min(max(index, 0), last)
 
 
 class Strip(NamedTuple):
-    """Outputs that are computed from fetched entries."""
+    """Outputs that are computed from fetched elements."""
 
     kept: range
-    computed: range  # more, if that is what it takes to read any entry
+    computed: range  # a superset of `kept`, widened until it reads at least one input element
 
 
-class Plan(NamedTuple):
+class RankPlan(NamedTuple):
     outputs: range
-    has_interior: (
-        bool  # if so, it computes all its outputs from its shard, and the strips overwrite the edges
-    )
+    has_interior: bool  # if so, all outputs are computed from the shard, and the strips overwrite the edges
     strips: list[Strip]
 
 
-def plan_of(reach: Reach, rank: int, ranks: int) -> Plan:
+def plan_of(reach: Reach, rank: int, ranks: int) -> RankPlan:
     own, outputs = chunk(reach.size, rank, ranks), chunk(reach.output_size, rank, ranks)
     first, end = outputs.start, outputs.stop
     while first < end and reach.read(range(first, first + 1)).start < own.start:
@@ -78,9 +76,9 @@ def plan_of(reach: Reach, rank: int, ranks: int) -> Plan:
         end -= 1
     if first < end and reach.of(outputs[:1]).stop > own.start and reach.of(outputs[-1:]).start < own.stop:
         edges = range(outputs.start, first), range(end, outputs.stop)
-        return Plan(outputs, True, [_strip(reach, edge) for edge in edges if edge])
-    # A rank with no outputs computes one too, so that its backward pass joins the others' messages.
-    return Plan(outputs, False, [_strip(reach, outputs)])
+        return RankPlan(outputs, True, [_strip(reach, edge) for edge in edges if edge])
+    # A rank with no outputs still computes one, so that its backward pass takes part in the exchange.
+    return RankPlan(outputs, False, [_strip(reach, outputs)])
 
 
 def _strip(reach: Reach, kept: range) -> Strip:
@@ -92,8 +90,8 @@ def _strip(reach: Reach, kept: range) -> Strip:
     return Strip(kept, computed)
 
 
-class Run(NamedTuple):
-    """Neighbouring entries of one shard, which a strip reads."""
+class Span(NamedTuple):
+    """Adjacent elements of one shard that a strip reads."""
 
     owner: int
     first: int  # within the owner's shard
@@ -102,16 +100,16 @@ class Run(NamedTuple):
     strip: int
 
 
-def runs_of(reach: Reach, ranks: int) -> Iterator[Run]:
-    """Of every rank's strips, in the order in which they are read."""
-    each = ceil_div(reach.size, ranks)
+def spans_of(reach: Reach, ranks: int) -> Iterator[Span]:
+    """Yield the spans of every rank's strips, in the order in which they are read."""
+    chunk_size = ceil_div(reach.size, ranks)
     for reader in range(ranks):
         for at, strip in enumerate(plan_of(reach, reader, ranks).strips):
-            runs: list[Run] = []
-            for entry in reach.read(strip.computed):
-                owner, place = divmod(reach.source(entry), each)
-                if runs and (runs[-1].owner, runs[-1].first + runs[-1].length) == (owner, place):
-                    runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
+            spans: list[Span] = []
+            for index in reach.read(strip.computed):
+                owner, place = divmod(reach.source(index), chunk_size)
+                if spans and (spans[-1].owner, spans[-1].first + spans[-1].length) == (owner, place):
+                    spans[-1] = spans[-1]._replace(length=spans[-1].length + 1)
                 else:
-                    runs.append(Run(owner, place, 1, reader, at))
-            yield from runs
+                    spans.append(Span(owner, place, 1, reader, at))
+            yield from spans

@@ -11,7 +11,7 @@ from voxkern import _torch
 
 
 def refuse_spatial_shards() -> None:
-    """It does nothing in a process that has not imported DTensor."""
+    """Install the check. This does nothing in a process that has not imported DTensor."""
     if "torch.distributed.tensor" in sys.modules:
         _torch.check_dtensor_convolutions(_check)
 

@@ -1,7 +1,7 @@
-"""Runs an op whose outputs each read a few neighbouring entries of a sharded axis.
+"""Runs an op whose outputs each read a few adjacent elements of a sharded axis.
 
-A rank sends its halos, and meanwhile runs the op on its shard as it is, with padding where the halos belong.
-It then computes the outputs at its edges again, from thin strips. So no shard is copied, along any axis.
+While its halos are in flight, a rank runs the op on its shard, with padding where the halos belong. It then
+recomputes the outputs at its edges from thin strips. No shard is copied, whichever axis is sharded.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,39 +12,38 @@ from torch import Tensor
 
 from voxkern.distributed.halos import Exchange
 from voxkern.distributed.shards import Shards
-from voxkern.distributed.strips import Reach, chunk, plan_of, runs_of
+from voxkern.distributed.strips import Reach, chunk, plan_of, spans_of
 
 
 class Section(NamedTuple):
     """One call of the op, which must give exactly these outputs."""
 
     inputs: list[Tensor]
-    entries: range  # that the inputs hold
+    entries: range  # the indices along the sharded axis that `inputs` hold
     outputs: range
-    padding: tuple[int, int]  # what they lack of the entries under a sliding window's outputs
+    padding: tuple[int, int]  # the elements that a sliding window needs before and after `inputs`
 
 
 def windowed(
     shards: Shards, volumes: Sequence[Tensor], reach: Reach, run: Callable[[Section], Tensor]
 ) -> Tensor:
-    """This rank's outputs."""
+    """Compute this rank's outputs, by calling `run` on the interior and on each edge strip."""
     dim, plan = shards.dim, plan_of(reach, shards.rank, shards.ranks)
-    own, runs = chunk(reach.size, shards.rank, shards.ranks), list(runs_of(reach, shards.ranks))
-    exchanges = [Exchange(local, shards, runs) for local in list(map(shards.local, volumes))]
+    own, spans = chunk(reach.size, shards.rank, shards.ranks), list(spans_of(reach, shards.ranks))
+    exchanges = [Exchange(local, shards, spans) for local in list(map(shards.local, volumes))]
 
-    def computed(inputs: Sequence[Tensor], entries: range, outputs: range) -> Tensor:
-        under = reach.of(outputs)
-        return run(
-            Section(list(inputs), entries, outputs, (entries.start - under.start, under.stop - entries.stop))
-        )
+    def computed(inputs: Sequence[Tensor], held: range, outputs: range) -> Tensor:
+        needed = reach.of(outputs)
+        padding = held.start - needed.start, needed.stop - held.stop
+        return run(Section(list(inputs), held, outputs, padding))
 
     interior = None
     try:
         if plan.has_interior:
-            under = reach.of(plan.outputs)
-            entries = range(max(under.start, own.start), min(under.stop, own.stop))
-            inputs = [cut(exchange.shard, dim, own, entries) for exchange in exchanges]
-            interior = computed(inputs, entries, plan.outputs)
+            needed = reach.of(plan.outputs)
+            held = range(max(needed.start, own.start), min(needed.stop, own.stop))
+            inputs = [cut(exchange.shard, dim, own, held) for exchange in exchanges]
+            interior = computed(inputs, held, plan.outputs)
     finally:
         # A checkpoint's recomputation stops early by raising, and the other ranks still need their halos.
         strips = [exchange.strips() for exchange in exchanges]
@@ -60,7 +59,7 @@ def windowed(
 
 
 def cut(tensor: Tensor, dim: int, held: range, wanted: range) -> Tensor:
-    """Entries that it does not hold are zeros."""
+    """Slice the `wanted` range from a tensor that holds the `held` range, with zeros for the rest."""
     before, after = held.start - wanted.start, wanted.stop - held.stop
     if before > 0 or after > 0:
         return torch.nn.functional.pad(tensor, [0, 0] * (tensor.dim() - 1 - dim) + [before, after])
@@ -72,7 +71,9 @@ class _Overwritten(torch.autograd.Function):
     def forward(ctx: Any, dim: int, starts: Sequence[int], interior: Tensor, *edges: Tensor) -> Tensor:
         ctx.places = [(dim, start, edge.shape[dim]) for start, edge in zip(starts, edges, strict=True)]
         for place, edge in zip(ctx.places, edges, strict=True):
-            interior.data.narrow(*place).copy_(edge)  # its op may have saved it, but gets no gradient there
+            interior.data.narrow(*place).copy_(
+                edge
+            )  # safe even if the op saved it: its gradient there is zero
         return interior.detach()
 
     @staticmethod
