@@ -1,4 +1,4 @@
-"""Modules. Those with a namesake in `torch.nn` replace it."""
+"""Modules. Each one that has a namesake in `torch.nn` is a drop-in replacement for it."""
 
 from voxkern.nn._causal import CausalConv3d
 from voxkern.nn._conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d

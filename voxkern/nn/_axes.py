@@ -1,4 +1,4 @@
-"""What modules with `layout` and `spatial` share: the names, and their place in a checkpoint."""
+"""The base of modules that take `layout` and `spatial`, which also stores the names in checkpoints."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from voxkern.geometry.axes import NamedAxes, Names
 
 
 class WithNamedAxes(torch.nn.Module):
-    """`spatial` is stored as a uint8 tensor of its UTF-8 bytes, under the key "spatial". Words end in NUL.
+    """Saves `spatial` under the key "spatial", as a uint8 tensor of its UTF-8 bytes. Words end in NUL.
 
-    It is no buffer, since `to_empty` would leave that with garbage.
+    It is not a buffer, since `to_empty` would fill a buffer with garbage.
     """
 
-    # On the class, so that a module without names has exactly the attributes of torch's.
+    # These are class attributes, so that a module without names has exactly the attributes of torch's.
     layout: Names | None = None
     spatial: Names | None = None
 
@@ -31,15 +31,14 @@ class WithNamedAxes(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.spatial is not None:
             text = self.spatial if isinstance(self.spatial, str) else "\0".join([*self.spatial, ""])
-            destination[f"{prefix}spatial"] = torch.tensor(
-                list(text.encode()), dtype=torch.uint8, device="cpu"
-            )
+            codes = list(text.encode())
+            destination[f"{prefix}spatial"] = torch.tensor(codes, dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
     ) -> None:
         if self.spatial is not None and f"{prefix}spatial" in state_dict:
-            # Rounded, since a script may have cast or averaged every tensor of the checkpoint.
+            # The codes are rounded, since a script may have cast or averaged every tensor of the checkpoint.
             codes = state_dict.pop(f"{prefix}spatial").flatten().tolist()
             text = bytes(round(code) % 256 for code in codes).decode(errors="replace")
             stored = tuple(text.split("\0")[:-1]) if text.endswith("\0") else text
@@ -53,7 +52,7 @@ class WithNamedAxes(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _reorder(self, state_dict: dict[str, Any], prefix: str, stored: Names) -> None:
-        """Make a checkpoint from a module with spatial=`stored` give the same function here."""
+        """Permute a checkpoint that was saved with spatial=`stored`, so that it gives the same outputs."""
         key, order = f"{prefix}weight", [stored.index(name) for name in self.spatial or ""]
         if any(other.startswith((f"{key}_", f"{prefix}parametrizations.weight.")) for other in state_dict):
             raise ArgumentError(

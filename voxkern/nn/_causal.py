@@ -17,7 +17,7 @@ from voxkern.ops.causal import Cache, causal_conv3d
 
 
 class CausalConv3d(WithNamedAxes, torch.nn.Conv3d):
-    """`voxkern.causal_conv3d`, with `torch.nn.Conv3d`'s parameters. `padding` is that of H and W.
+    """`voxkern.causal_conv3d` with `torch.nn.Conv3d`'s parameters. `padding` applies to H and W.
 
     It holds no cache itself, so one module can serve several streams.
     """

@@ -1,4 +1,4 @@
-"""Templates from data: a bounded sample of its patches, clustered by scikit-learn."""
+"""Initialisation of templates from data: scikit-learn clusters a bounded sample of its patches."""
 
 import importlib.util
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,17 +12,15 @@ from voxkern.geometry import arguments
 from voxkern.geometry.simnets import similarity_geometry
 from voxkern.ops.simnets import checked_input
 
-# Of the data's variance. Without a floor, a component on a constant background gets an enormous weight.
+# A fraction of the data's variance. Without a floor, a component on a constant background gets a huge weight.
 _VARIANCE_FLOOR = 1e-3
 _PIECE_ELEMENTS = 2**22
 
-_WindowFor: TypeAlias = Callable[
-    [Tensor], tuple[Sequence[int], Sequence[int]]
-]  # a batch's blocks and strides
+_WindowFor: TypeAlias = Callable[[Tensor], tuple[Sequence[int], Sequence[int]]]  # batch -> blocks, strides
 
 
 def fitter(method: str) -> Callable[[Tensor, int], tuple[Tensor, Tensor | None]]:
-    """From (patches, C, *blocks) and a count, to the means and, if the method has them, the variances."""
+    """Return a function that fits `count` means, and for "gmm" variances, to (patches, C, *blocks)."""
     if not isinstance(method, str) or method not in ("kmeans", "gmm"):
         raise ArgumentError(f"method must be 'kmeans' or 'gmm', but got {method!r}")
     if importlib.util.find_spec("sklearn") is None:
@@ -30,10 +28,10 @@ def fitter(method: str) -> Callable[[Tensor, int], tuple[Tensor, Tensor | None]]
     return _kmeans if method == "kmeans" else _gaussian_mixture
 
 
-def sample_patches(data: Tensor | Iterable[Any], window_for: _WindowFor, least: int, most: int) -> Tensor:
-    """Uniformly over all the batches: each patch draws a key, and those with the largest are kept."""
-    if arguments.positive_integer("max_patches", most) < least:
-        raise ArgumentError(f"max_patches must be at least num_instances, {least}, but got {most}")
+def sample_patches(data: Tensor | Iterable[Any], window_for: _WindowFor, minimum: int, limit: int) -> Tensor:
+    """Sample uniformly over all batches: each patch draws a random key, and the largest keys are kept."""
+    if arguments.positive_integer("max_patches", limit) < minimum:
+        raise ArgumentError(f"max_patches must be at least num_instances, {minimum}, but got {limit}")
     kept, keys = torch.empty(0, dtype=torch.float64), torch.empty(0, dtype=torch.float64)
     for patches in _finite_patches(data, window_for):
         if len(kept) and patches.dim() != kept.dim():
@@ -43,15 +41,15 @@ def sample_patches(data: Tensor | Iterable[Any], window_for: _WindowFor, least: 
                 f"every batch must have {kept.shape[1]} channels, but one has {patches.shape[1]}"
             )
         new_keys = torch.rand(len(patches), dtype=torch.float64)
-        has_a_chance = new_keys > (keys.min() if len(keys) == most else -1)
+        has_a_chance = new_keys > (keys.min() if len(keys) == limit else -1)
         kept = torch.cat([kept, patches[has_a_chance.to(patches.device)].cpu().double()])
         keys = torch.cat([keys, new_keys[has_a_chance]])
-        if len(keys) > most:
-            keys, chosen = keys.topk(most, sorted=False)
+        if len(keys) > limit:
+            keys, chosen = keys.topk(limit, sorted=False)
             kept = kept[chosen]
-    if len(kept) < least:
+    if len(kept) < minimum:
         raise ArgumentError(
-            f"data must hold a finite patch for each of {least} instances, but holds {len(kept)}"
+            f"data must hold a finite patch for each of {minimum} instances, but holds {len(kept)}"
         )
     return kept
 
@@ -71,9 +69,9 @@ def _finite_patches(data: Tensor | Iterable[Any], window_for: _WindowFor) -> Ite
 
 
 def _pieces(windows: Tensor, rank: int, taps: int) -> Iterator[Tensor]:
-    """Of some images, or of some planes of a volume."""
-    for some in [windows] if rank == 2 else windows:
-        yield from some.split(max(_PIECE_ELEMENTS // (some.shape[1] * some.shape[2] * taps), 1))
+    """Split the windows into bounded pieces of a few images, or of a few planes of a volume."""
+    for planes in [windows] if rank == 2 else windows:
+        yield from planes.split(max(_PIECE_ELEMENTS // (planes.shape[1] * planes.shape[2] * taps), 1))
 
 
 def _seed() -> int:
@@ -93,5 +91,5 @@ def _gaussian_mixture(patches: Tensor, count: int) -> tuple[Tensor, Tensor]:
     floor = _VARIANCE_FLOOR * (float(patches.var(0, correction=0).mean()) or 1.0)
     mixture = GaussianMixture(count, covariance_type="diag", reg_covar=floor, random_state=_seed())
     mixture.fit(patches.flatten(1).numpy())
-    means, variances = (torch.from_numpy(found) for found in (mixture.means_, mixture.covariances_))
+    means, variances = (torch.from_numpy(array) for array in (mixture.means_, mixture.covariances_))
     return means.unflatten(1, patches.shape[1:]), variances.unflatten(1, patches.shape[1:])

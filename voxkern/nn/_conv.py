@@ -22,7 +22,7 @@ from voxkern.ops.conv import conv, conv_transpose
 
 
 def compact(padding: ParsedPadding) -> Any:
-    """Parsed padding in torch's form, where it has one."""
+    """Convert parsed padding to the form that torch stores, where torch has one."""
     if isinstance(padding, str):
         return padding
     return tuple(
@@ -42,7 +42,7 @@ class _Windowed(WithNamedAxes, _torch.ConvModule):
     def _build(self, axes: NamedAxes, padding: Padding, padding_mode: PaddingMode, **settings: Any) -> None:
         modes = ordered_modes(padding_mode, axes, self._rank)
         parsed = compact(arguments.parse_padding(axes.in_order("padding", padding), self._rank))
-        # torch's constructor refuses our extra forms, so it sees only those that it knows.
+        # torch's constructor rejects our extra padding forms, so it gets only those that it knows.
         known = all(isinstance(entry, int) for entry in parsed)
         if "output_padding" not in settings:
             known = known or parsed == "valid" or (parsed == "same" and max(settings["stride"]) == 1)
@@ -123,14 +123,14 @@ class _ConvTranspose(_Windowed):
         )
 
     def forward(self, input: Tensor, output_size: Sequence[int] | Mapping[str, int] | None = None) -> Tensor:
-        """`output_size` is the spatial sizes, or the whole shape. It replaces `output_padding`."""
+        """`output_size` is the spatial sizes or the whole shape. It overrides `output_padding`."""
         return run_transposed(self, input, output_size, NamedAxes(self.layout, self.spatial))
 
 
 def run_transposed(
     layer: Any, input: Tensor, output_size: Sequence[int] | Mapping[str, int] | None, axes: NamedAxes
 ) -> Tensor:
-    """The forward pass of a transposed convolution module, torch's or ours."""
+    """Run the forward pass of a transposed convolution module, either torch's or ours."""
     if layer.padding_mode != "zeros":
         raise ArgumentError(f"padding_mode must be 'zeros' when transposed, but is {layer.padding_mode!r}")
     weight, rank, extra = layer.weight, len(layer.kernel_size), layer.output_padding
@@ -145,19 +145,19 @@ def run_transposed(
             raise ArgumentError(
                 f"output_size must have {rank} or {input.dim()} entries, but got {output_size}"
             )
-        # The least size may be empty, so the range is found from the greatest.
-        most = [stride - 1 for stride in arguments.per_axis("stride", layer.stride, rank)]
-        layer_sizes = shape, tuple(weight.shape), layer.stride, layer.padding, most, layer.dilation
-        greatest = checked_once(_output_size, (), (*axes, *layer_sizes, layer.groups))
-        least = [size - more for size, more in zip(greatest, most, strict=True)]
-        extra = [size - low for size, low in zip(sizes[-rank:], least, strict=True)]
-        if any(not 0 <= more <= limit for more, limit in zip(extra, most, strict=True)):
+        # The smallest output may be empty, so the valid range is computed from the largest.
+        slack = [stride - 1 for stride in arguments.per_axis("stride", layer.stride, rank)]
+        layer_sizes = shape, tuple(weight.shape), layer.stride, layer.padding, slack, layer.dilation
+        largest = checked_once(_output_size, (), (*axes, *layer_sizes, layer.groups))
+        smallest = [size - more for size, more in zip(largest, slack, strict=True)]
+        extra = [size - low for size, low in zip(sizes[-rank:], smallest, strict=True)]
+        if any(not 0 <= more <= limit for more, limit in zip(extra, slack, strict=True)):
             named = "" if axes.spatial is None else f", in the order {axes.spatial!r}"
             raise ArgumentError(
-                f"output_size must be from {least} to {list(greatest)} here{named}, but got {output_size}"
+                f"output_size must be from {smallest} to {list(largest)} here{named}, but got {output_size}"
             )
         if is_tracing():
-            strided = [size * (more + 1) for size, more in zip(shape[2:], most, strict=True)]
+            strided = [size * (more + 1) for size, more in zip(shape[2:], slack, strict=True)]
             tracing.pin("the output padding", map(operator.sub, list(wanted)[-rank:], strided))
     window = layer.stride, layer.padding, extra, layer.groups, layer.dilation
     return conv_transpose(rank, input, weight, layer.bias, *window, *axes)
@@ -189,21 +189,21 @@ class Conv3d(_Conv, torch.nn.Conv3d):
 
 
 class ConvTranspose1d(_ConvTranspose, torch.nn.ConvTranspose1d):
-    """`torch.nn.ConvTranspose1d` on `voxkern.conv_transpose1d`, with its further arguments."""
+    """`torch.nn.ConvTranspose1d` on `voxkern.conv_transpose1d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose, torch.nn.ConvTranspose2d):
-    """`torch.nn.ConvTranspose2d` on `voxkern.conv_transpose2d`, with its further arguments."""
+    """`torch.nn.ConvTranspose2d` on `voxkern.conv_transpose2d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose, torch.nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d` on `voxkern.conv_transpose3d`, with its further arguments."""
+    """`torch.nn.ConvTranspose3d` on `voxkern.conv_transpose3d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 3

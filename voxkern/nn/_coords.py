@@ -19,7 +19,7 @@ _PORTS_RADIUS_CENTER = 0.5
 
 
 class AddCoords(WithExtent):
-    """`voxkern.add_coords`, at the rank of each input."""
+    """`voxkern.add_coords` as a module. It takes its rank from each input."""
 
     __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
 
@@ -56,7 +56,7 @@ class AddCoords(WithExtent):
 
 
 class _CoordConv(WithExtent):
-    """No subclass of torch's, since tools take those for a plain convolution of `in_channels`."""
+    """Not a subclass of torch's convolutions, since tools would take it for a plain one of `in_channels`."""
 
     _rank: ClassVar[int]
     bias: Tensor | None
@@ -90,9 +90,8 @@ class _CoordConv(WithExtent):
         coords = checked_coords(self._rank, radius, radius_center)
         self.in_channels = arguments.positive_integer("in_channels", in_channels)
         self.out_channels = arguments.positive_integer("out_channels", out_channels)
-        self.kernel_size = arguments.per_axis(
-            "kernel_size", axes.in_order("kernel_size", kernel_size), self._rank
-        )
+        kernel_size = axes.in_order("kernel_size", kernel_size)
+        self.kernel_size = arguments.per_axis("kernel_size", kernel_size, self._rank)
         self.stride = arguments.per_axis("stride", axes.in_order("stride", stride), self._rank)
         self.padding = arguments.parse_padding(axes.in_order("padding", padding), self._rank)
         self.dilation = arguments.per_axis("dilation", axes.in_order("dilation", dilation), self._rank)
@@ -108,8 +107,10 @@ class _CoordConv(WithExtent):
 
     @classmethod
     def from_conv(cls, conv: torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d) -> Self:
-        """A layer with `conv`'s outputs: a copy of its parameters, and zero weights for the coordinates."""
-        layer = cls(**plain_settings(conv, cls._rank), device="meta")  # where nothing random is drawn
+        """Return a layer with `conv`'s outputs: a copy of its parameters, and zero coordinate weights."""
+        layer = cls(
+            **plain_settings(conv, cls._rank), device="meta"
+        )  # on "meta", no random numbers are drawn
         widened = torch.nn.functional.pad(conv.weight.detach(), [0, 0] * cls._rank + [0, cls._rank])
         layer.weight = torch.nn.Parameter(widened, conv.weight.requires_grad)
         if conv.bias is not None:
@@ -117,7 +118,7 @@ class _CoordConv(WithExtent):
         return layer.train(conv.training)
 
     def reset_parameters(self) -> None:
-        """As torch does for a convolution with this weight."""
+        """Initialise the parameters as torch does for a convolution with this weight shape."""
         torch.nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
         if self.bias is not None:
             bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
@@ -138,9 +139,9 @@ class _CoordConv(WithExtent):
         )
 
     def _reordered_weight(self, weight: Tensor, order: list[int]) -> Tensor:
-        """The coordinate channels follow the axes."""
+        """Permute the coordinate channels along with the axes."""
         channels, first = list(range(weight.shape[1])), self.in_channels
-        if len(channels) >= first + self._rank:  # or else torch reports the shape
+        if len(channels) >= first + self._rank:  # otherwise torch reports the shape mismatch
             channels[first : first + self._rank] = [first + axis for axis in order]
         return super()._reordered_weight(weight[:, channels], order)
 
@@ -152,7 +153,7 @@ class _CoordConv(WithExtent):
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _adopt_port_keys(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """The ports keep their parameters under `conv`. One also saves an unused `weight` and `bias`."""
+        """Rename third-party ports' `conv.*` keys. One port also saves an unused `weight` and `bias`."""
         if self._rank == 3:
             raise ArgumentError(
                 f"{prefix}conv.weight is from a 3D CoordConv port, whose channels are sums of raw indices "
@@ -169,21 +170,21 @@ class _CoordConv(WithExtent):
 
 
 class CoordConv1d(_CoordConv):
-    """`voxkern.coord_conv1d`, with `torch.nn.Conv1d`'s arguments. `in_channels` counts the input's own."""
+    """`voxkern.coord_conv1d` with `torch.nn.Conv1d`'s arguments. `in_channels` excludes the coordinates."""
 
     __module__ = "voxkern.nn"
     _rank = 1
 
 
 class CoordConv2d(_CoordConv):
-    """`voxkern.coord_conv2d`, with `torch.nn.Conv2d`'s arguments. `in_channels` counts the input's own."""
+    """`voxkern.coord_conv2d` with `torch.nn.Conv2d`'s arguments. `in_channels` excludes the coordinates."""
 
     __module__ = "voxkern.nn"
     _rank = 2
 
 
 class CoordConv3d(_CoordConv):
-    """`voxkern.coord_conv3d`, with `torch.nn.Conv3d`'s arguments. `in_channels` counts the input's own."""
+    """`voxkern.coord_conv3d` with `torch.nn.Conv3d`'s arguments. `in_channels` excludes the coordinates."""
 
     __module__ = "voxkern.nn"
     _rank = 3

@@ -1,6 +1,6 @@
-"""An `extent` for every coordinate layer of a model, since an argument cannot pass through a `Sequential`.
+"""`crop_extent` sets the extent of a model's coordinate layers, since `Sequential` cannot pass it on.
 
-The open blocks belong to a thread or an asyncio task. Activation checkpointing repeats a forward pass
+Open `with` blocks belong to a thread or an asyncio task. Activation checkpointing repeats a forward pass
 later, and on a GPU in another thread, so each checkpoint stores the blocks that were open when it began.
 """
 
@@ -25,7 +25,7 @@ class _Scope(NamedTuple):
     """The blocks that apply to the running code, with the innermost last."""
 
     blocks: tuple[_Block, ...] = ()
-    # A backward pass does not inherit its caller's blocks, so a scope holds only while this node runs.
+    # A backward pass does not inherit its caller's blocks, so a scope lasts only for this autograd node.
     node: Any = None
     origin: Literal["caller", "checkpoint", "unknown"] = "caller"
 
@@ -39,7 +39,7 @@ class _LayerExtent(_torch.LiveValue):
     def __init__(self, default: Tensor | None = None) -> None:
         self.default: Tensor | None = default
         self.was_cropped = False
-        self.open_blocks: set[int] = set()  # the ids of those that give it an extent, in any thread
+        self.open_blocks: set[int] = set()  # the ids of the blocks that give it an extent, in any thread
         self.traced_blocks: tuple[Tensor | None, ...] = ()  # the extents of blocks inside compiled code
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,7 +51,7 @@ class _LayerExtent(_torch.LiveValue):
             if self in block:
                 return block[self]
         if scope.origin == "caller" and self.open_blocks:
-            # This may be a worker of the thread that opened the block, or it may have an input of its own.
+            # This thread may be a worker of the one that opened the block, or have an unrelated input.
             raise RuntimeError(
                 "another thread or task has a crop_extent block open on this layer, and this one has none: "
                 "open a block here too, with extent=None for coordinates from -1 to 1"
@@ -78,7 +78,7 @@ class WithExtent(WithNamedAxes):
         super().__setstate__(state | {"_crop": _LayerExtent()})
 
     def _replicate_for_data_parallel(self) -> Self:
-        """A replica runs in another thread and serves one call, so it keeps the extent that it is made in."""
+        """Give the replica the current extent, since it runs in another thread and serves only one call."""
         replica: Self = super()._replicate_for_data_parallel()
         extent = self._extent(None)
         replica._crop = _LayerExtent(None if extent is None else extent.clone())
@@ -94,8 +94,8 @@ class WithExtent(WithNamedAxes):
 def crop_extent(model: torch.nn.Module, extent: Extent | None) -> Iterator[None]:
     """Inside the block, `extent` is the default of every `AddCoords` and `CoordConv` layer of `model`.
 
-    It takes `add_coords`' forms, and applies to the thread that opens it. Activation checkpointing repeats a
-    forward pass with the extent that it first had, wherever `backward` is called.
+    `extent` takes the same forms as in `add_coords`, and applies to the thread that opens the block.
+    Activation checkpointing repeats a forward pass with its original extent, wherever `backward` is called.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -117,7 +117,7 @@ def crop_extent(model: torch.nn.Module, extent: Extent | None) -> Iterator[None]
 
 @contextlib.contextmanager
 def _traced_block(crops: list[_LayerExtent], extents: list[Tensor | None]) -> Iterator[None]:
-    """Dynamo cannot trace a context variable. Both writes happen in one graph, so no thread sees them."""
+    """A block for Dynamo, which cannot trace a ContextVar. No thread sees its writes: they share a graph."""
     for crop, extent in zip(crops, extents, strict=True):
         crop.traced_blocks = (*crop.traced_blocks, extent)
     try:
@@ -150,8 +150,8 @@ def _block(crops: list[_LayerExtent], extents: list[Tensor | None]) -> Iterator[
 def _current_scope() -> _Scope:
     """Return the running code's scope, and store it in the enclosing checkpoints that have none yet.
 
-    Layers call this, and so do blocks before they open. So the first call in a checkpoint sees the scope
-    that the checkpoint began in.
+    Layers call this, and so do blocks before they open. The first call in a checkpoint therefore sees the
+    scope in which the checkpoint began.
     """
     scope, node = _scope.get(), _torch.running_node()
     if node is not None and node is not scope.node:
@@ -160,11 +160,11 @@ def _current_scope() -> _Scope:
     for variables in _torch.enclosing_function_forwards():
         if not hasattr(ctx := variables["ctx"], "crop_scope"):
             ctx.crop_scope = _StoredScope(scope)
-            if hasattr(ctx, "run_function"):  # torch's own, which compiled autograd runs outside any node
+            if hasattr(ctx, "run_function"):  # torch's checkpoint; compiled autograd runs it outside any node
                 ctx.run_function = ctx.crop_scope.wrapped(ctx.run_function)
     for checkpoint in _torch.enclosing_nonreentrant_checkpoints():
         if not hasattr(checkpoint, "crop_scope"):
-            # Any node may start this kind's recomputation, so the running node does not identify it.
+            # Any node may start a non-reentrant recomputation, so the running node does not identify it.
             checkpoint.crop_scope = _StoredScope(scope)
             checkpoint.recompute_fn = checkpoint.crop_scope.wrapped(checkpoint.recompute_fn)
     return scope

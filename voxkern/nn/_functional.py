@@ -1,7 +1,7 @@
-"""`torch.nn.functional` on voxkern's ops, with torch's strides. None means that torch has to run the call.
+"""`torch.nn.functional` on voxkern's ops, with torch's strides. A result of None leaves the call to torch.
 
-The public functions keep channels-last always. torch does so only in some of its kernels. With
-`channels_last`, these do too, and a convolution's result has that format whatever its input's.
+voxkern's public functions always keep channels-last, whereas only some of torch's kernels do. With
+`channels_last`, these functions keep it too, and convolutions return that format for any input.
 """
 
 import functools
@@ -23,7 +23,7 @@ from voxkern.ops.tensors import is_channels_last, kernels_could_take
 
 
 def attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """What our checks refuse is left to torch, which takes a few such calls and has its own errors."""
+    """Return None if our checks reject the call. torch accepts a few such calls, and has its own errors."""
     try:
         return function(*arguments, **keywords)
     except ArgumentError:
@@ -31,56 +31,50 @@ def attempt(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> A
 
 
 def has_channels_last(rank: int, *operands: Tensor) -> bool:
-    for one in operands:
-        if rank > 1 and one.dim() > rank and is_channels_last(one if one.dim() > rank + 1 else one[None]):
+    for x in operands:
+        if rank > 1 and x.dim() > rank and is_channels_last(x if x.dim() > rank + 1 else x[None]):
             return True
     return False
 
 
 def may_fuse_padding(rank: int, weights: Sequence[Any], inputs: Sequence[Tensor]) -> bool:
-    """Whether no stride depends on the format of torch's padded copy, which varies with mode and device."""
+    """Whether fusing keeps torch's strides. The format of its padded copy varies with mode and device."""
     if has_channels_last(rank, *weights):
-        return not (torch.is_grad_enabled() and any(one.requires_grad for one in inputs))
+        return not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
     return not has_channels_last(rank, *inputs)
 
 
 def in_format(
     rank: int, input: Tensor, weight: Tensor, channels_last: bool, window: tuple[Any, ...], extra: Any = None
 ) -> tuple[Tensor, Tensor]:
-    """Operands that give the result its format. `extra` is the output padding, if it is transposed."""
-    are_malformed = min(input.dim(), weight.dim()) <= rank  # the op's checks name that
+    """Return operands that give the result the right format. `extra` is a transposed op's output padding."""
+    are_malformed = min(input.dim(), weight.dim()) <= rank  # the op's own checks report this
     if has_channels_last(rank, input, weight) == channels_last or rank == 1 or are_malformed:
         return input, weight
     input, weight = autocast_all(input, weight)
-    if channels_last:  # one operand is enough. The weight is smaller, but a one-entry filter has no format
+    if channels_last:  # converting one operand is enough: the smaller weight, unless a filter has one element
         if weight.shape[1:].numel() > 1:
             return input, _with_channels_last(weight, rank)
         return _with_channels_last(input, rank), weight
     stride, dilation, groups = window
     stride, dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    # The padding does not sway torch's choice, and this much suits any input.
+    # The padding does not affect torch's choice, and this much is valid for any input.
     padding = [
         step * (taps // 2) * (extra is None) for step, taps in zip(dilation, weight.shape[2:], strict=False)
     ]
-    settings = (
-        stride,
-        padding,
-        dilation,
-        extra is not None,
-        per_axis("output_padding", extra or 0, rank, 0),
-        groups,
-    )
+    output_padding = per_axis("output_padding", extra or 0, rank, 0)
+    settings = stride, padding, dilation, extra is not None, output_padding, groups
     if _keeps_channels_last(input if input.dim() > rank + 1 else input[None], weight, settings):
         return input, weight
     return _contiguous(input, rank), _contiguous(weight, rank)
 
 
-def _keeps_channels_last(*question: Any) -> bool:
+def _keeps_channels_last(*operands: Any) -> bool:
     if torch.compiler.is_dynamo_compiling():
         from voxkern.nn._in_graph import conv_keeps_channels_last
 
-        return bool(conv_keeps_channels_last(*question).numel())
-    return _torch.conv_keeps_channels_last(*question)
+        return bool(conv_keeps_channels_last(*operands).numel())
+    return _torch.conv_keeps_channels_last(*operands)
 
 
 def _with_channels_last(tensor: Tensor, rank: int) -> Tensor:
@@ -88,15 +82,15 @@ def _with_channels_last(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _contiguous(tensor: Tensor, rank: int) -> Tensor:
-    """`contiguous` would keep strides that suit both formats."""
+    """Copy a channels-last tensor. `Tensor.contiguous` would keep strides that fit both formats."""
     return tensor.clone(memory_format=torch.contiguous_format) if has_channels_last(rank, tensor) else tensor
 
 
 def _has_uncertain_weight_gradient(rank: int, input: Tensor, weight: Tensor) -> bool:
     """Whether torch's kernels disagree on the format of a channels-last weight's gradient.
 
-    With cuDNN it is the format that the input's strides suggest, once the input has been made channels-last.
-    An input that is dense in that order is not copied, yet with no batch axis its strides suggest otherwise.
+    With cuDNN it is the format that the input's strides suggest after conversion to channels-last. An input
+    that is already dense in that order is not copied, but without a batch axis its strides suggest otherwise.
     """
     is_trained = _torch.needs_gradient(weight) and input.dim() in (rank + 1, rank + 2)
     if not (is_trained and has_channels_last(rank, weight)) or weight.is_contiguous():
@@ -145,7 +139,7 @@ def conv_transpose(
 
 
 def _has_torchs_pooled_strides(rank: int, input: Tensor) -> bool:
-    """Other inputs' results have strides that differ among torch's own kernels."""
+    """Whether torch's pooling kernels all give the same output strides for this input."""
     return (rank > 1 and input.dim() == rank + 2) or input.is_contiguous()
 
 
@@ -181,9 +175,8 @@ def avg_pool(
     if not (channels_last or _has_torchs_pooled_strides(rank, input)):
         return None
     window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return pool_ops.avg_pool(
-        rank, _contiguous(input, rank) if rank == 3 and not channels_last else input, *window
-    )
+    input = _contiguous(input, rank) if rank == 3 and not channels_last else input
+    return pool_ops.avg_pool(rank, input, *window)
 
 
 _NAMES: dict[str, Callable[..., Any]] = {
@@ -193,19 +186,19 @@ _NAMES: dict[str, Callable[..., Any]] = {
     "max_pool{}d": max_pool,
     "max_pool{}d_with_indices": max_pool,
 }
-_TWINS = {
-    getattr(F, name.format(rank)): functools.partial(twin, rank)
-    for name, twin in _NAMES.items()
+_REPLACEMENTS = {
+    getattr(F, name.format(rank)): functools.partial(function, rank)
+    for name, function in _NAMES.items()
     for rank in (1, 2, 3)
 }
-_TWINS |= {
+_REPLACEMENTS |= {
     getattr(F, name): getattr(_functional_norms, name)
     for name in ("instance_norm", "group_norm", "batch_norm", "interpolate")
 }
 
 
 class BelowSubclasses(torch.overrides.TorchFunctionMode):
-    """A subclass or a mode sees torch's function as before, and its own call of it runs voxkern."""
+    """Runs voxkern below subclasses and modes: they still see torch's function, and their call gets ours."""
 
     def __init__(self, channels_last: bool) -> None:
         self._channels_last = channels_last
@@ -214,13 +207,12 @@ class BelowSubclasses(torch.overrides.TorchFunctionMode):
         self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         keywords, result = keywords or {}, None
-        if function in _TWINS:
+        if function in _REPLACEMENTS:
             if any(kind is not Tensor for kind in types):
                 return NotImplemented
-            if kernels_could_take(
-                *(one for one in (*arguments, *keywords.values()) if isinstance(one, Tensor))
-            ):
+            tensors = (value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor))
+            if kernels_could_take(*tensors):
                 plain = map(_torch.without_subclass, arguments)
                 named = {name: _torch.without_subclass(value) for name, value in keywords.items()}
-                result = attempt(_TWINS[function], *plain, **named, channels_last=self._channels_last)
+                result = attempt(_REPLACEMENTS[function], *plain, **named, channels_last=self._channels_last)
         return function(*arguments, **keywords) if result is None else result

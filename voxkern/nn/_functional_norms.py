@@ -1,4 +1,4 @@
-"""`torch.nn.functional`'s norms and `interpolate`, as `_functional` has the convolutions.
+"""`torch.nn.functional`'s norms and `interpolate` on voxkern's ops, with the conventions of `_functional`.
 
 Results have torch's dtype, and its strides unless `channels_last` lets them keep the input's format.
 """
@@ -17,14 +17,14 @@ from voxkern.runtime.settings import autocasts
 
 
 def _widened(name: str, input: Tensor) -> Tensor:
-    """As autocast would for torch's op, since later code may count on its float32 result."""
+    """Cast to float32 where autocast would for torch's op, since later code may rely on that dtype."""
     device_type = input.device.type
     widens = autocasts(device_type) and (name, device_type) in _torch.AUTOCAST_TO_FLOAT32
     return input.float() if widens and input.element_size() < 4 else input
 
 
 def _has_known_rules(input: Tensor) -> bool:
-    """Other devices' kernels choose their own strides and dtypes."""
+    """Whether we know the strides and dtypes of torch's results. Other devices' kernels choose their own."""
     return input.device.type in ("cpu", "cuda")
 
 
@@ -75,16 +75,13 @@ def batch_norm(
     *,
     channels_last: bool,
 ) -> Tensor | None:
-    # Other inputs' results have strides that differ among torch's own kernels.
+    # For other inputs, torch's own kernels disagree on the result's strides.
     is_usual = input.is_contiguous() or (input.dim() in (4, 5) and is_channels_last(input))
     if not _has_known_rules(input) or not (is_usual or channels_last):
         return None
-    if (
-        input.is_cuda
-        and not (training or channels_last or input.is_contiguous())
-        and _torch.needs_gradient(input)
-    ):
-        return None  # torch's gradient drops the format
+    is_channels_last_eval = not (training or channels_last or input.is_contiguous())
+    if input.is_cuda and is_channels_last_eval and _torch.needs_gradient(input):
+        return None  # torch's gradient loses the memory format
     kind = "batch" if training else "fixed"
     return norm(kind, input, weight, bias, eps, None, None, 1, running_mean, running_var, momentum)
 
@@ -111,9 +108,8 @@ def interpolate(
         and is_channels_last(input)
         and _torch.needs_gradient(input)
     ):
-        return None  # the one kernel of torch's that drops the format, and in the gradient alone
+        return None  # only this kernel of torch's loses the memory format, and only in its gradient
     if is_disputed(input.shape[2:], scale_factor, recompute_scale_factor):
         return None
-    return interpolate_ops.interpolate(
-        _widened("upsample_trilinear3d", input), size, scale_factor, mode, align_corners
-    )
+    input = _widened("upsample_trilinear3d", input)
+    return interpolate_ops.interpolate(input, size, scale_factor, mode, align_corners)

@@ -1,4 +1,4 @@
-"""Questions that `torch.compile` cannot trace, and so asks while it compiles.
+"""Queries that `torch.compile` cannot trace, and so evaluates at compile time.
 
 Import this only when it is needed: `allow_in_graph` loads the compiler, and with it Triton.
 """
@@ -13,11 +13,11 @@ from voxkern import _inductor, _torch
 
 @torch.compiler.allow_in_graph
 def conv_keeps_channels_last(input: Tensor, weight: Tensor, window: tuple[Any, ...]) -> Tensor:
-    """Only a tensor may come back, so the answer is whether it has an element."""
+    """Return one element for true and none for false, since a graph function must return a tensor."""
     return input.new_empty(int(_torch.conv_keeps_channels_last(input, weight, window)))
 
 
 @torch.compiler.assume_constant_result
 def is_for_our_back_end() -> bool:
-    """Which takes torch's own calls, and fuses more than a layer can."""
+    """Whether voxkern's back end is compiling. It takes torch's own calls, and fuses more than layers can."""
     return getattr(_inductor.current_back_end(), "__module__", None) == "voxkern.graph.backend"

@@ -34,11 +34,10 @@ def check_initializer(name: str, initializer: Initializer) -> Initializer:
 def fill(
     parameter: Tensor, initializer: Initializer, shape: Sequence[int] = (), alpha: float = 1.0, first: int = 1
 ) -> None:
-    """A lazy parameter takes `shape`, and only once its values exist. A block starts at axis `first`."""
+    """Initialise a parameter. A lazy one gets `shape` once its values exist. Blocks start at axis `first`."""
     is_lazy = isinstance(parameter, UninitializedParameter)
-    values = torch.zeros(
-        shape if is_lazy else parameter.shape, dtype=parameter.dtype, device=parameter.device
-    )
+    shape = shape if is_lazy else parameter.shape
+    values = torch.zeros(shape, dtype=parameter.dtype, device=parameter.device)
     if callable(initializer):
         returned = initializer(values)
         if returned is not None and returned is not values:
@@ -60,7 +59,7 @@ def fill(
 def _log_dirichlet(like: Tensor, alpha: float, first: int) -> Tensor:
     dtype = accumulator_dtype(like.dtype)
     arguments.check_fits("dirichlet_alpha or its inverse", max(alpha, 1 / alpha), dtype)
-    # Gamma(a) is Gamma(a + 1) * U^(1 / a). In logarithms that cannot underflow, however small a is.
+    # Gamma(a) is Gamma(a + 1) * U^(1 / a). In log space that cannot underflow, however small a is.
     shapes = torch.full(like.shape, alpha + 1.0, dtype=dtype, device=like.device)
     logs = torch.distributions.Gamma(shapes, 1.0, validate_args=False).sample().log()
     logs -= torch.empty_like(logs).exponential_() / alpha

@@ -1,4 +1,4 @@
-"""Checks of the arguments that a module's parameters are made from. torch's own errors do not name them."""
+"""Validation of the arguments that shape a module's parameters. torch's own errors do not name them."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from voxkern.geometry.axes import NamedAxes
 
 
 def placement(device: Any, dtype: Any, takes_complex: bool = False) -> dict[str, Any]:
-    """As keywords for `torch.empty`."""
+    """Validate the device and dtype, and return them as keywords for `torch.empty`."""
     try:
         torch.device("cpu" if device is None else device)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -26,13 +26,9 @@ def placement(device: Any, dtype: Any, takes_complex: bool = False) -> dict[str,
 
 
 def filter_bank(
-    in_channels: int,
-    out_channels: int,
-    kernel_size: tuple[int, ...],
-    groups: int,
-    bias: bool,
+    in_channels: int, out_channels: int, kernel_size: tuple[int, ...], groups: int, bias: bool
 ) -> dict[str, Any]:
-    """As keywords for torch's convolution modules, which take no channels, and None for no bias."""
+    """Return validated keywords for torch's convolution modules, which accept 0 channels and bias=None."""
     in_channels = arguments.integer("in_channels", in_channels, 0, arguments.WINDOW_BITS)
     out_channels = arguments.integer("out_channels", out_channels, 0, arguments.WINDOW_BITS)
     groups = arguments.positive_integer("groups", groups)
@@ -48,6 +44,6 @@ def filter_bank(
 
 
 def ordered_modes(padding_mode: PaddingMode, axes: NamedAxes, rank: int, first: int = 0) -> Any:
-    """As torch keeps it, where every axis has the same."""
+    """Return one padding mode per axis or, if they are all equal, a single string as torch stores it."""
     modes = arguments.padding_modes(axes.in_order("padding_mode", padding_mode, first), rank - first)
     return modes if len(set(modes)) > 1 else modes[0]

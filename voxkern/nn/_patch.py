@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`, and the report of which layers were taken. `_switch` has the mechanism."""
+"""`patch`, `unpatch`, and the report of which layers were patched. The mechanism is in `_switch`."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,15 +13,15 @@ from voxkern.geometry.interpolate import LINEAR_MODES, is_whole_nearest_exact
 from voxkern.nn import _routes, _switch, _video_layers
 from voxkern.nn._torch_layers import Kind, kind_of
 
-_MOST_NAMES_SHOWN = 3
+_MAX_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """By each layer's name in the model."""
+    """The result of `patch`. Both dicts are keyed by the layer's name in the model."""
 
-    patched: dict[str, str] = field(default_factory=dict)  # what runs it now
-    left: dict[str, str] = field(default_factory=dict)  # why it was not patched, or still copies
+    patched: dict[str, str] = field(default_factory=dict)  # the op that now runs the layer
+    left: dict[str, str] = field(default_factory=dict)  # why it was not patched, or still copies its input
 
     def __repr__(self) -> str:
         lines = [f"voxkern patched {len(self.patched)} layers and left {len(self.left)}."]
@@ -29,7 +29,7 @@ class PatchReport:
             lines += [f"{title}:"] if layers else []
             for text, count in Counter(layers.values()).most_common():
                 names = [name or "the model itself" for name, own in layers.items() if own == text]
-                shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + ", ..." * (count > _MOST_NAMES_SHOWN)
+                shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (count > _MAX_NAMES_SHOWN)
                 lines.append(f"{count:5}  {text} ({shown})")
         return "\n".join(lines)
 
@@ -45,7 +45,7 @@ def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
     """
     _check_is_module(model)
     channels_last = arguments.flag("channels_last", channels_last)
-    torch_convolution.refuse_spatial_shards()  # a layer that is left may be the first to get a shard
+    torch_convolution.refuse_spatial_shards()  # an unpatched layer may be the first to get a shard
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
@@ -80,16 +80,18 @@ def _check_is_module(model: object) -> None:
 
 
 def _is_shadowed(layer: nn.Module, method: str) -> bool:
-    """Whether the layer has a method of its own. One of its class's is dropped: it may lack the switch."""
+    """Whether the instance overrides `method`. A bound copy of the class's own method does not count, and is
+    deleted, since it may lack the switch.
+    """
     own = vars(layer).get(method)
     function = own.__func__ if isinstance(own, MethodType) and own.__self__ is layer else None
     if _switch.unswitched(function) is _switch.unswitched(getattr(type(layer), method)):
-        delattr(layer, method)  # removing an offloading hook leaves one
+        delattr(layer, method)  # removing an offloading hook leaves such a copy
     return method in vars(layer)
 
 
 def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None:
-    """None too for a layer of no kind that voxkern has."""
+    """Return why the layer cannot be patched, or None if it can or if it is not worth reporting."""
     name = getattr(layer, "original_name", type(layer).__name__)
     if any(parent.__module__ == "voxkern.nn" for parent in type(layer).__mro__):
         return "it is voxkern's already" if kind else None
@@ -102,15 +104,15 @@ def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None
             return "voxkern has no kernel for it"
         return None if any(layer.children()) else "it is not derived from a layer of torch's"
     own = getattr(type(layer), kind.method)
-    wraps_upsampling = kind.owner is nn.Upsample and "super" in getattr(
-        getattr(own, "__code__", None), "co_names", ()
-    )
-    if own is not getattr(kind.owner, kind.method) and not wraps_upsampling:  # as models do, to cast
+    names = getattr(getattr(own, "__code__", None), "co_names", ())
+    wraps_upsampling = kind.owner is nn.Upsample and "super" in names  # models do this to cast the input
+    if own is not getattr(kind.owner, kind.method) and not wraps_upsampling:
         return f"its class has a {kind.method} of its own"
-    is_upsampling = isinstance(layer, nn.Upsample) and not is_whole_nearest_exact(
-        layer.mode, layer.scale_factor
-    )
-    if is_upsampling and layer.mode not in ("nearest", *LINEAR_MODES):
+    if (
+        isinstance(layer, nn.Upsample)
+        and layer.mode not in ("nearest", *LINEAR_MODES)
+        and not is_whole_nearest_exact(layer.mode, layer.scale_factor)
+    ):
         return f"voxkern has no kernel for mode {layer.mode!r}"
     if not kind.is_torchs(kind.method):
         return f"something else has replaced the {kind.method} of torch's class"

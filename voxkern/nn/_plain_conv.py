@@ -1,4 +1,4 @@
-"""The settings of a convolution module, if they and its parameters are all that its outputs depend on."""
+"""Reads the settings of a convolution module whose outputs depend only on them and on its parameters."""
 
 import copy
 from typing import Any
@@ -14,7 +14,7 @@ from voxkern.nn._patch import unpatch
 
 
 def plain_settings(conv: Any, rank: int) -> dict[str, Any]:
-    """As keywords for a constructor, without the device."""
+    """Return the constructor keywords of `conv`, without the device."""
     torchs, ours = getattr(torch.nn, f"Conv{rank}d"), getattr(_conv, f"Conv{rank}d")
     if not isinstance(conv, torchs):
         raise TypeError(f"conv must be a torch.nn.Conv{rank}d, but got {type(conv).__name__}")

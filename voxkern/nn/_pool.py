@@ -15,7 +15,7 @@ from voxkern.ops.pool import avg_pool, max_pool
 
 
 class _Pool(WithNamedAxes):
-    """It comes before torch's class in each module's bases, and runs on the attributes that that one sets."""
+    """A mixin that precedes torch's class in the bases, and runs on the attributes that torch's sets."""
 
     _rank: ClassVar[int]
 
@@ -26,7 +26,7 @@ class _Pool(WithNamedAxes):
                 arguments.listed(value) if isinstance(value, Iterator) else axes.in_order(name, value)
             )
         padding = settings["padding"]
-        # Only checked: the attributes keep the forms that torch's have.
+        # The window is only validated here: the attributes keep the forms that torch's modules store.
         window = settings["kernel_size"], settings["stride"], padding, settings.get("dilation", 1)
         parse_window(self._rank, *window, axes)
         # AvgPool1d would split a padding's name into letters.
@@ -40,16 +40,14 @@ class _Pool(WithNamedAxes):
 
 
 def run_max_pool(layer: Any, input: Tensor, rank: int, axes: NamedAxes) -> Any:
-    """The forward pass of a pooling module, torch's or ours."""
+    """Run the forward pass of a max pooling module, either torch's or ours."""
     window = layer.kernel_size, layer.stride, layer.padding, layer.dilation
     return max_pool(rank, input, *window, layer.ceil_mode, bool(layer.return_indices), axes)
 
 
 def run_avg_pool(layer: Any, input: Tensor, rank: int, axes: NamedAxes) -> Tensor:
-    window, divisor = (
-        (layer.kernel_size, layer.stride, layer.padding),
-        getattr(layer, "divisor_override", None),
-    )
+    window = layer.kernel_size, layer.stride, layer.padding
+    divisor = getattr(layer, "divisor_override", None)
     return avg_pool(rank, input, *window, layer.ceil_mode, layer.count_include_pad, divisor, axes)
 
 
@@ -113,42 +111,42 @@ class _AvgPool(_Pool):
 
 
 class MaxPool1d(_MaxPool, torch.nn.MaxPool1d):
-    """`torch.nn.MaxPool1d` on `voxkern.max_pool1d`, with its forms of padding."""
+    """`torch.nn.MaxPool1d` on `voxkern.max_pool1d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 1
 
 
 class MaxPool2d(_MaxPool, torch.nn.MaxPool2d):
-    """`torch.nn.MaxPool2d` on `voxkern.max_pool2d`, with its forms of padding."""
+    """`torch.nn.MaxPool2d` on `voxkern.max_pool2d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 2
 
 
 class MaxPool3d(_MaxPool, torch.nn.MaxPool3d):
-    """`torch.nn.MaxPool3d` on `voxkern.max_pool3d`, with its forms of padding."""
+    """`torch.nn.MaxPool3d` on `voxkern.max_pool3d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 3
 
 
 class AvgPool1d(_AvgPool, torch.nn.AvgPool1d):
-    """`torch.nn.AvgPool1d` on `voxkern.avg_pool1d`, with its forms of padding."""
+    """`torch.nn.AvgPool1d` on `voxkern.avg_pool1d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 1
 
 
 class AvgPool2d(_AvgPool, torch.nn.AvgPool2d):
-    """`torch.nn.AvgPool2d` on `voxkern.avg_pool2d`, with its forms of padding."""
+    """`torch.nn.AvgPool2d` on `voxkern.avg_pool2d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 2
 
 
 class AvgPool3d(_AvgPool, torch.nn.AvgPool3d):
-    """`torch.nn.AvgPool3d` on `voxkern.avg_pool3d`, with its forms of padding."""
+    """`torch.nn.AvgPool3d` on `voxkern.avg_pool3d`, with more `padding` forms and named axes."""
 
     __module__ = "voxkern.nn"
     _rank = 3

@@ -1,4 +1,4 @@
-"""What pickles of patched models hold. These names may not change or move."""
+"""The classes that pickles of patched models refer to. They must not be renamed or moved."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ _RELEASED_METHODS = {"conv": "_conv_forward", "replicate": "_replicate_for_data_
 
 
 class Mark:
-    """Making one installs the switches that its layer needs, so a loaded pickle is patched too."""
+    """Marks a patched layer. Constructing it installs the switches, so an unpickled layer is patched too."""
 
-    ran_our_ops = False  # in the layer's last call outside a backward pass
+    ran_our_ops = False  # whether the layer's last call outside a backward pass ran voxkern's ops
 
     def __init__(self, layer_class: type[nn.Module], channels_last: bool = False) -> None:
         self._layer_class, self.channels_last = layer_class, channels_last
@@ -42,11 +42,13 @@ class Route:
             layer.__setstate__(state)
             mark(layer)
 
-        if kind == "replicate":  # every patched layer has one, which is loaded before its state is set
+        if (
+            kind == "replicate"
+        ):  # every patched layer has this route, which is loaded before the layer's state
             vars(layer)["__setstate__"] = set_state
 
     def conv(self, *arguments: Any, **keywords: Any) -> Any:
-        """Something that wrapped the method, such as an offloading hook, may still call it."""
+        """Call the class's method. A wrapper, such as an offloading hook, may still hold this route."""
         return getattr(type(self._layer), self._method)(self._layer, *arguments, **keywords)
 
     conv_transpose = max_pool = avg_pool = wan = hunyuan_video = cogvideox = replicate = conv

@@ -28,23 +28,23 @@ from voxkern.portable.formats import accumulator_dtype
 
 
 class _LazyModule(LazyModuleMixin, torch.nn.Module):
-    """Until its first input tells, it takes its sizes for an image's, if they can be."""
+    """A lazy module that assumes 2D, if its size arguments allow that, until it sees its first input."""
 
     strides: tuple[int, ...]
     blocks: tuple[int, ...]
     padding: Any
-    _sizes: Callable[..., dict[str, Any]]  # in full, from a rank and the given ones
-    _leading_axes: ClassVar[int]  # of a parameter, before the spatial ones; also the most sizes for an image
-    _given: Mapping[str, Any] = MappingProxyType({})  # a pickle of 0.1.0 has none
+    _sizes: Callable[..., dict[str, Any]]  # expands the given sizes for a rank
+    _leading_axes: ClassVar[int]  # a parameter's non-spatial axes; also the longest size argument in 2D
+    _given: Mapping[str, Any] = MappingProxyType({})  # a module that 0.1.0 pickled lacks this attribute
 
     def _take_sizes(self, **given: Any) -> None:
         self._given = {name: _frozen(value) for name, value in given.items()}
-        entries = max(len(one) if isinstance(one, tuple) else 1 for one in self._given.values())
-        self._rank = 2 if entries <= self._leading_axes else 3
+        longest = max(len(size) if isinstance(size, tuple) else 1 for size in self._given.values())
+        self._rank = 2 if longest <= self._leading_axes else 3
         vars(self).update(self._sizes(self._rank, **self._given))
 
     def _fit_rank(self, input: Tensor, name: str = "input") -> None:
-        """Parameters that exist already decide it."""
+        """Expand the sizes for the input's rank, or for that of the parameters if they already exist."""
         rank, table = checked_input(input, name).dim() - 2, next(self.parameters())
         if not is_lazy(table):
             rank = table.dim() - self._leading_axes
@@ -52,7 +52,7 @@ class _LazyModule(LazyModuleMixin, torch.nn.Module):
             vars(self).update(self._sizes(rank, **self._given), _rank=rank)
 
     def _replicate_for_data_parallel(self) -> Any:
-        # torch's lazy modules escape the mixin's refusal by changing their class once they are built.
+        # torch's lazy modules avoid the mixin's error by changing their class once they are initialised.
         owner = LazyModuleMixin if self.has_uninitialized_params() else torch.nn.Module
         return owner._replicate_for_data_parallel(self)
 
@@ -60,12 +60,12 @@ class _LazyModule(LazyModuleMixin, torch.nn.Module):
 class Mex(_LazyModule):
     """`voxkern.mex` with learnt `offsets`. Arguments that it shares with that function mean the same.
 
-    None for one of those means this module's default.
+    Passing None for one of those selects this module's default.
 
     Args:
         padding: also "valid", or "same" for half a block on every axis, the channels included.
-        normalize_offsets: use the offsets less their logsumexp over each block, so that in softmax mode
-            the layer is a mixture with those log-weights.
+        normalize_offsets: subtract each block's logsumexp from the offsets, so that in softmax mode the
+            layer is a mixture with those log-weights.
         offsets_initializer: "dirichlet" for the logarithm of a draw over each block, "random_normal",
             "ones", "zeros", a number, or a function that fills the tensor it is given or returns values.
         dirichlet_alpha: the concentration of that draw.
@@ -276,12 +276,12 @@ class Similarity(_LazyModule):
         """Fit the templates to patches of this layer's inputs. It needs scikit-learn.
 
         Args:
-            data: a tensor of images or volumes, or batches. Of a batch that is a tuple or a list, as a
-                DataLoader gives, the first entry is taken.
+            data: a tensor of images or volumes, or an iterable of batches. If a batch is a tuple or a list,
+                as from a DataLoader, its first item is used.
             method: "kmeans" sets the templates alone. "gmm" fits a mixture of diagonal Gaussians, and
                 also sets the weights to match each component's spread.
             max_patches: the size of the random sample that is fitted. Patches that are not finite, or
-                that reach into the padding, are left out. torch's seed decides the sample and the fit.
+                that reach into the padding, are left out. torch's seed determines the sample and the fit.
         """
         fit = _clustering.fitter(method)
         patches = _clustering.sample_patches(data, self._window_for, self.num_instances, max_patches)
@@ -293,7 +293,7 @@ class Similarity(_LazyModule):
         self.initialize_parameters(patches)
         self.templates.copy_(means)
         if variances is not None:
-            # The weights for which exp(similarity) has those variances.
+            # These are the weights for which exp(similarity) has those variances.
             if self.similarity_function == "L1":
                 weights = (2 / variances).sqrt()
             else:
@@ -322,21 +322,13 @@ class Similarity(_LazyModule):
         )
 
     def extra_repr(self) -> str:
-        shown = (
-            "similarity_function",
-            "blocks",
-            "strides",
-            "padding",
-            "normalization_term",
-            "ignore_nan_input",
-        )
+        shown = ["similarity_function", "blocks", "strides", "padding"]
+        shown += ["normalization_term", "ignore_nan_input"]
         return f"{self.num_instances}, {_settings(self, shown)}"
 
     def _sizes(self, rank: int, strides: Any, blocks: Any, padding: Any) -> dict[str, Any]:
-        strides, blocks = (
-            simnets.spatial("strides", strides, rank, 1),
-            simnets.spatial("blocks", blocks, rank, 1),
-        )
+        strides = simnets.spatial("strides", strides, rank, 1)
+        blocks = simnets.spatial("blocks", blocks, rank, 1)
         _check_size(self.num_instances, *blocks)
         padding = _sides(_padding_name(padding), blocks) if isinstance(padding, str) else padding
         return {"strides": strides, "blocks": blocks, "padding": simnets.spatial("padding", padding, rank, 0)}

@@ -1,7 +1,7 @@
-"""How a patched layer comes to run voxkern.
+"""The mechanism that makes a patched layer run voxkern.
 
-Only a method of the class is told which layer it runs for: one kept on a layer would go on using that layer
-in every shallow copy. So the class's method is wrapped in a switch, once, and a patched layer holds a mark.
+The class's method is wrapped once in a "switch", which looks for a mark on the layer. A method stored on the
+layer itself would stay bound to that layer in every shallow copy, whereas a class's method gets each `self`.
 """
 
 import functools
@@ -26,7 +26,7 @@ def unswitched(method: Any) -> Any:
 
 
 def wants_channels_last(layer: Any) -> bool:
-    """Of a marked layer."""
+    """Whether a patched layer was patched with `channels_last=True`."""
     wanted: bool = getattr(layer, MARK).channels_last
     return wanted
 
@@ -38,8 +38,8 @@ def runs_own_method(layer: Any, *arguments: Any) -> bool:
     wanted = wants_torchs_ops()
     if torch.compiler.is_compiling():
         return wanted
-    # torch's ops save other tensors than ours. If checkpointing repeated a call of ours with them, it would
-    # take the first few that have the right shapes, and give wrong gradients with no error.
+    # torch's ops save different tensors from ours. If checkpointing recomputed one of our calls with them, it
+    # would take the first few that have the right shapes, and silently give wrong gradients.
     mark = getattr(layer, MARK)
     if _torch.running_node() is None:
         mark.ran_our_ops = not wanted
@@ -47,7 +47,7 @@ def runs_own_method(layer: Any, *arguments: Any) -> bool:
 
 
 def _is_on_gpu_without_kernels(arguments: tuple[Any, ...]) -> bool:
-    """Judged by the first tensor. A sharded one does not count, since torch's layers cannot take it."""
+    """Check the first tensor argument. A sharded one never counts, since torch's layers cannot take it."""
     for input in arguments:
         if isinstance(input, torch.Tensor):
             with _torch.without_torch_function():
@@ -56,7 +56,7 @@ def _is_on_gpu_without_kernels(arguments: tuple[Any, ...]) -> bool:
 
 
 def install(owner: type, name: str, run: Callable[..., Any]) -> None:
-    """A marked layer's method becomes `run(original, layer, *arguments)`."""
+    """Wrap `owner`'s method in a switch, so that marked layers call `run(original, layer, *arguments)`."""
     original, mark = vars(owner)[name], MARK
     if original in _switches:
         return
@@ -72,5 +72,5 @@ def install(owner: type, name: str, run: Callable[..., Any]) -> None:
     method: Any = FunctionType(code, original.__globals__, closure=switch.__closure__)
     functools.update_wrapper(method, original).__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     _switches.append(method)
-    setattr(owner, MARK, None)  # torch.compile guards an attribute that exists
+    setattr(owner, MARK, None)  # torch.compile only guards an attribute that exists
     setattr(owner, name, method)

@@ -1,4 +1,4 @@
-"""torch's layers on voxkern. Each function has its method's signature, and may return None to decline."""
+"""Replacements for the methods of torch's layers, with the same signatures. None declines a call."""
 
 import functools
 import inspect
@@ -24,18 +24,8 @@ def _conv(rank: int, layer: Any, input: Tensor, weight: Tensor, bias: Tensor | N
         is_usual = min(sides) >= 0 and (input.dim() == rank + 2 or input.is_contiguous())
         if not is_usual or not (last or _functional.may_fuse_padding(rank, [weight], [input])):
             input, padding, mode = F.pad(input, sides, mode), 0, "zeros"
-    return _functional.conv(
-        rank,
-        input,
-        weight,
-        bias,
-        layer.stride,
-        padding,
-        layer.dilation,
-        layer.groups,
-        mode,
-        channels_last=last,
-    )
+    window = layer.stride, padding, layer.dilation, layer.groups, mode
+    return _functional.conv(rank, input, weight, bias, *window, channels_last=last)
 
 
 def _conv_transpose(rank: int, layer: Any, input: Tensor, output_size: Any = None) -> Tensor | None:
@@ -98,7 +88,9 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor | None:
     output = _functional_norms.batch_norm(
         input, *running, layer.weight, layer.bias, *rest, channels_last=wants_channels_last(layer)
     )
-    if output is not None and batches is not None:  # only now, since torch counts a batch that is declined
+    if (
+        output is not None and batches is not None
+    ):  # count it last, since torch counts a batch that we decline
         batches.add_(1)
     return output
 
@@ -111,19 +103,19 @@ def _interpolate(layer: Any, input: Tensor) -> Tensor | None:
 
 
 class Kind(NamedTuple):
-    """One of torch's classes, the method of it that is switched, and the function here that stands in."""
+    """A torch layer class, its method that is switched, and the function here that replaces the method."""
 
     owner: type[nn.Module]
     method: str
     function: Any
-    rank: int | None = None  # the function's first argument, unless it serves every rank
+    rank: int | None = None  # the function's first argument, or None if it serves every rank
 
     @property
     def op_name(self) -> str:
         return f"{self.function.__name__[1:]}" + (f"{self.rank}d" if self.rank else "")
 
     def is_torchs(self, name: str) -> bool:
-        """Whether that method of the class is the one that it was written with, or the switch around it."""
+        """Whether the class's method `name` is torch's original, or our switch around the original."""
         code = getattr(_switch.unswitched(getattr(self.owner, name)), "__code__", None)
         return code is not None and code.co_filename == inspect.getfile(self.owner)
 

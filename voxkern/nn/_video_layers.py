@@ -1,7 +1,7 @@
 """diffusers' causal convolutions, on `causal_conv3d`.
 
-A class is recognised by digests of its methods, whatever its name, so an edited one is not. Each
-function returns None for a call that is not plainly causal, which the layer's own method then serves.
+A class is recognised by digests of its methods' source, not by its name, so an edited class is skipped. Each
+function returns None for a call that is not plainly causal, and the layer's own method then runs.
 """
 
 import ast
@@ -22,27 +22,26 @@ from voxkern.ops.causal import causal_conv3d
 from voxkern.ops.tensors import are_plain
 
 _PADDING_METHOD = "fake_context_parallel_forward"
-# The methods that CogVideoX's calls: that one, and a `forward` that only splits large inputs, for cuDNN.
+# The methods that CogVideoX's layer calls: the padding method, and a `forward` that splits inputs for cuDNN.
 _COGVIDEOX_DIGESTS = "ba0a3d5aca1c5c25", "ca30947369ec9f35"
 _CONCATENATIONS = ("cat", "concat", "concatenate")
 _MODES = {"constant": "zeros", "replicate": "replicate"}
-# Methods that a switched `forward` may skip. Each call looks for its own here, since a class may change.
+# The methods that a switched `forward` may skip. Every call checks this set, since a class may change.
 _skippable: set[Any] = set()
-_functions: dict[type, Any] = {}  # of the classes that are switched
+_functions: dict[type, Any] = {}  # the replacement function of each switched class
 
 
 def install(layer_class: type) -> bool:
-    """Whether it has a `forward` that is recognised, and so now switched."""
-    owner: Any = next((one for one in layer_class.__mro__ if _function_for(one)), None)
+    """Switch the class's `forward` if it is recognised, and return whether it is."""
+    owner: Any = next((base for base in layer_class.__mro__ if _function_for(base)), None)
     if owner is None:
         return False
     _functions[owner] = _function_for(owner)
     neighbours = _switch.unswitched(owner.forward).__globals__.values()
-    helpers: list[Any] = [
-        one.forward for one in neighbours if isinstance(one, type) and issubclass(one, nn.Conv3d)
-    ]
+    convs = [value for value in neighbours if isinstance(value, type) and issubclass(value, nn.Conv3d)]
+    helpers: list[Any] = [conv.forward for conv in convs]
     helpers.append(getattr(owner, _PADDING_METHOD, None))
-    _skippable.update(one for one in helpers if _digest(one) in _COGVIDEOX_DIGESTS)
+    _skippable.update(helper for helper in helpers if _digest(helper) in _COGVIDEOX_DIGESTS)
     _switch.install(owner, "forward", functools.partial(_run, _functions[owner]))
     CONV3D.install()
     _skippable.update(
@@ -59,7 +58,7 @@ def _function_for(layer_class: type) -> Any:
 
 
 def pads_by_copying(layer: nn.Module) -> bool:
-    """Whether it is, or wraps, one 3D convolution, and its `forward` names a padding or a concatenation."""
+    """Whether the layer is or wraps one 3D convolution, and its `forward` mentions padding or `cat`."""
     conv, *others = list(layer.children()) or [layer]
     if others or not isinstance(conv, nn.Conv3d) or type(layer).forward in _skippable:
         return False
@@ -86,11 +85,11 @@ def _skips_only_known_methods(layer: Any) -> bool:
 
 
 def _inherited_forward(layer_class: Any) -> Any:
-    """What `super().forward` means in the recognised class."""
+    """Return the method that `super().forward` resolves to in the recognised class."""
     parents = layer_class.__mro__
     for at, parent in enumerate(parents):
         if parent in _functions:
-            return next(one.forward for one in parents[at + 1 :] if "forward" in one.__dict__)
+            return next(base.forward for base in parents[at + 1 :] if "forward" in base.__dict__)
     return None
 
 
@@ -103,13 +102,13 @@ def _run(function: Any, original: Any, layer: Any, *arguments: Any, **keywords: 
 
 
 def _may_be_bypassed(conv: Any) -> bool:
-    """Hooks, adapters and offloading all expect the inner layer to be called."""
+    """Whether the inner layer's call can be skipped. Hooks, adapters and offloading all rely on it."""
     return conv._voxkern_mark is not None and "forward" not in conv.__dict__ and not _torch.has_hooks(conv)
 
 
 @functools.cache
 def _digest(function: Any) -> str | None:
-    """Of its parameters' names and its body, whatever its comments, layout and annotations."""
+    """Hash a function's parameter names and body, ignoring comments, layout and annotations."""
     try:
         node: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
         parts = [*(argument.arg for argument in node.args.args), *map(ast.unparse, node.body)]
@@ -122,7 +121,7 @@ def _digest(function: Any) -> str | None:
 def _causal(
     conv: Any, input: Tensor, sides: Any, cache: Tensor | None, time_mode: str, mode: str
 ) -> Tensor | None:
-    """`sides` is all of the padding, in the order of `torch.nn.functional.pad`."""
+    """Run `causal_conv3d`, or return None. `sides` is all the padding, in the order of `F.pad`."""
     left, right, top, bottom, front, back = sides
     if front != (conv.kernel_size[0] - 1) * conv.dilation[0] or back != 0 or conv.padding_mode != "zeros":
         return None
@@ -136,9 +135,8 @@ def _causal(
     if cache is not None and cache.dtype != input.dtype:  # concatenating would promote one of them
         return None
     window = conv.stride, ((top, bottom), (left, right)), conv.dilation, conv.groups
-    input, weight = _functional.in_format(
-        3, input, conv.weight, channels_last, (conv.stride, conv.dilation, conv.groups)
-    )
+    steps = conv.stride, conv.dilation, conv.groups
+    input, weight = _functional.in_format(3, input, conv.weight, channels_last, steps)
     output: Tensor = causal_conv3d(
         input, weight, conv.bias, *window, cache=cache, time_padding_mode=time_mode, padding_mode=mode
     )
@@ -179,11 +177,11 @@ def _cogvideox(
         return None
     if inputs.shape[2] >= kept:
         return output, inputs[:, :, -kept:].clone()
-    earlier = inputs[:, :, :1].expand(-1, -1, kept, -1, -1) if conv_cache is None else conv_cache
-    return output, torch.cat([earlier[:, :, inputs.shape[2] :], inputs], 2)
+    cache = inputs[:, :, :1].expand(-1, -1, kept, -1, -1) if conv_cache is None else conv_cache
+    return output, torch.cat([cache[:, :, inputs.shape[2] :], inputs], 2)
 
 
-# By the digest of a `forward`. These are the same in diffusers 0.33 to 0.43.
+# Keyed by the digest of a `forward`. The digests are the same in diffusers 0.33 to 0.43.
 _FUNCTIONS: dict[str | None, Any] = {
     "41cfb2c5428974c9": _wan,
     "392b7b6690b543e2": _hunyuan_video,
