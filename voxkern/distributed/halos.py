@@ -37,10 +37,8 @@ class _Transfer:
 
     def start(self, pieces: Sequence[Tensor], is_backward: bool = False) -> None:
         """Post the messages. `pieces` are the owned spans or, in backward, the read spans' gradients."""
-        sent, received = (
-            [(span.reader, span) for span in self.owned],
-            [(span.owner, span) for span in self.read],
-        )
+        sent = [(span.reader, span) for span in self.owned]
+        received = [(span.owner, span) for span in self.read]
         if is_backward:
             sent, received = received, sent
         own, messages, arrivals, group = [], [], [], self._group
@@ -77,9 +75,7 @@ class _Start(torch.autograd.Function):
         transfer = ctx.transfer
         if not transfer.read:  # `_Finish` had no outputs, so its backward did not run
             transfer.start([], is_backward=True)
-        if transfer.owned and _torch.is_view(
-            gradient
-        ):  # `add_coords` returns a slice of the caller's gradient
+        if transfer.owned and _torch.is_view(gradient):  # `add_coords` returns a slice of `grad_output`
             gradient = gradient.clone()
         for span, piece in zip(transfer.owned, transfer.finish(), strict=True):
             gradient.narrow(transfer.dim, span.first, span.length).add_(piece)
@@ -97,8 +93,7 @@ class _Finish(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         transfer, pieces = ctx.transfer, []
         for at, gradient in enumerate(gradients):
-            pieces += gradient.split(
-                [span.length for span in transfer.read if span.strip == at], transfer.dim
-            )
+            lengths = [span.length for span in transfer.read if span.strip == at]
+            pieces += gradient.split(lengths, transfer.dim)
         transfer.start(pieces, is_backward=True)
         return gradients[0].new_empty(0), None

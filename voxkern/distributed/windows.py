@@ -71,9 +71,7 @@ class _Overwritten(torch.autograd.Function):
     def forward(ctx: Any, dim: int, starts: Sequence[int], interior: Tensor, *edges: Tensor) -> Tensor:
         ctx.places = [(dim, start, edge.shape[dim]) for start, edge in zip(starts, edges, strict=True)]
         for place, edge in zip(ctx.places, edges, strict=True):
-            interior.data.narrow(*place).copy_(
-                edge
-            )  # safe even if the op saved it: its gradient there is zero
+            interior.data.narrow(*place).copy_(edge)  # safe if the op saved it: no gradient flows there
         return interior.detach()
 
     @staticmethod

@@ -24,10 +24,8 @@ def pieces(geometry: PatchGeometry, max_rows: int) -> Iterator[Piece]:
         cuts.append([_cut(axis, regions, at, min(at + step, length)) for at in range(0, length, step)])
         budget = max(budget // min(step, length), 1)
     for first, *box in itertools.product(range(0, geometry.batch, budget), *reversed(cuts)):
-        (outputs, inputs, groups), leading = (
-            zip(*box, strict=True),
-            (slice(first, first + budget), slice(None)),
-        )
+        outputs, inputs, groups = zip(*box, strict=True)
+        leading = slice(first, first + budget), slice(None)
         yield Piece((*leading, *outputs), (*leading, *inputs), groups)
 
 

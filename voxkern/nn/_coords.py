@@ -108,9 +108,7 @@ class _CoordConv(WithExtent):
     @classmethod
     def from_conv(cls, conv: torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d) -> Self:
         """Return a layer with `conv`'s outputs: a copy of its parameters, and zero coordinate weights."""
-        layer = cls(
-            **plain_settings(conv, cls._rank), device="meta"
-        )  # on "meta", no random numbers are drawn
+        layer = cls(**plain_settings(conv, cls._rank), device="meta")  # "meta" draws no random numbers
         widened = torch.nn.functional.pad(conv.weight.detach(), [0, 0] * cls._rank + [0, cls._rank])
         layer.weight = torch.nn.Parameter(widened, conv.weight.requires_grad)
         if conv.bias is not None:

@@ -88,9 +88,7 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor | None:
     output = _functional_norms.batch_norm(
         input, *running, layer.weight, layer.bias, *rest, channels_last=wants_channels_last(layer)
     )
-    if (
-        output is not None and batches is not None
-    ):  # count it last, since torch counts a batch that we decline
+    if output is not None and batches is not None:  # if we declined the batch, torch counts it
         batches.add_(1)
     return output
 

@@ -51,9 +51,8 @@ def backward(
         d_input, d_weight, _ = _gradients(uncropped, input, weight, [*wanted[:2], False], setup)
         d_bias = grad_output.sum([0, *range(2, grad_output.dim())]) if wanted[2] else None
     else:
-        d_input, d_weight, d_bias = _gradients(
-            grad_output, padded(input, setup.copied), weight, wanted, setup
-        )
+        gradients = _gradients(grad_output, padded(input, setup.copied), weight, wanted, setup)
+        d_input, d_weight, d_bias = gradients
         for dim, (axis, mode) in enumerate(setup.copied if wanted[0] else (), start=2):
             d_input = fold_padding(d_input, dim, axis, mode)
     # Some of torch's back ends return gradients that were not asked for.

@@ -152,14 +152,12 @@ def _factors(like: Tensor, extent: Tensor | None, geometry: ConvGeometry, coords
     tap's mask, a row for each tap's coordinate, and a row of ones.
     """
     samples = 1 if extent is None else len(extent)
-    factors = []
+    factors, modes = [], geometry.padding_modes
     for index, axis in enumerate(geometry.axes, -3):
-        mask = _under_taps(like.new_ones(samples, axis.size), axis, geometry.padding_modes[index])
+        mask = _under_taps(like.new_ones(samples, axis.size), axis, modes[index])
         placed = mask
         if index >= -coords.rank:
-            placed = _under_taps(
-                _coordinates(like, axis.size, extent, index), axis, geometry.padding_modes[index]
-            )
+            placed = _under_taps(_coordinates(like, axis.size, extent, index), axis, modes[index])
         if index == -1:
             factors.append(torch.cat([mask, placed, torch.ones_like(mask[:, :1])], 1))
         else:
