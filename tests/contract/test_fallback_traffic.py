@@ -16,7 +16,6 @@ from tests.nn import test_patch, test_patch_norms
 from tests.norm.harness import native_kernels
 from voxkern import _torch
 from voxkern.geometry.activation import Activation
-from voxkern.passes.normed_conv import NormedPass
 from voxkern.portable.norm.moments import channel_moments
 from voxkern.runtime import device, dispatch
 from voxkern.workloads.conv import LAYOUTS, all_passes
@@ -121,7 +120,7 @@ def test_a_fused_convolution_reads_its_output_once_for_the_moments(layout):
 def test_a_normed_convolution_adds_only_the_norm_and_the_activation(layout):
     forward, _, weight_gradient, *_ = Case(SHAPE, 32, (3, 3, 3)).passes(torch.float16, layout, V100)
     for plain in forward, weight_gradient:
-        normed = NormedPass.of(plain, Activation("leaky_relu", 0.01), False)
+        normed = plain.fused(normed=Activation("leaky_relu", 0.01))
         assert of_passes([normed]) == pytest.approx(of_passes([plain]) + 2 + 2)
 
 

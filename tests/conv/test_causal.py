@@ -28,8 +28,8 @@ from tests.harness import (
     torch_path,
     workloads,
 )
-from voxkern.kernels.conv import heuristic, loops
 from voxkern.kernels.conv.config import ConvConfig
+from voxkern.kernels.conv.igemm import heuristic, main_loop
 from voxkern.workloads.conv import all_passes
 
 both_back_ends = pytest.mark.parametrize("back_end", [kernels, torch_path])
@@ -94,8 +94,8 @@ def test_both_forms_read_a_cache_and_a_slice_of_channels(loads_twice, diagonal, 
     if loads_twice:
         if DEVICE == "cuda":
             pytest.skip("the GPU decides")
-        monkeypatch.setattr(loops, "is_hip", lambda: True)
-    monkeypatch.setattr(heuristic, "forward_config", lambda *_: ConvConfig(64, 16, 16, 4, 2, diagonal, 2))
+        monkeypatch.setattr(main_loop, "is_hip", lambda: True)
+    monkeypatch.setattr(heuristic, "fprop_config", lambda *_: ConvConfig(64, 16, 16, 4, 2, diagonal, 2))
     case = CASES["cache"]
     input, weight, bias, _ = case.operands(torch.float32, torch.channels_last_3d)
     cache, chunk = (part.clone(memory_format=torch.channels_last_3d) for part in input.split([2, 3], 2))

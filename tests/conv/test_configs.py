@@ -8,23 +8,22 @@ import torch
 import voxkern
 from tests.harness import ARCHS, SLOWEST, Case, check, compile_passes, workloads
 from voxkern.kernels import split_sum
-from voxkern.kernels.conv import heuristic
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
+from voxkern.kernels.conv.igemm import heuristic
 from voxkern.runtime import dispatch
 from voxkern.runtime.plan import Plan
 from voxkern.testing import _GPUS
 from voxkern.workloads import catalogue
 from voxkern.workloads.checks import Check, standard_checks
 
-CHOOSERS = ("forward_config", "input_gradient_config", "weight_gradient_config")
 LAYERS = workloads("narrow", "dense", "stem", "depthwise", "causal")
 
 
 @pytest.fixture
 def force(monkeypatch, shipped_folder):
-    def force(*configs):
-        for chooser, config in zip(CHOOSERS, configs, strict=True):
-            monkeypatch.setattr(heuristic, chooser, lambda *_, config=config: config)
+    def force(config, wgrad_config):
+        monkeypatch.setattr(heuristic, "fprop_config", lambda *_: config)
+        monkeypatch.setattr(heuristic, "wgrad_config", lambda *_: wgrad_config)
 
     return force
 
@@ -33,7 +32,7 @@ def force(monkeypatch, shipped_folder):
 def force_diagonal(force):
     def force_diagonal(frames, splits=3):
         config = ConvConfig(64, 16, 16, 4, 2, True, frames)
-        force(config, config, WeightGradientConfig(64, 16, 64, 4, 2, True, frames, splits))
+        force(config, WeightGradientConfig(64, 16, 64, 4, 2, True, frames, splits))
 
     return force_diagonal
 

@@ -19,8 +19,8 @@ from tests.harness import (
     short_id,
     workloads,
 )
-from voxkern.kernels.conv import depthwise_configs
-from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
+from voxkern.kernels.conv.depthwise import heuristic
+from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
 from voxkern.runtime.resources import resources
 from voxkern.testing import _GPUS
 from voxkern.testing._machine_code import global_loads, listing
@@ -49,8 +49,8 @@ def force(monkeypatch, shipped_folder):
     def force(run, taps, diagonal=True):
         forward = DepthwiseConfig(8, 4, 1, diagonal, 2, taps > 2, run)
         gradient = DepthwiseGradientConfig(8, 4, 1, diagonal, 2, taps, 2, run)
-        monkeypatch.setattr(depthwise_configs, "forward_config", lambda *_: forward)
-        monkeypatch.setattr(depthwise_configs, "weight_gradient_config", lambda *_: gradient)
+        monkeypatch.setattr(heuristic, "fprop_config", lambda *_: forward)
+        monkeypatch.setattr(heuristic, "wgrad_config", lambda *_: gradient)
 
     return force
 

@@ -18,8 +18,8 @@ from tests.harness import (
     sampled,
     short_id,
 )
-from voxkern.kernels.conv import depthwise_configs
-from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
+from voxkern.kernels.conv.depthwise import heuristic
+from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
 from voxkern.testing._machine_code import global_loads, main_loop
 from voxkern.workloads.conv import all_passes
 
@@ -127,8 +127,8 @@ def test_depthwise_float32_is_never_rounded_to_tf32(tf32):
 def test_depthwise_walks_and_shares_of_any_length(diagonal, frames, monkeypatch):
     forward = DepthwiseConfig(16, 4, 1, diagonal, frames, unroll=frames == 2)
     gradient = DepthwiseGradientConfig(16, 4, 1, diagonal, frames, taps=3, splits=5)
-    monkeypatch.setattr(depthwise_configs, "forward_config", lambda *_: forward)
-    monkeypatch.setattr(depthwise_configs, "weight_gradient_config", lambda *_: gradient)
+    monkeypatch.setattr(heuristic, "fprop_config", lambda *_: forward)
+    monkeypatch.setattr(heuristic, "wgrad_config", lambda *_: gradient)
     case = Case((1, 5, 3, 3, 5), 5, (3, 2, 2), padding=((2, 0), (0, 1), (0, 0)), groups=5)
     check(case, case.operands(torch.float64))
 

@@ -90,7 +90,9 @@ def test_every_kind_of_config_fuses_everything(name, back_end):
     operands = layer.operands(torch.float16, memory_format, DEVICE if back_end is kernels else "cpu")
     with back_end(), poisoned(), (target := dispatch.current_target()).launching():
         one = layer.passes(torch.float16, "channels_last" if len(name) % 2 else "contiguous", target.gpu)[0]
-        output, sums = replace(one, keeps_sums=True).run(CONFIGS[name], layer.forward_operands(*operands[:3]))
+        output, sums = one.fused(keeps_sums=True).run(
+            CONFIGS[name], layer.forward_operands(*operands[:3]).flatten()
+        )
     assert_accurate(layer, operands, [output, None, None, None])
     assert_accurate(replace(layer, activation=None), operands, [sums, None, None, None])
 

@@ -17,8 +17,7 @@ from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.ops.library.conv import ConvSettings
 from voxkern.ops.library.fused_conv import fused_conv3d
 from voxkern.ops.library.normed_conv import Norm, Normed, normed_conv3d
-from voxkern.passes.fused_conv import FusedPass
-from voxkern.passes.normed_conv import NormedPass
+from voxkern.passes.conv import ConvOperands
 from voxkern.portable.norm.moments import channel_moments
 from voxkern.runtime import dispatch
 
@@ -55,8 +54,8 @@ def test_the_moments_are_those_of_the_rounded_output_though_it_is_far_from_zero(
     spy = mock.patch.object(statistics, "measure", wraps=statistics.measure)
     with back_end(), poisoned(), (target := dispatch.current_target()).launching(), spy as measure:
         plain = layer.passes(torch.float16, ("contiguous", "channels_last")[at], target.gpu)[0]
-        one = FusedPass.of(plain, (layer.input[1],), False, NO_ACTIVATION, False, True)
-        output, moments = one.run(config, [input, weight, bias + 1000, None, None])
+        one = plain.fused(parts=(layer.input[1],), gives_moments=True)
+        output, moments = one.run(config, ConvOperands([input], weight, bias + 1000).flatten())
     assert measure.called == reads_again
     assert_close(output, layer.in_peer(input, weight, bias + 1000))
     assert_close(moments.double(), channel_moments(output.double()), rtol=1e-4, atol=0)
@@ -77,18 +76,22 @@ def test_a_prologue_normalises_each_sample_and_leaves_the_padding_zero(config, l
     device, at = device_of(back_end), 0 if isinstance(config, ConvConfig) else 2
     with back_end(), poisoned(), (target := dispatch.current_target()).launching():
         plain = layer.passes(torch.float16, "channels_last", target.gpu)[at]
-        one = NormedPass.of(plain, Activation("leaky_relu", 2.0), False)
+        one = plain.fused(normed=Activation("leaky_relu", 2.0))
         operands = one.new_operands(device)
         for operand in operands:
             if operand is not None:
                 operand.random_(-1, 2)
         (actual,) = one.run(config, operands)
-    input, weight, third, *_, coefficients = (None if one is None else one.double() for one in operands)
-    mean, scale, shift = coefficients[..., None, None, None]
+    named = ConvOperands.unflatten([None if operand is None else operand.double() for operand in operands])
+    (input,), weight = named[:2]
+    mean, scale, shift = named.coefficients[..., None, None, None]
     normed = F.leaky_relu((input - mean) * scale + shift, 2.0)
-    expected = layer.in_reference(normed, weight.requires_grad_(), None if at else third)
+    expected = layer.in_reference(normed, weight.requires_grad_(), named.bias)
     assert_close(
-        actual, (torch.autograd.grad(expected, weight, third)[0] if at else expected).half(), rtol=0, atol=0
+        actual,
+        (torch.autograd.grad(expected, weight, named.grad_output)[0] if at else expected).half(),
+        rtol=0,
+        atol=0,
     )
 
 
@@ -97,7 +100,7 @@ def test_a_prologue_normalises_each_sample_and_leaves_the_padding_zero(config, l
 def test_the_prologue_compiles(at):
     with voxkern.testing.compile_for("sm_90") as compiled, (target := dispatch.current_target()).launching():
         plain = WHOLE.passes(torch.float16, "channels_last", target.gpu)[at]
-        one = NormedPass.of(plain, Activation("silu", 0.0), False)
+        one = plain.fused(normed=Activation("silu", 0.0))
         one.run(one.default_config(target.gpu), one.new_operands("cpu"))
     assert any("ex2" in kernel.asm["ptx"] for kernel in compiled)
 

@@ -19,11 +19,8 @@ from tests.harness import (
 )
 from voxkern.kernels import indexing
 from voxkern.kernels.conv.config import ConvConfig
-from voxkern.kernels.conv.forward import forward
-from voxkern.kernels.conv.fusion import add_bias
-from voxkern.kernels.conv.input_gradient import input_gradient
-from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.pack import pack
+from voxkern.passes.conv import ConvOperands
 from voxkern.runtime import dispatch
 from voxkern.workloads.conv import all_passes
 
@@ -89,7 +86,7 @@ def test_every_form_reads_and_writes_past_2_31_elements(name, along):
         _, *gradients = all_passes(case.in_voxkern, far)
         gpu = dispatch.current_target().gpu
         pass_ = case.passes(torch.float16, "contiguous", gpu)[0]
-        pass_.run_into(pass_.default_config(gpu), case.forward_operands(*far[:3]), [output])
+        pass_.run_into(pass_.default_config(gpu), case.forward_operands(*far[:3]).flatten(), [output])
     assert_accurate(case, operands, [output, *gradients])
 
 
@@ -101,9 +98,12 @@ def test_writing(along, diagonal, reach):
     output, grad_input = (spread(like * float("nan"), reach, along) for like in (grad_output, input))
     config = ConvConfig(64, 16, 16, 4, 2, diagonal, 2)
     with kernels():
-        x = Operand(spread(input, reach, "positions"), False)
-        run_launcher(forward, x, weight, output, CASE.geometry, config, epilogues=add_bias(bias))
-        run_launcher(input_gradient, Operand(grad_output, False), weight, grad_input, CASE.geometry, config)
+        forward, backward, *_ = CASE.passes(torch.float16, "contiguous", dispatch.current_target().gpu)
+        far = spread(input, reach, "positions")
+        forward.run_into(config, ConvOperands([far], weight, bias).flatten(), [output])
+        backward.run_into(
+            config, ConvOperands([input], weight, grad_output=grad_output).flatten(), [grad_input]
+        )
     assert_accurate(CASE, operands, [output, grad_input, None, None])
 
 

@@ -223,6 +223,6 @@ def test_a_long_tf32_sum_needs_the_bounds_term_for_truncation_and_meets_it(arch)
     with tf32_allowed(True), emulated(arch) as target:
         forward = case.passes(torch.float32, "contiguous", target.gpu)[0]
         config = replace(forward.default_config(target.gpu), splits=1)
-        results = [*forward.run(config, case.forward_operands(*operands[:3])), None, None, None]
+        results = [*forward.run(config, case.forward_operands(*operands[:3]).flatten()), None, None, None]
     assert shares_of_bound(case, operands, results)["output"] > 1
     assert 0.02 < shares_of_bound(case, operands, results, tf32=True)["output"] <= 1

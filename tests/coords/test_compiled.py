@@ -12,7 +12,7 @@ import voxkern
 from bench.machine import Cpu
 from tests.coords.test_values import LAYERS, layer_of, per_sample
 from tests.harness import ARCHS, FORMATS, SLOWEST, Case, assert_accurate, compile_passes, short_id
-from voxkern.kernels.conv import cell_configs
+from voxkern.kernels.conv.igemm import ImplicitGemm
 from voxkern.passes.conv import ConvPass
 from voxkern.testing import _machine_code as machine_code
 from voxkern.testing._rehearsal import GPU, rehearse
@@ -46,9 +46,13 @@ def without_coordinates(layer):
 def test_on_sm_90_the_main_loop_is_the_plain_convolutions_and_nothing_spills(
     name, memory_format, monkeypatch
 ):
-    with_lines = cell_configs.with_lines  # the plain layer gets the same config
+    default = ImplicitGemm.default_config  # The plain layer gets the same config.
     monkeypatch.setattr(
-        cell_configs, "with_lines", lambda *all: cell_configs.with_long_epilogue(with_lines(*all), all[0])
+        ImplicitGemm,
+        "default_config",
+        lambda self, problem, gpu: default(
+            self, problem.fused(coords=ROWS[name].coords) if problem.name == "forward" else problem, gpu
+        ),
     )
     fused, plain = (
         compile_passes(layer, torch.float16, "sm_90", memory_format)

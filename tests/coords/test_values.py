@@ -38,10 +38,11 @@ from voxkern.geometry.window import Axis
 from voxkern.kernels import indexing
 from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig
 from voxkern.kernels.coords import gradient
-from voxkern.kernels.coords.forward import forward
 from voxkern.kernels.coords.zones import decode_layer, encode_layer, zone_box, zoning_of
+from voxkern.passes.conv import ConvOperands
 from voxkern.portable.formats import format_of
 from voxkern.reference import coords as reference
+from voxkern.runtime import dispatch
 from voxkern.workloads.coords import CoordLayer
 
 VECTORS = {
@@ -185,9 +186,8 @@ def test_the_diagonal_form_and_split_sums(mode, monkeypatch):
     monkeypatch.setattr(gradient, "_LEAST_SHARE", 16)
     with kernels():
         config = ConvConfig(64, 16, 16, 4, 2, True, 3)
-        run_launcher(
-            forward, input, weight, bias, extent, output, layer.geometry, layer.coords, config, False
-        )
+        forward = layer.passes(torch.float16, "channels_last", dispatch.current_target().gpu)[0]
+        forward.run_into(config, ConvOperands([input], weight, bias, extent=extent).flatten(), [output])
         run_launcher(
             gradient.coordinate_gradient,
             grad_output,

@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.graph.harness import Rewritten, assert_like_eager, leaves
 from tests.harness import DEVICE, SLOWEST, emulated, kernels
-from voxkern.passes.normed_conv import NormedPass
+from voxkern.passes.conv import ConvPass
 from voxkern.portable import conv as portable
 
 
@@ -40,7 +40,7 @@ def with_statistics(model):
 def test_a_second_norm_follows_the_first(second):
     model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), second(3), nn.ReLU(), nn.Conv2d(3, 3, 1))
     model.append(nn.BatchNorm2d(3))
-    with kernels(), mock.patch.object(NormedPass, "wins", return_value=True):
+    with kernels(), mock.patch.object(ConvPass, "prologue_wins", return_value=True):
         assert assert_like_eager(with_statistics(model), *leaves((2, 2, 3, 4))).names["normalisation"] == 1
 
 

@@ -10,7 +10,7 @@ from tests.graph.harness import assert_like_eager, leaves
 from tests.harness import DEVICE, kernels
 from voxkern.geometry.activation import Activation
 from voxkern.graph import calls
-from voxkern.passes.normed_conv import NormedPass
+from voxkern.passes.conv import ConvPass
 from voxkern.testing import _GPUS
 from voxkern.workloads.conv import ConvLayer
 
@@ -26,7 +26,7 @@ NORMS = {
 )
 def test_the_norm_takes_the_moments_and_is_a_prologue_where_that_wins(name, wins):
     model = nn.Sequential(nn.Conv2d(2, 4, 2), NORMS[name](), nn.LeakyReLU(0.1, True), nn.Conv2d(4, 2, 2))
-    with kernels(), mock.patch.object(NormedPass, "wins", return_value=wins):
+    with kernels(), mock.patch.object(ConvPass, "prologue_wins", return_value=wins):
         backend = assert_like_eager(model.to(DEVICE, torch.float64), *leaves((2, 2, 3, 4)))
     first, second = backend.keywords()
     assert first["gives_moments"]
@@ -43,4 +43,4 @@ def test_the_norm_takes_the_moments_and_is_a_prologue_where_that_wins(name, wins
 def test_only_a_narrow_layer_with_a_cheap_activation_takes_the_prologue(channels, activation, wins):
     gpu, layer = _GPUS["sm_90"], ConvLayer((2, channels, 128, 128, 128), channels)
     plain = layer.passes(torch.float16, "channels_last", gpu)[0]
-    assert NormedPass.of(plain, Activation(activation, 0.01), False).wins(gpu) == wins
+    assert plain.fused(normed=Activation(activation, 0.01)).prologue_wins(gpu) == wins

@@ -11,7 +11,7 @@ import triton.language as tl
 import voxkern
 from tests.harness import python
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.forward import implicit_gemm_kernel
+from voxkern.kernels.conv.igemm.fprop import implicit_gemm_kernel
 from voxkern.kernels.conv.window import Window
 from voxkern.runtime import dispatch, launch
 from voxkern.runtime.plan_cache import forget_plans
@@ -89,7 +89,7 @@ def test_every_launch_of_every_workload_takes_only_what_the_cache_can_tell_apart
 @pytest.mark.sweep
 def test_configs_and_heuristics_import_without_triton():
     modules = [
-        *(f"conv.{name}" for name in ("config", "forms", "heuristic", "candidates", "depthwise_configs")),
+        "conv.algorithms",
         *(
             "coords.config",
             "interpolate.config",

@@ -22,14 +22,17 @@ from tests.harness import (
     run_launcher,
     short_id,
 )
+from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.config import ConvConfig, DepthwiseConfig
-from voxkern.kernels.conv.forward import forward
+from voxkern.kernels.conv import algorithms
+from voxkern.kernels.conv.config import ConvConfig
+from voxkern.kernels.conv.depthwise.config import DepthwiseConfig
 from voxkern.kernels.conv.fusion import Epilogue, Prologue, add_bias
-from voxkern.kernels.conv.input_gradient import input_gradient
+from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.operand import Operand
-from voxkern.kernels.conv.pointwise import pointwise_kernel
-from voxkern.kernels.coords import forward as coords
+from voxkern.kernels.conv.pointwise.fprop import pointwise_kernel
+from voxkern.kernels.conv.problem import ConvProblem, Fusion
+from voxkern.testing import _GPUS
 from voxkern.workloads.coords import CoordLayer
 
 
@@ -121,6 +124,13 @@ FORMS = {
 FORWARD = [name for name, form in FORMS.items() if not form.is_gradient]
 
 
+def run_problem(name, geometry, config, tensors):
+    has_prologue = any(part.prologue for part in tensors.x)  # An algorithm takes any, once it is told of one.
+    fusion = Fusion(normed=NO_ACTIVATION if has_prologue else None)
+    problem = ConvProblem(name, geometry, tensors.result.dtype, False, False, False, fusion)
+    return run_launcher(algorithms.build, problem, config, tensors)
+
+
 def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
     """A function that runs the form, its result, its count of visits, and the reference's result."""
     case, is_backward = form.case, form.is_gradient and not isinstance(form.case, Transposed)
@@ -138,20 +148,13 @@ def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
     ]
 
     def run():
-        if form.is_gradient:
-            return run_launcher(
-                input_gradient,
-                Operand(source, False),
-                weight,
-                y,
-                case.geometry,
-                form.config,
-                epilogues=epilogues,
-            )
         history = x[:, :, : form.history] if form.history else None
         prologue = Prologue(affine, (scale, shift), (x.shape[1],)) if with_prologue else None
-        operand = Operand(x[:, :, form.history :], False, history, prologue=prologue)
-        return run_launcher(forward, operand, weight, y, case.geometry, form.config, epilogues=epilogues)
+        operand = Operand(source[:, :, form.history :], False, history, prologue=prologue)
+        tensors = ConvTensors([operand], weight, operand, y, epilogues)
+        return run_problem(
+            "input_gradient" if is_backward else "forward", case.geometry, form.config, tensors
+        )
 
     input = (x * scale + shift if with_prologue else x).double().requires_grad_()
     plain = case.in_reference(input, weight.double(), None)
@@ -198,8 +201,11 @@ def test_the_disk_cache_tells_apart_constants_that_are_inside_an_epilogue(monkey
         x, weight, _, y = POINTWISE.operands(torch.float16, device="cpu")
         epilogue = Epilogue(relu, constants=(Raised(),))
         with voxkern.testing.compile_for("sm_90") as compiled:
-            run_launcher(
-                forward, Operand(x, False), weight, y, POINTWISE.geometry, GEMM, epilogues=[epilogue]
+            run_problem(
+                "forward",
+                POINTWISE.geometry,
+                GEMM,
+                ConvTensors([Operand(x, False)], weight, None, y, [epilogue]),
             )
         return compiled[-1].asm["ptx"]
 
@@ -228,11 +234,12 @@ def test_both_go_through_the_compiler(name):
 @pytest.mark.parametrize(("taps", "last_kernel"), [(1, "pointwise_kernel"), (3, "finish_kernel")])
 def test_coordinates_keep_the_pointwise_form_and_a_split_sum(taps, last_kernel):
     layer = CoordLayer((1, 16, 2, 2, 4), 4, (1, 1, taps), padding=((0, 0), (0, 0), (taps // 2, taps // 2)))
-    input, weight, bias, like = operands = Case.operands(layer, torch.float32)
-    output = torch.full_like(like, torch.nan)
-    with kernels():
-        plan = run_launcher(
-            coords.forward, input, weight, bias, None, output, layer.geometry, layer.coords, SPLIT, False
-        )
+    operands = Case.operands(layer, torch.float32)
+    forward, flat = (
+        layer.passes(torch.float32, "contiguous", _GPUS["sm_90"])[0],
+        layer.forward_operands(*operands[:3]).flatten(),
+    )
+    with kernels(), poisoned():
+        (output,) = (plan := forward.plan(SPLIT, flat)).run(flat)
     assert plan.launches[-1].kernel.__name__ == last_kernel
     assert_accurate(layer, operands, [output, None, None, None])

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from tests.harness import DEVICE, python
 from tests.tuning.harness import LAYER, record
 from voxkern.cli import app, tune
-from voxkern.kernels.conv import bias_gradient
+from voxkern.kernels.conv.bias import column_sum
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import dispatch
 from voxkern.testing._rehearsal import GPU, rehearse
@@ -155,9 +155,9 @@ def test_check_passes_and_catches_a_broken_kernel(shapes, monkeypatch):
     printed = voxkern("check", "--shapes", shapes, "--json")
     assert [(row["passed"], len(row["share_of_bound"])) for row in printed["checks"]] == [(True, 4)] * 2
     assert (printed["ran_on"] == "the interpreter") == (DEVICE == "cpu")
-    monkeypatch.setattr(bias_gradient, "bias_gradient", mock.Mock())
+    monkeypatch.setattr(column_sum, "bias_gradient", mock.Mock())
     assert "bias gradient not finite" in voxkern("check", "--shapes", shapes, code=1)
-    monkeypatch.setattr(bias_gradient, "bias_gradient", mock.Mock(side_effect=IndexError("out of bounds")))
+    monkeypatch.setattr(column_sum, "bias_gradient", mock.Mock(side_effect=IndexError("out of bounds")))
     assert "IndexError: out of bounds" in voxkern("check", "--shapes", shapes, code=1)
 
 

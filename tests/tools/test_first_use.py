@@ -12,7 +12,7 @@ import triton
 
 import voxkern
 from tests.tuning.harness import LAYER
-from voxkern.kernels.conv.forward import diagonal_kernel, implicit_gemm_kernel
+from voxkern.kernels.conv.igemm.fprop import diagonal_kernel, implicit_gemm_kernel
 from voxkern.kernels.pack import pack_kernel
 from voxkern.runtime import compiling, device
 from voxkern.testing import _compiler

@@ -4,13 +4,9 @@ These are proxies for speed. A config that is measured faster on a GPU overrules
 The rule against races with a wgmma is about correctness, so it binds the shipped configs too.
 """
 
-from dataclasses import replace
-
 import pytest
 
 import voxkern
-from voxkern.geometry.activation import NO_ACTIVATION
-from voxkern.passes.fused_conv import FusedPass
 from voxkern.runtime import dispatch
 from voxkern.runtime.resources import resources
 from voxkern.runtime.settings import tf32_allowed
@@ -127,7 +123,7 @@ def test_the_moments_epilogue_spills_nothing(name):
     with voxkern.testing.compile_for("sm_90"):
         gpu = dispatch.current_target().gpu
         plain = WORKLOADS[name].passes("channels_last", gpu)[0]
-        fused = FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True)
+        fused = plain.fused(parts=(plain.geometry.in_channels,), gives_moments=True)
         launches = fused.plan(fused.default_config(gpu)).compile()
     assert {resources(launch.kernel).spilled_bytes for launch in launches} == {0}
 
@@ -136,9 +132,7 @@ def test_the_moments_epilogue_spills_nothing(name):
 def test_with_the_moments_epilogue_a_shipped_config_has_no_race_and_no_spill_in_its_loop(name, monkeypatch):
     monkeypatch.setattr(store, "SHIPPED_FOLDER", SHIPPED_FOLDER)
     plain = WORKLOADS[name].passes("channels_last", H100)[0]
-    if not isinstance(plain, FusedPass):
-        plain = FusedPass.of(plain, (plain.geometry.in_channels,))
-    fused = replace(plain, gives_moments=True)
+    fused = plain.fused(parts=plain.fusion.parts or (plain.geometry.in_channels,), gives_moments=True)
     with voxkern.testing.compile_for("sm_90"):
         launches = fused.plan(config_for(fused, H100)).compile()
     (kernel,) = (one.kernel for one in launches if "wgmma" in one.kernel.asm["ptx"])

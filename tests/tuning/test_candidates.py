@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import voxkern
-from voxkern.kernels.conv import forms
+from voxkern.kernels.conv.igemm import variants
 from voxkern.kernels.simnets.heuristic import is_windowed
 from voxkern.passes.conv import ConvPass
 from voxkern.testing import _GPUS
@@ -29,7 +29,7 @@ def kernel_of(pass_):
     name = pass_.key.pass_name
     if not isinstance(pass_, ConvPass):
         return name, getattr(pass_, "is_windowed", False)
-    return name.replace("input_gradient", "forward"), forms.is_pointwise(pass_._product())
+    return name.replace("input_gradient", "forward"), variants.is_plain_gemm(pass_)
 
 
 def compiled_fields(config):

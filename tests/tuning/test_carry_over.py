@@ -9,10 +9,8 @@ import triton
 from torch import nn
 
 import voxkern
-from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.graph.backend import rewrite
-from voxkern.kernels.conv import division
-from voxkern.passes.fused_conv import FusedPass
+from voxkern.kernels.conv.igemm import division
 from voxkern.runtime import dispatch, launch
 from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
@@ -46,7 +44,7 @@ def remember(pass_, config, torch_us=20.0):
 
 
 def with_moments(plain):
-    return FusedPass.of(plain, (plain.geometry.in_channels,), False, NO_ACTIVATION, False, True)
+    return plain.fused(parts=(plain.geometry.in_channels,), gives_moments=True)
 
 
 @pytest.fixture

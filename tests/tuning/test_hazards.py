@@ -14,7 +14,6 @@ from tests.tuning.harness import CONFIG, constant_clock, forward_pass
 from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
 from voxkern.passes.conv import ConvPass
-from voxkern.passes.normed_conv import NormedPass
 from voxkern.runtime.resources import run_on_binary
 from voxkern.testing._compiler import _Driver
 from voxkern.testing._rehearsal import GPU, rehearse
@@ -71,7 +70,7 @@ def test_a_loop_with_left_operands_in_registers_races_only_without_its_first_wai
     index, config, has_prologue = LOOPS[name]
     pass_ = LAYER.passes(torch.float16, "channels_last", GPU)[index]
     if has_prologue:
-        pass_ = NormedPass.of(pass_, NO_ACTIVATION, False)
+        pass_ = pass_.fused(normed=NO_ACTIVATION)
     with voxkern.testing.compile_for("sm_90"):
         launches = pass_.plan(config).compile()
     (kernel,) = (launch.kernel for launch in launches if "wgmma" in launch.kernel.asm["ptx"])

@@ -67,10 +67,9 @@ def test_a_key_holds_every_setting_of_a_layer():
         *(forward_pass(replace(LAYER, **change)) for change in changes),
         forward_pass(dtype=torch.bfloat16),
         forward_pass(layout="channels_last"),
-        *(
-            replace(forward_pass(), **change)
-            for change in ({"tf32": True}, {"bias": False}, {"channels_last": True})
-        ),
+        replace(forward_pass(), tf32=True),
+        replace(forward_pass(), channels_last=True),
+        forward_pass().fused(bias=False),
     ]
     assert len({(pass_.key.pass_name, pass_.key.layer) for pass_ in passes}) == len(passes)
 

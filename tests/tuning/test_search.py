@@ -16,7 +16,7 @@ import triton
 import voxkern
 from tests.harness import DEVICE, Case, assert_accurate, check, workloads
 from tests.tuning.harness import CONFIG, LAYER, forward_pass
-from voxkern.kernels.conv.forward import implicit_gemm_kernel
+from voxkern.kernels.conv.igemm.fprop import implicit_gemm_kernel
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import device
 from voxkern.testing import _GPUS

@@ -12,7 +12,6 @@ from voxkern.geometry.activation import Activation
 from voxkern.graph import calls
 from voxkern.graph.nodes import example, has_constant_window, may_delay, note
 from voxkern.passes.conv import ConvPass
-from voxkern.passes.normed_conv import NormedPass
 from voxkern.runtime import dispatch
 
 _OTHER_FUSIONS = {"upsample", "history", "residual", "activation", "fixed_norm"}  # none takes a prologue
@@ -69,4 +68,4 @@ def _prologue_wins(conv: Node, input: Node, activation: Activation) -> bool:
         return False
     geometry = calls.geometry_of([volume], example(conv.kwargs["weight"]), window)  # type: ignore[arg-type]
     plain = ConvPass("forward", geometry, volume.dtype, False, True, True)
-    return NormedPass.of(plain, activation).wins(target.gpu)
+    return plain.fused(normed=activation).prologue_wins(target.gpu)

@@ -1,34 +1,37 @@
-"""The passes of a convolution: plain, transposed or causal."""
+"""A convolution problem as a pass: its tuning key, its operands, its torch fallback and its launch plan."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.geometry.arguments import PADDING_MODES
 from voxkern.geometry.conv import MOST_PARTS, ConvGeometry
-from voxkern.kernels.conv import (
-    candidates,
-    cell_configs,
-    config,
-    depthwise_configs,
-    division,
-    forms,
-    heuristic,
-)
-from voxkern.portable import conv as torch_path
-from voxkern.portable.formats import new_tensor
+from voxkern.kernels.conv import algorithms, config
+from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
+from voxkern.kernels.conv.interface import ConvTensors
+from voxkern.kernels.conv.problem import ConvProblem, is_depthwise
+from voxkern.portable import conv as fallback
+from voxkern.portable import coords as coords_fallback
+from voxkern.portable.activation import activate
+from voxkern.portable.formats import accumulator_dtype, new_tensor
+from voxkern.portable.norm.batch_norm_kernels import BatchNormKernels, are_preferred
+from voxkern.portable.norm.moments import channel_moments, new_channel_moments
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
-from voxkern.runtime.plan import Operands, Plan
-from voxkern.tuning.exactness import Widen, fill_exact, rounding_allowance, widened
+from voxkern.runtime.plan import ALIGNMENT, Operands, Plan
+from voxkern.runtime.settings import tf32_allowed
+from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, rounding_allowance, widened
 from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Pass, Work
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
 
+GRADIENTS = ("input_gradient", "weight_gradient", "bias_gradient")
 _OTHER_MODES = ("time_padding_mode", "height_padding_mode")
 _FUSIONS = ("bias", "history", "parts", "residual", "activation", "keeps_sums", "gives_moments", "normed")
 
@@ -39,7 +42,7 @@ def _check_key(key: Key) -> None:
     if any(count % groups for count in channels):
         raise ValueError("groups must divide in_channels and out_channels")
     geometry = ConvGeometry(1, groups, channels[0] // groups, channels[1] // groups, (), "zeros")
-    if layer["precision"] == "tf32" and not takes_tf32(geometry, layer["dtype"] == "float32"):
+    if layer["precision"] == "tf32" and (layer["dtype"] != "float32" or is_depthwise(geometry)):
         raise ValueError('precision must be "ieee" unless the layer is float32 and not depthwise')
     for field in _OTHER_MODES:
         if layer.get(field) == layer["padding_mode"]:
@@ -50,7 +53,7 @@ def _check_key(key: Key) -> None:
 
 
 def _without_fusions(layer: dict[str, Any]) -> dict[str, Any]:
-    """What decides the main loop. A "mixed" layer repacks its input, and then runs as a channels-last one."""
+    """Return the fields that decide the main loop. Once repacked, a "mixed" layer is a channels-last one."""
     plain = {name: value for name, value in layer.items() if name not in _FUSIONS}
     return plain | {"layout": layer["layout"].replace("mixed", "channels_last")}
 
@@ -68,71 +71,61 @@ PLAIN_KEYS = KeyShape(
     check_together=_check_key,
     plain=_without_fusions,
 )
+_RARE = (True, ABSENT)
 _ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
-_KEYS = PLAIN_KEYS.with_fields(
-    transposed=(True, ABSENT),
-    upsampled=(True, ABSENT),
-    normed=("none", *_ACTIVATIONS, ABSENT),
-)
+_KEYS = PLAIN_KEYS.with_fields(transposed=_RARE, upsampled=_RARE, normed=("none", *_ACTIVATIONS, ABSENT))
 _FORWARD_KEYS = _KEYS.with_fields(
     bias=FLAG,
-    history=(True, ABSENT),
+    history=_RARE,
     parts=(*range(2, MOST_PARTS + 1), ABSENT),
-    residual=(True, ABSENT),
+    residual=_RARE,
     activation=(*_ACTIVATIONS, ABSENT),
-    keeps_sums=(True, ABSENT),
-    gives_moments=(True, ABSENT),
+    keeps_sums=_RARE,
+    gives_moments=_RARE,
 )
 
+# These config classes read the entries that name no algorithm.
 register("conv3d", config.REVISION, _FORWARD_KEYS, forward=config.ConvConfig)
-register(
-    "conv3d",
-    config.REVISION,
-    _KEYS,
-    input_gradient=config.ConvConfig,
-    weight_gradient=config.WeightGradientConfig,
-    bias_gradient=config.BiasGradientConfig,
-)
-register("depthwise", config.REVISION, _FORWARD_KEYS, forward=config.DepthwiseConfig)
-register(
-    "depthwise",
-    config.REVISION,
-    _KEYS,
-    input_gradient=config.DepthwiseConfig,
-    weight_gradient=config.DepthwiseGradientConfig,
-)
-
-GRADIENTS = ("input_gradient", "weight_gradient", "bias_gradient")
-_TRANSPOSED = {"forward": "input_gradient", "input_gradient": "forward"}
-
-
-def takes_tf32(geometry: ConvGeometry, is_allowed: bool) -> bool:
-    return is_allowed and not forms.is_depthwise(geometry)
+register("conv3d", config.REVISION, _KEYS, input_gradient=config.ConvConfig)
+register("conv3d", config.REVISION, _KEYS, weight_gradient=config.WeightGradientConfig)
+register("conv3d", config.REVISION, _KEYS, bias_gradient=config.BiasGradientConfig)
+register("depthwise", config.REVISION, _FORWARD_KEYS, forward=DepthwiseConfig)
+register("depthwise", config.REVISION, _KEYS, input_gradient=DepthwiseConfig)
+register("depthwise", config.REVISION, _KEYS, weight_gradient=DepthwiseGradientConfig)
 
 
 def _family(name: str, geometry: ConvGeometry) -> str:
-    return "depthwise" if name != "bias_gradient" and forms.is_depthwise(geometry) else "conv3d"
+    return "depthwise" if name != "bias_gradient" and is_depthwise(geometry) else "conv3d"
+
+
+class ConvOperands(NamedTuple):
+    """The operands of every convolution pass. Those that a pass does not take are None."""
+
+    inputs: Sequence[Tensor]  # They are concatenated along the channels.
+    weight: Tensor
+    bias: Any = None
+    cache: Any = None  # It has the channels of all the inputs.
+    residual: Any = None
+    affine: Any = None  # [2, filters]: scales and offsets
+    coefficients: Any = None  # [3, N, C]: the norm's means, scales and shifts
+    extent: Any = None  # CoordConv's
+    grad_output: Any = None
+
+    def flatten(self) -> list[Any]:
+        """Return the operands as `Pass` and `Plan` take them."""
+        return [*self.inputs, *self[1:]]
+
+    @classmethod
+    def unflatten(cls, operands: Operands) -> Self:
+        inputs = len(operands) - len(cls._fields) + 1
+        return cls(operands[:inputs], *operands[inputs:])
 
 
 @dataclass(frozen=True)
-class ConvPass(Pass):
-    """The forward pass takes (input, weight, bias, history), and a gradient (input, weight, output gradient).
-
-    The geometry counts the frames of the history, which come before the input's.
-    """
-
-    name: str  # "forward", or one of GRADIENTS
-    geometry: ConvGeometry
-    dtype: torch.dtype
-    tf32: bool
-    input_channels_last: bool
-    channels_last: bool  # of the other tensors
-    bias: bool = False  # of the forward pass, where torch spends a kernel on it
-    history: int = 0  # frames
-
+class ConvPass(ConvProblem, Pass):
     @property
     def key(self) -> Key:
-        geometry = self.geometry
+        geometry, fusion = self.geometry, self.fusion
         size, kernel, stride, dilation, _, _ = zip(*geometry.axes, strict=True)
         layer = {
             "in_channels": geometry.groups * geometry.in_channels,
@@ -146,176 +139,210 @@ class ConvPass(Pass):
             "layout": layout_name(self.input_channels_last, self.channels_last),
             "precision": "tf32" if self.tf32 else "ieee",
         }
-        if self.name == "forward":
-            layer["bias"] = self.bias
-        layer |= {name: value for name, value in self._rare_fields().items() if value}
-        return Key.of(f"{_family(self.name, geometry)}.{self.name}", layer, geometry.batch, size)
-
-    def _rare_fields(self) -> dict[str, Any]:
-        """A key leaves them out where they do not apply, so that keys from older files still match."""
-        geometry = self.geometry
-        return {
+        # These are left out where they do not apply, so that keys from older files still match. `affine`
+        # does not change the main loop, so it has no field.
+        rare = {
             "transposed": geometry.transposed,
             "time_padding_mode": geometry.time_padding_mode,
             "height_padding_mode": geometry.height_padding_mode,
-            "history": self.history > 0,
             "upsampled": geometry.upsample is not None,
+            "history": fusion.cache > 0,
+            "parts": len(fusion.parts) > 1 and len(fusion.parts),
+            "normed": fusion.normed and fusion.normed.name,
+            "residual": fusion.residual,
+            "keeps_sums": fusion.keeps_sums,
+            "activation": fusion.activation != NO_ACTIVATION and fusion.activation.name,
+            "gives_moments": fusion.gives_moments,
         }
+        layer |= {name: value for name, value in rare.items() if value}
+        if fusion.coords:  # The bias joins the coordinates' table at no cost, so it has no field.
+            layer |= {"rank": fusion.coords.rank, "radius": fusion.coords.radius}
+        elif self.name == "forward":
+            layer["bias"] = fusion.bias
+        family = "coord_conv" if fusion.coords else _family(self.name, geometry)
+        return Key.of(f"{family}.{self.name}", layer, geometry.batch, size)
+
+    @property
+    def torch_may_win(self) -> bool:
+        """CoordConv's torch fallback would widen half-precision tensors, and let TF32 round the radius."""
+        coords = self.fusion.coords
+        return coords is None or (self.dtype.itemsize >= 4 and not coords.radius)
 
     def default_config(self, gpu: Gpu) -> Any:
-        if self.name == "bias_gradient":
-            return heuristic.bias_gradient_config(gpu)
-        if self._is_depthwise and self.name == "weight_gradient":
-            return depthwise_configs.weight_gradient_config(self.geometry, self.dtype, gpu)
-        if self._is_depthwise:
-            return depthwise_configs.forward_config(self._product(), self.dtype, gpu)
-        plain = self.plain_config(gpu)
-        if self._launcher == "weight_gradient":
-            return cell_configs.with_shifts(plain, self._product(), self.dtype, self.tf32, gpu)
-        if self._launcher == "input_gradient" and forms.phases_fit_a_cell(self._layer()):
-            return cell_configs.with_phases(plain, self._layer(), self.dtype, gpu, self.channels_last)
-        channels_last = self.channels_last and self._layer() == self.geometry  # folded sums are contiguous
-        return cell_configs.with_lines(plain, self._product(), self.dtype, self.tf32, gpu, channels_last)
-
-    def plain_config(self, gpu: Gpu) -> Any:
-        """The heuristic's config without a cell."""
-        choose = {
-            "forward": heuristic.forward_config,
-            "input_gradient": heuristic.input_gradient_config,
-            "weight_gradient": heuristic.weight_gradient_config,
-        }[self._launcher]
-        return choose(self._layer(), self.dtype, self.tf32, gpu)
-
-    def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
-        if self.name == "bias_gradient":
-            return config
-        product, default = self._product(), self.default_config(gpu)
-        if config.diagonal and not default.diagonal and product.axes[0].output_size == 1:
-            return None  # a walk would multiply each frame by taps that feed no output
-        if self._is_depthwise:
-            return depthwise_configs.divided(config, product, gpu)
-        config = division.divided(config, product, self.dtype, gpu)
-        if self._launcher == "weight_gradient":
-            return config
-        # Tiles that leave SMs idle give way to the heuristic's, which may be smaller or split K.
-        enough = min(division.FULL_WAVE * gpu.sm_count, division.count_programs(default, product))
-        return config if division.count_programs(config, product) >= enough else None
-
-    def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
-        if self._is_depthwise or self.name == "bias_gradient":
-            return config
-        has_room = cell_configs.has_room_to_fuse(config, self._product())
-        return config if has_room else self.default_config(gpu)
+        return algorithms.runnable(self, gpu)[0].default_config(self, gpu)
 
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
-        default = self.default_config(gpu)
-        if self.name == "bias_gradient":
-            return candidates.bias_gradient_candidates(default)
-        if self._is_depthwise:
-            return depthwise_configs.candidates(default, self._product())
-        return candidates.matrix_candidates(
-            default, self.plain_config(gpu), self._product(), self.dtype, self.tf32, gpu
-        )
+        runnable = algorithms.runnable(self, gpu)
+        return [config for algorithm in runnable for config in algorithm.candidates(self, gpu)]
+
+    def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
+        return algorithms.for_config(self, config).fitted_to_size(self, config, gpu)
+
+    def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
+        return algorithms.for_config(self, config).fitted_to_fusion(self, config, gpu)
 
     def new_results(self, device: torch.device | str) -> list[Tensor]:
-        geometry = self.geometry
+        geometry, fusion = self.geometry, self.fusion
         shape = {
             "forward": geometry.output_shape,
             "input_gradient": geometry.input_shape,
             "weight_gradient": geometry.weight_shape,
             "bias_gradient": (geometry.filters,),
         }[self.name]
-        return [new_tensor(shape, self.dtype, device, self.channels_last)]
+        results = [
+            new_tensor(shape, self.dtype, device, self.channels_last) for _ in range(1 + fusion.keeps_sums)
+        ]
+        return [*results, new_channel_moments(results[0])] if fusion.gives_moments else results
 
     def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
-        from voxkern.kernels.conv.bias_gradient import bias_gradient
-        from voxkern.kernels.conv.forward import forward
-        from voxkern.kernels.conv.fusion import add_bias
-        from voxkern.kernels.conv.input_gradient import input_gradient
+        from voxkern.kernels.conv.fusion import normalise
         from voxkern.kernels.conv.operand import Operand
-        from voxkern.kernels.conv.upsampling import upsampled_gradient
-        from voxkern.kernels.conv.weight_gradient import weight_gradient
 
-        (input, weight, *rest), (result,), geometry = operands, results, self.geometry
-        bias, history = rest if self.name == "forward" else (None, None)
-        source = x = Operand(input, self.tf32, history, geometry.upsample)
-        if self.name != "forward":
-            source = Operand(rest[0], self.tf32)
-        if self._launcher == "forward":
-            forward(plan, source, weight, result, geometry, config, epilogues=add_bias(plan.contiguous(bias)))
-        elif self._launcher == "input_gradient" and geometry.upsample:
-            upsampled_gradient(plan, source, weight, result, geometry, config)
-        elif self._launcher == "input_gradient":
-            input_gradient(
-                plan, source, weight, result, geometry, config, epilogues=add_bias(plan.contiguous(bias))
-            )
-        elif self.name == "weight_gradient":
-            weight_gradient(
-                plan, *((x, source) if geometry.transposed else (source, x)), result, geometry, config
-            )
+        named, geometry, fusion = ConvOperands.unflatten(operands), self.geometry, self.fusion
+        prologue = normalise(named.coefficients, fusion.normed, self.dtype) if fusion.normed else None
+        counts = [part.shape[1] for part in named.inputs]
+        caches = named.cache.split(counts, 1) if fusion.cache else [None] * len(counts)
+        x = [
+            Operand(part, self.tf32, cache, geometry.upsample, prologue)
+            for part, cache in zip(named.inputs, caches, strict=True)
+        ]
+        dy = Operand(named.grad_output, self.tf32)
+        if geometry.transposed and self.direction != "bias":
+            x, dy = [dy], x[0]
+        # CoordConv's epilogue applies the rest of the weight.
+        weight = named.weight[:, : geometry.in_channels] if fusion.coords else named.weight
+        epilogues, moments = (
+            self._epilogues(plan, named, results),
+            results[-1] if fusion.gives_moments else None,
+        )
+        algorithms.build(plan, self, config, ConvTensors(x, weight, dy, results[0], epilogues, moments))
+
+    def _epilogues(self, plan: Plan, named: ConvOperands, results: list[Tensor]) -> list[Any]:
+        from voxkern.kernels.conv import fusion
+        from voxkern.kernels.coords.epilogue import coordinate_epilogue
+
+        if coords := self.fusion.coords:
+            first = [coordinate_epilogue(plan, named.weight, named.bias, named.extent, self.geometry, coords)]
         else:
-            bias_gradient(plan, source.tensor, result, config)
+            first = [*fusion.add_bias(plan.contiguous(named.bias))]
+        return [
+            *first,
+            *fusion.scale_and_offset(plan.contiguous(named.affine)),
+            *fusion.add_residual(
+                _laid_out_like(plan, results[0], named.residual) if self.fusion.residual else None
+            ),
+            *fusion.keep_sums(results[1] if self.fusion.keeps_sums else None),
+            *fusion.apply_activation(self.fusion.activation),
+        ]
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        (input, weight, *rest), geometry, names = operands, passes[0].geometry, [one.name for one in passes]
-        if names == ["forward"]:
-            bias, history = rest
-            whole = input if history is None else torch.cat([history, input], 2)
-            return [[torch_path.forward(whole, weight, bias, geometry)]]
-        found = torch_path.backward(rest[0], input, weight, geometry, [name in names for name in GRADIENTS])
-        return [[gradient] for gradient in found if gradient is not None]
+        named, geometry, fusion = ConvOperands.unflatten(operands), passes[0].geometry, passes[0].fusion
+        x = named.inputs[0] if len(named.inputs) == 1 else torch.cat([*named.inputs], 1)
+        if fusion.cache:
+            x = torch.cat([named.cache, x], 2)
+        if fusion.normed:
+            x = _normalise(x, named.coefficients, fusion.normed, passes[0].channels_last)
+        if passes[0].name != "forward":
+            wanted = [any(pass_.name == name for pass_ in passes) for name in GRADIENTS]
+            found = fallback.backward(named.grad_output, x, named.weight, geometry, wanted)
+            return [[gradient] for gradient in found if gradient is not None]
+        if fusion.coords:
+            sums = coords_fallback.forward(x, named.weight, named.bias, named.extent, geometry, fusion.coords)
+        else:
+            sums = fallback.forward(x, named.weight, named.bias, geometry)
+        if fusion.affine:
+            scale, offset = named.affine[:, :, None, None, None]
+            torch.addcmul(offset, sums, scale, out=sums)
+        if fusion.residual:
+            sums += named.residual
+        output = activate(sums, fusion.activation, inplace=not fusion.keeps_sums)
+        results = [output, sums] if fusion.keeps_sums else [output]
+        return [[*results, channel_moments(output)] if fusion.gives_moments else results]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
-        geometry, (batch, channels, frames, *plane) = self.geometry, self.geometry.input_shape
-        input, history = (
-            new_tensor((batch, channels, count, *plane), self.dtype, device, self.input_channels_last)
-            for count in (frames - self.history, self.history)
+        def new(
+            *shape: int, dtype: torch.dtype = self.dtype, channels_last: bool = self.channels_last
+        ) -> Tensor:
+            return new_tensor(shape, dtype, device, channels_last)
+
+        def new_input(channels: int, frames: int) -> Tensor:
+            return new(batch, channels, frames, *plane, channels_last=self.input_channels_last)
+
+        geometry, fusion, wide = self.geometry, self.fusion, accumulator_dtype(self.dtype)
+        (batch, channels, frames, *plane), (filters, own, *kernel) = (
+            geometry.input_shape,
+            geometry.weight_shape,
         )
-        weight = new_tensor(geometry.weight_shape, self.dtype, device, self.channels_last)
-        if self.name != "forward":
-            return [input, weight, new_tensor(geometry.output_shape, self.dtype, device, self.channels_last)]
-        return [
-            input,
-            weight,
-            input.new_empty(geometry.filters) if self.bias else None,
-            history if self.history else None,
-        ]
+        return ConvOperands(
+            [new_input(count, frames - fusion.cache) for count in fusion.parts or [channels]],
+            new(filters, own + (fusion.coords.channels if fusion.coords else 0), *kernel),
+            bias=new(geometry.filters) if fusion.bias else None,
+            cache=new_input(channels, fusion.cache) if fusion.cache else None,
+            residual=new(*geometry.output_shape) if fusion.residual else None,
+            affine=new(2, geometry.filters, dtype=wide) if fusion.affine else None,
+            coefficients=new(3, batch, channels, dtype=wide) if fusion.normed else None,
+            grad_output=None if self.name == "forward" else new(*geometry.output_shape),
+        ).flatten()
 
     def prepare_check(
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
-        ((expected,),) = self.in_torch([self], widen(operands))
-        return expected.round_(), rounding_allowance(expected, self.dtype)
+        fusion, bare = (
+            self.fusion,
+            self.fused(activation=NO_ACTIVATION, keeps_sums=False, gives_moments=False),
+        )
+        with tf32_allowed(conv=False, matmul=False) if fusion.coords else contextlib.nullcontext():
+            ((sums,),) = self.in_torch([bare], widen(operands))
+        has_integer_sums = not (fusion.normed or fusion.coords)
+        expected = activate(sums.round_() if has_integer_sums else sums, fusion.activation)
+        if has_integer_sums and not fusion.parts:
+            return expected, rounding_allowance(expected, self.dtype)
+        return expected, inexact_allowance(expected, self.dtype, self.tf32 and fusion.normed is not None)
 
     def useful_work(self) -> Work:
         geometry, size = self.geometry, self.dtype.itemsize
         inputs, outputs = math.prod(geometry.input_shape), math.prod(geometry.output_shape)
-        if self.name == "bias_gradient":
+        if self.direction == "bias":
             return Work(size * outputs)
         flops = 2 * (inputs if geometry.transposed else outputs) * geometry.in_channels * geometry.taps
+        outputs *= 1 + self.fusion.residual + self.fusion.keeps_sums
         work = Work(size * (inputs + outputs + math.prod(geometry.weight_shape)), flops)
-        if self._is_depthwise or (size > 2 and not self.tf32):
+        if is_depthwise(geometry) or (size > 2 and not self.tf32):
             return work
         return work._replace(unit="tf32" if self.tf32 else "half")
 
-    @property
-    def _launcher(self) -> str:
-        """The pass of a plain convolution that does this one's work."""
-        return _TRANSPOSED.get(self.name, self.name) if self.geometry.transposed else self.name
+    def prologue_wins(self, gpu: Gpu) -> bool:
+        """Return whether this normed forward pass should replace the norm's last pass and a plain one.
 
-    @property
-    def _is_depthwise(self) -> bool:
-        return _family(self.name, self.geometry) == "depthwise"
+        The prologue runs on each load of an element, so it must be cheap, and the layer bound by memory. This
+        rule has not been timed.
+        """
+        geometry, chosen, normed = self.geometry, self.default_config(gpu), self.fusion.normed
+        is_narrow = max(geometry.in_channels, geometry.out_channels) <= 32
+        if not (is_narrow and isinstance(chosen, config.ConvConfig) and chosen.diagonal and chosen.lines > 2):
+            return False
+        _, height, width = (axis.output_size for axis in geometry.axes)
+        rows = math.ceil(height / chosen.lines) * width
+        tiles_have_one_sample = geometry.batch == 1 or rows % chosen.block_m == height * width % 32 == 0
+        return tiles_have_one_sample and normed is not None and normed.name in ("none", "relu", "leaky_relu")
 
-    def _layer(self) -> ConvGeometry:
-        """The geometry, less the taps that are folded afterwards."""
-        if self._launcher == "forward":
-            return forms.forward_layer(self.geometry)
-        return forms.gradient_layer(self.geometry) if self._launcher == "input_gradient" else self.geometry
 
-    def _product(self) -> ConvGeometry:
-        if self._launcher == "input_gradient":
-            return forms.gradient_product(self._layer())
-        return forms.forward_product(self._layer(), self.dtype)
+def _normalise(x: Tensor, coefficients: Tensor, activation: Activation, channels_last: bool) -> Tensor:
+    if are_preferred(x):
+        kernels = BatchNormKernels(x, per_sample=True, channels_last=channels_last)
+        normed = kernels.affine(kernels.dense(x), *coefficients)
+    else:
+        mean, scale, shift = coefficients[..., None, None, None]
+        normed = torch.addcmul(shift, x - mean, scale)
+    return activate(normed, activation, inplace=True).to(x.dtype)
+
+
+def _laid_out_like(plan: Plan, output: Tensor, residual: Tensor) -> Tensor:
+    steps = zip(output.shape, output.stride(), residual.stride(), strict=True)
+    if residual.data_ptr() % ALIGNMENT == 0 and all(size == 1 or own == other for size, own, other in steps):
+        return residual
+    copy = plan.empty_like(output)
+    plan.call(Tensor.copy_, copy, residual)
+    return copy

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry, causal_geometry
 from voxkern.ops.causal import causal_conv3d
+from voxkern.passes.conv import ConvOperands
 from voxkern.reference.conv import causal_conv as reference_causal
 from voxkern.reference.conv import conv as reference_conv
 from voxkern.workloads.conv import ConvLayer, padded
@@ -36,9 +37,9 @@ class CausalLayer(ConvLayer):
         frames = min(size[0] * self.stride[0] + self.reach * self.cache, self.input[2])
         return replace(small, input=(*small.input[:2], frames, *small.input[3:]))
 
-    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> ConvOperands:
         cache, chunk = self._split(input)
-        return [chunk, weight, bias, cache]
+        return ConvOperands([chunk], weight, bias, cache)
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         cache, chunk = self._split(input)

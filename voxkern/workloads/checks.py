@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, float64
 
 from voxkern._errors import ArgumentError
+from voxkern.passes.conv import ConvOperands
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Target
 from voxkern.runtime.dispatch import backend
@@ -137,9 +138,10 @@ class Check:
             if self.tf32:  # operands that TF32 holds exactly keep the bound as tight as without it
                 operand.copy_(operand.half())
         input, weight, bias, grad_output = operands
-        backward_args = [input, weight[:, : small.geometry.in_channels], grad_output]
+        own_weight = weight[:, : small.geometry.in_channels]
+        backward_args = ConvOperands([input], own_weight, grad_output=grad_output).flatten()
         arguments: list[Operands] = [
-            small.forward_operands(input, weight, bias),
+            small.forward_operands(input, weight, bias).flatten(),
             backward_args,
             backward_args,
             [grad_output, None] if isinstance(small, CoordLayer) else backward_args,

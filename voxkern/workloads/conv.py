@@ -11,6 +11,7 @@ from torch import Tensor
 from voxkern.geometry.arguments import Pairs
 from voxkern.geometry.conv import ConvGeometry, conv_geometry
 from voxkern.ops.conv import conv
+from voxkern.passes.conv import ConvOperands
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.reference.conv import conv as reference_conv
 from voxkern.workloads.layer import BaseLayer
@@ -72,9 +73,8 @@ class ConvLayer(BaseLayer):
         channels_last = memory_format != torch.contiguous_format
         return [new_tensor(shape, dtype, device, channels_last) for shape in self.shapes]
 
-    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
-        """Return the operands in the order that the forward pass takes them."""
-        return [input, weight, bias, None]
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> ConvOperands:
+        return ConvOperands([input], weight, bias)
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return conv(len(self.kernel), input, weight, bias, *self.window, self.padding_mode)

@@ -13,6 +13,7 @@ from voxkern.ops.activation import ActivationLike, checked_activation
 from voxkern.ops.conv import conv, settings_of
 from voxkern.ops.fused import finished
 from voxkern.ops.library.fused_conv import affine_conv3d
+from voxkern.passes.conv import ConvOperands
 from voxkern.portable.formats import accumulator_dtype, new_tensor
 from voxkern.runtime import dispatch
 from voxkern.workloads.conv import ConvLayer
@@ -37,10 +38,8 @@ class FusedLayer(ConvLayer):
         small = self._upsampled().with_output(batch, size).input
         return replace(self, input=(*small[:2], *map(ceil_div, small[2:], self._factors)))
 
-    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
-        operands = [*input.split(self._counts, 1), weight, bias, None]
-        is_fused = self.parts or self.residual or self.activation
-        return [*operands, self._residual(input)] if is_fused else operands
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> ConvOperands:
+        return ConvOperands(input.split(self._counts, 1), weight, bias, residual=self._residual(input))
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         parts = input.split(self.parts, 1) if self.parts else input
@@ -96,8 +95,8 @@ class FusedLayer(ConvLayer):
 class AffineLayer(FusedLayer):
     """The forward pass with a batch norm's scales and offsets, which only the compile back end runs."""
 
-    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor | None]:
-        return [*super().forward_operands(input, weight, bias), self._affine(input)]
+    def forward_operands(self, input: Tensor, weight: Tensor, bias: Tensor) -> ConvOperands:
+        return super().forward_operands(input, weight, bias)._replace(affine=self._affine(input))
 
     def in_voxkern(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         parts, activation = list(input.split(self._counts, 1)), checked_activation(self.activation)

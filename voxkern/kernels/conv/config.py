@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.runtime.config import Config
 
 REVISION = 2  # raise it when a change to these kernels makes stored timings misleading
@@ -38,36 +39,13 @@ class WeightGradientConfig(MatrixConfig):
 
 
 @dataclass(frozen=True)
-class DepthwiseConfig(Config):
-    """The forward pass and the input gradient: M is runs of outputs along w, N groups."""
-
-    least_block = 1
-
-    block_m: int
-    block_n: int
-    num_warps: int
-    diagonal: bool
-    frames: int
-    unroll: bool  # a step of the main loop takes a whole line of taps
-    block_w: int = 1  # the outputs in a run
-
-
-@dataclass(frozen=True)
-class DepthwiseGradientConfig(Config):
-    """The weight gradient: M is runs of outputs along w, N groups."""
-
-    least_block = 1
-
-    block_m: int
-    block_n: int
-    num_warps: int
-    diagonal: bool
-    frames: int
-    taps: int  # the most that a program takes, of those that feed one accumulator
-    splits: int
-    block_w: int = 1  # the outputs in a run
-
-
-@dataclass(frozen=True)
 class BiasGradientConfig(Config):
     programs: int  # about that many share the sum
+
+
+def block_for(size: int, largest: int) -> int:
+    """Return the power of two that covers `size`; or else `largest`, or its half if that pads much less."""
+    if size <= largest:
+        return next_power_of_two(size)
+    halved = ceil_div(size, largest // 2) * (largest // 2)
+    return largest // 2 if halved < 0.85 * ceil_div(size, largest) * largest else largest

@@ -53,7 +53,7 @@ class Place(NamedTuple):
     access: tl.constexpr
 
 
-class Call(NamedTuple):
+class FusedCall(NamedTuple):
     """A prologue or an epilogue, as a kernel takes it."""
 
     arguments: tuple[Any, ...] = ()
@@ -63,14 +63,14 @@ class Call(NamedTuple):
 class Chain(NamedTuple):
     """The epilogues of a launch, whose entry i along an axis is entry `first + i * step` of the output."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[FusedCall, ...]
     length: tl.constexpr  # Triton 3.6 cannot take the `len` of a tuple that holds None, at any depth
     first: tl.tuple  # (t, h, w), encoded
     step: tl.tuple
 
 
-def call_of(fused: Prologue | Epilogue) -> Call:
-    return Call((*fused.arguments, *map(tl.constexpr, fused.constants)), fused.function)
+def call_of(fused: Prologue | Epilogue) -> FusedCall:
+    return FusedCall((*fused.arguments, *map(tl.constexpr, fused.constants)), fused.function)
 
 
 def chain_of(epilogues: Sequence[Epilogue], entries: Sequence[slice] = ()) -> Chain:
@@ -115,7 +115,7 @@ def _normalise(
     return activate(normed, NAME, SLOPE)
 
 
-def normalised(coefficients: torch.Tensor, activation: Activation, dtype: torch.dtype) -> Prologue:
+def normalise(coefficients: torch.Tensor, activation: Activation, dtype: torch.dtype) -> Prologue:
     """For an input of `dtype`, from contiguous means, scales and shifts [3, N, C]."""
     constants = coefficients.shape[2], dtype.itemsize == 2, *activation
     return Prologue(_normalise, (coefficients.unbind(),), constants)
@@ -152,14 +152,14 @@ def add_residual(residual: torch.Tensor | None) -> tuple[Epilogue, ...]:
 
 
 @triton.jit
-def _keep(tile: tl.tensor, place: Place, sums: tl.tensor) -> tl.tensor:
+def _keep_sums(tile: tl.tensor, place: Place, sums: tl.tensor) -> tl.tensor:
     store_tile(sums, place.offset, tile, place.exists, place.access)
     return tile
 
 
-def keep(sums: torch.Tensor | None) -> tuple[Epilogue, ...]:
+def keep_sums(sums: torch.Tensor | None) -> tuple[Epilogue, ...]:
     """Store the entries so far, in a tensor with the output's strides and alignment."""
-    return () if sums is None else (Epilogue(_keep, (sums,)),)
+    return () if sums is None else (Epilogue(_keep_sums, (sums,)),)
 
 
 @triton.jit
@@ -167,5 +167,5 @@ def _activate(tile: tl.tensor, place: Place, NAME: tl.constexpr, SLOPE: tl.const
     return activate(tile, NAME, SLOPE)
 
 
-def activated(activation: Activation) -> tuple[Epilogue, ...]:
+def apply_activation(activation: Activation) -> tuple[Epilogue, ...]:
     return () if activation.name == "none" else (Epilogue(_activate, constants=tuple(activation)),)

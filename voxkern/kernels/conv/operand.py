@@ -44,14 +44,14 @@ class Operand(NamedTuple):
         return self.repeats is None and self.prologue is None
 
     @property
-    def is_planar(self) -> bool:
+    def is_ncdhw(self) -> bool:
         """Whether a loop without taps can load it as it is, in vectors of positions."""
         access = access_of(self.tensor)
         return access.run > 1 and not access.channels_inner and not self.tf32 and self.is_plain
 
     def in_vectors(self, plan: Plan) -> Strided:
         """For such a loop: the volume itself if it is planar, or else its packed copy."""
-        if self.is_planar:
+        if self.is_ncdhw:
             return strided(self.tensor)
         data = self.packed(plan, 1).data
         run = min(VECTOR_BYTES // data.element_size(), data.shape[5])

@@ -12,6 +12,7 @@ import triton.language as tl
 from voxkern.geometry.activation import NO_ACTIVATION
 from voxkern.geometry.norm import NormGeometry
 from voxkern.geometry.window import ceil_div
+from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.indexing import decode, encode
 from voxkern.kernels.norm.config import NormConfig
 from voxkern.kernels.norm.forward import measure
@@ -19,7 +20,7 @@ from voxkern.kernels.norm.moments import merge_partials
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.plan import Plan
 
-_MEASURING = NormConfig(block_entries=16, num_warps=4, programs=1024)
+_NORM_CONFIG = NormConfig(block_entries=16, num_warps=4, programs=1024)
 
 
 class Partials(NamedTuple):
@@ -36,34 +37,28 @@ def new_partials(plan: Plan, y: torch.Tensor, rows: int, block_m: int, walks: in
     return Partials(data.permute(0, 3, 1, 2), encode([rows // batch, tiles, walks, batch]))
 
 
-def fill_moments(
-    plan: Plan, moments: torch.Tensor | None, y: torch.Tensor, partials: Partials | None
-) -> None:
-    """A kernel that gave no partials leaves `y` to be read again."""
+def fill_moments(plan: Plan, tensors: ConvTensors, partials: Partials | None = None) -> None:
+    """Fill the moments, if they are wanted. Without partials, this reads the result again."""
+    moments, y = tensors.moments, tensors.result
     if moments is None:
         return
     if partials is None:
-        measure(
-            plan,
-            y,
-            moments,
-            NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION),
-            _MEASURING,
-        )
+        by_channel = NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION)
+        measure(plan, y, moments, by_channel, _NORM_CONFIG)
     else:
         merge_partials(plan, partials.data, moments)
 
 
 @triton.jit
-def new_tally(zeros: tl.tensor) -> tl.tuple:
+def new_welford(zeros: tl.tensor) -> tl.tuple:
     """Each row's count, and each entry's mean and M2. So threads meet only at a program's end."""
     return tl.zeros((zeros.shape[0], 1), zeros.dtype), zeros, zeros
 
 
 @triton.jit
-def tallied(tally: tl.tuple, tile: tl.tensor, is_row: tl.tensor) -> tl.tuple:
+def update_welford(welford: tl.tuple, tile: tl.tensor, is_row: tl.tensor) -> tl.tuple:
     """Welford's update."""
-    counts, means, squares = tally
+    counts, means, squares = welford
     counts += is_row.to(counts.dtype)
     change = tl.where(is_row, tile.to(means.dtype) - means, 0)
     share = 1 / tl.maximum(counts, 1)
@@ -71,9 +66,9 @@ def tallied(tally: tl.tuple, tile: tl.tensor, is_row: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def store_tally(
+def store_welford(
     partials: Partials,
-    tally: tl.tuple,
+    welford: tl.tuple,
     samples: tl.tensor,
     channel: tl.tensor,
     is_channel: tl.tensor,
@@ -81,7 +76,7 @@ def store_tally(
     walk: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
-    counts, means, squares = tally
+    counts, means, squares = welford
     ROWS: tl.constexpr = means.shape[0]
     rows, row_tiles, walks, batch = decode(partials.sizes, channel.dtype)
     for sample in range(row_tile * ROWS // rows, tl.minimum((row_tile * ROWS + ROWS - 1) // rows + 1, batch)):

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.forms import diagonal_accumulators
-from voxkern.kernels.conv.fusion import Call, call_of
+from voxkern.kernels.conv.fusion import FusedCall, call_of
+from voxkern.kernels.conv.problem import diagonal_accumulators
 from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range
 from voxkern.kernels.pack import Packed
+from voxkern.kernels.strided import significant_strides
 
 
 class Sliding(Constant):
@@ -21,12 +23,12 @@ class Sliding(Constant):
     stride: int
     dilation: int
     padding_mode: str  # "none" where no window can leave the input
-    spelt_out: bool = False  # it is a cell's window, whose taps the main loop does not step through
+    unrolled: bool = False  # it is a cell's window, whose taps the main loop does not step through
     repeats: int = 1  # of each stored entry; sizes and indices count the repeats
 
     @property
     def steps(self) -> int:
-        return 1 if self.spelt_out else self.taps
+        return 1 if self.unrolled else self.taps
 
     @property
     def copies(self) -> bool:
@@ -72,7 +74,7 @@ class Source(NamedTuple):
     before: tl.tuple  # the padding, likewise
     history: tl.tensor | None = None  # the first frames, which are a tensor of their own
     history_frames: tl.tuple = ()
-    prologue: Call = Call()
+    prologue: FusedCall = FusedCall()
     in_one_sample: tl.constexpr | None = None  # every tile is, so a prologue loads less
 
 
@@ -93,9 +95,9 @@ def source_of(x: Packed, axes: Sequence[Axis], in_one_sample: bool = False) -> S
     return Source(x.data, *sizes, x.history, history, *fused)
 
 
-def sliding_of(axis: Axis, padding_mode: str, spelt_out: bool = False, repeats: int = 1) -> Sliding:
+def sliding_of(axis: Axis, padding_mode: str, unrolled: bool = False, repeats: int = 1) -> Sliding:
     mode = padding_mode if axis.before > 0 or axis.after > 0 else "none"
-    return Sliding(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode, spelt_out, repeats)
+    return Sliding(axis.taps, axis.stride, axis.dilation if axis.taps > 1 else 1, mode, unrolled, repeats)
 
 
 def window_over(
@@ -103,15 +105,24 @@ def window_over(
     axes: Sequence[Axis],
     padding_modes: Sequence[str],
     diagonal: bool,
-    spelt_out: Sequence[bool] = (False,) * 3,
+    unrolled: Sequence[bool] = (False,) * 3,
 ) -> Window:
-    t, h, w = map(sliding_of, axes, padding_modes, spelt_out, x.repeats)
+    t, h, w = map(sliding_of, axes, padding_modes, unrolled, x.repeats)
     accumulators = diagonal_accumulators(axes[0], x.across_groups) if diagonal else 1
     taps, groups = (t.stride if accumulators > 1 else t.steps) * h.steps * w.steps, x.data.shape[4]
     length = taps * (groups if x.across_groups else x.channels)
     return Window(
         t, h, w, x.across_groups, groups, x.channels, x.unpadded, x.pitch, accumulators, taps, length
     )
+
+
+def filter_steps(filters: torch.Tensor, reverse: bool) -> list[int]:
+    """Return the first tap's offset, and five strides of packed filters, whose axes 2 to 4 are the taps."""
+    outer, inner, *tap_steps, _ = significant_strides(filters)
+    if not reverse:
+        return [0, outer, inner, *tap_steps]
+    last = sum((taps - 1) * step for taps, step in zip(filters.shape[2:5], tap_steps, strict=True))
+    return [last, outer, inner, *(-step for step in tap_steps)]
 
 
 @triton.jit
@@ -131,9 +142,7 @@ def split_taps(tap: tl.tensor, WINDOW: tl.constexpr) -> Spatial:
         t_tap, h_tap = 0, line
     else:
         t_tap, h_tap = line // WINDOW.h.steps, line % WINDOW.h.steps
-    return Spatial(
-        t_tap, 0 if WINDOW.h.spelt_out else h_tap, 0 if WINDOW.w.spelt_out else tap % WINDOW.w.taps
-    )
+    return Spatial(t_tap, 0 if WINDOW.h.unrolled else h_tap, 0 if WINDOW.w.unrolled else tap % WINDOW.w.taps)
 
 
 @triton.jit
@@ -145,7 +154,7 @@ def source_index(index: tl.tensor, size: tl.tensor, AXIS: tl.constexpr) -> tl.te
         index = tl.minimum(tl.maximum(index, 0), size - 1)
     elif AXIS.padding_mode == "circular":
         index = tl.where(index < 0, index + size, tl.where(index >= size, index - size, index))
-    if AXIS.spelt_out and AXIS.copies:  # the last cell may overhang the padding
+    if AXIS.unrolled and AXIS.copies:  # the last cell may overhang the padding
         index = tl.minimum(tl.maximum(index, 0), size - 1)
     return index
 

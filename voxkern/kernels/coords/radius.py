@@ -7,17 +7,18 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
+from voxkern.kernels.conv import algorithms
 from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
-from voxkern.kernels.conv.forward import forward
+from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.operand import Operand
-from voxkern.kernels.conv.weight_gradient import weight_gradient
+from voxkern.kernels.conv.problem import ConvProblem
 from voxkern.kernels.coords.add import add_coords
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.plan import Plan
 
 # One channel without tensor cores leaves little to choose.
-_FORWARD = ConvConfig(64, 32, 16, 4, 2, diagonal=False, frames=1)
-_WEIGHT_GRADIENT = WeightGradientConfig(32, 32, 16, 4, 2, diagonal=False, frames=8, splits=512)
+_FPROP = ConvConfig(64, 32, 16, 4, 2, diagonal=False, frames=1)
+_WGRAD = WeightGradientConfig(32, 32, 16, 4, 2, diagonal=False, frames=8, splits=512)
 
 
 def _channel(
@@ -35,7 +36,10 @@ def radius_share(
     """The radius channel's share of the output: channels-last, and of one sample unless extents differ."""
     radius, geometry = _channel(plan, weight, extent, geometry, coords)
     share = plan.empty(*geometry.output_shape, dtype=radius.dtype, channels_last=True)
-    forward(plan, Operand(radius, False), plan.copy(weight[:, -1:], radius.dtype), share, geometry, _FORWARD)
+    tensors = ConvTensors([Operand(radius, False)], plan.copy(weight[:, -1:], radius.dtype), None, share)
+    algorithms.build(
+        plan, ConvProblem("forward", geometry, radius.dtype, False, False, True), _FPROP, tensors
+    )
     return share
 
 
@@ -51,5 +55,6 @@ def radius_gradient(
     elif dy.dtype != radius.dtype or not dy.is_contiguous(memory_format=torch.channels_last_3d):
         dy = plan.copy(dy, radius.dtype, channels_last=True)
     dw = plan.empty(*geometry.weight_shape, dtype=radius.dtype)
-    weight_gradient(plan, Operand(dy, False), Operand(radius, False), dw, geometry, _WEIGHT_GRADIENT)
+    problem = ConvProblem("weight_gradient", geometry, radius.dtype, False, False, False)
+    algorithms.build(plan, problem, _WGRAD, ConvTensors([Operand(radius, False)], dw, Operand(dy, False), dw))
     return dw.flatten(1)

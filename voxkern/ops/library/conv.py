@@ -11,13 +11,14 @@ from torch import Tensor
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
+from voxkern.kernels.conv.problem import Fusion, is_depthwise
 from voxkern.ops import composed
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.op import Size
 from voxkern.ops.tensors import is_channels_last, shape_of
 from voxkern.passes.call import Call
-from voxkern.passes.conv import GRADIENTS, ConvPass, takes_tf32
+from voxkern.passes.conv import GRADIENTS, ConvOperands, ConvPass
 from voxkern.portable.formats import new_like
 from voxkern.runtime import dispatch
 
@@ -54,12 +55,30 @@ class ConvSettings(NamedTuple):
             batch, self.groups, *channels, axes, *modes, self.transposed, upsample, height_mode
         )
 
-    def passes(
-        self, call: Call, names: Iterable[str], input: Tensor, geometry: ConvGeometry, *rest: Any
-    ) -> list[ConvPass]:
+    def new_output(self, input: Tensor, weight: Tensor, cache: Tensor | None = None) -> Tensor:
+        geometry = self.geometry(input.shape, weight.shape, 0 if cache is None else cache.shape[2])
+        return new_like(input, geometry.output_shape, self.channels_last)
+
+    def add_passes(
+        self, call: Call, names: Iterable[str], operands: ConvOperands, **options: Any
+    ) -> list[list[Tensor]]:
+        """Plan these passes. `options` are the fields of their `Fusion` that the operands do not show."""
+        (input, *_), (filters, channels, *kernel) = operands.inputs, operands.weight.shape
+        options |= {name: getattr(operands, name) is not None for name in ("bias", "affine", "residual")}
+        fusion = Fusion(cache=0 if operands.cache is None else operands.cache.shape[2], **options)
+        channels -= fusion.coords.channels if fusion.coords else 0
+        geometry = self.geometry(input.shape, (filters, channels, *kernel), fusion.cache)
         tf32 = call.target is not None and call.settings.conv_uses_tf32(input.dtype, call.target.gpu)
-        formats = input.dtype, takes_tf32(geometry, tf32), is_channels_last(input), self.channels_last
-        return [ConvPass(name, geometry, *formats, *rest) for name in names]
+        formats = (
+            input.dtype,
+            tf32 and not is_depthwise(geometry),
+            is_channels_last(input),
+            self.channels_last,
+        )
+        return call.add([ConvPass(name, geometry, *formats, fusion) for name in names], operands.flatten())
+
+    def add_forward(self, call: Call, operands: ConvOperands, **options: Any) -> list[Tensor]:
+        return self.add_passes(call, ["forward"], operands, **options)[0]
 
     def flops(self, input: Tensor, weight: Tensor, output: Tensor) -> int:
         return 2 * (input if self.transposed else output).numel() * math.prod(weight.shape[1:])
@@ -71,20 +90,6 @@ class ConvSettings(NamedTuple):
         if mapped.size == 0:
             raise NotImplementedError("vmap over convolutions' weights or their gradients must not be empty")
         return self._replace(groups=self.groups * mapped.size)
-
-
-def _build_forward(
-    call: Call,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    settings: ConvSettings,
-) -> Tensor:
-    frames = 0 if history is None else history.shape[2]
-    geometry = settings.geometry(input.shape, weight.shape, frames)
-    passes = settings.passes(call, ["forward"], input, geometry, bias is not None, frames)
-    return call.add(passes, (input, weight, bias, history))[0][0]
 
 
 def _vmap_forward(call: "_Conv | _Continued", mapped: Mapped, *data: str) -> Any:
@@ -144,11 +149,10 @@ class _Conv(NamedTuple):
     settings: ConvSettings
 
     def fake(self) -> Tensor:
-        geometry = self.settings.geometry(self.input.shape, self.weight.shape)
-        return new_like(self.input, geometry.output_shape, self.settings.channels_last)
+        return self.settings.new_output(self.input, self.weight)
 
     def build(self, call: Call) -> Tensor:
-        return _build_forward(call, self.input, self.weight, self.bias, None, self.settings)
+        return self.settings.add_forward(call, ConvOperands([self.input], self.weight, self.bias))[0]
 
     def composed(self) -> Tensor:
         geometry = self.settings.geometry(shape_of(self.input), shape_of(self.weight))
@@ -193,8 +197,8 @@ class _Backward(NamedTuple):
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
         grad_output, input, weight, wanted, settings = self
-        names, geometry = itertools.compress(GRADIENTS, wanted), settings.geometry(input.shape, weight.shape)
-        found = call.add(settings.passes(call, names, input, geometry), (input, weight, grad_output))
+        operands = ConvOperands([input], weight, grad_output=grad_output)
+        found = settings.add_passes(call, itertools.compress(GRADIENTS, wanted), operands)
         return tuple(found.pop(0)[0] if is_wanted else call.absent() for is_wanted in wanted)
 
     def save(self, results: Any) -> Saved:
@@ -254,11 +258,10 @@ class _Continued(NamedTuple):
     settings: ConvSettings
 
     def fake(self) -> Tensor:
-        geometry = self.settings.geometry(self.input.shape, self.weight.shape, self.history.shape[2])
-        return new_like(self.input, geometry.output_shape, self.settings.channels_last)
+        return self.settings.new_output(self.input, self.weight, self.history)
 
     def build(self, call: Call) -> Tensor:
-        return _build_forward(call, *self)
+        return self.settings.add_forward(call, ConvOperands([self.input], *self[1:4]))[0]
 
     def composed(self) -> Tensor:
         return _Conv(

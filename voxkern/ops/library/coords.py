@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from voxkern._errors import ArgumentError
-from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords
 from voxkern.ops import composed
 from voxkern.ops.batching import Mapped
@@ -15,7 +14,8 @@ from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.library.conv import ConvSettings, conv3d, gradients
 from voxkern.ops.tensors import is_channels_last, shape_of
 from voxkern.passes.call import Call
-from voxkern.passes.coords import AddCoords, CoordForward, CoordGradient
+from voxkern.passes.conv import ConvOperands
+from voxkern.passes.coords import AddCoords, CoordGradient
 from voxkern.portable.formats import new_like
 
 
@@ -80,21 +80,14 @@ class _Conv(NamedTuple):
     coords: Coords
     settings: ConvSettings
 
-    @property
-    def geometry(self) -> ConvGeometry:
-        """Of the input's own channels."""
-        filters, _, *kernel = self.weight.shape
-        return self.settings.geometry(self.input.shape, (filters, self.input.shape[1], *kernel))
-
     def fake(self) -> Tensor:
-        return new_like(self.input, self.geometry.output_shape, self.settings.channels_last)
+        return self.settings.new_output(self.input, self.weight)
 
     def build(self, call: Call) -> Tensor:
-        input, weight, bias, extent, coords, settings = self
-        (plain,) = settings.passes(call, ["forward"], input, self.geometry)
-        return call.add([CoordForward(plain, coords)], (input, weight, bias, call.plan.contiguous(extent)))[
-            0
-        ][0]
+        operands = ConvOperands(
+            [self.input], self.weight, self.bias, extent=call.plan.contiguous(self.extent)
+        )
+        return self.settings.add_forward(call, operands, coords=self.coords)[0]
 
     def composed(self) -> Tensor:
         input = composed.add_coords(self.input, self.extent, self.coords)
@@ -154,7 +147,7 @@ class _Gradient(NamedTuple):
         grad_output, extent, coords, size, kernel, settings = self
         batch, filters = grad_output.shape[:2]
         geometry = settings.geometry((batch, 1, *size), (filters, 1, *kernel))
-        pass_ = CoordGradient.of(geometry, grad_output.dtype, is_channels_last(grad_output), coords)
+        pass_ = CoordGradient(geometry, grad_output.dtype, is_channels_last(grad_output), coords)
         return call.add([pass_], (grad_output, call.plan.contiguous(extent)))[0][0]
 
     def save(self, output: Tensor) -> Saved:

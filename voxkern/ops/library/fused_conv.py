@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
-from voxkern.geometry.conv import ConvGeometry
 from voxkern.ops.define import Gradients, Saved, define
 from voxkern.ops.library.conv import ConvSettings, continued_gradients, gradients
 from voxkern.passes.call import Call
-from voxkern.passes.fused_conv import FusedPass
+from voxkern.passes.conv import ConvOperands
 from voxkern.portable.activation import activation_gradient
-from voxkern.portable.formats import new_like
 from voxkern.portable.norm.moments import new_channel_moments
 
 
@@ -36,30 +34,15 @@ class _Fused(NamedTuple):
     activation: Activation
     settings: ConvSettings
 
-    @property
-    def frames(self) -> int:
-        return 0 if self.history is None else self.history.shape[2]
-
-    def geometry(self) -> ConvGeometry:
-        return self.settings.geometry(self.inputs[0].shape, self.weight.shape, self.frames)
-
     def fake(self) -> tuple[Tensor, ...]:
-        output = new_like(self.weight, self.geometry().output_shape, self.settings.channels_last)
+        output = self.settings.new_output(self.inputs[0], self.weight, self.history)
         sums = torch.empty_like(output) if self.keeps_sums else output.new_empty(0)
         return output, sums, new_channel_moments(output) if self.gives_moments else output.new_empty(0)
 
-    def build(self, call: Call, affine: Tensor | None = None) -> tuple[Tensor, ...]:
-        """`affine` is `_Affine`'s extra operand."""
-        inputs, weight, bias, history, residual, *flags, activation, settings = self
-        operands: tuple[Any, ...] = *inputs, weight, bias, history, residual
-        if affine is not None:
-            operands, flags = (*operands, affine), [*flags, True]
-        (plain,) = settings.passes(
-            call, ["forward"], inputs[0], self.geometry(), bias is not None, self.frames
-        )
-        counts = tuple(part.shape[1] for part in inputs)
-        (found,) = call.add([FusedPass.of(plain, counts, residual is not None, activation, *flags)], operands)
-        return tuple(found.pop(0) if is_wanted else call.absent() for is_wanted in (True, *flags[:2]))
+    def build(self, call: Call) -> tuple[Tensor, ...]:
+        extras = {"keeps_sums": self.keeps_sums, "gives_moments": self.gives_moments}
+        found = _add_fused(self, call, ConvOperands(*self[:5]), **extras)
+        return tuple(found.pop(0) if is_wanted else call.absent() for is_wanted in (True, *extras.values()))
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}
@@ -116,14 +99,11 @@ class _Affine(NamedTuple):
     activation: Activation
     settings: ConvSettings
 
-    def _fused(self) -> _Fused:
-        return _Fused(*self[:5], False, False, self.activation, self.settings)
-
     def fake(self) -> Tensor:
-        return self._fused().fake()[0]
+        return self.settings.new_output(self.inputs[0], self.weight, self.history)
 
     def build(self, call: Call) -> Tensor:
-        return self._fused().build(call, self.affine)[0]
+        return _add_fused(self, call, ConvOperands(*self[:6]))[0]
 
     def save(self, output: Tensor) -> Saved:
         return {}
@@ -134,6 +114,11 @@ class _Affine(NamedTuple):
 
     def flops(self, output: Tensor) -> int:
         return self.settings.flops(self.inputs[0], self.weight, output)
+
+
+def _add_fused(op: _Fused | _Affine, call: Call, operands: ConvOperands, **extras: bool) -> list[Tensor]:
+    parts = tuple(part.shape[1] for part in op.inputs)
+    return op.settings.add_forward(call, operands, parts=parts, activation=op.activation, **extras)
 
 
 fused_conv3d = define("fused_conv3d", _Fused, results=2, extras=1)

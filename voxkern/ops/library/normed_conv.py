@@ -1,7 +1,7 @@
 """conv(activation(norm(input))), as one op that neither writes nor saves the normalised volume.
 
-It is for graph rewrites, which have checked its arguments and asked `NormedPass.wins`. It has reverse mode
-only.
+Only graph rewrites call it, once they have checked its arguments and asked `ConvPass.prologue_wins`. It has
+no forward-mode derivative.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from voxkern.ops.library.conv import ConvSettings, gradients
 from voxkern.ops.library.norm import NormSettings, norm, norm_gradients
 from voxkern.ops.op import Size
 from voxkern.passes.call import Call
-from voxkern.passes.normed_conv import NormedPass
+from voxkern.passes.conv import ConvOperands
 from voxkern.portable.formats import accumulator_dtype, new_like
 from voxkern.portable.norm.formulas import NormOperands
 from voxkern.portable.norm.moments import coefficients, new_channel_moments
@@ -44,24 +44,19 @@ class Norm(NamedTuple):
         return NormSettings(*self, conv.channels_last, conv.backend)
 
 
-def _build(
-    call: Call,
-    name: str,
-    normed: Normed,
-    rest: tuple[Any, ...],
-    norm: Norm,
-    gives_moments: bool,
-    settings: ConvSettings,
+def _add_normed(
+    op: "_Forward | _WeightGradient", call: Call, name: str, gives_moments: bool = False, **tensors: Any
 ) -> list[Tensor]:
-    input, geometry = normed.input, norm.settings(settings).geometry(normed.input.shape)
+    """Plan the norm's coefficients, and then the pass `name`, which takes `tensors` too."""
+    input, vectors, norm = op.normed.input, op.normed[1:], op.norm
+    geometry = norm.settings(op.settings).geometry(input.shape)
     stacked = call.plan.empty(3, *input.shape[:2], dtype=accumulator_dtype(input.dtype))
     call.plan.call(
-        lambda *vectors: torch.stack(coefficients(*vectors)), *normed[1:], geometry, returns=stacked
+        lambda *arguments: torch.stack(coefficients(*arguments)), *vectors, geometry, returns=stacked
     )
-    has_bias = name == "forward" and rest[1] is not None
-    (plain,) = settings.passes(call, [name], input, settings.geometry(input.shape, rest[0].shape), has_bias)
-    pass_ = NormedPass.of(plain, Activation(norm.activation, norm.slope), gives_moments)
-    return call.add([pass_], (input, *rest, stacked))[0]
+    operands = ConvOperands([input], op.weight, coefficients=stacked, **tensors)
+    activation = Activation(norm.activation, norm.slope)
+    return op.settings.add_passes(call, [name], operands, normed=activation, gives_moments=gives_moments)[0]
 
 
 class _Forward(NamedTuple):
@@ -75,12 +70,11 @@ class _Forward(NamedTuple):
     settings: ConvSettings
 
     def fake(self) -> tuple[Tensor, Tensor]:
-        shape = self.settings.geometry(self.normed.input.shape, self.weight.shape).output_shape
-        output = new_like(self.weight, shape, self.settings.channels_last)
+        output = self.settings.new_output(self.normed.input, self.weight)
         return output, new_channel_moments(output) if self.gives_moments else output.new_empty(0)
 
     def build(self, call: Call) -> tuple[Tensor, Tensor]:
-        output, *moments = _build(call, "forward", self.normed, (self.weight, self.bias, None), *self[3:])
+        output, *moments = _add_normed(self, call, "forward", self.gives_moments, bias=self.bias)
         return output, moments[0] if moments else call.absent()
 
     def save(self, results: Any) -> Saved:
@@ -121,8 +115,7 @@ class _WeightGradient(NamedTuple):
         return new_like(self.weight, self.weight.shape, self.settings.channels_last)
 
     def build(self, call: Call) -> Tensor:
-        rest = self.weight, self.grad_output
-        return _build(call, "weight_gradient", self.normed, rest, self.norm, False, self.settings)[0]
+        return _add_normed(self, call, "weight_gradient", grad_output=self.grad_output)[0]
 
     def save(self, result: Tensor) -> Saved:
         return {}

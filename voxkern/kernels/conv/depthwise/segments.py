@@ -25,7 +25,7 @@ from voxkern.kernels.indexing import Spatial, decode, in_range
 from voxkern.kernels.pack import Packed
 
 
-class Run(Constant):
+class Segment(Constant):
     length: int  # in outputs
     taps: int  # of a piece
     pieces_a_line: int
@@ -35,14 +35,14 @@ class Run(Constant):
     under: tuple[int, ...]  # at `output * taps + tap`, the entry that they multiply
 
 
-def run_of(window: Window, length: int, most_taps: int) -> Run:
+def segment_of(window: Window, length: int, most_taps: int) -> Segment:
     line = window.w
     pieces = ceil_div(line.taps, most_taps)
     taps = ceil_div(line.taps, pieces)
     read = [output * line.stride + tap * line.dilation for output in range(length) for tap in range(taps)]
     places = tuple(sorted(set(read)))
     under = tuple(map(places.index, read))
-    return Run(length, taps, pieces, window.taps // line.taps * pieces, len(places), places, under)
+    return Segment(length, taps, pieces, window.taps // line.taps * pieces, len(places), places, under)
 
 
 def counts_of(x: Packed, axes: Sequence[Axis]) -> list[int]:
@@ -60,17 +60,17 @@ def columns_of(groups: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def first_taps(piece: tl.tensor, WINDOW: tl.constexpr, RUN: tl.constexpr) -> Spatial:
-    line = piece // RUN.pieces_a_line
+def first_taps(piece: tl.tensor, WINDOW: tl.constexpr, SEGMENT: tl.constexpr) -> Spatial:
+    line = piece // SEGMENT.pieces_a_line
     if WINDOW.accumulators == WINDOW.t.taps:
         t_tap, h_tap = 0, line
     else:
         t_tap, h_tap = line // WINDOW.h.taps, line % WINDOW.h.taps
-    return Spatial(t_tap, h_tap, piece % RUN.pieces_a_line * RUN.taps)
+    return Spatial(t_tap, h_tap, piece % SEGMENT.pieces_a_line * SEGMENT.taps)
 
 
 @triton.jit
-def load_entries(
+def load_inputs(
     x: Source,
     windows: Windows,
     t: tl.tensor,
@@ -79,13 +79,13 @@ def load_entries(
     column: tl.tensor,
     is_row: tl.tensor,
     WINDOW: tl.constexpr,
-    RUN: tl.constexpr,
+    SEGMENT: tl.constexpr,
 ) -> tl.tuple:
     """The entries [M, N] under the piece that starts at `taps`, of the runs whose first `windows` are given.
 
     Those start at frame `t`. `channel` is within a group.
     """
-    ENTRIES: tl.constexpr = RUN.entries
+    ENTRIES: tl.constexpr = SEGMENT.entries
     sample, _t, h, w, size = windows
     frame = source_index(t + taps.t * WINDOW.t.dilation, size.t, WINDOW.t)
     h = source_index(h + taps.h * WINDOW.h.dilation, size.h, WINDOW.h)
@@ -99,7 +99,7 @@ def load_entries(
     width = tl.where(is_row, size.w, 0)
     masks: tl.tuple = []
     for at in tl.static_range(ENTRIES):
-        masks += [in_range(source_index(w + RUN.places[at], size.w, WINDOW.w), width)]
+        masks += [in_range(source_index(w + SEGMENT.places[at], size.w, WINDOW.w), width)]
 
     frame_step = frame_step_of(size, WINDOW)
     line = stored(h, WINDOW.h) * (stored(size.w, WINDOW.w) * WINDOW.pitch) + (
@@ -107,15 +107,15 @@ def load_entries(
     )
     if x.history is None:
         line += (sample * stored(size.t, WINDOW.t) + stored(frame, WINDOW.t)) * frame_step
-        entries = _load_line(x.data, line, w, size.w, masks, WINDOW, RUN)
+        entries = _load_line(x.data, line, w, size.w, masks, WINDOW, SEGMENT)
     else:
         (earlier,) = decode(x.history_frames, size.t.dtype)
         if frame < earlier:
             line += (sample * earlier + frame) * frame_step
-            entries = _load_line(x.history, line, w, size.w, masks, WINDOW, RUN)
+            entries = _load_line(x.history, line, w, size.w, masks, WINDOW, SEGMENT)
         else:
             line += (sample * (size.t - earlier) + frame - earlier) * frame_step
-            entries = _load_line(x.data, line, w, size.w, masks, WINDOW, RUN)
+            entries = _load_line(x.data, line, w, size.w, masks, WINDOW, SEGMENT)
 
     if x.prologue.function is not None:
         channel += tl.minimum(column, WINDOW.unpadded - 1) * WINDOW.groups
@@ -135,17 +135,17 @@ def _load_line(
     width: tl.tensor,
     masks: tl.tuple,
     WINDOW: tl.constexpr,
-    RUN: tl.constexpr,
+    SEGMENT: tl.constexpr,
 ) -> tl.tuple:
-    ENTRIES: tl.constexpr = RUN.entries
+    ENTRIES: tl.constexpr = SEGMENT.entries
     first = data + (line + w * WINDOW.pitch)
     entries: tl.tuple = []
     for at in tl.static_range(ENTRIES):
         if WINDOW.w.copies or WINDOW.w.repeats > 1:
-            index = stored(source_index(w + RUN.places[at], width, WINDOW.w), WINDOW.w)
+            index = stored(source_index(w + SEGMENT.places[at], width, WINDOW.w), WINDOW.w)
             entry = data + (line + index * WINDOW.pitch)
         else:
-            entry = advanced(first, RUN.places[at] * WINDOW.pitch)
+            entry = advanced(first, SEGMENT.places[at] * WINDOW.pitch)
         entries += [tl.load(entry, masks[at], 0.0)]
     return entries
 

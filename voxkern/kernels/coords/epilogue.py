@@ -14,10 +14,7 @@ import triton.language as tl
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords, zones
 from voxkern.geometry.window import ceil_div
-from voxkern.kernels.conv import forward as conv
-from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.fusion import Epilogue, Place
-from voxkern.kernels.conv.operand import Operand
 from voxkern.kernels.coords.radius import radius_share
 from voxkern.kernels.coords.zones import (
     Extent,
@@ -110,20 +107,16 @@ def _add_share(
     return tile + share
 
 
-def forward(
+def coordinate_epilogue(
     plan: Plan,
-    input: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     extent: torch.Tensor | None,
-    output: torch.Tensor,
     geometry: ConvGeometry,
     coords: Coords,
-    config: ConvConfig,
-    tf32: bool,
-) -> None:
-    """`geometry` is that of the input's own channels."""
-    own, linear, _ = weight.split([geometry.in_channels, coords.rank, int(coords.radius)], 1)
+) -> Epilogue:
+    """Build the table, and return the epilogue that reads it. `geometry` counts no coordinate channels."""
+    linear = weight.narrow(1, geometry.in_channels, coords.rank)
     zoning, layer = zoning_of(geometry, coords), encode_layer(geometry)
     samples, count = (
         1 if extent is None else len(extent),
@@ -137,6 +130,6 @@ def forward(
         zone_table_kernel, samples * count * ceil_div(len(weight), block.m), *arguments, zoning, block
     )
     radius = radius_share(plan, weight, extent, geometry, coords) if coords.radius else None
-    steps = encode((count, output[0, 0].numel()) if samples > 1 else (0, 0))  # between samples
-    share = Epilogue(_add_share, (table, radius, layer, steps), (zoning,))
-    conv.forward(plan, Operand(input, tf32), own, output, geometry, config, epilogues=[share])
+    positions = math.prod(axis.output_size for axis in geometry.axes)
+    sample_steps = encode((count, positions) if samples > 1 else (0, 0))
+    return Epilogue(_add_share, (table, radius, layer, sample_steps), (zoning,))

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from voxkern.kernels.conv.cells import Cell
 from voxkern.kernels.conv.fusion import Chain, apply_epilogues
-from voxkern.kernels.conv.statistics import Partials, store_tally, tallied
+from voxkern.kernels.conv.igemm.multi_tile import MultiTile
+from voxkern.kernels.conv.statistics import Partials, store_welford, update_welford
 from voxkern.kernels.conv.window import Source, Windows, bits_outside, locate_windows
 from voxkern.kernels.indexing import Position, Rows, decode, encode, position_of, split_rows
 from voxkern.kernels.strided import (
@@ -24,7 +24,7 @@ from voxkern.kernels.strided import (
 from voxkern.kernels.tiling import program_number
 
 
-class Target(NamedTuple):
+class Output(NamedTuple):
     """The output, as a kernel takes it."""
 
     corners: Strided  # the first frame and the first line of each cell
@@ -33,7 +33,7 @@ class Target(NamedTuple):
     partials: Partials | None = None  # of its moments
 
 
-class Tile(NamedTuple):
+class ProgramTile(NamedTuple):
     """M cells by N filters of one group."""
 
     row_tile: tl.tensor
@@ -53,14 +53,14 @@ class Corners(NamedTuple):
     is_row: tl.tensor
 
 
-def target_of(y: torch.Tensor, groups: int, cell: Cell) -> Target:
+def output_of(y: torch.Tensor, partial_sums: torch.Tensor | None, groups: int, multi: MultiTile) -> Output:
+    """Describe `y`, or with split-K the partial sums that the kernel writes in its place."""
+    data, y = (y, y) if partial_sums is None else (partial_sums, partial_sums[0])
     access = access_of(y, groups)
-    if not access.channels_inner and access.run > 1 and max(cell.size[1:]) > 1:
+    if not access.channels_inner and access.run > 1 and max(multi.size[1:]) > 1:
         access = Access(False, access.run, by_line=True) if y.shape[4] % access.run == 0 else Access(False, 1)
-    corners = y[:, :, :: cell.size[0], :: cell.size[1]]
-    return Target(
-        strided(corners, access)._replace(data=y), encode(y.shape[2:4]), encode(significant_strides(y)[2:4])
-    )
+    corners = strided(y[:, :, :: multi.size[0], :: multi.size[1]], access)._replace(data=data)
+    return Output(corners, encode(y.shape[2:4]), encode(significant_strides(y)[2:4]))
 
 
 @triton.jit
@@ -71,31 +71,31 @@ def open_tile(
     IN_PARTS: tl.constexpr,
     LAYOUT: tl.constexpr,
     WINDOW: tl.constexpr,
-    CELL: tl.constexpr,
+    MULTI: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """This program's tile, and which part of that tile's work it does. `cells.w` counts outputs."""
-    COLUMN_TILES: tl.constexpr = (LAYOUT.count - 1) // (CELL.slices * BLOCK.n) + 1
+    COLUMN_TILES: tl.constexpr = (LAYOUT.count - 1) // (MULTI.slices * BLOCK.n) + 1
     # Programs that read the same input are neighbours, so that it is still in L2.
     program = program_number(first_program, BLOCK.index)
     f, rest = (
-        program % COLUMN_TILES * (CELL.slices * BLOCK.n) + tl.arange(0, BLOCK.n),
+        program % COLUMN_TILES * (MULTI.slices * BLOCK.n) + tl.arange(0, BLOCK.n),
         program // COLUMN_TILES,
     )
     group, row_tile, part = rest % LAYOUT.groups, rest // LAYOUT.groups, 0
     if IN_PARTS:
         row_tiles = tl.cdiv(cells.total, BLOCK.m)
         row_tile, part = row_tile % row_tiles, row_tile // row_tiles
-    rows = Rows(cells.total, cells.t, cells.h, tl.cdiv(cells.w, CELL.size[2]))
+    rows = Rows(cells.total, cells.t, cells.h, tl.cdiv(cells.w, MULTI.size[2]))
     windows = locate_windows(x, position_of(row_tile * BLOCK.m + tl.arange(0, BLOCK.m), rows), WINDOW)
-    return Tile(row_tile, windows, bits_outside(windows, WINDOW), group, f), part
+    return ProgramTile(row_tile, windows, bits_outside(windows, WINDOW), group, f), part
 
 
 @triton.jit
 def locate_corners(
-    y: Strided, tile: Tile, cells: Rows, LAYOUT: tl.constexpr, CELL: tl.constexpr, BLOCK: tl.constexpr
+    y: Strided, tile: ProgramTile, cells: Rows, LAYOUT: tl.constexpr, MULTI: tl.constexpr, BLOCK: tl.constexpr
 ) -> Corners:
-    ALONG: tl.constexpr = CELL.size[2]
+    ALONG: tl.constexpr = MULTI.size[2]
     row = tile.row_tile * (BLOCK.m * ALONG) + tl.arange(0, BLOCK.m * ALONG)
     rows = Rows(cells.total * ALONG, cells.t, cells.h, tl.cdiv(cells.w, ALONG) * ALONG)
     at, channel = position_of(row, rows), tile.group * LAYOUT.count + tile.f
@@ -116,16 +116,16 @@ def store_outputs(
     result: tl.tensor,
     epilogues: Chain,
     totals: tl.tuple,
-    tally: tl.tuple,
-    y: Target,
+    welford: tl.tuple,
+    y: Output,
     corners: Corners,
     frame: tl.tensor | None,
     is_due: tl.tensor,
-    CELL: tl.constexpr,
+    MULTI: tl.constexpr,
 ) -> tl.tuple:
     """Finish the first of `totals`, which are the cells' outputs, and tally them. `frame` is a walk's."""
     ACCESS: tl.constexpr = y.corners.access
-    OUTPUTS: tl.constexpr = CELL.outputs // CELL.size[2]
+    OUTPUTS: tl.constexpr = MULTI.outputs // MULTI.size[2]
     if frame is None:
         t, along = corners.at.t, 0
     else:
@@ -133,46 +133,46 @@ def store_outputs(
     exists = corners.exists & is_due
     for i in tl.static_range(OUTPUTS):
         total, shift, mask = finish_output(
-            epilogues, _as_lines(totals, i, CELL), y, corners, t, along, exists, i, CELL
+            epilogues, _as_lines(totals, i, MULTI), y, corners, t, along, exists, i, MULTI
         )
         store_tile(result + shift, corners.offset, total, mask, ACCESS)
         if y.partials is not None:
-            is_row = _place_output(y, corners, t, along, corners.is_row & is_due, i, CELL)[2]
-            tally = tallied(tally, total.to(result.dtype.element_ty), is_row)
-    return tally
+            is_row = _place_output(y, corners, t, along, corners.is_row & is_due, i, MULTI)[2]
+            welford = update_welford(welford, total.to(result.dtype.element_ty), is_row)
+    return welford
 
 
 @triton.jit
 def store_moments(
-    tally: tl.tuple, y: Target, tile: Tile, corners: Corners, walk: tl.tensor, LAYOUT: tl.constexpr
+    welford: tl.tuple, y: Output, tile: ProgramTile, corners: Corners, walk: tl.tensor, LAYOUT: tl.constexpr
 ) -> None:
     if y.partials is not None:
         place = corners.at.sample, corners.channel, (tile.f < LAYOUT.count)[None, :], tile.row_tile, walk
-        store_tally(y.partials, tally, *place, LAYOUT.groups * LAYOUT.count)
+        store_welford(y.partials, welford, *place, LAYOUT.groups * LAYOUT.count)
 
 
 @triton.jit
 def finish_output(
     epilogues: Chain,
     total: tl.tensor,
-    y: Target,
+    y: Output,
     corners: Corners,
     frame: tl.tensor,
     shift: tl.tensor,
     exists: tl.tensor,
     OUTPUT: tl.constexpr,
-    CELL: tl.constexpr,
+    MULTI: tl.constexpr,
 ) -> tl.tuple:
     """The finished entries of one (slice, t, h) of the cells, their shift from the corner, and their mask.
 
     The cells are at `frame`, which is `shift` further in the output than the corners are.
     """
-    SHIFT: tl.constexpr = OUTPUT // (CELL.size[0] * CELL.size[1]) * total.shape[1]
+    SHIFT: tl.constexpr = OUTPUT // (MULTI.size[0] * MULTI.size[1]) * total.shape[1]
     ACCESS: tl.constexpr = y.corners.access
     if SHIFT > 0:
         channel_step = decode(y.corners.strides, corners.offset.dtype)[1]
         shift += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
-    at, shift, exists = _place_output(y, corners, frame, shift, exists, OUTPUT, CELL)
+    at, shift, exists = _place_output(y, corners, frame, shift, exists, OUTPUT, MULTI)
     total = apply_epilogues(
         epilogues, total, at, corners.channel + SHIFT, exists, corners.offset + shift, ACCESS
     )
@@ -181,20 +181,20 @@ def finish_output(
 
 @triton.jit
 def _place_output(
-    y: Target,
+    y: Output,
     corners: Corners,
     frame: tl.tensor,
     shift: tl.tensor,
     exists: tl.tensor,
     OUTPUT: tl.constexpr,
-    CELL: tl.constexpr,
+    MULTI: tl.constexpr,
 ) -> tl.tuple:
     ACCESS: tl.constexpr = y.corners.access
     size, strides = decode(y.size, corners.offset.dtype), decode(y.strides, corners.offset.dtype)
     t, exists, t_shift = _step(
-        frame, exists, size[0], strides[0], OUTPUT // CELL.size[1], CELL.size[0], ACCESS
+        frame, exists, size[0], strides[0], OUTPUT // MULTI.size[1], MULTI.size[0], ACCESS
     )
-    h, exists, h_shift = _step(corners.at.h, exists, size[1], strides[1], OUTPUT, CELL.size[1], ACCESS)
+    h, exists, h_shift = _step(corners.at.h, exists, size[1], strides[1], OUTPUT, MULTI.size[1], ACCESS)
     return Position(corners.at.sample, t, h, corners.at.w), shift + (t_shift + h_shift), exists
 
 
@@ -218,10 +218,10 @@ def _step(
 
 
 @triton.jit
-def _as_lines(totals: tl.tuple, OUTPUT: tl.constexpr, CELL: tl.constexpr) -> tl.tensor:
+def _as_lines(totals: tl.tuple, OUTPUT: tl.constexpr, MULTI: tl.constexpr) -> tl.tensor:
     """The one or two accumulators of an output along w, as the rows of one tile."""
-    total = totals[OUTPUT * CELL.size[2]]
-    if CELL.size[2] == 2:
+    total = totals[OUTPUT * MULTI.size[2]]
+    if MULTI.size[2] == 2:
         pairs = tl.permute(tl.join(total, totals[2 * OUTPUT + 1]), (0, 2, 1))
         total = tl.reshape(pairs, (2 * total.shape[0], total.shape[1]))
     return total

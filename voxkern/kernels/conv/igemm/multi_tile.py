@@ -20,7 +20,7 @@ from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
 
 
-class Side(NamedTuple):
+class TileAxis(NamedTuple):
     """A cell along one axis that is spelt out."""
 
     outputs: int
@@ -28,7 +28,7 @@ class Side(NamedTuple):
     terms: tuple[tuple[int, int, int], ...]  # (tap, input, output)
 
 
-class Cell(Constant):
+class MultiTile(Constant):
     """The products of one step. Accumulators count through (age, slice, t, h, w)."""
 
     size: tuple[int, ...]  # outputs along (t, h, w)
@@ -46,30 +46,30 @@ class Cell(Constant):
         return self.slices * self.size[0] * self.size[1] * self.size[2]
 
 
-def lines_of(axis: Axis, count: int) -> Side:
+def output_rows_of(axis: Axis, count: int) -> TileAxis:
     terms = [
         (tap, out * axis.stride + tap * axis.dilation, out)
         for tap in range(axis.taps)
         for out in range(count)
     ]
     span = (count - 1) * axis.stride + axis.span
-    return Side(
+    return TileAxis(
         count, Axis(axis.size, span, count * axis.stride, 1, axis.before, axis.after + span), tuple(terms)
     )
 
 
-def phases_of(axis: Axis) -> Side:
+def phases_of(axis: Axis) -> TileAxis:
     """A stride's worth of the input gradient. Its input is the output gradient, and its taps are reversed."""
     reached = [(tap, *divmod(tap * axis.dilation - axis.before, axis.stride)) for tap in range(axis.taps)]
     leads = [lead for _, lead, _ in reached]
     terms = [(axis.taps - 1 - tap, max(leads) - lead, entry) for tap, lead, entry in reached]
     span = max(leads) - min(leads) + 1
-    return Side(axis.stride, Axis(axis.output_size, span, 1, 1, max(leads), axis.size), tuple(terms))
+    return TileAxis(axis.stride, Axis(axis.output_size, span, 1, 1, max(leads), axis.size), tuple(terms))
 
 
-def cell_of(
-    sides: Sequence[Side | None], tap_steps: Sequence[int], ages: int, slices: int, slice_step: int
-) -> Cell:
+def multi_tile_of(
+    sides: Sequence[TileAxis | None], tap_steps: Sequence[int], ages: int, slices: int, slice_step: int
+) -> MultiTile:
     """The steps are those of the packed filters. The oldest of the `ages` takes the last time tap."""
     t, h, w = size = tuple(side.outputs if side else 1 for side in sides)
     inputs: dict[tuple[int, ...], int] = {}
@@ -81,4 +81,4 @@ def cell_of(
             total = (((age * slices + part) * t + frame) * h + line) * w + entry
             offset = first + (ages - 1 - age) * tap_steps[0] + part * slice_step
             products[offset].append((inputs.setdefault(input, len(inputs)), total))
-    return Cell(size, slices, tuple(inputs), tuple(products), tuple(map(tuple, products.values())))
+    return MultiTile(size, slices, tuple(inputs), tuple(products), tuple(map(tuple, products.values())))

@@ -11,25 +11,24 @@ A program's share is a number of walks. A walk takes a tile of runs, and steps a
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.config import DepthwiseGradientConfig
-from voxkern.kernels.conv.depthwise_runs import (
+from voxkern.kernels.conv.depthwise.config import DepthwiseGradientConfig
+from voxkern.kernels.conv.depthwise.segments import (
     advanced,
     columns_of,
     counts_of,
     first_taps,
     interleave,
-    load_entries,
-    run_of,
+    load_inputs,
+    segment_of,
     widened,
 )
-from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.window import Source, locate_windows, source_of, window_over
 from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range, index_dtype, split_rows
 from voxkern.kernels.split_sum import new_partials, sum_partials
@@ -69,7 +68,7 @@ def depthwise_gradient_kernel(
     result: tl.tensor,
     work: tl.tuple,
     WINDOW: tl.constexpr,
-    RUN: tl.constexpr,
+    SEGMENT: tl.constexpr,
     PIECES: tl.constexpr,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -82,12 +81,12 @@ def depthwise_gradient_kernel(
     In the diagonal form it keeps a run of dy for each time tap, the newest first, so that each input entry
     meets every frame that it fed. The sums stay spread over the tile's rows until the end.
     """
-    TAPS: tl.constexpr = RUN.taps
+    TAPS: tl.constexpr = SEGMENT.taps
     AGES: tl.constexpr = WINDOW.accumulators
     OVERHANGS: tl.constexpr = AGES * WINDOW.phases > WINDOW.t.taps  # the oldest sums, by a time tap
-    KEPT: tl.constexpr = (AGES - 1) * RUN.length
+    KEPT: tl.constexpr = (AGES - 1) * SEGMENT.length
     PADDED: tl.constexpr = triton.next_power_of_2(TAPS)
-    TAP_TILES: tl.constexpr = (RUN.pieces + PIECES - 1) // PIECES
+    TAP_TILES: tl.constexpr = (SEGMENT.pieces + PIECES - 1) // PIECES
     walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     program = program_number(first_program, BLOCK.index)
@@ -101,40 +100,45 @@ def depthwise_gradient_kernel(
     totals = [zeros] * (PIECES * AGES * TAPS)
     for walk in range(split, row_tiles * tl.cdiv(walks.end - walks.first, walks.share), walks.splits):
         row = (walk % row_tiles * BLOCK.m + tl.arange(0, BLOCK.m))[:, None]
-        run, is_row = split_rows(row, 1, walks.height, tl.cdiv(walks.width, RUN.length)), row < walks.rows
+        segment, is_row = (
+            split_rows(row, 1, walks.height, tl.cdiv(walks.width, SEGMENT.length)),
+            row < walks.rows,
+        )
         # A ragged run moves back, and skips the outputs of its neighbour. Windows past the end of the line
         # would carry a NaN to taps that never meet it.
-        w = tl.minimum(run.w * RUN.length, walks.width - RUN.length)
-        skipped = tl.where(is_row, run.w * RUN.length - w, RUN.length)
-        windows = locate_windows(x, Position(run.sample, run.t, run.h, w), WINDOW)
-        position = (run.sample * walks.frames * walks.height + run.h) * walks.width + w
+        w = tl.minimum(segment.w * SEGMENT.length, walks.width - SEGMENT.length)
+        skipped = tl.where(is_row, segment.w * SEGMENT.length - w, SEGMENT.length)
+        windows = locate_windows(x, Position(segment.sample, segment.t, segment.h, w), WINDOW)
+        position = (segment.sample * walks.frames * walks.height + segment.h) * walks.width + w
         offset = position * LAYOUT.dy_pitch + (f * WINDOW.channels + column)
 
         start = walks.first + walk // row_tiles * walks.share
         earlier = [zeros] * KEPT
         for age in range(AGES - 1, 0, -1):
-            earlier = (_load_gradients(dy, offset, skipped, start - age, walks, RUN, LAYOUT) + earlier)[:KEPT]
+            earlier = (_load_gradients(dy, offset, skipped, start - age, walks, SEGMENT, LAYOUT) + earlier)[
+                :KEPT
+            ]
         for step in range(tl.minimum(walks.share, walks.end - start)):
-            gradients = _load_gradients(dy, offset, skipped, start + step, walks, RUN, LAYOUT) + earlier
+            gradients = _load_gradients(dy, offset, skipped, start + step, walks, SEGMENT, LAYOUT) + earlier
             t = (start + step) * WINDOW.t.stride - before.t
             updated: tl.tuple = []
             for piece in tl.static_range(PIECES):
                 # A piece past the last repeats it, and is not stored.
-                taps = first_taps(tl.minimum(first_piece + piece, RUN.pieces - 1), WINDOW, RUN)
+                taps = first_taps(tl.minimum(first_piece + piece, SEGMENT.pieces - 1), WINDOW, SEGMENT)
                 is_read = is_row
                 if OVERHANGS:
                     is_read &= (start + step - walks.frames + 1) * WINDOW.t.stride + taps.t < WINDOW.t.taps
-                entries = load_entries(x, windows, t, taps, channel, column, is_read, WINDOW, RUN)
-                updated += _add_piece(totals[piece * AGES * TAPS :], entries, gradients, AGES, RUN)
+                entries = load_inputs(x, windows, t, taps, channel, column, is_read, WINDOW, SEGMENT)
+                updated += _add_piece(totals[piece * AGES * TAPS :], entries, gradients, AGES, SEGMENT)
             totals, earlier = updated, gradients[:KEPT]
 
     result += split * LAYOUT.split_step + channel * LAYOUT.channel_step
     result += (groups[None, :] * LAYOUT.filters + f) * LAYOUT.filter_step
     tap = tl.arange(0, PADDED)[:, None]
     for piece in tl.static_range(PIECES):
-        taps = first_taps(first_piece + piece, WINDOW, RUN)
+        taps = first_taps(first_piece + piece, WINDOW, SEGMENT)
         first_tap = (taps.t * WINDOW.h.taps + taps.h) * WINDOW.w.taps + taps.w
-        is_tap = (tap < TAPS) & (taps.w + tap < WINDOW.w.taps) & (first_piece + piece < RUN.pieces)
+        is_tap = (tap < TAPS) & (taps.w + tap < WINDOW.w.taps) & (first_piece + piece < SEGMENT.pieces)
         exists = is_tap & (groups < WINDOW.unpadded)[None, :]
         for age in tl.static_range(AGES):
             line = totals[(piece * AGES + age) * TAPS : (piece * AGES + age + 1) * TAPS]
@@ -152,11 +156,11 @@ def _load_gradients(
     skipped: tl.tensor,
     frame: tl.tensor,
     walks: _Walks,
-    RUN: tl.constexpr,
+    SEGMENT: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     """The runs at `offset` within a frame, with zeros for the outputs that they skip."""
-    LENGTH: tl.constexpr = RUN.length
+    LENGTH: tl.constexpr = SEGMENT.length
     first = dy + (offset + frame * (walks.height * walks.width * LAYOUT.dy_pitch))
     skipped = tl.where(in_range(frame, walks.frames), skipped, LENGTH)
     gradients: tl.tuple = []
@@ -167,45 +171,39 @@ def _load_gradients(
 
 @triton.jit
 def _add_piece(
-    totals: tl.tuple, entries: tl.tuple, gradients: tl.tuple, AGES: tl.constexpr, RUN: tl.constexpr
+    totals: tl.tuple, entries: tl.tuple, gradients: tl.tuple, AGES: tl.constexpr, SEGMENT: tl.constexpr
 ) -> tl.tuple:
     """The piece's sums are the first of `totals`."""
-    LENGTH: tl.constexpr = RUN.length
-    TAPS: tl.constexpr = RUN.taps
+    LENGTH: tl.constexpr = SEGMENT.length
+    TAPS: tl.constexpr = SEGMENT.taps
     updated: tl.tuple = []
     for age in tl.static_range(AGES):
         for tap in tl.static_range(TAPS):
             total = totals[age * TAPS + tap]
             for output in tl.static_range(LENGTH):
                 total = tl.fma(
-                    entries[RUN.under[output * TAPS + tap]], gradients[age * LENGTH + output], total
+                    entries[SEGMENT.under[output * TAPS + tap]], gradients[age * LENGTH + output], total
                 )
             updated += [total]
     return updated
 
 
-def depthwise_gradient(
-    plan: Plan,
-    dy: Operand,
-    x: Operand,
-    result: torch.Tensor,
-    geometry: ConvGeometry,
-    config: DepthwiseGradientConfig,
-) -> None:
-    """Fill `result`, a (filter, tap, channel) view of the gradient."""
-    gradient, input = (one.packed(plan, geometry.groups, across_groups=True) for one in (dy, x))
+def wgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: DepthwiseGradientConfig) -> None:
+    gradient = tensors.dy.packed(plan, geometry.groups, across_groups=True)
+    input = tensors.x[0].packed(plan, geometry.groups, across_groups=True)
+    result = tensors.result.view(*tensors.result.shape[:2], -1).mT  # [filter, tap, channel]
     axes, (batch, frames, height, width) = geometry.axes, gradient.data.shape[:4]
     window = window_over(input, axes, geometry.padding_modes, config.diagonal)
-    run = run_of(window, min(config.block_w, width), config.taps)
-    pieces = min(config.taps // run.taps, run.pieces)
+    segment = segment_of(window, min(config.block_w, width), config.taps)
+    pieces = min(config.taps // segment.taps, segment.pieces)
     pairs = geometry.in_channels * geometry.out_channels
-    tiles = ceil_div(run.pieces, pieces) * ceil_div(geometry.groups, config.block_n) * pairs
+    tiles = ceil_div(segment.pieces, pieces) * ceil_div(geometry.groups, config.block_n) * pairs
 
     # The diagonal form walks the padded input a stride at a time, less the frames that are zeros.
     time, first, end = axes[0], 0, frames + window.accumulators - 1
     if window.accumulators > 1 and window.t.padding_mode == "zeros":
         first, end = time.before // time.stride, min(ceil_div(time.before + time.size, time.stride), end)
-    rows, parts = batch * height * ceil_div(width, run.length), ceil_div(end - first, config.frames)
+    rows, parts = batch * height * ceil_div(width, segment.length), ceil_div(end - first, config.frames)
     partials = new_partials(plan, result, min(config.splits, parts * ceil_div(rows, config.block_m)))
     index = index_dtype(gradient.data, partials, counts=counts_of(input, axes))
     plan.launch(
@@ -216,7 +214,7 @@ def depthwise_gradient(
         partials,
         encode(_Walks(rows, frames, height, width, first, end, ceil_div(end - first, parts), len(partials))),
         WINDOW=window,
-        RUN=run,
+        SEGMENT=segment,
         PIECES=pieces,
         LAYOUT=_Layout(gradient.pitch, geometry.out_channels, *significant_strides(partials)),
         BLOCK=Blocks(index, config.block_m, config.block_n),

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq, is_hip
 
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.tiles import Tile
+from voxkern.kernels.conv.igemm.tiles import ProgramTile
 from voxkern.kernels.conv.window import (
     Source,
     Window,
@@ -48,7 +48,7 @@ class Filters(NamedTuple):
 
 
 @triton.jit
-def _origins(x: Source, tile: Tile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
+def _origins(x: Source, tile: ProgramTile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
     """Pointers into the input and into its history, to which `_load` adds a tap's offset.
 
     Where every tap is a fixed distance from its window's start, they point at that start.
@@ -75,7 +75,7 @@ def _origins(x: Source, tile: Tile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tu
 def _load(
     x: Source,
     origins: tl.tuple,
-    tile: Tile,
+    tile: ProgramTile,
     t: tl.tensor,
     taps: Spatial,
     column: tl.tensor,
@@ -146,13 +146,13 @@ def matrix_loop(
     totals: tl.tuple,
     x: Source,
     filters: Filters,
-    tile: Tile,
+    tile: ProgramTile,
     t: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     PARTS: tl.constexpr,
     PART: tl.constexpr,
-    CELL: tl.constexpr,
+    MULTI: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """For the windows that start at frame `t`. Each step from `first` to `end` takes BLOCK.k of K."""
@@ -163,7 +163,7 @@ def matrix_loop(
     its_filters += tl.minimum(tile.f, LAYOUT.count - 1)[:, None] * LAYOUT.filter_step
     lane = tl.arange(0, BLOCK.k)[None, :]
 
-    HOLDS_LEFT: tl.constexpr = CELL.shares_inputs and BLOCK.n < 128
+    HOLDS_LEFT: tl.constexpr = MULTI.shares_inputs and BLOCK.n < 128
     origins = _origins(x, tile, t, WINDOW)
     for step in range(first, end):
         if HOLDS_LEFT or x.prologue.function is not None:
@@ -180,19 +180,19 @@ def matrix_loop(
 
         taps = split_taps(tap, WINDOW)
         patches: tl.tuple = []  # each [M, K]
-        for i in tl.static_range(len(CELL.inputs)):
+        for i in tl.static_range(len(MULTI.inputs)):
             under = Spatial(
-                taps.t + CELL.inputs[i][0], taps.h + CELL.inputs[i][1], taps.w + CELL.inputs[i][2]
+                taps.t + MULTI.inputs[i][0], taps.h + MULTI.inputs[i][1], taps.w + MULTI.inputs[i][2]
             )
             patch = _load(x, origins, tile, t, under, channel, is_tap, WINDOW, BLOCK)
             patches += [held_in_registers(patch) if HOLDS_LEFT else patch]
 
         under_tap = its_filters + (_tap_offset(taps, LAYOUT) + channel)
-        for i in tl.static_range(len(CELL.filters)):
-            weights = tl.trans(tl.load(under_tap + CELL.filters[i], is_tap, 0.0))  # [K, N]
-            for j in tl.static_range(len(CELL.products[i])):
+        for i in tl.static_range(len(MULTI.filters)):
+            weights = tl.trans(tl.load(under_tap + MULTI.filters[i], is_tap, 0.0))  # [K, N]
+            for j in tl.static_range(len(MULTI.products[i])):
                 totals = add_product(
-                    totals, CELL.products[i][j][1], patches[CELL.products[i][j][0]], weights, BLOCK
+                    totals, MULTI.products[i][j][1], patches[MULTI.products[i][j][0]], weights, BLOCK
                 )
     return totals
 

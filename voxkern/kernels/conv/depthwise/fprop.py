@@ -8,31 +8,43 @@
 There is no GEMM, so the aim is that nearly every instruction is a multiply-add.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
+from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv.config import DepthwiseConfig
-from voxkern.kernels.conv.depthwise_runs import (
+from voxkern.kernels.conv.depthwise.config import DepthwiseConfig
+from voxkern.kernels.conv.depthwise.segments import (
     advanced,
     columns_of,
     counts_of,
     first_taps,
     interleave,
-    load_entries,
-    run_of,
+    load_inputs,
+    segment_of,
 )
+from voxkern.kernels.conv.dgrad import add_borders, write_phases
 from voxkern.kernels.conv.fusion import (
     Chain,
     Epilogue,
     apply_epilogues,
     chain_of,
 )
-from voxkern.kernels.conv.window import Source, locate_frame, locate_windows, source_of, window_over
+from voxkern.kernels.conv.interface import ConvTensors
+from voxkern.kernels.conv.statistics import fill_moments
+from voxkern.kernels.conv.window import (
+    Source,
+    filter_steps,
+    locate_frame,
+    locate_windows,
+    source_of,
+    window_over,
+)
 from voxkern.kernels.indexing import (
     Position,
     Rows,
@@ -50,7 +62,6 @@ from voxkern.kernels.strided import (
     access_of,
     aligned,
     locate_tile,
-    significant_strides,
     store_tile,
     strided,
 )
@@ -79,7 +90,7 @@ def depthwise_kernel(
     epilogues: Chain,
     work: tl.tuple,
     WINDOW: tl.constexpr,
-    RUN: tl.constexpr,
+    SEGMENT: tl.constexpr,
     LAYOUT: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
@@ -97,26 +108,26 @@ def depthwise_kernel(
     With a stride along time, each turn takes a stride of input frames: its phases.
     """
     LAG: tl.constexpr = WINDOW.accumulators - 1
-    LENGTH: tl.constexpr = RUN.length
+    LENGTH: tl.constexpr = SEGMENT.length
     PHASES: tl.constexpr = WINDOW.phases
-    PIECES: tl.constexpr = RUN.pieces // PHASES
+    PIECES: tl.constexpr = SEGMENT.pieces // PHASES
     batch, frames, height, width = decode(y.size, BLOCK.index)
     steps, share = decode(work, BLOCK.index)
-    runs = tl.cdiv(width, LENGTH)
-    rows = Rows(batch * height * runs, 1, height, runs)
+    segments = tl.cdiv(width, LENGTH)
+    rows = Rows(batch * height * segments, 1, height, segments)
     # Programs that read the same input are neighbours, so that it is still in L2.
     groups, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.unpadded, BLOCK.n)
     f, rest, row_tiles = rest % LAYOUT.filters, rest // LAYOUT.filters, tl.cdiv(rows.total, BLOCK.m)
     first_row, first_frame = rest % row_tiles * BLOCK.m, rest // row_tiles * share
 
-    run = position_of(first_row + tl.arange(0, BLOCK.m), rows)
-    windows = locate_windows(x, Position(run.sample, run.t, run.h, run.w * LENGTH), WINDOW)
+    segment = position_of(first_row + tl.arange(0, BLOCK.m), rows)
+    windows = locate_windows(x, Position(segment.sample, segment.t, segment.h, segment.w * LENGTH), WINDOW)
     column, is_row = columns_of(groups, WINDOW), tl.full((1, 1), True, tl.int1)
     its_filters = filters + (LAYOUT.first + f * LAYOUT.filter_step + column)
     before = Spatial(*decode(x.before, BLOCK.index))
 
     row = first_row * LENGTH + tl.arange(0, BLOCK.m * LENGTH)
-    positions = Rows(rows.total * LENGTH, 1, height, runs * LENGTH)
+    positions = Rows(rows.total * LENGTH, 1, height, segments * LENGTH)
     at, offset, exists = _locate_outputs(y, row, groups * LAYOUT.filters + f, positions)
     exists &= (groups < WINDOW.unpadded)[None, :]
     out_channel = clamped(groups, WINDOW.unpadded)[None, :] * LAYOUT.filters + f
@@ -138,11 +149,11 @@ def depthwise_kernel(
                 piece, channel = tl.cast(step, BLOCK.index), 0
                 if WINDOW.groups > 1:
                     piece, channel = piece % PIECES, piece // PIECES
-                taps = first_taps(phase * PIECES + piece, WINDOW, RUN)
-                entries = load_entries(x, windows, t, taps, channel, column, is_row, WINDOW, RUN)
+                taps = first_taps(phase * PIECES + piece, WINDOW, SEGMENT)
+                entries = load_inputs(x, windows, t, taps, channel, column, is_row, WINDOW, SEGMENT)
                 first = taps.t * LAYOUT.t_step + taps.h * LAYOUT.h_step + taps.w * LAYOUT.w_step
                 weights = its_filters + (first + channel * LAYOUT.channel_step)
-                totals = _add_piece(totals, entries, weights, phase, WINDOW, RUN, LAYOUT)
+                totals = _add_piece(totals, entries, weights, phase, WINDOW, SEGMENT, LAYOUT)
 
         # As one tile of positions, the runs can be stored in vectors in any layout.
         done, is_due = Position(at.sample, tl.maximum(frame - LAG, 0), at.h, at.w), exists & (walked >= LAG)
@@ -161,12 +172,12 @@ def _add_piece(
     filters: tl.tensor,
     PHASE: tl.constexpr,
     WINDOW: tl.constexpr,
-    RUN: tl.constexpr,
+    SEGMENT: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     """`filters` points at the piece's first weight. The oldest sums take the last time tap."""
-    LENGTH: tl.constexpr = RUN.length
-    TAPS: tl.constexpr = RUN.taps
+    LENGTH: tl.constexpr = SEGMENT.length
+    TAPS: tl.constexpr = SEGMENT.taps
     LAG: tl.constexpr = WINDOW.accumulators - 1
     AGE_STEP: tl.constexpr = WINDOW.phases * LAYOUT.t_step
     # The sums before these are past their last tap.
@@ -179,7 +190,7 @@ def _add_piece(
         for output in tl.static_range(LENGTH):
             total = totals[age * LENGTH + output]
             for tap in tl.static_range(TAPS):
-                total = tl.fma(entries[RUN.under[output * TAPS + tap]], weights[tap], total)
+                total = tl.fma(entries[SEGMENT.under[output * TAPS + tap]], weights[tap], total)
             updated += [total]
     return updated
 
@@ -196,35 +207,49 @@ def _locate_outputs(y: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) 
     return at, offset, is_row & (row % rows.w < width)[:, None]
 
 
-def pack_filters(plan: Plan, weight: torch.Tensor, groups: int) -> torch.Tensor:
-    """As (filter, channel, t, h, w, group), and widened here so that the main loop need not."""
-    packed = pack(
-        plan, weight.transpose(0, 1), groups, False, across_groups=True, dtype=accumulator_dtype(weight.dtype)
+def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: DepthwiseConfig) -> None:
+    filters = _pack_filters(plan, tensors.weight, geometry.groups)
+    x = tensors.x[0].packed(plan, geometry.groups, across_groups=True)
+    _convolve(
+        plan, x, config, filters, tensors.result, geometry.axes, geometry.padding_modes, tensors.epilogues
     )
-    return packed.data.movedim(4, 0)
+    fill_moments(plan, tensors)
 
 
-def convolve(
+def dgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: DepthwiseConfig) -> None:
+    filters = _pack_filters(plan, tensors.weight, geometry.groups).transpose(0, 1)
+    dy = tensors.dy.packed(plan, geometry.groups, across_groups=True)
+    convolve = functools.partial(_convolve, plan, dy, config)
+    write_phases(plan, convolve, filters, tensors.result, geometry.axes, tensors.epilogues)
+    add_borders(plan, convolve, filters, tensors.result, geometry)
+
+
+def _pack_filters(plan: Plan, weight: torch.Tensor, groups: int) -> torch.Tensor:
+    """Return [filter, channel, t, h, w, group], widened here so that the main loop need not do it."""
+    dtype = accumulator_dtype(weight.dtype)
+    return pack(plan, weight.transpose(0, 1), groups, False, across_groups=True, dtype=dtype).data.movedim(
+        4, 0
+    )
+
+
+def _convolve(
     plan: Plan,
     x: Packed,
+    config: DepthwiseConfig,
     filters: torch.Tensor,
     y: torch.Tensor,
     axes: Sequence[Axis],
     padding_modes: Sequence[str],
-    config: DepthwiseConfig,
     epilogues: Sequence[Epilogue],
     phase: Sequence[slice] = (),
 ) -> None:
-    """`filters` are from `pack_filters`.
-
-    For an input gradient they are applied in reverse, and fill the slices `phase` of `y`.
-    """
+    """Launch the kernel. For dgrad it applies the filters in reverse, and fills the slices `phase` of `y`."""
     y = y[:, :, *phase]
     window = window_over(x, axes, padding_modes, config.diagonal)
-    run = run_of(window, config.block_w, window.w.taps if config.unroll else 1)
+    segment = segment_of(window, config.block_w, window.w.taps if config.unroll else 1)
     batch, _, frames, height, width = y.shape
-    rows, walks = batch * height * ceil_div(width, run.length), ceil_div(frames, config.frames)
-    counts = [rows * run.length, *counts_of(x, axes)]
+    rows, walks = batch * height * ceil_div(width, segment.length), ceil_div(frames, config.frames)
+    counts = [rows * segment.length, *counts_of(x, axes)]
     index = index_dtype(filters, y, *tensors_in((x.prologue, epilogues)), counts=counts)
     block = Blocks(index, config.block_m, config.block_n)
     plan.launch(
@@ -232,13 +257,13 @@ def convolve(
         walks * len(filters) * count_tiles(rows, x.unpadded, block),
         source_of(x, axes),
         filters,
-        strided(y, _access_of(y, len(filters), run.length)),
+        strided(y, _access_of(y, len(filters), segment.length)),
         chain_of(epilogues, phase),
         # Were the steps a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
-        encode((window.groups * run.pieces // window.phases, ceil_div(frames, walks))),
+        encode((window.groups * segment.pieces // window.phases, ceil_div(frames, walks))),
         WINDOW=window,
-        RUN=run,
-        LAYOUT=_layout_of(filters, reverse=bool(phase)),
+        SEGMENT=segment,
+        LAYOUT=_Layout(len(filters), *filter_steps(filters, reverse=bool(phase))),
         BLOCK=block,
         num_warps=config.num_warps,
         num_stages=1,
@@ -254,12 +279,3 @@ def _access_of(y: torch.Tensor, filters: int, length: int) -> Access:
     return (
         Access(False, vector, by_line=True) if vector > 1 and y.shape[4] % vector == 0 else Access(False, 1)
     )
-
-
-def _layout_of(filters: torch.Tensor, reverse: bool) -> _Layout:
-    filter_step, channel_step, *tap_steps, _ = significant_strides(filters)
-    first = 0
-    if reverse:
-        first = sum((taps - 1) * step for taps, step in zip(filters.shape[2:5], tap_steps, strict=True))
-        tap_steps = [-step for step in tap_steps]
-    return _Layout(len(filters), first, filter_step, channel_step, *tap_steps)

@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import ceil_div, next_power_of_two
-from voxkern.kernels.conv import division, forms
-from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, MatrixConfig, WeightGradientConfig
-from voxkern.kernels.conv.forms import can_sum_diagonally
+from voxkern.geometry.window import ceil_div
+from voxkern.kernels.conv.config import ConvConfig, MatrixConfig, WeightGradientConfig, block_for
+from voxkern.kernels.conv.igemm import division, variants
+from voxkern.kernels.conv.problem import ConvProblem, can_sum_diagonally
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.device import Gpu
 
@@ -21,19 +21,20 @@ _MOST_ACCUMULATORS = 3
 _MOST_DIAGONAL_CHANNELS = 64  # wider tiles reuse their input enough, and need the registers
 
 
-def forward_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
-    return _product_config(forms.forward_product(geometry, dtype), dtype, tf32, gpu)
-
-
-def input_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
-    product = forms.gradient_product(geometry)
-    config = _product_config(product, dtype, tf32, gpu)
-    if config.diagonal and geometry.axes[0].stride > 1:  # a phase has few taps, so small programs won
-        return division.divided(replace(config, block_m=64, num_warps=4), product, dtype, gpu)
+def plain_config(problem: ConvProblem, gpu: Gpu) -> Any:
+    """Return the default config, before `multi_tile_configs` improves on it."""
+    if problem.direction == "wgrad":
+        return wgrad_config(problem, gpu)
+    config = fprop_config(problem, gpu)
+    if config.diagonal and problem.direction == "dgrad" and problem.geometry.axes[0].stride > 1:
+        config = replace(config, block_m=64, num_warps=4)  # A phase has few taps, so small programs won.
+        return division.divided(config, problem, gpu)
     return config
 
 
-def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu) -> ConvConfig:
+def fprop_config(problem: ConvProblem, gpu: Gpu) -> ConvConfig:
+    """Return the plain config of the fprop kernels, which dgrad runs too."""
+    geometry, dtype, tf32 = variants.product(problem), problem.dtype, problem.tf32
     time, *plane = geometry.axes
     rows = geometry.batch * math.prod(axis.output_size for axis in plane)
     filters = geometry.out_channels
@@ -56,24 +57,22 @@ def _product_config(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu:
         block_m = 64
     # Smaller tiles would not speed up a short sum, and would be another kernel to compile.
     if not diagonal and programs(all_rows) < full_wave and steps > division.OVERHEAD_STEPS:
-        most_splits = 1 if forms.is_pointwise(geometry) else steps // division.FEWEST_SPLIT_STEPS
+        most_splits = 1 if variants.is_pointwise(geometry) else steps // division.FEWEST_SPLIT_STEPS
         block_n = min(block_n, 64)  # a wider tile of partial sums spills, or serialises the wgmma
         if programs(all_rows) * most_splits < full_wave:
             block_m = 64
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     # A short step is mostly overhead, which every warp pays. With 8, a scattered store serialises the wgmma.
-    is_short = block_k * dtype.itemsize == 64 or forms.is_pointwise(geometry)
+    is_short = block_k * dtype.itemsize == 64 or variants.is_pointwise(geometry)
     if is_short and not diagonal and _uses_tensor_cores(dtype, tf32):
         warps = 4
     stages = 2 if length <= block_k <= 32 and not diagonal else 3  # one short step has nothing to prefetch
     config = ConvConfig(block_m, block_n, block_k, warps, stages, diagonal, 1, most_splits)
-    return division.divided(_fit(config, accumulators, dtype, gpu), geometry, dtype, gpu)
+    return division.divided(_fit(config, accumulators, dtype, gpu), problem, gpu)
 
 
-def weight_gradient_config(
-    geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
-) -> WeightGradientConfig:
-    geometry = forms.forward_product(geometry, dtype)
+def wgrad_config(problem: ConvProblem, gpu: Gpu) -> WeightGradientConfig:
+    geometry, dtype, tf32 = variants.product(problem), problem.dtype, problem.tf32
     time, diagonal = geometry.axes[0], _suits_diagonal(geometry, dtype, tf32)
     length = geometry.taps * padded_channels(geometry.in_channels, dtype)
     accumulators = time.taps if diagonal else 1
@@ -89,15 +88,11 @@ def weight_gradient_config(
 
     tiles = ceil_div(length, block_m) * ceil_div(geometry.out_channels, block_n) * geometry.groups
     programs = division.resident_programs(warps, gpu)
-    if forms.is_pointwise(geometry) and block_m * block_n <= 64 * 64:
+    if variants.is_pointwise(geometry) and block_m * block_n <= 64 * 64:
         programs = 3 * gpu.sm_count  # so small a tile keeps too few bytes in flight
     splits = max(programs // tiles, 1)
     config = WeightGradientConfig(block_m, block_n, block_k, warps, 3, diagonal, 1, splits)
-    return division.divided(_fit(config, accumulators, dtype, gpu), geometry, dtype, gpu)
-
-
-def bias_gradient_config(gpu: Gpu) -> BiasGradientConfig:
-    return BiasGradientConfig(division.PROGRAMS_PER_SM * gpu.sm_count)
+    return division.divided(_fit(config, accumulators, dtype, gpu), problem, gpu)
 
 
 def _uses_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
@@ -108,14 +103,6 @@ def _suits_diagonal(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool) -> b
     time = geometry.axes[0]
     narrow = geometry.out_channels <= _MOST_DIAGONAL_CHANNELS and time.taps <= _MOST_ACCUMULATORS
     return narrow and time.output_size > 1 and can_sum_diagonally(time) and _uses_tensor_cores(dtype, tf32)
-
-
-def block_for(size: int, largest: int) -> int:
-    """The power of two that covers `size`; or else `largest`, or its half where that pads much less."""
-    if size <= largest:
-        return next_power_of_two(size)
-    halved = ceil_div(size, largest // 2) * (largest // 2)
-    return largest // 2 if halved < 0.85 * ceil_div(size, largest) * largest else largest
 
 
 def _block(size: int, largest: int) -> int:

@@ -52,7 +52,7 @@ def unfold_kernel(
     tl.store(packed + (row * PITCH + column), tile, is_row & (column < PITCH))
 
 
-def unfold(plan: Plan, source: torch.Tensor, axis: Axis, padding_mode: str, tf32: bool) -> Packed:
+def im2col(plan: Plan, source: torch.Tensor, axis: Axis, padding_mode: str, tf32: bool) -> Packed:
     """`axis` is that of w."""
     batch, channels, frames, height, _ = source.shape
     windows, columns = axis.output_size, axis.taps * channels

@@ -9,30 +9,30 @@ import math
 from dataclasses import replace
 from typing import TypeVar, cast
 
-import torch
-
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
-from voxkern.kernels.conv import forms
 from voxkern.kernels.conv.config import ConvConfig, MatrixConfig, WeightGradientConfig
+from voxkern.kernels.conv.igemm import variants
+from voxkern.kernels.conv.problem import ConvProblem, can_sum_diagonally
 from voxkern.kernels.vectors import padded_channels
 from voxkern.runtime.device import Gpu
 
 _Config = TypeVar("_Config", bound=ConvConfig | WeightGradientConfig)
 
 FULL_WAVE = 0.8  # of the SMs
-PROGRAMS_PER_SM = 4  # enough waves that the last one's idle SMs matter little
+_PROGRAMS_PER_SM = 4  # enough waves that the last one's idle SMs matter little
 OVERHEAD_STEPS = 8  # what a program's start and its stores are taken to cost
 FEWEST_SPLIT_STEPS = 4  # so that a split fills its pipeline
 _SHORTEST_WALK = 8  # frames; a forward walk also spends a step on each time tap but one
 _RESIDENT_WARPS = 8  # an SM's 65,536 registers hold that many, at up to 255 for each thread
 
 
-def divided(config: _Config, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> _Config:
+def divided(config: _Config, problem: ConvProblem, gpu: Gpu) -> _Config:
     """The config, with the `frames` and `splits` that suit this size.
 
     One that does not split K is left so, since its tile may have no registers for partial sums.
     """
+    geometry = variants.product(problem)
     time = geometry.axes[0]
     if isinstance(config, WeightGradientConfig):
         # Its splits depend on the weight's tiles alone. Several walks a program keep their shares even.
@@ -49,14 +49,14 @@ def divided(config: _Config, geometry: ConvGeometry, dtype: torch.dtype, gpu: Gp
     elif config.phases:
         splits = max(min(gpu.sm_count // tiles, geometry.in_channels // (4 * config.block_k)), 1)
     elif config.splits > 1 and tiles < FULL_WAVE * gpu.sm_count:
-        steps = geometry.taps * padded_channels(geometry.in_channels, dtype) // config.block_k
+        steps = geometry.taps * padded_channels(geometry.in_channels, problem.dtype) // config.block_k
         splits = _fastest_split(tiles, steps, slots)
     return cast(_Config, replace(config, frames=frames, splits=splits))
 
 
 def count_tiles(config: ConvConfig, geometry: ConvGeometry) -> int:
     """The programs of a launch, before time is cut into walks or K is split."""
-    sizes, along = [axis.output_size for axis in geometry.axes], forms.axis_of_lines(geometry.axes)
+    sizes, along = [axis.output_size for axis in geometry.axes], variants.axis_of_output_rows(geometry.axes)
     sizes[along] = ceil_div(sizes[along], config.lines)
     rows = geometry.batch * math.prod(sizes[_walks(config, geometry) :])
     columns = ceil_div(geometry.out_channels, config.slices * config.block_n)
@@ -76,11 +76,11 @@ def resident_programs(num_warps: int, gpu: Gpu) -> int:
 def walks_for(tiles: int, time: Axis, gpu: Gpu) -> int:
     """Into how many parts to cut time, given the programs that each part takes."""
     longest = time.output_size // max(_SHORTEST_WALK, 2 * time.taps)
-    return max(min(ceil_div(PROGRAMS_PER_SM * gpu.sm_count, tiles), longest), 1)
+    return max(min(ceil_div(_PROGRAMS_PER_SM * gpu.sm_count, tiles), longest), 1)
 
 
 def _walks(config: MatrixConfig, geometry: ConvGeometry) -> bool:
-    return config.diagonal and forms.can_sum_diagonally(geometry.axes[0])
+    return config.diagonal and can_sum_diagonally(geometry.axes[0])
 
 
 def _fastest_walk(tiles: int, time: Axis, slots: int) -> int:

@@ -14,12 +14,17 @@ import torch
 import triton
 import triton.language as tl
 
+from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import ConvConfig
-from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of
+from voxkern.kernels.conv.fusion import Chain, apply_epilogues, chain_of
+from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.operand import Operand
+from voxkern.kernels.conv.split_k import Reach, fill_unreached
+from voxkern.kernels.conv.statistics import fill_moments
 from voxkern.kernels.indexing import Position, Rows, Spatial, decode, encode, index_dtype, position_of
+from voxkern.kernels.pack import pack
 from voxkern.kernels.strided import (
     Access,
     Strided,
@@ -131,16 +136,31 @@ def pointwise_kernel(
     store_tile(y.data, offset, total, is_row & (column < channels * (TAPS // FOLDED))[None, :], y.access)
 
 
-def scatter(
+def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: ConvConfig) -> None:
+    filters = pack(plan, tensors.weight, 1, tensors.x[0].tf32).data
+    _scatter(plan, tensors.x[0], filters, tensors, geometry.axes, config)
+    fill_moments(plan, tensors)
+
+
+def dgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: ConvConfig) -> None:
+    axes, filters = geometry.axes, pack(plan, tensors.weight.transpose(0, 1), 1, tensors.dy.tf32).data
+    if any(axis.output_size * axis.taps < axis.size for axis in axes):
+        reach = Reach(tuple(axis.stride for axis in axes), tuple(tuple(range(axis.taps)) for axis in axes))
+        end = [axis.output_size * axis.stride for axis in axes]
+        fill_unreached(plan, tensors.result, tensors.epilogues, reach, end)
+    _scatter(plan, tensors.dy, filters, tensors, axes, config)
+
+
+def _scatter(
     plan: Plan,
     source: Operand,
     filters: torch.Tensor,
-    y: torch.Tensor,
+    tensors: ConvTensors,
     axes: Sequence[Axis],
     config: ConvConfig,
-    epilogues: Sequence[Epilogue],
 ) -> None:
-    """`axes` are those of `y`, and `filters` is a packed ((channel, tap), source channel) matrix."""
+    """Launch the GEMM. `axes` are the result's, and the packed `filters` end with the source's channels."""
+    y, epilogues, filters = tensors.result, tensors.epilogues, filters.flatten(0, 4)
     x = source.in_vectors(plan)
     _, taps, stride, *_ = zip(*axes, strict=True)
     rows, depth = x.data.numel() // x.data.shape[1], x.data.shape[1]

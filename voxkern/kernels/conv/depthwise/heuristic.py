@@ -12,16 +12,16 @@ import torch
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
-from voxkern.kernels.conv.config import DepthwiseConfig, DepthwiseGradientConfig
-from voxkern.kernels.conv.forms import diagonal_accumulators
-from voxkern.kernels.conv.heuristic import block_for
+from voxkern.kernels.conv.config import block_for
+from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
+from voxkern.kernels.conv.problem import diagonal_accumulators
 from voxkern.runtime.device import Gpu
 
 _Config: TypeAlias = DepthwiseConfig | DepthwiseGradientConfig
 _Either = TypeVar("_Either", DepthwiseConfig, DepthwiseGradientConfig)
 
 _WARPS = 4
-_RUNS = (8, 4, 2, 1)
+_SEGMENT_LENGTHS = (8, 4, 2, 1)
 # Of a thread's 255 registers, those for sums and operands. The rest hold addresses, masks and loads.
 _FORWARD_REGISTERS, _GRADIENT_REGISTERS = 140, 174
 _MOST_RESIDENT = 6  # programs on an SM at once
@@ -32,20 +32,27 @@ _MOST_WALKS = 256
 _GRADIENT_PROGRAMS_PER_SM = 6  # whole waves, whether two or three are resident
 
 
-def forward_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseConfig:
+def fprop_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseConfig:
     """For the input gradient, `geometry` is that of its largest phase."""
     time, _, line = geometry.axes
     accumulators = _accumulators(time)
     taps = line.taps if accumulators * line.taps <= _MOST_PIECE_WEIGHTS else 1
 
-    run = _longest(line, [run for run in _RUNS if _registers(geometry, run, taps) <= _FORWARD_REGISTERS])
+    segment = _longest(
+        line,
+        [
+            segment
+            for segment in _SEGMENT_LENGTHS
+            if _registers(geometry, segment, taps) <= _FORWARD_REGISTERS
+        ],
+    )
     block_m, block_n = _tile(geometry, dtype, gpu)
     return divided(
-        DepthwiseConfig(block_m, block_n, _WARPS, accumulators > 1, 1, taps > 1, run), geometry, gpu
+        DepthwiseConfig(block_m, block_n, _WARPS, accumulators > 1, 1, taps > 1, segment), geometry, gpu
     )
 
 
-def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
+def wgrad_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> DepthwiseGradientConfig:
     time, column, line = geometry.axes
     accumulators = _accumulators(time)
     # Even with one accumulator, a tap takes an entry's registers beside those of its sum.
@@ -53,17 +60,17 @@ def weight_gradient_config(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu)
     taps = ceil_div(line.taps, pieces_a_line)
     pieces = (time.stride if accumulators > 1 else time.taps) * column.taps * pieces_a_line
 
-    def fits(run: int, pieces: int) -> bool:
-        sums = 2 * accumulators * (pieces * taps + run)
-        return sums + pieces * _entry_registers(geometry, run, taps) <= _GRADIENT_REGISTERS
+    def fits(segment: int, pieces: int) -> bool:
+        sums = 2 * accumulators * (pieces * taps + segment)
+        return sums + pieces * _entry_registers(geometry, segment, taps) <= _GRADIENT_REGISTERS
 
-    run = _longest(line, [run for run in _RUNS if fits(run, 1)])
-    tap_tiles = ceil_div(pieces, max(sum(fits(run, more + 1) for more in range(_MOST_GRADIENT_LINES)), 1))
+    segment = _longest(line, [segment for segment in _SEGMENT_LENGTHS if fits(segment, 1)])
+    tap_tiles = ceil_div(pieces, max(sum(fits(segment, more + 1) for more in range(_MOST_GRADIENT_LINES)), 1))
     block_m, block_n = _tile(geometry, dtype, gpu)
     tiles = tap_tiles * ceil_div(geometry.groups, block_n) * geometry.in_channels * geometry.out_channels
     splits = max(_GRADIENT_PROGRAMS_PER_SM * gpu.sm_count // tiles, 1)
     taps *= ceil_div(pieces, tap_tiles)
-    config = DepthwiseGradientConfig(block_m, block_n, _WARPS, accumulators > 1, 1, taps, splits, run)
+    config = DepthwiseGradientConfig(block_m, block_n, _WARPS, accumulators > 1, 1, taps, splits, segment)
     return divided(config, geometry, gpu)
 
 
@@ -81,24 +88,24 @@ def divided(config: _Either, geometry: ConvGeometry, gpu: Gpu) -> _Either:
     return replace(config, frames=frames)
 
 
-def _registers(geometry: ConvGeometry, run: int, taps: int) -> int:
+def _registers(geometry: ConvGeometry, segment: int, taps: int) -> int:
     """A forward thread's, for its sums and its entries."""
-    return 2 * _accumulators(geometry.axes[0]) * run + _entry_registers(geometry, run, taps)
+    return 2 * _accumulators(geometry.axes[0]) * segment + _entry_registers(geometry, segment, taps)
 
 
 def _accumulators(time: Axis) -> int:
     return diagonal_accumulators(time, True) if time.taps <= _MOST_TIME_TAPS and time.output_size > 1 else 1
 
 
-def _entry_registers(geometry: ConvGeometry, run: int, taps: int) -> int:
+def _entry_registers(geometry: ConvGeometry, segment: int, taps: int) -> int:
     """For the entries under a run. Where padding copies the input, each also has an address."""
     line = geometry.axes[2]
-    entries = min(run * taps, (run - 1) * line.stride + (taps - 1) * line.dilation + 1)
+    entries = min(segment * taps, (segment - 1) * line.stride + (taps - 1) * line.dilation + 1)
     return entries * (2 if geometry.padding_mode == "zeros" else 4)
 
 
-def _longest(line: Axis, runs: list[int]) -> int:
-    return max((run for run in runs if run <= line.output_size), default=1)
+def _longest(line: Axis, segments: list[int]) -> int:
+    return max((segment for segment in segments if segment <= line.output_size), default=1)
 
 
 def _tile(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> tuple[int, int]:
@@ -108,9 +115,9 @@ def _tile(geometry: ConvGeometry, dtype: torch.dtype, gpu: Gpu) -> tuple[int, in
     return threads * vector // block_n, block_n
 
 
-def _row_tiles(geometry: ConvGeometry, run: int, block_m: int) -> int:
+def _row_tiles(geometry: ConvGeometry, segment: int, block_m: int) -> int:
     _, column, line = geometry.axes
-    return ceil_div(geometry.batch * column.output_size * ceil_div(line.output_size, run), block_m)
+    return ceil_div(geometry.batch * column.output_size * ceil_div(line.output_size, segment), block_m)
 
 
 def _walk_frames(tiles: int, time: Axis, overhead: float, slots: int, fewest_turns: int = 1) -> int:
@@ -124,15 +131,15 @@ def _walk_frames(tiles: int, time: Axis, overhead: float, slots: int, fewest_tur
 
 
 def candidates(default: _Config, geometry: ConvGeometry) -> list[_Config]:
-    block_m, block_n, run = default.block_m, default.block_n, default.block_w
+    block_m, block_n, segment = default.block_m, default.block_n, default.block_w
     tried = [
         default,
         replace(default, block_m=2 * block_m, num_warps=2 * default.num_warps),
-        replace(default, block_w=ceil_div(run, 2)),  # more programs are resident
-        replace(default, block_m=2 * block_m, block_w=ceil_div(run, 2)),  # wider loads
+        replace(default, block_w=ceil_div(segment, 2)),  # more programs are resident
+        replace(default, block_m=2 * block_m, block_w=ceil_div(segment, 2)),  # wider loads
     ]
-    if 2 * run <= geometry.axes[2].output_size:
-        tried.append(replace(default, block_m=block_m // 2, block_w=2 * run))
+    if 2 * segment <= geometry.axes[2].output_size:
+        tried.append(replace(default, block_m=block_m // 2, block_w=2 * segment))
     if block_n < geometry.groups:
         tried.append(replace(default, block_m=block_m // 2, block_n=2 * block_n))
     tried += _walks(default, geometry) if isinstance(default, DepthwiseConfig) else _shares(default, geometry)

@@ -5,13 +5,14 @@
 One or three channels would leave most of a matrix tile's columns empty, and a line of taps fills them.
 """
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 
-from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of
+from voxkern.kernels.conv.fusion import Chain, apply_epilogues, chain_of
+from voxkern.kernels.conv.interface import ConvTensors
+from voxkern.kernels.conv.problem import ConvProblem
+from voxkern.kernels.conv.statistics import fill_moments
 from voxkern.kernels.indexing import clamped, decode, encode, in_range, index_dtype, position_of
 from voxkern.kernels.strided import (
     Access,
@@ -32,7 +33,7 @@ _TILE_ELEMENTS = 1024
 
 @triton.jit
 def fold_kernel(
-    lines: tl.tensor,
+    columns: tl.tensor,
     y: Strided,
     epilogues: Chain,
     sizes: tl.tuple,
@@ -52,37 +53,53 @@ def fold_kernel(
     at, channel = position_of(row, volume), clamped(channel, CHANNELS)[None, :]
     channel_step = volume.t * volume.h * windows
     line = (at.sample * (TAPS * CHANNELS) + channel) * channel_step + (at.t * volume.h + at.h) * windows
-    total = new_accumulator(lines, BLOCK.m, BLOCK.n)
+    total = new_accumulator(columns, BLOCK.m, BLOCK.n)
     last, first_tap = (at.w + before) // STRIDE, (at.w + before) % STRIDE
     line += first_tap * CHANNELS * channel_step + last
     for i in tl.static_range((TAPS + STRIDE - 1) // STRIDE):
         is_reached = exists & (first_tap + i * STRIDE < TAPS) & in_range(last - i, windows)
-        total += load_tile(lines, line + i * (STRIDE * CHANNELS * channel_step - 1), is_reached, PLANAR)
+        total += load_tile(columns, line + i * (STRIDE * CHANNELS * channel_step - 1), is_reached, PLANAR)
     total = apply_epilogues(epilogues, total, at, channel, exists, offset, y.access)
     store_tile(y.data, offset, total, exists, y.access)
 
 
-def new_lines(plan: Plan, y: torch.Tensor, taps: int, windows: int) -> torch.Tensor:
-    batch, channels, frames, height, _ = y.shape
-    return plan.empty(batch, taps * channels, frames, height, windows, dtype=accumulator_dtype(y.dtype))
+def with_taps_as_columns(plan: Plan, problem: ConvProblem, tensors: ConvTensors) -> ConvTensors:
+    """Return the tensors of the GEMM that comes first, whose result has channels for each tap along w."""
+    weight, w, (batch, channels, frames, height, _) = (
+        tensors.weight,
+        problem.geometry.axes[2],
+        tensors.result.shape,
+    )
+    if problem.direction == "fprop":  # The kernel below applies the taps in dgrad's order.
+        by_tap = weight.movedim(4, 0)
+        plan.call(torch.flip, by_tap, [0], returns=(flipped := plan.empty(*by_tap.shape, dtype=weight.dtype)))
+        weight, windows = flipped.flatten(0, 1)[..., None], w.size
+    else:
+        weight = plan.reshape(weight.movedim(4, 1), len(weight), -1, *weight.shape[2:4], 1)
+        windows = w.output_size
+    columns = plan.empty(
+        batch, w.taps * channels, frames, height, windows, dtype=accumulator_dtype(problem.dtype)
+    )
+    return ConvTensors(tensors.x, weight, tensors.dy, columns)
 
 
-def fold(
-    plan: Plan, lines: torch.Tensor, y: torch.Tensor, stride: int, before: int, epilogues: Sequence[Epilogue]
-) -> None:
+def col2im(plan: Plan, problem: ConvProblem, columns: torch.Tensor, tensors: ConvTensors) -> None:
+    y, epilogues, w = tensors.result, tensors.epilogues, problem.geometry.axes[2]
+    before = w.before if problem.direction == "dgrad" else w.taps - 1 - w.before
     channels = y.shape[1]
-    index = index_dtype(lines, y, *tensors_in(epilogues), counts=[y.shape[4] + before])
+    index = index_dtype(columns, y, *tensors_in(epilogues), counts=[y.shape[4] + before])
     block = blocks_for(index, _TILE_ELEMENTS, channels, _TILE_ELEMENTS)
     plan.launch(
         fold_kernel,
         count_tiles(y.numel() // channels, channels, block),
-        lines,
+        columns,
         strided(y, whole_access_of(y)),
         chain_of(epilogues),
-        encode((lines.shape[4], before)),
-        TAPS=lines.shape[1] // channels,
-        STRIDE=stride,
+        encode((columns.shape[4], before)),
+        TAPS=columns.shape[1] // channels,
+        STRIDE=w.stride,
         CHANNELS=channels,
         PLANAR=Access(False, 1),
         BLOCK=block,
     )
+    fill_moments(plan, tensors)

@@ -8,9 +8,9 @@ import torch
 
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import ceil_div
-from voxkern.kernels.conv import heuristic
-from voxkern.kernels.conv.config import BiasGradientConfig, ConvConfig, WeightGradientConfig
-from voxkern.kernels.conv.forms import can_sum_diagonally
+from voxkern.kernels.conv.config import ConvConfig, WeightGradientConfig
+from voxkern.kernels.conv.igemm import heuristic, variants
+from voxkern.kernels.conv.problem import ConvProblem, can_sum_diagonally
 from voxkern.runtime.device import Gpu
 
 _Config = TypeVar("_Config", bound=ConvConfig | WeightGradientConfig)
@@ -20,10 +20,9 @@ _MOST_TIME_TAPS = 5
 _MOST_ACCUMULATORS_PER_THREAD = 192  # of 255 registers
 
 
-def matrix_candidates(
-    default: _Config, plain: _Config, geometry: ConvGeometry, dtype: torch.dtype, tf32: bool, gpu: Gpu
-) -> list[_Config]:
-    """`geometry` is the product that the kernel sees, from `forms`. `plain` is the default without cells."""
+def around(default: _Config, problem: ConvProblem, gpu: Gpu) -> list[_Config]:
+    geometry, dtype, tf32 = variants.product(problem), problem.dtype, problem.tf32
+    plain: _Config = heuristic.plain_config(problem, gpu)
     time = geometry.axes[0]
     tried = [plain, *_tiles(plain, geometry, dtype, tf32), *_schedules(plain, geometry)]
     if can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS:
@@ -75,7 +74,3 @@ def _schedules(base: _Config, geometry: ConvGeometry) -> Iterator[_Config]:
     elif base.diagonal:
         for frames in ceil_div(base.frames, 4), ceil_div(base.frames, 2), 2 * base.frames:
             yield replace(base, frames=min(frames, geometry.axes[0].output_size))
-
-
-def bias_gradient_candidates(default: BiasGradientConfig) -> list[BiasGradientConfig]:
-    return [default, *(BiasGradientConfig(default.programs * halves // 2) for halves in (1, 4))]

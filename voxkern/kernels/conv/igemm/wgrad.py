@@ -15,7 +15,7 @@ along h if the config shifts lines. Along such an axis the walks count positions
 """
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 import triton
@@ -24,12 +24,11 @@ import triton.language as tl
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.window import Axis, ceil_div
 from voxkern.kernels.constant import Constant
-from voxkern.kernels.conv import forms
-from voxkern.kernels.conv.config import DepthwiseGradientConfig, WeightGradientConfig
-from voxkern.kernels.conv.depthwise_gradient import depthwise_gradient
-from voxkern.kernels.conv.loops import add_product, apply_prologue, held_in_registers
-from voxkern.kernels.conv.operand import Operand
-from voxkern.kernels.conv.unfold import unfold
+from voxkern.kernels.conv.config import WeightGradientConfig
+from voxkern.kernels.conv.igemm import variants
+from voxkern.kernels.conv.igemm.im2col import im2col
+from voxkern.kernels.conv.igemm.main_loop import add_product, apply_prologue, held_in_registers
+from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.window import (
     Source,
     locate_frame,
@@ -42,7 +41,7 @@ from voxkern.kernels.conv.window import (
 from voxkern.kernels.indexing import Position, Spatial, decode, encode, in_range, index_dtype, split_rows
 from voxkern.kernels.pack import Packed
 from voxkern.kernels.split_sum import new_partials, sum_partials
-from voxkern.kernels.strided import Strided, locate_tile, rows_of, significant_strides, strided
+from voxkern.kernels.strided import significant_strides
 from voxkern.kernels.tiling import (
     Blocks,
     count_tiles,
@@ -52,8 +51,6 @@ from voxkern.kernels.tiling import (
     wait_for_wgmma,
 )
 from voxkern.runtime.plan import Plan
-
-_Config: TypeAlias = WeightGradientConfig | DepthwiseGradientConfig
 
 
 class _Layout(Constant):
@@ -186,58 +183,21 @@ def weight_gradient_kernel(
             tl.store(result + place + part * PART * LAYOUT.filter_step, total, exists)
 
 
-@triton.jit
-def pointwise_gradient_kernel(
-    x: Strided,
-    dy: Strided,
-    result: tl.tensor,
-    work: tl.tuple,
-    BLOCK: tl.constexpr,
-    first_program: tl.tensor | None,
-) -> None:
-    """Of a 1x1x1 layer whose operands are read in place: M = c, N = f and K = (n, t, h, w)."""
-    volume = rows_of(x, BLOCK.index)
-    channels, filters, splits = decode(work, BLOCK.index)
-    channel, rest = take_block(program_number(first_program, BLOCK.index), channels, BLOCK.m)
-    f, split = take_block(rest, filters, BLOCK.n)
-    is_channel, is_filter = (channel < channels)[:, None], (f < filters)[None, :]
-
-    total = new_accumulator(x.data, BLOCK.m, BLOCK.n)
-    for tile in range(split, tl.cdiv(volume.total, BLOCK.k), splits):
-        row = tl.cast(tile, BLOCK.index) * BLOCK.k + tl.arange(0, BLOCK.k)
-        offset, is_row = locate_tile(x, row, channel, volume)
-        entries = tl.load(x.data + tl.trans(offset), tl.trans(is_row) & is_channel, 0.0)  # [M, K]
-        offset, is_row = locate_tile(dy, row, f, volume)
-        gradient = tl.load(dy.data + offset, is_row & is_filter, 0.0)  # [K, N]
-        total = tl.dot(entries, gradient, total, input_precision="ieee", out_dtype=total.dtype)
-    place = (split * filters + f[None, :]) * channels + channel[:, None]
-    tl.store(result + place, total.to(result.dtype.element_ty), is_channel & is_filter)
-
-
-def weight_gradient(
-    plan: Plan, dy: Operand, x: Operand, dw: torch.Tensor, geometry: ConvGeometry, config: _Config
-) -> None:
-    """Fill `dw`, which is contiguous or channels-last."""
-    form = forms.forward_form(geometry, dw.dtype)
-    result = dw.view(*dw.shape[:2], -1).transpose(1, 2)  # (filter, tap, channel)
-    if isinstance(config, DepthwiseGradientConfig):
-        depthwise_gradient(plan, dy, x, result, geometry, config)
-    elif form == "pointwise" and dy.is_planar and x.is_planar:
-        _sum_in_place(plan, dy.tensor, x.tensor, result, config)
-    elif form == "thin" and x.is_plain:
-        unfolded = forms.unfolded(geometry)
-        lines = result if result.is_contiguous() else plan.empty(*result.shape, dtype=result.dtype)
-        operands = dy.packed(plan, 1), unfold(plan, x.tensor, geometry.axes[2], geometry.padding_mode, x.tf32)
-        _sum_walks(plan, *operands, lines.view(len(dw), unfolded.taps, -1), unfolded, config)
-        if lines is not result:
-            plan.call(torch.Tensor.copy_, result, lines)
+def wgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: WeightGradientConfig) -> None:
+    (x,), dy, dw = tensors.x, tensors.dy.packed(plan, geometry.groups), tensors.result
+    result = dw.view(*dw.shape[:2], -1).mT  # [filter, tap, channel]
+    if variants.uses_im2col(geometry, dw.dtype) and x.is_plain:
+        dense = result if result.is_contiguous() else plan.empty(*result.shape, dtype=result.dtype)
+        columns = im2col(plan, x.tensor, geometry.axes[2], geometry.padding_mode, x.tf32)
+        geometry = variants.after_im2col(geometry)
+        _launch(plan, dy, columns, dense.view(len(dw), geometry.taps, -1), geometry, config)
+        if dense is not result:
+            plan.call(torch.Tensor.copy_, result, dense)
     else:
-        _sum_walks(
-            plan, dy.packed(plan, geometry.groups), x.packed(plan, geometry.groups), result, geometry, config
-        )
+        _launch(plan, dy, x.packed(plan, geometry.groups), result, geometry, config)
 
 
-def _sum_walks(
+def _launch(
     plan: Plan,
     dy: Packed,
     x: Packed,
@@ -291,16 +251,3 @@ def _sum_walks(
 def _walked(axis: Axis, padding_mode: str) -> range:
     """The padded input's entries, less those that are zeros."""
     return range(axis.before, axis.before + axis.size) if padding_mode == "zeros" else range(axis.padded_size)
-
-
-def _sum_in_place(
-    plan: Plan, dy: torch.Tensor, x: torch.Tensor, result: torch.Tensor, config: WeightGradientConfig
-) -> None:
-    filters, _, channels = result.shape
-    partials = new_partials(plan, result, min(config.splits, ceil_div(x.numel() // channels, config.block_k)))
-    block = Blocks(index_dtype(x, dy, partials), config.block_m, config.block_n, config.block_k)
-    programs = count_tiles(channels, filters, block) * len(partials)
-    arguments = strided(x), strided(dy), partials, encode([channels, filters, len(partials)])
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-    plan.launch(pointwise_gradient_kernel, programs, *arguments, BLOCK=block, **options)
-    sum_partials(plan, partials, result)
