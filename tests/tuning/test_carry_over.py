@@ -182,7 +182,7 @@ def test_a_compiled_model_finds_what_was_tuned_for_its_layers():
         output.backward(torch.empty_like(output))
     fields = {name for one, _ in listed for name, _ in one.key.layer}
     assert fields >= {"gives_moments", "parts"}
-    assert [one.key for one, _ in listed if lookup._best_stored(one.key, H100) is None] == []
+    assert [one.key for one, _ in listed if lookup._best_stored(one, H100) is None] == []
 
 
 def test_a_workloads_passes_are_those_of_its_call():

@@ -141,6 +141,7 @@ def _summary(path: Path) -> dict[str, Any]:
 def _cells(entry: dict[str, Any]) -> list[object]:
     size = f"{entry['batch']} of {'x'.join(map(str, entry['volume']))}"
     layer, config = output.settings_text(entry["layer"]), output.settings_text(entry["config"])
+    config = f"{entry['algorithm']}: {config}" if "algorithm" in entry else config
     return [entry["pass"], layer, size, entry["triton_us"], entry["torch_us"], config]
 
 

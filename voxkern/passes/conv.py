@@ -15,7 +15,7 @@ from voxkern.geometry.conv import MOST_PARTS, ConvGeometry
 from voxkern.kernels.conv import algorithms, config
 from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
 from voxkern.kernels.conv.interface import ConvTensors
-from voxkern.kernels.conv.problem import ConvProblem, is_depthwise
+from voxkern.kernels.conv.problem import ConvProblem, direction_of, is_depthwise
 from voxkern.portable import conv as fallback
 from voxkern.portable import coords as coords_fallback
 from voxkern.portable.activation import activate
@@ -58,6 +58,13 @@ def _without_fusions(layer: dict[str, Any]) -> dict[str, Any]:
     return plain | {"layout": layer["layout"].replace("mixed", "channels_last")}
 
 
+def _config_type_of(key: Key, name: str) -> type[Config] | None:
+    direction = direction_of(key.pass_name.split(".")[1], "transposed" in dict(key.layer))
+    return {algorithm.name: algorithm.config_types.get(direction) for algorithm in algorithms.ALGORITHMS}.get(
+        name
+    )
+
+
 PLAIN_KEYS = KeyShape(
     {
         **dict.fromkeys(["in_channels", "out_channels", "groups"], int),
@@ -70,6 +77,7 @@ PLAIN_KEYS = KeyShape(
     },
     check_together=_check_key,
     plain=_without_fusions,
+    config_type_of=_config_type_of,
 )
 _RARE = (True, ABSENT)
 _ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu", "gelu_tanh")
@@ -84,7 +92,6 @@ _FORWARD_KEYS = _KEYS.with_fields(
     gives_moments=_RARE,
 )
 
-# These config classes read the entries that name no algorithm.
 register("conv3d", config.REVISION, _FORWARD_KEYS, forward=config.ConvConfig)
 register("conv3d", config.REVISION, _KEYS, input_gradient=config.ConvConfig)
 register("conv3d", config.REVISION, _KEYS, weight_gradient=config.WeightGradientConfig)
@@ -174,6 +181,10 @@ class ConvPass(ConvProblem, Pass):
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         runnable = algorithms.runnable(self, gpu)
         return [config for algorithm in runnable for config in algorithm.candidates(self, gpu)]
+
+    def algorithm_for(self, config: Config, gpu: Gpu) -> str | None:
+        names = {found.config_types[self.direction]: found.name for found in algorithms.runnable(self, gpu)}
+        return names.get(type(config))
 
     def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
         return algorithms.for_config(self, config).fitted_to_size(self, config, gpu)

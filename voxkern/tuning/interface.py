@@ -53,6 +53,10 @@ class Pass(ABC):
     def default_config(self, gpu: Gpu) -> Any:
         return self.candidates(gpu)[0]
 
+    def algorithm_for(self, config: Config, gpu: Gpu) -> str | None:
+        """Return the name of the algorithm that can run this config, in a family that has algorithms."""
+        return None
+
     def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
         """Adapt a config that was measured with other fusions, so that it leaves registers for these."""
         return config

@@ -93,7 +93,7 @@ def log_choice(one: Pass, choice: Choice, gpu: Gpu) -> None:
 
 def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Choice:
     key, verdicts = one.key, tables.verdicts_for(gpu)
-    entry = _best_stored(key, gpu)
+    entry = _best_stored(one, gpu)
     source = entry.table.path if entry else "the heuristic"
     if allows_torch:
         if one.failure_key in verdicts.unusable:
@@ -111,7 +111,7 @@ def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Choice:
 def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:
     """Make `choose` give something else for a pass that could not be built, or raise Triton's error."""
     device.raise_pending_fault(target.device)
-    entry = _best_stored(one.key, target.gpu)
+    entry = _best_stored(one, target.gpu)
     if entry and entry.record.key.layer != one.key.layer:  # the entry may still suit its own fusions
         tables.verdicts_for(target.gpu).cannot_borrow.add(one.key)
     elif entry and (resource := failure.lacking_resource):  # another Triton, or a hand edit, can need more
@@ -133,7 +133,7 @@ def config_for(one: Pass, gpu: Gpu) -> Any:
     key = one.key
     if key in _forced:
         return _forced[key]
-    if (entry := _best_stored(key, gpu)) is None:
+    if (entry := _best_stored(one, gpu)) is None:
         return one.default_config(gpu)
     measured, config = entry.record.key, entry.record.config
     if measured.layer != key.layer:
@@ -175,11 +175,15 @@ def tune(one: Pass, target: Target) -> Record:
     return record
 
 
-def _best_stored(key: Key, gpu: Gpu) -> _Entry | None:
+def _best_stored(one: Pass, gpu: Gpu) -> _Entry | None:
     """From the first table that has the pass at a near size; or else has its layer with other fusions."""
-    for any_fusion in [False] if key in tables.verdicts_for(gpu).cannot_borrow else [False, True]:
+
+    def is_usable(record: Record) -> bool:
+        return record.algorithm is None or record.algorithm == one.algorithm_for(record.config, gpu)
+
+    for any_fusion in [False] if one.key in tables.verdicts_for(gpu).cannot_borrow else [False, True]:
         for table, is_this_gpu in tables.tables_for(gpu):
-            if record := table.nearest(key, any_fusion=any_fusion):
+            if record := table.nearest(one.key, any_fusion=any_fusion, is_usable=is_usable):
                 measured_on = table.gpu if table.gpu and not is_this_gpu else gpu
                 return _Entry(table, record, is_this_gpu and not any_fusion, measured_on.sm_count)
     return None
@@ -224,7 +228,7 @@ def _tune_if_new(one: Pass, target: Target) -> None:
 def _try_if_new(one: Pass, operands: Operands, target: Target) -> None:
     key, verdicts = one.key, tables.verdicts_for(target.gpu)
     with _lock:
-        is_decided = key in verdicts.torch_won or _is_measured(key, _best_stored(key, target.gpu))
+        is_decided = key in verdicts.torch_won or _is_measured(key, _best_stored(one, target.gpu))
         if is_decided or one.failure_key in verdicts.unusable:
             return
         config = config_for(one, target.gpu)

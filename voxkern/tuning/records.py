@@ -24,6 +24,8 @@ class KeyShape(NamedTuple):
     rank: int = 3  # the number of sizes in a key's volume
     check_together: Callable[["Key"], None] | None = None  # raises ValueError for fields that disagree
     plain: Callable[[Json], Json] = dict  # strips a layer's fusions, so that records can be shared
+    # Gives the config class of the algorithm with this name, or None if the pass has no such algorithm.
+    config_type_of: Callable[["Key", str], type[Config] | None] = lambda key, algorithm: None
 
     def with_fields(self, **layer: fields.Allowed) -> "KeyShape":
         return self._replace(layer={**self.layer, **layer})
@@ -37,7 +39,7 @@ class KeyShape(NamedTuple):
 
 
 class PassKind(NamedTuple):
-    config_type: type[Config]
+    config_type: type[Config]  # for entries that name no algorithm
     revision: int
     keys: KeyShape
 
@@ -115,6 +117,7 @@ class Record:
     revision: int | None = None  # the measured kernels' revision, if it is not this release's
     # The time of every candidate that gave a correct result. Tuning files do not store these.
     candidates_us: dict[Config, float] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    algorithm: str | None = None  # None if the pass has only one, or in a file from before algorithms
 
     @property
     def torch_is_faster(self) -> bool:
@@ -130,6 +133,7 @@ class Record:
             "layer": dict(self.key.layer),
             "batch": self.key.size[0],
             "volume": list(self.key.size[1:]),
+            **({"algorithm": self.algorithm} if self.algorithm else {}),
             "config": dataclasses.asdict(self.config),
             "triton_us": round(self.triton_us, 2),
             "torch_us": self.torch_us and round(self.torch_us, 2),
@@ -149,14 +153,19 @@ class Record:
                     f"it is for revision {revision!r:.20} of {key.pass_name!r:.60}, which this release lacks"
                 )
             kind.keys.check(key)
+            algorithm = member(entry, "algorithm", str) if "algorithm" in entry else None
+            config_type = kind.config_type if algorithm is None else kind.keys.config_type_of(key, algorithm)
+            if config_type is None:
+                raise ValueError(f"this release has no algorithm {algorithm!r:.60} for {key.pass_name}")
             return cls(
                 key,
-                kind.config_type.from_json(member(entry, "config", dict)),
+                config_type.from_json(member(entry, "config", dict)),
                 _microseconds(entry, "triton_us"),
                 None if entry["torch_us"] is None else _microseconds(entry, "torch_us"),
                 str(entry["triton"]),
                 str(entry["torch"]),
                 None if revision == kind.revision else int(revision),
+                algorithm=algorithm,
             )
         except KeyError as error:
             raise ValueError(f"it has no {error}") from error

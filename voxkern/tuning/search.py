@@ -75,7 +75,8 @@ def _measure(
         if one.torch_may_win:
             with contextlib.suppress(torch.OutOfMemoryError), fastest_cudnn():
                 torch_us = target.time_us(functools.partial(one.run_torch, [one], operands))
-    return Record(one.key, best, times[best], torch_us, triton_version(), str(torch.__version__), None, times)
+    versions, algorithm = (triton_version(), str(torch.__version__)), one.algorithm_for(best, target.gpu)
+    return Record(one.key, best, times[best], torch_us, *versions, None, times, algorithm)
 
 
 def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[Config]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +44,14 @@ class Table:
                 "they are used until you tune again"
             )
 
-    def nearest(self, key: Key, *, any_fusion: bool = False) -> Record | None:
+    def nearest(
+        self, key: Key, *, any_fusion: bool = False, is_usable: Callable[[Record], bool] = bool
+    ) -> Record | None:
         """The layer's entry at the nearest size, if one is near. Among fusions, the most alike."""
         near = [
             record
             for record in self._layers.get(key.plain_layer, {}).values()
-            if key.is_near(record.key) and (any_fusion or record.key.layer == key.layer)
+            if key.is_near(record.key) and (any_fusion or record.key.layer == key.layer) and is_usable(record)
         ]
         return min(
             near,

@@ -38,7 +38,8 @@ def find(key: Key, config: Config, gpu: Gpu) -> Record | None:
         record = _read(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(key)
     except (OSError, store.StoreError):  # a new trial will replace it
         return None
-    return record if record and record.config.tiles() == config.tiles() else None
+    is_same = record and type(record.config) is type(config) and record.config.tiles() == config.tiles()
+    return record if is_same else None
 
 
 def save(record: Record, gpu: Gpu) -> None:
