@@ -20,11 +20,17 @@ from tests.harness import DEVICE, called_ops
 from voxkern.graph import backend as entry
 
 
+class Block(nn.Sequential):
+    def forward(self, x):
+        """FSDP breaks the graph around a block, and Dynamo compiles no frame of torch's own `forward`."""
+        return super().forward(x)
+
+
 class Net(nn.Module):
     def __init__(self, call=lambda block, x: block(x)):
         super().__init__()
         self.first, self.second = (
-            nn.Sequential(
+            Block(
                 nn.Conv3d(count, 4, 3, padding=1), nn.InstanceNorm3d(4, affine=True), nn.LeakyReLU(0.1, True)
             )
             for count in (2, 6)
