@@ -1,14 +1,15 @@
 """The steps that check the kernels' results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import torch
 
 import voxkern
 from bench.on_gpu import precompile
 from bench.on_gpu.step import Job, Run, Step, StepFailedError
-from voxkern.runtime import dispatch
+from voxkern.runtime import dispatch, launch
 from voxkern.runtime.device import Target
 from voxkern.runtime.settings import fastest_cudnn
 from voxkern.tuning import tables
@@ -55,4 +56,36 @@ def _trials(run: Run, target: Target) -> str:
     return f"torch won {sum(verdicts.torch_won.values())} of {len(verdicts.torch_won)}"
 
 
+def _bound_plans(run: Run, target: Target) -> str:
+    """Check that bound plans give the first call's bits: plainly, on another stream and in a CUDA graph."""
+    shapes = (1, 8, 2, 4, 8), (8, 8, 1, 1, 3)
+    operands = [torch.randn(shape, device=target.device).half().requires_grad_() for shape in shapes]
+
+    def step() -> list[torch.Tensor]:
+        output = voxkern.instance_norm(voxkern.conv3d(operands[0], operands[1]), activation="relu")
+        return [output.detach(), *torch.autograd.grad(output, operands, output.detach())]
+
+    def repeat() -> Iterator[tuple[str, list[torch.Tensor]]]:
+        yield "the second call", step()
+        if target.device.type == "cuda":
+            torch.cuda.synchronize()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                on_stream = step()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # It synchronises first.
+                captured = step()
+            graph.replay()
+            yield from [("another stream", on_stream), ("a CUDA graph", captured)]
+
+    with voxkern.backend("triton"):
+        first = step()
+        with mock.patch.object(launch, "start", wraps=launch.start) as ordinary_launch:
+            wrong = [name for name, results in repeat() if not all(map(torch.equal, results, first))]
+    if wrong:
+        raise StepFailedError(f"results differ from the first call's in {', '.join(wrong)}")
+    if target.can_bind and ordinary_launch.called:
+        raise StepFailedError("the plans were not bound, so this Triton's launcher must have changed")
+    return "the same bits"
+
+
+BOUND_PLANS_STEP = Step("check bound plans", _bound_plans)
 TRIALS_STEP = Step("check trials", _trials)

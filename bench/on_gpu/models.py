@@ -20,6 +20,7 @@ from voxkern.cli.bench.model import Task
 from voxkern.cli.bench.variants import RECOMPILE_LIMIT, Comparison, Result, Variant, prepare
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
+from voxkern.runtime.plan_cache import forget_plans
 from voxkern.tuning import lookup, tables
 from voxkern.workloads.listing import ListedPass, listing_passes
 
@@ -61,6 +62,7 @@ def list_passes(row: ModelRow, variant: Variant, target: Target) -> list[ListedP
     step, resolve = prepare(variant, model, task), dispatch.resolve
     with listing_passes(target.gpu) as listed:
         lister = dispatch.current_target()
+    forget_plans()  # A cached plan would run without being listed.
     # Inside that block the graphs would name its stand-in, and the step would miss them in the caches.
     with (
         mock.patch.object(dispatch, "resolve", lambda *args, **kwargs: resolve(*args, **kwargs) and lister),

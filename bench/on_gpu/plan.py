@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.on_gpu import rows
-from bench.on_gpu.checks import TRIALS_STEP, check_steps
+from bench.on_gpu.checks import BOUND_PLANS_STEP, TRIALS_STEP, check_steps
 from bench.on_gpu.layers import layer_steps
 from bench.on_gpu.model_tuning import tuning_steps
 from bench.on_gpu.models import model_step
@@ -41,7 +41,7 @@ def plan(
     key = key or every[:1]
     checks = [check for check in standard_checks() if check.layout in layouts]
     return {
-        "first-checks": check_steps(checks[:_FIRST_CHECKS]),
+        "first-checks": [*check_steps(checks[:_FIRST_CHECKS]), BOUND_PLANS_STEP],
         "headline": [model_step(row) for row in models[: len(rows.HEADLINE)]],
         "key-layers": layers(key),
         "other-models": [model_step(row) for row in models[len(rows.HEADLINE) :]],

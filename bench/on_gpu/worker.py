@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
+import triton
+
 from bench.on_gpu.step import CHECKOUT, LOG_NAME, Run, Work, chosen_target
 from voxkern.runtime import compile_cache
 from voxkern.runtime.device import Target
@@ -29,6 +31,8 @@ class Worker:
     def __init__(self, run: Run, **environment: str) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         environment |= {"VOXKERN_CACHE_DIR": str(run.folder), "PYTHONFAULTHANDLER": "1"}
+        # Unless this is set, Inductor moves Triton's cache, and a step would miss what the jobs compiled.
+        environment["TRITON_CACHE_DIR"] = triton.knobs.cache.dir
         with theirs, (run.folder / LOG_NAME).open("a") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", f"import {__name__} as worker; worker.serve({theirs.fileno()})"],

@@ -12,6 +12,8 @@ import triton
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
+from bench.on_gpu.checks import BOUND_PLANS_STEP
+from bench.on_gpu.step import StepFailedError
 from tests.compiled.harness import launched_kernels, only_bound_plans
 from tests.contract.catalogue import FIRST, every_op, in_stages, layer_and_input, results_of, sample
 from tests.emulator import Fault
@@ -243,3 +245,14 @@ print([name for name in ("torch._dynamo", "triton") if name in sys.modules and n
 """
     finished = python("-c", script)
     assert finished.stdout.strip() == "[]", finished.stderr
+
+
+def test_the_gpu_commands_check_notices_plans_that_are_not_bound():
+    with emulated() as target:
+        assert BOUND_PLANS_STEP.work(None, target) == "the same bits"
+        plan_cache.forget_plans()
+        with (
+            mock.patch.object(binding, "bind", side_effect=AttributeError),
+            pytest.raises(StepFailedError, match="not bound"),
+        ):
+            BOUND_PLANS_STEP.work(None, target)

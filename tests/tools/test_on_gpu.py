@@ -60,7 +60,7 @@ def test_the_key_rows_come_first_and_every_check_follows():
 
 def test_options_choose_the_steps():
     names = step_names("--workload=max-pool", "--layout=contiguous", "--only=key")
-    assert [name.split()[0] for name in names] == ["check", "check", "tune", "tune", "bench"]
+    assert [name.split()[0] for name in names] == ["check", "check", "check", "tune", "tune", "bench"]
     assert step_names("--workload=wan-96", "--only=bench*last") == ["bench wan-96 channels_last"]
     with pytest.raises(ValueError, match="The stages are first-checks, headline"):
         step_names("--workload=wan-96", "--only=model*")
@@ -270,7 +270,7 @@ def test_a_rehearsal_of_a_layer_with_a_crash_and_a_hang(tmp_path, monkeypatch):
     failures = [step["found"].split()[0] for step in earlier.values() if step["status"] != "done"]
     assert (code, failures) == (1, ["crashed", "hung"]), (first / "log.txt").read_text()
     assert "crashed its process" in (first / "report.md").read_text()
-    assert [name.split()[0] for name in earlier] == ["check"] * 2 + ["tune"] * 4 + ["bench", "check"]
+    assert [name.split()[0] for name in earlier] == ["check"] * 3 + ["tune"] * 4 + ["bench", "check"]
 
     for file in first.iterdir():
         file.chmod(0o444)
