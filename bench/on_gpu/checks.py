@@ -48,12 +48,12 @@ def _trials(run: Run, target: Target) -> str:
     model = torch.nn.Sequential(voxkern.nn.Conv3d(8, 8, (1, 1, 3)), voxkern.nn.MaxPool3d(2))
     volume = torch.randn(1, 8, 2, 4, 10, dtype=torch.float16, device=target.device, requires_grad=True)
     tables.reload()  # forgets the trials of earlier steps
-    verdicts = tables.verdicts_for(target.gpu)
+    findings = tables.findings_for(target.gpu)
     with fastest_cudnn(), voxkern.backend("auto"):
         model.to(target.device, volume.dtype)(volume).sum().backward()
-    if verdicts.unusable or not verdicts.torch_won:
+    if findings.unusable or not findings.torch_won:
         raise StepFailedError("a pass fell back to torch, or none was tried; see log.txt")
-    return f"torch won {sum(verdicts.torch_won.values())} of {len(verdicts.torch_won)}"
+    return f"torch won {sum(findings.torch_won.values())} of {len(findings.torch_won)}"
 
 
 def _bound_plans(run: Run, target: Target) -> str:

@@ -108,7 +108,7 @@ def test_a_verdict_for_torch_against_earlier_kernels_is_kept_and_said_to_be_stal
             stored | {"entries": [entry | {"triton_us": 2, "torch_us": 1, "triton": triton.__version__}]}
         )
     )
-    with pytest.warns(UserWarning, match="1 stale verdicts for torch"):
+    with pytest.warns(UserWarning, match="1 stale entries in which torch beat"):
         table = tables.Table(path, shipped=False)
     record = table.nearest(records.key_of(entry))
     assert (record.torch_is_faster, record.to_json()["revision"], record.config.lines) == (True, 1, 1)

@@ -82,7 +82,7 @@ def _read_pass(pass_: Pass, target: Target) -> dict[str, Any]:
 
 
 def _read_kernel(launch: Launch) -> dict[str, Any]:
-    from voxkern.testing import _machine_code as machine_code  # imports Triton
+    from voxkern.testing import _machine_code as machine_code  # It imports Triton.
 
     kernel = launch.kernel
     reading = {"kernel": kernel.name, "programs": launch.programs, **resources(kernel)._asdict()}

@@ -42,10 +42,6 @@ def read_settings() -> tuple[Any, ...]:
     )
 
 
-def uses_tf32(dtype: torch.dtype, gpu: Gpu) -> bool:
-    return Settings(*read_settings()).conv_uses_tf32(dtype, gpu)
-
-
 def matmul_uses_tf32() -> bool:
     return _is_tf32(_matmul)
 

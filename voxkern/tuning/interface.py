@@ -1,4 +1,4 @@
-"""What the tuner and the ops need to know of a pass. Each family implements this, in `passes`."""
+"""The interface through which ops and the tuner use a pass. Each family implements it in `passes`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
@@ -16,11 +16,11 @@ from voxkern.tuning.records import Key
 
 
 class Work(NamedTuple):
-    """What a pass has to do, whatever its kernels are."""
+    """The minimum work of a pass, whatever its kernels are."""
 
-    bytes: int  # of each tensor that it needs, once
+    bytes: int  # Each tensor that the pass needs counts once.
     flops: int = 0
-    unit: str = "fma"  # or the tensor cores' "half", "tf32" or "tf32x3"
+    unit: str = "fma"  # On tensor cores it is "half", "tf32" or "tf32x3".
 
 
 class Pass(ABC):
@@ -43,12 +43,12 @@ class Pass(ABC):
 
     @property
     def torch_may_win(self) -> bool:
-        """Whether the torch path may take it over for being faster."""
+        """Whether the torch fallback may take the pass over for being faster."""
         return True
 
     @abstractmethod
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
-        """The default first."""
+        """Return the configs that tuning compares, with the default first."""
 
     def default_config(self, gpu: Gpu) -> Any:
         return self.candidates(gpu)[0]
@@ -62,12 +62,12 @@ class Pass(ABC):
         return config
 
     def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
-        """A config from another size, with this size's division of work, or None if its tiles do not suit."""
+        """Redivide the work of a config from another size. Return None if its tiles do not suit this one."""
         return config
 
     @abstractmethod
     def new_results(self, device: torch.device | str) -> list[Tensor]:
-        """Uninitialised. Checks compare the first; the rest are what a backward pass needs."""
+        """Allocate the results. Checks compare the first, and a backward pass needs the rest."""
 
     @abstractmethod
     def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
@@ -76,7 +76,7 @@ class Pass(ABC):
     @classmethod
     @abstractmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        """The results of each, in any dtype and strides. torch computes a layer's gradients in one call."""
+        """Compute each pass's results in torch, in any dtype and strides. One call serves all gradients."""
 
     def plan(self, config: Config, operands: Operands | None = None) -> Plan:
         """Return the plan of this pass alone, for operands like these, or else like a model's."""
@@ -99,20 +99,20 @@ class Pass(ABC):
 
     @classmethod
     def run_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
-        """`in_torch`, with the dtypes and the strides that the kernels give."""
+        """Run `in_torch`, and give its results the dtypes and strides of the kernels'."""
         found = zip(passes, cls.in_torch(passes, operands), strict=True)
-        return [list(map(conform, results, one.new_results("meta"))) for one, results in found]
+        return [list(map(conform, results, pass_.new_results("meta"))) for pass_, results in found]
 
     # The rest serves tuning and `voxkern inspect`, so a pass that is not tunable needs none of it.
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
-        """Uninitialised, and laid out as a model's are."""
+        """Allocate operands that are laid out as a model's are."""
         raise NotImplementedError
 
     def prepare_check(
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
-        """Fill the operands. Returns the right first result, and the largest error that is allowed.
+        """Fill the operands. Return the right first result, and the largest error that is allowed.
 
         torch computes that result from the operands that `widen` gives.
         """

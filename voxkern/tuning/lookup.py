@@ -1,4 +1,4 @@
-"""Which config runs a pass, or whether torch does; and `autotune`, which measures that on the way."""
+"""Chooses the config that runs a pass, or else torch. `autotune` and trials measure that on first use."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from voxkern.tuning.search import TuningError, search, trial
 
 logger = logging.getLogger("voxkern")
 
-_lock = threading.RLock()  # also keeps two searches from timing each other
+_lock = threading.RLock()  # It also keeps two searches from disturbing each other's timings.
 _open_blocks = 0
 _given_up: set[tuple[Gpu, Key]] = set()
 _forced: dict[Key, Config] = {}
@@ -37,8 +37,8 @@ class Choice(NamedTuple):
 class _Entry(NamedTuple):
     table: tables.Table
     record: Record
-    has_verdict: bool  # it timed the same fusions on this GPU, so it can hand the pass to torch
-    sm_count: int  # of the GPU that was measured
+    compares_with_torch: bool  # Only a timing of the same fusions on this GPU can hand the pass to torch.
+    sm_count: int  # The measured GPU had this many SMs.
 
 
 @contextlib.contextmanager
@@ -67,81 +67,79 @@ def is_measuring(target: Target) -> bool:
 
 
 def may_cache_plans(target: Target | None) -> bool:
-    """Tuning, logging and listing must see every call, and a trial that a capture put off is still due."""
+    """Whether a new plan may be reused. Tuning, logging and listing must see every call."""
     if _open_blocks or logger.isEnabledFor(logging.DEBUG):
         return False
     if target is None:
         return True
+    # A trial that a CUDA graph's capture has put off is still due.
     return not (target.list_passes or (torch.backends.cudnn.benchmark and device.is_capturing(target.device)))
 
 
-def measure_if_asked(one: Pass, operands: Operands, target: Target, allows_torch: bool) -> None:
-    """A search inside `autotune`; or under `cudnn.benchmark` a trial, unless this GPU has tuned this size."""
-    if not one.is_tunable:
+def measure_if_asked(pass_: Pass, operands: Operands, target: Target, allows_torch: bool) -> None:
+    """Search a new pass's configs inside `autotune`, and time it against torch under `cudnn.benchmark`."""
+    if not pass_.is_tunable:
         return
     if _open_blocks and _can_time(target):
-        _tune_if_new(one, target)
+        _tune_if_new(pass_, target)
     if allows_torch and _wants_trials(target):
-        _try_if_new(one, operands, target)
+        _try_if_new(pass_, operands, target)
 
 
-def log_choice(one: Pass, choice: Choice, gpu: Gpu) -> None:
+def log_choice(pass_: Pass, choice: Choice, gpu: Gpu) -> None:
     if logger.isEnabledFor(logging.DEBUG):
         runner = "torch" if choice.config is None else f"triton on {gpu.arch}, {choice.config}"
-        logger.debug("%s: %s, %s", one.key.pass_name, runner, choice.reason)
+        logger.debug("%s: %s, %s", pass_.key.pass_name, runner, choice.reason)
 
 
-def choose(one: Pass, gpu: Gpu, allows_torch: bool) -> Choice:
-    key, verdicts = one.key, tables.verdicts_for(gpu)
-    entry = _best_stored(one, gpu)
+def choose(pass_: Pass, gpu: Gpu, allows_torch: bool) -> Choice:
+    key, findings = pass_.key, tables.findings_for(gpu)
+    entry = _best_stored(pass_, gpu)
     source = entry.table.path if entry else "the heuristic"
     if allows_torch:
-        if one.failure_key in verdicts.unusable:
+        if pass_.failure_key in findings.unusable:
             return Choice(None, "since its kernels cannot be used")
-        if key in verdicts.torch_won and not _is_measured(key, entry):
-            torch_won, judge = verdicts.torch_won[key], "a trial"
+        if key in findings.torch_won and not _is_measured(key, entry):
+            torch_won, timed_by = findings.torch_won[key], "a trial"
         else:
-            torch_won, judge = bool(entry and entry.has_verdict and entry.record.torch_is_faster), str(source)
+            torch_won = bool(entry and entry.compares_with_torch and entry.record.torch_is_faster)
+            timed_by = str(source)
         # torch's time is that of its fastest algorithm, which need not be deterministic.
-        if torch_won and one.torch_may_win and not must_be_deterministic():
-            return Choice(None, f"which is faster according to {judge}")
-    return Choice(config_for(one, gpu), f"from {source}")
+        if torch_won and pass_.torch_may_win and not must_be_deterministic():
+            return Choice(None, f"which is faster according to {timed_by}")
+    return Choice(config_for(pass_, gpu), f"from {source}")
 
 
-def note_failure(one: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:
+def note_failure(pass_: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:
     """Make `choose` give something else for a pass that could not be built, or raise Triton's error."""
     device.raise_pending_fault(target.device)
-    entry = _best_stored(one, target.gpu)
-    if entry and entry.record.key.layer != one.key.layer:  # the entry may still suit its own fusions
-        tables.verdicts_for(target.gpu).cannot_borrow.add(one.key)
-    elif entry and (resource := failure.lacking_resource):  # another Triton, or a hand edit, can need more
+    entry = _best_stored(pass_, target.gpu)
+    if entry and entry.record.key.layer != pass_.key.layer:  # The entry may still suit its own fusions.
+        tables.findings_for(target.gpu).cannot_borrow.add(pass_.key)
+    elif entry and (resource := failure.lacking_resource):  # Another Triton may need more of it.
         entry.table.forget(entry.record, f"needs too much {resource}")
     elif allows_torch:
-        _leave_to_torch(
-            one,
-            target.gpu,
-            failure.cause,
-            f"{failure}. Until then torch runs each pass that this stops, such as {one.key.pass_name}",
-        )
+        message = f"{failure}. Until then torch runs each pass that this stops, such as {pass_.key.pass_name}"
+        _leave_to_torch(pass_, target.gpu, failure.cause, message)
     else:
         failure.error.add_note(str(failure))
         raise failure.error from None
 
 
-def config_for(one: Pass, gpu: Gpu) -> Any:
-    """What runs when Triton is required."""
-    key = one.key
+def config_for(pass_: Pass, gpu: Gpu) -> Any:
+    """Return the config that runs the pass if torch may not: a stored one, fitted, or else the default."""
+    key = pass_.key
     if key in _forced:
         return _forced[key]
-    if (entry := _best_stored(one, gpu)) is None:
-        return one.default_config(gpu)
+    if (entry := _best_stored(pass_, gpu)) is None:
+        return pass_.default_config(gpu)
     measured, config = entry.record.key, entry.record.config
     if measured.layer != key.layer:
-        config = one.fitted_to_fusion(config, gpu)
+        config = pass_.fitted_to_fusion(config, gpu)
     if (measured.size, entry.sm_count, entry.record.config) == (key.size, gpu.sm_count, config):
         return config
-    fitted = one.fitted_to_size(config.for_sm_count(gpu.sm_count, entry.sm_count), gpu)
-    return fitted or one.default_config(gpu)
+    fitted = pass_.fitted_to_size(config.for_sm_count(gpu.sm_count, entry.sm_count), gpu)
+    return fitted or pass_.default_config(gpu)
 
 
 @contextlib.contextmanager
@@ -157,40 +155,40 @@ def forcing(configs: Mapping[Key, Config]) -> Iterator[None]:
 
 
 def tuned_record(key: Key, gpu: Gpu, *, any_batch: bool) -> Record | None:
-    """The user's measurement in these buckets, if this Triton made it."""
+    """Return the user's measurement in this key's size buckets, if this Triton made it."""
     record = tables.user_table(gpu).nearest(key)
     matches = record and record.key.volume == key.volume and (any_batch or record.key.batch == key.batch)
     return record if record and matches and record.is_from_this_triton and not record.revision else None
 
 
-def tune(one: Pass, target: Target) -> Record:
+def tune(pass_: Pass, target: Target) -> Record:
     """Search, and store the result. After a StoreError it is still used, by this process."""
     with _lock:
         table = tables.user_table(target.gpu)
-        record = search(one, target)
-        tables.verdicts_for(target.gpu).unusable.discard(one.key)
+        record = search(pass_, target)
+        tables.findings_for(target.gpu).unusable.discard(pass_.key)
         table.remember(record)
-    logger.info("tuned %s: %s", one.key, record)
+    logger.info("tuned %s: %s", pass_.key, record)
     table.save(target.gpu, record)
     return record
 
 
-def _best_stored(one: Pass, gpu: Gpu) -> _Entry | None:
-    """From the first table that has the pass at a near size; or else has its layer with other fusions."""
+def _best_stored(pass_: Pass, gpu: Gpu) -> _Entry | None:
+    """Find the pass at a near size in the first table that has it, or else its layer with other fusions."""
 
     def is_usable(record: Record) -> bool:
-        return record.algorithm is None or record.algorithm == one.algorithm_for(record.config, gpu)
+        return record.algorithm is None or record.algorithm == pass_.algorithm_for(record.config, gpu)
 
-    for any_fusion in [False] if one.key in tables.verdicts_for(gpu).cannot_borrow else [False, True]:
+    for any_fusion in [False] if pass_.key in tables.findings_for(gpu).cannot_borrow else [False, True]:
         for table, is_this_gpu in tables.tables_for(gpu):
-            if record := table.nearest(one.key, any_fusion=any_fusion, is_usable=is_usable):
+            if record := table.nearest(pass_.key, any_fusion=any_fusion, is_usable=is_usable):
                 measured_on = table.gpu if table.gpu and not is_this_gpu else gpu
                 return _Entry(table, record, is_this_gpu and not any_fusion, measured_on.sm_count)
     return None
 
 
 def _is_measured(key: Key, entry: _Entry | None) -> bool:
-    return entry is not None and entry.has_verdict and entry.record.key == key
+    return entry is not None and entry.compares_with_torch and entry.record.key == key
 
 
 def _can_time(target: Target) -> bool:
@@ -201,61 +199,54 @@ def _wants_trials(target: Target) -> bool:
     return torch.backends.cudnn.benchmark and not must_be_deterministic() and _can_time(target)
 
 
-def _tune_if_new(one: Pass, target: Target) -> None:
-    key, gpu = one.key, target.gpu
+def _tune_if_new(pass_: Pass, target: Target) -> None:
+    key, gpu = pass_.key, target.gpu
     with _lock:
         if tuned_record(key, gpu, any_batch=True) or (gpu, key) in _given_up:
             return
         try:
-            tune(one, target)
+            tune(pass_, target)
         except store.StoreError as error:
             tables.user_table(gpu).warn(f"{error}, so new measurements last only as long as this process")
-        except BuildError:  # the launch that follows reports it
+        except BuildError:  # The launch that follows reports it.
             _given_up.add((gpu, key))
         except TuningError as error:
             _given_up.add((gpu, key))
-            _leave_to_torch(
-                one,
-                gpu,
-                str(key),
-                f'{_title(key)} was not tuned, since {error}, and "auto" leaves it to torch',
-            )
+            message = f'{_title(key)} was not tuned, since {error}, and "auto" leaves it to torch'
+            _leave_to_torch(pass_, gpu, str(key), message)
         except torch.OutOfMemoryError as error:
             _given_up.add((gpu, key))
             warnings.warn(f"voxkern: {_title(key)} was not tuned: {error}", stacklevel=2)
 
 
-def _try_if_new(one: Pass, operands: Operands, target: Target) -> None:
-    key, verdicts = one.key, tables.verdicts_for(target.gpu)
+def _try_if_new(pass_: Pass, operands: Operands, target: Target) -> None:
+    key, findings = pass_.key, tables.findings_for(target.gpu)
     with _lock:
-        is_decided = key in verdicts.torch_won or _is_measured(key, _best_stored(one, target.gpu))
-        if is_decided or one.failure_key in verdicts.unusable:
+        is_decided = key in findings.torch_won or _is_measured(key, _best_stored(pass_, target.gpu))
+        if is_decided or pass_.failure_key in findings.unusable:
             return
-        config = config_for(one, target.gpu)
+        config = config_for(pass_, target.gpu)
         try:
             if (record := trials.find(key, config, target.gpu)) is None:
-                record = trial(one, config, operands, target)
-                _store_trial(record, one, target.gpu)
-            verdicts.torch_won[key] = record.torch_is_faster
+                record = trial(pass_, config, operands, target)
+                _store_trial(record, pass_, target.gpu)
+            findings.torch_won[key] = record.torch_is_faster
         except TuningError as error:
-            _leave_to_torch(
-                one,
-                target.gpu,
-                str(key),
-                f"torch runs {_title(key)}, since {error}. Please report this, with `voxkern info`",
-            )
+            message = f"torch runs {_title(key)}, since {error}. Please report this, with `voxkern info`"
+            _leave_to_torch(pass_, target.gpu, str(key), message)
         # Short of memory, cuDNN raises a plain RuntimeError. The launch that follows reports a BuildError.
         except RuntimeError as error:
             device.raise_pending_fault(target.device)
             logger.info("no trial of %s: %s", _title(key), error)
-            verdicts.torch_won[key] = False
+            findings.torch_won[key] = False
         forget_plans()
 
 
-def _store_trial(record: Record, one: Pass, gpu: Gpu) -> None:
-    """After one failure it stops trying, since each may wait long for a lock."""
-    reported, cause = tables.verdicts_for(gpu).reported, "trials cannot be stored"
-    if cause in reported or (one.torch_may_win and record.torch_us is None):  # another may have more memory
+def _store_trial(record: Record, pass_: Pass, gpu: Gpu) -> None:
+    """Store a trial's result. After one failure this stops trying, since each may wait long for a lock."""
+    reported, cause = tables.findings_for(gpu).reported, "trials cannot be stored"
+    # If torch ran out of memory, another process may still have enough to time it.
+    if cause in reported or (pass_.torch_may_win and record.torch_us is None):
         return
     try:
         trials.save(record, gpu)
@@ -268,13 +259,13 @@ def _store_trial(record: Record, one: Pass, gpu: Gpu) -> None:
         )
 
 
-def _leave_to_torch(one: Pass, gpu: Gpu, cause: str, message: str) -> None:
-    """With one warning for each cause, however many passes it stops."""
-    verdicts = tables.verdicts_for(gpu)
-    verdicts.unusable.add(one.failure_key)
+def _leave_to_torch(pass_: Pass, gpu: Gpu, cause: str, message: str) -> None:
+    """Leave the pass to torch from now on. Each cause gets one warning, however many passes it stops."""
+    findings = tables.findings_for(gpu)
+    findings.unusable.add(pass_.failure_key)
     forget_plans()
-    if cause not in verdicts.reported:
-        verdicts.reported.add(cause)
+    if cause not in findings.reported:
+        findings.reported.add(cause)
         warnings.warn(f"voxkern: {message}. VOXKERN_BACKEND=torch turns the kernels off.", stacklevel=2)
 
 

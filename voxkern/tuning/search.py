@@ -26,21 +26,23 @@ from voxkern.tuning.records import Record, triton_version
 
 logger = logging.getLogger("voxkern.tuning")
 
-_MOST_SPILLED_BYTES = 256  # a few registers spilled outside the main loop can still win
+_MAX_SPILLED_BYTES = 256  # A kernel that spills a few registers outside its main loop can still win.
 
 
 class TuningError(RuntimeError):
     """No config gave the right result."""
 
 
-def search(one: Pass, target: Target) -> Record:
+def search(pass_: Pass, target: Target) -> Record:
     """Measure every candidate, on operands of its own. Raises BuildError if none can be built."""
     with target.launching():
-        operands = one.new_operands(target.device)
-        return _measure(one, _compile_and_screen(one, operands, target), operands, target, is_widened=True)
+        operands = pass_.new_operands(target.device)
+        return _measure(
+            pass_, _compile_and_screen(pass_, operands, target), operands, target, is_widened=True
+        )
 
 
-def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
+def trial(pass_: Pass, config: Config, like: Operands, target: Target) -> Record:
     """Measure one config, on operands laid out as `like` are, so that nothing else is compiled.
 
     A model's activations fill the memory now. So the result is compared with torch's in the same dtype, from
@@ -48,52 +50,52 @@ def trial(one: Pass, config: Config, like: Operands, target: Target) -> Record:
     """
     operands = [stand_in(tensor, target.device) for tensor in like]
     with contextlib.suppress(TuningError):
-        return _measure(one, [config], operands, target, is_widened=False)
-    return _measure(one, [config], operands, target, is_widened=True)
+        return _measure(pass_, [config], operands, target, is_widened=False)
+    return _measure(pass_, [config], operands, target, is_widened=True)
 
 
 def _measure(
-    one: Pass, configs: Sequence[Config], operands: list[Any], target: Target, is_widened: bool
+    pass_: Pass, configs: Sequence[Config], operands: list[Any], target: Target, is_widened: bool
 ) -> Record:
     assert target.time_us is not None
-    generator = torch.Generator(target.device).manual_seed(0)  # the user's random state is left alone
-    is_reference_timed = one.torch_may_win and (not is_widened or operands[0].dtype.itemsize >= 4)
+    generator = torch.Generator(target.device).manual_seed(0)  # This spares the user's random state.
+    is_reference_timed = pass_.torch_may_win and (not is_widened or operands[0].dtype.itemsize >= 4)
     widen = widened if is_widened else list
     with torch.no_grad(), without_autocast(target.device):
         with cudnn_search(is_reference_timed):
-            configs = _check(
-                one, configs, operands, *one.prepare_check(operands, target.gpu, generator, widen)
-            )
-        one.prepare_timing(operands, generator)
+            expected = pass_.prepare_check(operands, target.gpu, generator, widen)
+            configs = _check(pass_, configs, operands, *expected)
+            del expected  # A trial runs while a model's activations fill the memory.
+        pass_.prepare_timing(operands, generator)
         times = {}
         for config in configs:
-            plan = one.plan(config, operands)
+            plan = pass_.plan(config, operands)
             plan.run(operands)  # Once it has run it can be bound, and is timed as a model would run it.
             times[config] = target.time_us(functools.partial(CachedPlan(plan, target).run, operands))
-            logger.debug("%s: %s takes %.1f us", one.key.pass_name, config, times[config])
+            logger.debug("%s: %s takes %.1f us", pass_.key.pass_name, config, times[config])
         best, torch_us = min(times, key=times.__getitem__), None
-        if one.torch_may_win:
+        if pass_.torch_may_win:
             with contextlib.suppress(torch.OutOfMemoryError), fastest_cudnn():
-                torch_us = target.time_us(functools.partial(one.run_torch, [one], operands))
-    versions, algorithm = (triton_version(), str(torch.__version__)), one.algorithm_for(best, target.gpu)
-    return Record(one.key, best, times[best], torch_us, *versions, None, times, algorithm)
+                torch_us = target.time_us(functools.partial(pass_.run_torch, [pass_], operands))
+    versions, algorithm = (triton_version(), str(torch.__version__)), pass_.algorithm_for(best, target.gpu)
+    return Record(pass_.key, best, times[best], torch_us, *versions, None, times, algorithm)
 
 
-def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[Config]:
-    """The default always stays: it is the time to beat, and its failure tells why nothing compiled."""
+def _compile_and_screen(pass_: Pass, operands: Operands, target: Target) -> list[Config]:
+    """Return the candidates worth timing. The default always stays, so that its failure is reported."""
     import triton
 
-    configs = one.candidates(target.gpu)
+    configs = pass_.candidates(target.gpu)
     with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
-        plans = [one.plan(config, operands) for config in configs]
+        plans = [pass_.plan(config, operands) for config in configs]
         compiled = iter(compile_together([launch for plan in plans for launch in plan.launches]))
         kernels_of = [[next(compiled) for _ in plan.launches] for plan in plans]
         screen = functools.cache(lambda kernel: pool.submit(_reason_against, kernel, target.gpu))
-        screenings = {}  # they run side by side, and a kernel that candidates share is screened once
+        screenings = {}  # They run in parallel, and a kernel that candidates share is screened once.
         for config, kernels in zip(configs[1:], kernels_of[1:], strict=True):
             try:
-                finished = {one.result() if isinstance(one, triton.FutureKernel) else one for one in kernels}
-            except Exception as error:  # a compiler fails in many types, and none should end the search
+                finished = {k.result() if isinstance(k, triton.FutureKernel) else k for k in kernels}
+            except Exception as error:  # The compiler raises many types, and none should end the search.
                 logger.debug("dropped %s: it does not compile: %s", config, error)
                 continue
             screenings[config] = list(map(screen, finished))
@@ -107,11 +109,11 @@ def _compile_and_screen(one: Pass, operands: Operands, target: Target) -> list[C
 
 
 def _reason_against(kernel: Any, gpu: Gpu) -> str | None:
-    """A race can pass the check of a result, so a wgmma kernel must be readable. Spills only cost time."""
+    """Return why not to time the kernel. A race can pass a check, so a wgmma kernel's SASS must be read."""
     if kernel.metadata.shared > gpu.shared_memory:
         return "it does not fit in shared memory"
     with contextlib.suppress(UnreadableBinaryError):
-        if resources(kernel).spilled_bytes > _MOST_SPILLED_BYTES:
+        if resources(kernel).spilled_bytes > _MAX_SPILLED_BYTES:
             return "it spills"
     try:
         return "it races with a wgmma for its registers" if wgmma_hazards(kernel) else None
@@ -120,14 +122,14 @@ def _reason_against(kernel: Any, gpu: Gpu) -> str | None:
 
 
 def _check(
-    one: Pass, configs: Sequence[Config], operands: Operands, expected: Tensor, allowed: float
+    pass_: Pass, configs: Sequence[Config], operands: Operands, expected: Tensor, allowed: float
 ) -> list[Config]:
-    results, kept, failures = one.new_results(expected.device), [], []
+    results, kept, failures = pass_.new_results(expected.device), [], []
     for config in configs:
-        logger.debug("checking %s", config)  # if it takes the process down, this names it
-        results[0].fill_(float("nan"))  # or it would still hold the last config's right answer
+        logger.debug("checking %s", config)  # If the config crashes the process, this line names it.
+        results[0].fill_(float("nan"))  # Otherwise it would still hold the last config's answer.
         try:
-            one.run_into(config, operands, results)
+            pass_.run_into(config, operands, results)
         except BuildError as error:
             logger.debug("dropped %s: %s", config, error)
             failures.append(error)
@@ -137,10 +139,10 @@ def _check(
         else:
             # With nothing else to choose from, the caller tells the user.
             level = logging.WARNING if len(configs) > 1 else logging.DEBUG
-            logger.log(level, "dropped %s: its result is wrong by %g for %s", config, wrong_by, one.key)
+            logger.log(level, "dropped %s: its result is wrong by %g for %s", config, wrong_by, pass_.key)
     try:
         if kept:
             return kept
         raise failures[0] if len(failures) == len(configs) else TuningError("its kernels gave a wrong result")
     finally:
-        failures.clear()  # their tracebacks lead back here, and that circle would keep the tensors alive
+        failures.clear()  # Their tracebacks refer to this frame, and the cycle would keep the tensors alive.

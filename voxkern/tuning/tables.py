@@ -17,7 +17,7 @@ class Table:
     def __init__(self, path: Path, *, shipped: bool) -> None:
         self.path = path
         self.gpu: Gpu | None = None
-        self.set_aside: list[Path] = []  # the damaged files that saving has renamed
+        self.set_aside: list[Path] = []  # Saving has renamed these damaged files.
         self._layers: dict[Any, dict[Key, Record]] = {}
         self._has_warned = False
         try:
@@ -38,16 +38,18 @@ class Table:
             self.warn(
                 f"has stale entries, from Triton {old[0].triton_version}; they are used until you tune again"
             )
-        elif not shipped and (lost := [one for one in records if one.revision and one.torch_is_faster]):
+        elif not shipped and (
+            lost := [record for record in records if record.revision and record.torch_is_faster]
+        ):
             self.warn(
-                f"has {len(lost)} stale verdicts for torch, against earlier kernels; "
+                f"has {len(lost)} stale entries in which torch beat earlier kernels; "
                 "they are used until you tune again"
             )
 
     def nearest(
         self, key: Key, *, any_fusion: bool = False, is_usable: Callable[[Record], bool] = bool
     ) -> Record | None:
-        """The layer's entry at the nearest size, if one is near. Among fusions, the most alike."""
+        """Return the layer's entry at the nearest size, if any is near, with the most similar fusions."""
         near = [
             record
             for record in self._layers.get(key.plain_layer, {}).values()
@@ -60,7 +62,7 @@ class Table:
         )
 
     def remember(self, record: Record) -> None:
-        # Replaced, not changed, since other threads may be searching it.
+        # The dict is replaced and not changed, since other threads may be searching it.
         layer = record.key.plain_layer
         self._layers[layer] = {**self._layers.get(layer, {}), record.key: record}
         forget_plans()
@@ -68,11 +70,11 @@ class Table:
     def save(self, gpu: Gpu, record: Record) -> None:
         if aside := store.save(self.path, gpu, [record]):
             self.set_aside.append(aside)
-            # Not through `warn`, whose one warning went on finding the damage.
+            # `warn` has already spent its one warning on finding the damage.
             warnings.warn(f"voxkern: {store.set_aside_message(self.path, aside)}", stacklevel=2)
 
     def forget(self, record: Record, reason: str) -> None:
-        """For this process only."""
+        """Stop using a record in this process. The file keeps it."""
         layer = record.key.plain_layer
         self._layers[layer] = {key: kept for key, kept in self._layers[layer].items() if kept != record}
         forget_plans()
@@ -85,18 +87,18 @@ class Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdicts:
+class Findings:
     """What this process has found out about a GPU, beyond its tuning files."""
 
-    torch_won: dict[Key, bool] = dataclasses.field(default_factory=dict)  # each trial's outcome
-    unusable: set[Hashable] = dataclasses.field(default_factory=set)  # by `Pass.failure_key`
-    cannot_borrow: set[Key] = dataclasses.field(default_factory=set)  # another fusion's config failed
-    reported: set[str] = dataclasses.field(default_factory=set)  # the causes that were warned of
+    torch_won: dict[Key, bool] = dataclasses.field(default_factory=dict)  # This has each trial's outcome.
+    unusable: set[Hashable] = dataclasses.field(default_factory=set)  # These are failure keys.
+    cannot_borrow: set[Key] = dataclasses.field(default_factory=set)  # A borrowed config failed.
+    reported: set[str] = dataclasses.field(default_factory=set)  # These causes have had a warning.
 
 
 @functools.cache
-def verdicts_for(gpu: Gpu) -> Verdicts:
-    return Verdicts()
+def findings_for(gpu: Gpu) -> Findings:
+    return Findings()
 
 
 @functools.cache
@@ -111,7 +113,7 @@ def user_table(gpu: Gpu) -> Table:
 
 @functools.cache
 def tables_for(gpu: Gpu) -> list[tuple[Table, bool]]:
-    """In the order of look-up, each with whether it was measured on this GPU."""
+    """Return the tables in the order of look-up, each with whether it was measured on this GPU."""
     own = _table(store.SHIPPED_FOLDER / store.file_name(gpu), True)
     others = [
         _table(path, True) for path in store.files_in(store.SHIPPED_FOLDER, gpu.arch) if path != own.path
@@ -122,6 +124,6 @@ def tables_for(gpu: Gpu) -> list[tuple[Table, bool]]:
 
 def reload() -> None:
     """Read the files, and the name of their folder, again when they are next needed, and forget the rest."""
-    for cached in _table, user_table, tables_for, verdicts_for:
+    for cached in _table, user_table, tables_for, findings_for:
         cached.cache_clear()
     forget_plans()

@@ -15,7 +15,7 @@ from voxkern.tuning.interface import Pass
 
 class ListedPass(NamedTuple):
     pass_: Pass
-    operands: list[Any]  # meta tensors, with the call's strides
+    operands: list[Any]  # These are meta tensors with the call's strides.
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def listing_passes(gpu: Gpu) -> Iterator[list[ListedPass]]:
     listed: list[ListedPass] = []
 
     def add(passes: Sequence[Pass], operands: Operands) -> None:
-        listed.extend(ListedPass(one, list(operands)) for one in passes)
+        listed.extend(ListedPass(pass_, list(operands)) for pass_ in passes)
 
     target = Target(gpu, torch.device("meta"), contextlib.nullcontext, contextlib.nullcontext, None, add)
     with dispatch.stand_in("listing", target):
@@ -40,5 +40,5 @@ class OpsOnMeta(_torch.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if op.namespace != "voxkern":
             return op(*arguments, **keywords or {})
-        with self:  # an op may call others
+        with self:  # An op may call other ops.
             return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **keywords or {})
