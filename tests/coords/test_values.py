@@ -183,7 +183,7 @@ def test_the_diagonal_form_and_split_sums(mode, monkeypatch):
     extent, output = torch.tensor(layer.extent, device=DEVICE), torch.full_like(grad_output, torch.nan)
     found = weight.new_full((18, layer.coords.channels * 18 + 1), torch.nan)
     monkeypatch.setattr(gradient, "_BLOCK_ROWS", 16)
-    monkeypatch.setattr(gradient, "_LEAST_SHARE", 16)
+    monkeypatch.setattr(gradient, "_MIN_SPLIT_ROWS", 16)
     with kernels():
         config = ConvConfig(64, 16, 16, 4, 2, True, 3)
         forward = layer.passes(torch.float16, "channels_last", dispatch.current_target().gpu)[0]

@@ -40,7 +40,7 @@ class Packed(NamedTuple):
     precision: str  # the `input_precision` of its dots
     unpadded: int  # the number of real channels in `data`; the rest are zeros
     across_groups: bool = False  # the last two axes of `data` are (channel, group)
-    history: torch.Tensor | None = None  # the causal cache: the frames before the first, with the same pitch
+    cache: torch.Tensor | None = None  # the causal cache: the frames before the first, with the same pitch
     repeats: tuple[int, ...] = (1, 1, 1)  # upsampling factors along (t, h, w); a cache is not repeated in t
     prologue: Any = None
 

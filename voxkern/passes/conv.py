@@ -60,9 +60,8 @@ def _without_fusions(layer: dict[str, Any]) -> dict[str, Any]:
 
 def _config_type_of(key: Key, name: str) -> type[Config] | None:
     direction = direction_of(key.pass_name.split(".")[1], "transposed" in dict(key.layer))
-    return {algorithm.name: algorithm.config_types.get(direction) for algorithm in algorithms.ALGORITHMS}.get(
-        name
-    )
+    types = {algorithm.name: algorithm.config_types.get(direction) for algorithm in algorithms.ALGORITHMS}
+    return types.get(name)
 
 
 PLAIN_KEYS = KeyShape(
@@ -200,9 +199,8 @@ class ConvPass(ConvProblem, Pass):
             "weight_gradient": geometry.weight_shape,
             "bias_gradient": (geometry.filters,),
         }[self.name]
-        results = [
-            new_tensor(shape, self.dtype, device, self.channels_last) for _ in range(1 + fusion.keeps_sums)
-        ]
+        volumes = 1 + fusion.keeps_sums
+        results = [new_tensor(shape, self.dtype, device, self.channels_last) for _ in range(volumes)]
         return [*results, new_channel_moments(results[0])] if fusion.gives_moments else results
 
     def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
@@ -222,10 +220,8 @@ class ConvPass(ConvProblem, Pass):
             x, dy = [dy], x[0]
         # CoordConv's epilogue applies the rest of the weight.
         weight = named.weight[:, : geometry.in_channels] if fusion.coords else named.weight
-        epilogues, moments = (
-            self._epilogues(plan, named, results),
-            results[-1] if fusion.gives_moments else None,
-        )
+        epilogues = self._epilogues(plan, named, results)
+        moments = results[-1] if fusion.gives_moments else None
         algorithms.build(plan, self, config, ConvTensors(x, weight, dy, results[0], epilogues, moments))
 
     def _epilogues(self, plan: Plan, named: ConvOperands, results: list[Tensor]) -> list[Any]:
@@ -236,12 +232,11 @@ class ConvPass(ConvProblem, Pass):
             first = [coordinate_epilogue(plan, named.weight, named.bias, named.extent, self.geometry, coords)]
         else:
             first = [*fusion.add_bias(plan.contiguous(named.bias))]
+        residual = _laid_out_like(plan, results[0], named.residual) if self.fusion.residual else None
         return [
             *first,
             *fusion.scale_and_offset(plan.contiguous(named.affine)),
-            *fusion.add_residual(
-                _laid_out_like(plan, results[0], named.residual) if self.fusion.residual else None
-            ),
+            *fusion.add_residual(residual),
             *fusion.keep_sums(results[1] if self.fusion.keeps_sums else None),
             *fusion.apply_activation(self.fusion.activation),
         ]
@@ -272,19 +267,15 @@ class ConvPass(ConvProblem, Pass):
         return [[*results, channel_moments(output)] if fusion.gives_moments else results]
 
     def new_operands(self, device: torch.device | str) -> list[Any]:
-        def new(
-            *shape: int, dtype: torch.dtype = self.dtype, channels_last: bool = self.channels_last
-        ) -> Tensor:
-            return new_tensor(shape, dtype, device, channels_last)
+        def new(*shape: int, dtype: torch.dtype = self.dtype) -> Tensor:
+            return new_tensor(shape, dtype, device, self.channels_last)
 
         def new_input(channels: int, frames: int) -> Tensor:
-            return new(batch, channels, frames, *plane, channels_last=self.input_channels_last)
+            return new_tensor((batch, channels, frames, *plane), self.dtype, device, self.input_channels_last)
 
         geometry, fusion, wide = self.geometry, self.fusion, accumulator_dtype(self.dtype)
-        (batch, channels, frames, *plane), (filters, own, *kernel) = (
-            geometry.input_shape,
-            geometry.weight_shape,
-        )
+        batch, channels, frames, *plane = geometry.input_shape
+        filters, own, *kernel = geometry.weight_shape
         return ConvOperands(
             [new_input(count, frames - fusion.cache) for count in fusion.parts or [channels]],
             new(filters, own + (fusion.coords.channels if fusion.coords else 0), *kernel),
@@ -300,10 +291,8 @@ class ConvPass(ConvProblem, Pass):
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
         fill_exact(operands, generator)
-        fusion, bare = (
-            self.fusion,
-            self.fused(activation=NO_ACTIVATION, keeps_sums=False, gives_moments=False),
-        )
+        fusion = self.fusion
+        bare = self.fused(activation=NO_ACTIVATION, keeps_sums=False, gives_moments=False)
         with tf32_allowed(conv=False, matmul=False) if fusion.coords else contextlib.nullcontext():
             ((sums,),) = self.in_torch([bare], widen(operands))
         has_integer_sums = not (fusion.normed or fusion.coords)

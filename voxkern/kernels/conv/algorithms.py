@@ -17,11 +17,9 @@ ALGORITHMS: list[Algorithm] = [  # In order of preference.
 
 def runnable(problem: ConvProblem, gpu: Gpu) -> list[Algorithm]:
     """Return the algorithms that can run the problem. The verified ones lead, so the first is the default."""
-    found = (algorithm for algorithm in ALGORITHMS if problem.direction in algorithm.config_types)
-    return sorted(
-        (algorithm for algorithm in found if algorithm.can_run(problem, gpu)),
-        key=lambda algorithm: not algorithm.is_verified,
-    )
+    found = [algorithm for algorithm in ALGORITHMS if problem.direction in algorithm.config_types]
+    found = [algorithm for algorithm in found if algorithm.can_run(problem, gpu)]
+    return sorted(found, key=lambda algorithm: not algorithm.is_verified)
 
 
 def for_config(problem: ConvProblem, config: Config) -> Algorithm:

@@ -1,11 +1,11 @@
-"""The tunable choices of the convolution kernels. Any values give the right result, if they compile."""
+"""The tunable choices that several convolution algorithms share. Any values that compile are correct."""
 
 from dataclasses import dataclass, field
 
 from voxkern.geometry.window import ceil_div, next_power_of_two
 from voxkern.runtime.config import Config
 
-REVISION = 2  # raise it when a change to these kernels makes stored timings misleading
+REVISION = 2  # Raise it when a change to these kernels makes stored timings misleading.
 
 
 @dataclass(frozen=True)
@@ -15,32 +15,32 @@ class MatrixConfig(Config):
     block_k: int
     num_warps: int
     num_stages: int
-    diagonal: bool  # keep an accumulator per time tap, where the time axis allows it
-    frames: int  # the most frames that one walk along time covers
-    slices: int = field(default=1, kw_only=True)  # tiles of N in a program, if they divide the filters
+    diagonal: bool  # Use a depth loop, with an accumulator per time tap, if the time axis allows it.
+    frames: int  # The most frames that one depth loop covers.
+    slices: int = field(default=1, kw_only=True)  # N sub-tiles a program, if they divide the filters.
 
 
 @dataclass(frozen=True)
 class ConvConfig(MatrixConfig):
-    """The forward pass and the input gradient: M is cells, N output channels, K (tap, channel) pairs."""
+    """The config of fprop and dgrad: M is output blocks, N output channels, and K (tap, channel) pairs."""
 
-    splits: int = 1  # the most programs that share one tile's sum, outside the diagonal form
-    lines: int = field(default=1, kw_only=True)  # of a cell
-    phases: bool = field(default=False, kw_only=True)  # a cell holds all of a strided input gradient's
+    splits: int = 1  # The largest split-K count. A depth loop ignores it.
+    lines: int = field(default=1, kw_only=True)  # The output rows of a multi-accumulator tile.
+    phases: bool = field(default=False, kw_only=True)  # One tile holds every stride phase of a dgrad.
 
 
 @dataclass(frozen=True)
 class WeightGradientConfig(MatrixConfig):
-    """M is (tap, channel) pairs, N output channels, K positions."""
+    """The config of wgrad: M is (tap, channel) pairs, N output channels, and K positions."""
 
-    splits: int  # the most programs that share one tile's sum
-    shifts_lines: bool = field(default=False, kw_only=True)  # an accumulator per tap along h too
-    step_frames: int = field(default=1, kw_only=True)  # that a step of the main loop takes
+    splits: int  # The largest split-K count.
+    shifts_lines: bool = field(default=False, kw_only=True)  # Taps along h have an accumulator each too.
+    step_frames: int = field(default=1, kw_only=True)  # The frames that one step of the main loop takes.
 
 
 @dataclass(frozen=True)
 class BiasGradientConfig(Config):
-    programs: int  # about that many share the sum
+    programs: int  # About this many programs share the sum.
 
 
 def block_for(size: int, largest: int) -> int:

@@ -1,7 +1,8 @@
 """Work that is fused into a convolution: a prologue on what it loads, and epilogues on what it stores.
 
 Each is a `triton.jit` function with its arguments. It gets tiles in the accumulator's dtype, and indices that
-broadcast against them and are always in range, so its loads need no mask. `add_bias` is an example.
+broadcast against them and are always in range, so its loads need no mask. `add_bias` is an example. The
+functions that make epilogues return none or one, so that a caller can splice them into a list.
 """
 
 from collections.abc import Sequence
@@ -18,37 +19,37 @@ from voxkern.kernels.strided import load_tile, store_tile
 
 
 class Prologue(NamedTuple):
-    """`function(tile, sample, channel, *arguments, *constants)` returns the input entries to multiply.
+    """`function(tile, sample, channel, *arguments, *constants)` returns the input elements to multiply.
 
-    It sees the history's entries too, and may see an entry many times. Zero padding stays zero.
+    It sees the cached frames too, and may see an element many times. Zero padding stays zero.
     """
 
     function: Any
-    arguments: tuple[Any, ...] = ()  # tensors, numbers and tuples. After a None, Triton 3.6 loses a constant
-    constants: tuple[Any, ...] = ()  # numbers, strings and `Constant`s
+    arguments: tuple[Any, ...] = ()  # Tensors, numbers and tuples. After a None, Triton 3.6 loses a constant.
+    constants: tuple[Any, ...] = ()  # Numbers, strings and `Constant`s.
 
 
 class Epilogue(NamedTuple):
     """`function(tile, place, *arguments, *constants)` returns the tile to store, or to hand to the next.
 
-    `place` is a `Place`. Each entry of the output is in exactly one tile in which it `exists`.
+    `place` is a `Place`. Each element of the output is in exactly one tile in which it `exists`.
     """
 
     function: Any
-    arguments: tuple[Any, ...] = ()  # as a prologue's, or None
+    arguments: tuple[Any, ...] = ()  # These may also be None.
     constants: tuple[Any, ...] = ()
 
 
 class Place(NamedTuple):
-    """Where the entries of a tile are in the whole output."""
+    """Where the elements of a tile are in the whole output."""
 
     sample: tl.tensor
     t: tl.tensor
     h: tl.tensor
     w: tl.tensor
     channel: tl.tensor
-    exists: tl.tensor  # the other entries are not stored, and hold anything
-    # In the output of `forward`, and so in any tensor that is laid out like it. None in the scatter of taps.
+    exists: tl.tensor  # The other elements are not stored, and may hold anything.
+    # The offset in fprop's output, and in any tensor with its layout. It is None in a pointwise scatter.
     offset: tl.tensor | None
     access: tl.constexpr
 
@@ -57,11 +58,11 @@ class FusedCall(NamedTuple):
     """A prologue or an epilogue, as a kernel takes it."""
 
     arguments: tuple[Any, ...] = ()
-    function: Any = None  # last, or Triton 3.6 loses the constants in `arguments`
+    function: Any = None  # It comes last, or Triton 3.6 loses the constants in `arguments`.
 
 
 class Chain(NamedTuple):
-    """The epilogues of a launch, whose entry i along an axis is entry `first + i * step` of the output."""
+    """A launch's epilogues. Along each axis, its element i is element `first + i * step` of the output."""
 
     calls: tuple[FusedCall, ...]
     length: tl.constexpr  # Triton 3.6 cannot take the `len` of a tuple that holds None, at any depth
@@ -73,9 +74,9 @@ def call_of(fused: Prologue | Epilogue) -> FusedCall:
     return FusedCall((*fused.arguments, *map(tl.constexpr, fused.constants)), fused.function)
 
 
-def chain_of(epilogues: Sequence[Epilogue], entries: Sequence[slice] = ()) -> Chain:
-    """`entries` are the slices of the output's (t, h, w) that the launch writes, if not all of it."""
-    first, step = zip(*[(one.start, one.step) for one in entries] or [(0, 1)] * 3, strict=True)
+def chain_of(epilogues: Sequence[Epilogue], phase: Sequence[slice] = ()) -> Chain:
+    """Return the epilogues as a kernel argument, for a launch that writes the slices `phase`, or all."""
+    first, step = zip(*[(axis.start, axis.step) for axis in phase] or [(0, 1)] * 3, strict=True)
     return Chain(tuple(map(call_of, epilogues)), tl.constexpr(len(epilogues)), encode(first), encode(step))
 
 
@@ -109,14 +110,14 @@ def _normalise(
     NAME: tl.constexpr,
     SLOPE: tl.constexpr,
 ) -> tl.tensor:
-    mean, scale, shift = [tl.load(one + (sample * CHANNELS + channel)) for one in coefficients]
+    mean, scale, shift = [tl.load(vector + (sample * CHANNELS + channel)) for vector in coefficients]
     # Folding the mean into the shift saves an instruction, and loses only digits that half precision lacks.
     normed = tile * scale + (shift - mean * scale) if IS_HALF else (tile - mean) * scale + shift
     return activate(normed, NAME, SLOPE)
 
 
 def normalise(coefficients: torch.Tensor, activation: Activation, dtype: torch.dtype) -> Prologue:
-    """For an input of `dtype`, from contiguous means, scales and shifts [3, N, C]."""
+    """Return a norm's prologue for a `dtype` input, from contiguous means, scales and shifts [3, N, C]."""
     constants = coefficients.shape[2], dtype.itemsize == 2, *activation
     return Prologue(_normalise, (coefficients.unbind(),), constants)
 
@@ -127,7 +128,7 @@ def _add_bias(tile: tl.tensor, place: Place, bias: tl.tensor) -> tl.tensor:
 
 
 def add_bias(bias: torch.Tensor | None) -> tuple[Epilogue, ...]:
-    """The epilogues of a layer with this bias, which must be contiguous."""
+    """Add a contiguous bias."""
     return () if bias is None else (Epilogue(_add_bias, (bias,)),)
 
 
@@ -137,7 +138,7 @@ def _scale_and_offset(tile: tl.tensor, place: Place, scale: tl.tensor, offset: t
 
 
 def scale_and_offset(affine: torch.Tensor | None) -> tuple[Epilogue, ...]:
-    """`affine` is a contiguous [2, C], in the accumulator's dtype: a scale and an offset for each channel."""
+    """Scale and offset each channel. `affine` is a contiguous [2, C], in the accumulator's dtype."""
     return () if affine is None else (Epilogue(_scale_and_offset, affine.unbind()),)
 
 
@@ -147,7 +148,7 @@ def _add_residual(tile: tl.tensor, place: Place, residual: tl.tensor) -> tl.tens
 
 
 def add_residual(residual: torch.Tensor | None) -> tuple[Epilogue, ...]:
-    """It must have the output's strides and alignment."""
+    """Add a residual, which must have the output's strides and alignment."""
     return () if residual is None else (Epilogue(_add_residual, (residual,)),)
 
 
@@ -158,7 +159,7 @@ def _keep_sums(tile: tl.tensor, place: Place, sums: tl.tensor) -> tl.tensor:
 
 
 def keep_sums(sums: torch.Tensor | None) -> tuple[Epilogue, ...]:
-    """Store the entries so far, in a tensor with the output's strides and alignment."""
+    """Store the sums so far, in a tensor with the output's strides and alignment."""
     return () if sums is None else (Epilogue(_keep_sums, (sums,)),)
 
 

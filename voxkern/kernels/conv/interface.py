@@ -1,4 +1,4 @@
-"""What a convolution algorithm implements. Importing one must not import Triton, so `build` does that."""
+"""The interface of a convolution algorithm. Importing one must not import Triton."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

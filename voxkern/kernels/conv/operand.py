@@ -14,13 +14,13 @@ from voxkern.runtime.plan import Plan
 
 class Operand(NamedTuple):
     tensor: torch.Tensor
-    tf32: bool  # whether products may round it to TF32
-    history: torch.Tensor | None = None  # the frames before its first
-    repeats: tuple[int, ...] | None = None  # it is upsampled by these factors as it is read
+    tf32: bool  # Whether products may round it to TF32.
+    cache: torch.Tensor | None = None  # The cached frames that come before its first.
+    repeats: tuple[int, ...] | None = None  # It is upsampled by these factors as it is read.
     prologue: Prologue | None = None
 
     def packed(self, plan: Plan, groups: int, *, across_groups: bool = False) -> Packed:
-        """Return its packed copy, which all passes of the plan share."""
+        """Return the packed copy, which all passes of the plan share."""
         if (key := (self, groups, across_groups)) not in plan.shared:
             plan.shared[key] = self.packed_by(
                 plan, lambda tensor: pack(plan, tensor, groups, self.tf32, across_groups=across_groups)
@@ -29,28 +29,28 @@ class Operand(NamedTuple):
 
     def packed_by(self, plan: Plan, repack: Callable[[torch.Tensor], Packed]) -> Packed:
         x = repack(self.tensor)._replace(repeats=self.repeats or (1, 1, 1), prologue=self.prologue)
-        if self.history is None:
+        if self.cache is None:
             return x
-        history = repack(self.history)
-        if history.pitch == x.pitch:
-            return x._replace(history=history.data)
-        # One is a view of some of a tensor's channels.
+        cache = repack(self.cache)
+        if cache.pitch == x.pitch:
+            return x._replace(cache=cache.data)
+        # One of the two is a view of some of a tensor's channels.
         pitch = x.data.shape[4] * x.channels
-        return x._replace(data=plan.contiguous(x.data), pitch=pitch, history=plan.contiguous(history.data))
+        return x._replace(data=plan.contiguous(x.data), pitch=pitch, cache=plan.contiguous(cache.data))
 
     @property
     def is_plain(self) -> bool:
-        """Only the general and the depthwise forms can change what they read."""
+        """Whether nothing changes the elements as they are read, which im2col and a plain GEMM require."""
         return self.repeats is None and self.prologue is None
 
     @property
     def is_ncdhw(self) -> bool:
-        """Whether a loop without taps can load it as it is, in vectors of positions."""
+        """Whether a loop without taps can load the tensor in place, in vectors of positions."""
         access = access_of(self.tensor)
         return access.run > 1 and not access.channels_inner and not self.tf32 and self.is_plain
 
     def in_vectors(self, plan: Plan) -> Strided:
-        """For such a loop: the volume itself if it is planar, or else its packed copy."""
+        """Return the volume itself if such a loop can load it, or else its packed copy."""
         if self.is_ncdhw:
             return strided(self.tensor)
         data = self.packed(plan, 1).data

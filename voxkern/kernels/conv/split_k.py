@@ -1,4 +1,4 @@
-"""Outputs that a convolution's own kernel does not finish: sums in several parts, and sums of nothing.
+"""The split-K reduction, which runs the epilogues. It also fills the outputs that no tap reaches.
 
 y[n, f, o] = epilogues(sum over s of partials[s, n, f, o])
 """
@@ -27,12 +27,12 @@ from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.plan import Plan, tensors_in
 
 _TILE_ELEMENTS = 1024
-_MOST_TILE_CHANNELS = 32
-_SMALL_OUTPUT = 2**21  # entries
+_MAX_TILE_CHANNELS = 32
+_SMALL_OUTPUT = 2**21  # In elements.
 
 
 class Reach(Constant):
-    """Entry i of an axis is written by another launch if i % stride is one of that axis's phases."""
+    """Another launch writes element i of an axis if i % stride is one of that axis's phases."""
 
     stride: tuple[int, ...]
     phases: tuple[tuple[int, ...], ...]
@@ -49,7 +49,7 @@ def finish_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Stores the epilogues of a tile of sums. Without partials the sums are 0, and only fill the gaps."""
+    """Sum a tile's partials, run the epilogues and store it. Without partials, fill only the gaps."""
     volume = rows_of(y, BLOCK.index)
     channels, splits, end_t, end_h, end_w = decode(work, BLOCK.index)
     channels = channels // VECTOR * VECTOR
@@ -57,23 +57,17 @@ def finish_kernel(
     at = position_of(row, volume)
     offset, is_row = locate_tile(y, row, channel, volume)
     is_channel = (channel < channels)[None, :]
-    total = new_accumulator(y.data, BLOCK.m, BLOCK.n)
+    acc = new_accumulator(y.data, BLOCK.m, BLOCK.n)
     if partials is None:
         is_row &= ~_is_reached(at, (end_t, end_h, end_w), REACH)
     else:
         for split in range(splits):
             place = (split * volume.total + row)[:, None] * channels + channel[None, :]
-            total += tl.load(partials + place, (row < volume.total)[:, None] & is_channel, 0.0)
-    total = apply_epilogues(
-        epilogues,
-        total,
-        at,
-        tl.minimum(channel, channels - 1)[None, :],
-        is_row & is_channel,
-        offset,
-        y.access,
+            acc += tl.load(partials + place, (row < volume.total)[:, None] & is_channel, 0.0)
+    acc = apply_epilogues(
+        epilogues, acc, at, tl.minimum(channel, channels - 1)[None, :], is_row & is_channel, offset, y.access
     )
-    store_tile(y.data, offset, total, is_row & is_channel, y.access)
+    store_tile(y.data, offset, acc, is_row & is_channel, y.access)
 
 
 @triton.jit
@@ -88,7 +82,7 @@ def _is_reached(at: Position, end: tl.tuple, REACH: tl.constexpr) -> tl.tensor:
 
 
 def new_partial_outputs(plan: Plan, y: torch.Tensor, splits: int) -> torch.Tensor:
-    """Channels-last room for that many partial sums of `y`."""
+    """Return a channels-last buffer for that many partial sums of `y`."""
     batch, channels, *size = y.shape
     return plan.empty(splits, batch, *size, channels, dtype=accumulator_dtype(y.dtype)).movedim(5, 2)
 
@@ -100,7 +94,7 @@ def sum_outputs(plan: Plan, partials: torch.Tensor, y: torch.Tensor, epilogues: 
 def fill_unreached(
     plan: Plan, y: torch.Tensor, epilogues: Sequence[Epilogue], reach: Reach, end: Sequence[int]
 ) -> None:
-    """Call it before the launches that write the other entries, which stop at `end` along each axis."""
+    """Fill what no tap reaches. Call this before the launches that write the rest, which stop at `end`."""
     if epilogues:
         _finish(plan, None, y, chain_of(epilogues), end, reach)
     else:
@@ -116,7 +110,7 @@ def _finish(
     reach: Reach | None,
 ) -> None:
     channels, index = y.shape[1], index_dtype(y, *tensors_in((partials, epilogues)))
-    block = blocks_for(index, _TILE_ELEMENTS, channels, _MOST_TILE_CHANNELS)
+    block = blocks_for(index, _TILE_ELEMENTS, channels, _MAX_TILE_CHANNELS)
     programs = count_tiles(y.numel() // channels, channels, block)
     access = small_access_of(y) if y.numel() <= _SMALL_OUTPUT else access_of(y)
     work, vector = encode([channels, 0 if partials is None else len(partials), *end]), math.gcd(channels, 8)

@@ -1,6 +1,6 @@
 """The moments of a convolution's output, taken from its tiles before they leave the registers.
 
-The partials are those of `kernels/norm/moments.py`. A part is what one program computes of one sample.
+The partials are those of `kernels/norm/moments.py`: one for what each program computes of each sample.
 """
 
 from typing import NamedTuple
@@ -24,17 +24,17 @@ _NORM_CONFIG = NormConfig(block_entries=16, num_warps=4, programs=1024)
 
 
 class Partials(NamedTuple):
-    data: tl.tensor  # in memory [sample, row tile, walk, value, channel]
-    sizes: tl.tuple  # a sample's rows and its row tiles, a row tile's walks, and the batch; encoded
+    data: tl.tensor  # In memory it is [sample, row tile, chunk of time, value, channel].
+    sizes: tl.tuple  # A sample's rows and its row tiles, the chunks of time, and the batch; encoded.
 
 
-def new_partials(plan: Plan, y: torch.Tensor, rows: int, block_m: int, walks: int) -> Partials:
-    """For `rows` cells in all. A sample may start within a tile."""
+def new_partials(plan: Plan, y: torch.Tensor, rows: int, block_m: int, chunks: int) -> Partials:
+    """Return zeroed partials for a GEMM with `rows` rows. A sample may start within a tile."""
     batch, channels = y.shape[:2]
     tiles = ceil_div(rows // batch - 1, block_m) + 1
-    data = plan.empty(batch, tiles * walks, 3, channels, dtype=accumulator_dtype(y.dtype))
+    data = plan.empty(batch, tiles * chunks, 3, channels, dtype=accumulator_dtype(y.dtype))
     plan.call(torch.Tensor.zero_, data)
-    return Partials(data.permute(0, 3, 1, 2), encode([rows // batch, tiles, walks, batch]))
+    return Partials(data.permute(0, 3, 1, 2), encode([rows // batch, tiles, chunks, batch]))
 
 
 def fill_moments(plan: Plan, tensors: ConvTensors, partials: Partials | None = None) -> None:
@@ -51,18 +51,17 @@ def fill_moments(plan: Plan, tensors: ConvTensors, partials: Partials | None = N
 
 @triton.jit
 def new_welford(zeros: tl.tensor) -> tl.tuple:
-    """Each row's count, and each entry's mean and M2. So threads meet only at a program's end."""
+    """Return each row's count, and each element's mean and M2. Threads then meet only at a program's end."""
     return tl.zeros((zeros.shape[0], 1), zeros.dtype), zeros, zeros
 
 
 @triton.jit
 def update_welford(welford: tl.tuple, tile: tl.tensor, is_row: tl.tensor) -> tl.tuple:
-    """Welford's update."""
-    counts, means, squares = welford
+    counts, means, m2 = welford
     counts += is_row.to(counts.dtype)
-    change = tl.where(is_row, tile.to(means.dtype) - means, 0)
-    share = 1 / tl.maximum(counts, 1)
-    return counts, means + change * share, squares + change * (change * (1 - share))
+    delta = tl.where(is_row, tile.to(means.dtype) - means, 0)
+    weight = 1 / tl.maximum(counts, 1)
+    return counts, means + delta * weight, m2 + delta * (delta * (1 - weight))
 
 
 @triton.jit
@@ -73,18 +72,18 @@ def store_welford(
     channel: tl.tensor,
     is_channel: tl.tensor,
     row_tile: tl.tensor,
-    walk: tl.tensor,
+    chunk: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> None:
-    counts, means, squares = welford
+    counts, means, m2 = welford
     ROWS: tl.constexpr = means.shape[0]
-    rows, row_tiles, walks, batch = decode(partials.sizes, channel.dtype)
+    rows, row_tiles, chunks, batch = decode(partials.sizes, channel.dtype)
     for sample in range(row_tile * ROWS // rows, tl.minimum((row_tile * ROWS + ROWS - 1) // rows + 1, batch)):
         is_own = samples == sample
         count = tl.sum(tl.where(is_own, counts, 0))
         mean = tl.sum(tl.where(is_own, counts * means, 0), 0, keep_dims=True) / tl.maximum(count, 1)
-        spread = tl.where(is_own, squares + counts * (means - mean) * (means - mean), 0)
-        part = (sample * row_tiles + row_tile - sample * rows // ROWS) * walks + walk
+        spread = tl.where(is_own, m2 + counts * (means - mean) * (means - mean), 0)
+        part = (sample * row_tiles + row_tile - sample * rows // ROWS) * chunks + chunk
         place = partials.data + (part * 3 * CHANNELS + channel)
         tl.store(place, count, is_channel)
         tl.store(place + CHANNELS, mean, is_channel)

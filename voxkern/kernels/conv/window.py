@@ -22,9 +22,9 @@ class Sliding(Constant):
     taps: int
     stride: int
     dilation: int
-    padding_mode: str  # "none" where no window can leave the input
-    unrolled: bool = False  # it is a cell's window, whose taps the main loop does not step through
-    repeats: int = 1  # of each stored entry; sizes and indices count the repeats
+    padding_mode: str  # It is "none" where no window can leave the input.
+    unrolled: bool = False  # A multi-accumulator tile unrolls these taps, so the main loop skips them.
+    repeats: int = 1  # The upsampling factor. Sizes and indices count the repeats.
 
     @property
     def steps(self) -> int:
@@ -41,18 +41,18 @@ class Window(Constant):
     t: Sliding
     h: Sliding
     w: Sliding
-    depthwise: bool  # the input is packed across its groups, so the next two change places
+    depthwise: bool  # The input is packed across its groups, so the next two fields change places.
     groups: int
-    channels: int  # per group, as padded
+    channels: int  # Per group, and padded.
     unpadded: int
-    pitch: int  # from one position to the next
-    accumulators: int  # one per stride of time taps in the diagonal form, else 1
-    taps: int  # that feed one accumulator
-    length: int  # the same, in (tap, channel) pairs
+    pitch: int  # The elements from one position to the next.
+    accumulators: int  # The accumulators in flight: one per stride of time taps in a depth loop, or else 1.
+    taps: int  # The taps that feed one accumulator.
+    length: int  # The (tap, channel) pairs that do, which is K.
 
     @property
     def phases(self) -> int:
-        """The input frames in one turn of a diagonal walk."""
+        """The input frames that one iteration of a depth loop takes."""
         return self.t.stride if self.accumulators > 1 else 1
 
     @property
@@ -61,7 +61,7 @@ class Window(Constant):
 
     @property
     def is_rigid(self) -> bool:
-        """Nothing copies the input, and an int32 has a bit for each tap of each axis."""
+        """Whether every tap is a fixed distance from its window's start, and has a bit in an int32 mask."""
         copies = self.t.copies or self.t.repeats > 1 or self.copies_in_frame
         return not copies and self.t.taps + self.h.taps + self.w.taps < 32
 
@@ -70,12 +70,12 @@ class Source(NamedTuple):
     """A packed input, as a kernel takes it."""
 
     data: tl.tensor
-    size: tl.tuple  # (t, h, w), encoded; t counts the history's frames too
-    before: tl.tuple  # the padding, likewise
-    history: tl.tensor | None = None  # the first frames, which are a tensor of their own
-    history_frames: tl.tuple = ()
+    size: tl.tuple  # (t, h, w), encoded. t counts the cached frames too.
+    before: tl.tuple  # The leading padding, encoded.
+    cache: tl.tensor | None = None  # The first frames, which are a tensor of their own.
+    cache_frames: tl.tuple = ()
     prologue: FusedCall = FusedCall()
-    in_one_sample: tl.constexpr | None = None  # every tile is, so a prologue loads less
+    in_one_sample: tl.constexpr | None = None  # Every tile lies in one sample, so a prologue loads less.
 
 
 class Windows(NamedTuple):
@@ -85,14 +85,14 @@ class Windows(NamedTuple):
     t: tl.tensor
     h: tl.tensor
     w: tl.tensor
-    size: Spatial  # of the input
+    size: Spatial  # The input's.
 
 
 def source_of(x: Packed, axes: Sequence[Axis], in_one_sample: bool = False) -> Source:
-    history = () if x.history is None else encode([x.history.shape[1]])
+    cache = () if x.cache is None else encode([x.cache.shape[1]])
     sizes = encode(axis.size for axis in axes), encode(axis.before for axis in axes)
     fused = (call_of(x.prologue), tl.constexpr(in_one_sample)) if x.prologue else ()
-    return Source(x.data, *sizes, x.history, history, *fused)
+    return Source(x.data, *sizes, x.cache, cache, *fused)
 
 
 def sliding_of(axis: Axis, padding_mode: str, unrolled: bool = False, repeats: int = 1) -> Sliding:
@@ -111,9 +111,8 @@ def window_over(
     accumulators = diagonal_accumulators(axes[0], x.across_groups) if diagonal else 1
     taps, groups = (t.stride if accumulators > 1 else t.steps) * h.steps * w.steps, x.data.shape[4]
     length = taps * (groups if x.across_groups else x.channels)
-    return Window(
-        t, h, w, x.across_groups, groups, x.channels, x.unpadded, x.pitch, accumulators, taps, length
-    )
+    sizes = groups, x.channels, x.unpadded, x.pitch, accumulators, taps, length
+    return Window(t, h, w, x.across_groups, *sizes)
 
 
 def filter_steps(filters: torch.Tensor, reverse: bool) -> list[int]:
@@ -127,7 +126,7 @@ def filter_steps(filters: torch.Tensor, reverse: bool) -> list[int]:
 
 @triton.jit
 def locate_windows(x: Source, at: Position, WINDOW: tl.constexpr) -> Windows:
-    """Of the outputs `at`."""
+    """Return where the windows of the outputs `at` start."""
     before = Spatial(*decode(x.before, at.sample.dtype))
     t = at.t * WINDOW.t.stride - before.t
     h, w = at.h * WINDOW.h.stride - before.h, at.w * WINDOW.w.stride - before.w
@@ -136,35 +135,35 @@ def locate_windows(x: Source, at: Position, WINDOW: tl.constexpr) -> Windows:
 
 @triton.jit
 def split_taps(tap: tl.tensor, WINDOW: tl.constexpr) -> Spatial:
-    """The time, h and w parts of one of the taps that feed an accumulator."""
-    line = tap // WINDOW.w.steps
+    """Split the number of a tap that the main loop steps through into its t, h and w parts."""
+    row = tap // WINDOW.w.steps
     if WINDOW.accumulators == WINDOW.t.steps:
-        t_tap, h_tap = 0, line
+        t_tap, h_tap = 0, row
     else:
-        t_tap, h_tap = line // WINDOW.h.steps, line % WINDOW.h.steps
+        t_tap, h_tap = row // WINDOW.h.steps, row % WINDOW.h.steps
     return Spatial(t_tap, 0 if WINDOW.h.unrolled else h_tap, 0 if WINDOW.w.unrolled else tap % WINDOW.w.taps)
 
 
 @triton.jit
 def source_index(index: tl.tensor, size: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The entry that a padded index copies. Zero padding is left out of range."""
+    """Return the index of the element that a padded index copies. Zero padding is left out of range."""
     if AXIS.padding_mode == "reflect":
         index = size - 1 - tl.abs(size - 1 - tl.abs(index))
     elif AXIS.padding_mode == "replicate":
         index = tl.minimum(tl.maximum(index, 0), size - 1)
     elif AXIS.padding_mode == "circular":
         index = tl.where(index < 0, index + size, tl.where(index >= size, index - size, index))
-    if AXIS.unrolled and AXIS.copies:  # the last cell may overhang the padding
+    if AXIS.unrolled and AXIS.copies:  # The last output block may overhang the padding.
         index = tl.minimum(tl.maximum(index, 0), size - 1)
     return index
 
 
 @triton.jit
 def stored(index: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """An index or a size without the repeats. A negative one gives anything."""
+    """Return an index or a size from before the upsampling. A negative one gives anything."""
     if AXIS.repeats > 1:
         UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
-        index = (index.to(UNSIGNED) // AXIS.repeats).to(index.dtype)  # unsigned, it takes fewer instructions
+        index = (index.to(UNSIGNED) // AXIS.repeats).to(index.dtype)  # Unsigned division is cheaper.
     return index
 
 
@@ -175,7 +174,7 @@ def frame_step_of(size: Spatial, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def locate_frame(t: tl.tensor, t_tap: tl.tensor, size: Spatial, WINDOW: tl.constexpr) -> tl.tuple:
-    """The offset of the frame under a time tap of a window that starts at `t`, and whether it is data."""
+    """Return the offset of the frame under a time tap of a window that starts at `t`, and if it is data."""
     frame = source_index(t + t_tap * WINDOW.t.dilation, size.t, WINDOW.t)
     if WINDOW.t.padding_mode == "zeros":
         is_data = in_range(frame, size.t)
@@ -186,18 +185,18 @@ def locate_frame(t: tl.tensor, t_tap: tl.tensor, size: Spatial, WINDOW: tl.const
 
 @triton.jit
 def locate_in_frame(windows: Windows, h_tap: tl.tensor, w_tap: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
-    """The offset of the entry under a tap, in frame 0 of its sample, and whether it is data."""
+    """Return the offset of the element under a tap, in frame 0 of its sample, and whether it is data."""
     sample, _t, h, w, size = windows
     frames, height, width = size
     down, across = h_tap * WINDOW.h.dilation, w_tap * WINDOW.w.dilation
-    first_line = sample * stored(frames, WINDOW.t) * stored(height, WINDOW.h)
+    first_row = sample * stored(frames, WINDOW.t) * stored(height, WINDOW.h)
     if WINDOW.copies_in_frame:
-        line = first_line + stored(source_index(h + down, height, WINDOW.h), WINDOW.h)
-        entry = stored(source_index(w + across, width, WINDOW.w), WINDOW.w)
-        offset = (line * stored(width, WINDOW.w) + entry) * WINDOW.pitch
+        row = first_row + stored(source_index(h + down, height, WINDOW.h), WINDOW.h)
+        column = stored(source_index(w + across, width, WINDOW.w), WINDOW.w)
+        offset = (row * stored(width, WINDOW.w) + column) * WINDOW.pitch
     else:
-        # Grouped so that the window's term and the tap's term can each leave the loop that they do not need.
-        offset = ((first_line + h) * width + w) * WINDOW.pitch + (down * width + across) * WINDOW.pitch
+        # The window's term and the tap's term are apart, so each can leave the loop that it does not need.
+        offset = ((first_row + h) * width + w) * WINDOW.pitch + (down * width + across) * WINDOW.pitch
     is_data = tl.full((1, 1), True, tl.int1)
     if WINDOW.h.padding_mode == "zeros":
         is_data &= in_range(h + down, height)
@@ -219,9 +218,9 @@ def _outside(
 
 @triton.jit
 def bits_outside(windows: Windows, WINDOW: tl.constexpr) -> tl.tensor:
-    """For each window, a bit for each tap of each axis that meets zero padding.
+    """Return, for each window, a bit for each tap of each axis that meets zero padding.
 
-    A main loop then masks a row with one instruction. The diagonal form skips such frames instead.
+    A main loop then masks a row with one instruction. A depth loop skips such frames instead.
     """
     bits = tl.zeros((1, 1), tl.int32)
     if WINDOW.is_rigid:
@@ -240,7 +239,7 @@ def _bit(place: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bits_of(taps: Spatial, WINDOW: tl.constexpr) -> tl.tensor:
-    """The bits of `bits_outside` that stand for these taps."""
+    """Return the bits of `bits_outside` that stand for these taps."""
     bits = _bit(taps.w) | _bit(taps.h + WINDOW.w.taps)
     if WINDOW.accumulators == 1:
         bits |= _bit(taps.t + WINDOW.w.taps + WINDOW.h.taps)

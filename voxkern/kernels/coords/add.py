@@ -13,9 +13,9 @@ from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, pro
 from voxkern.runtime.plan import Plan
 
 _TILE_ELEMENTS = 4096
-_MOST_TILE_ROWS = 1024
-_MOST_TILE_CHANNELS = 64
-_PLANAR_TILE_CHANNELS = 4  # channels that lie apart gain nothing from sharing a tile
+_MAX_TILE_ROWS = 1024
+_MAX_TILE_CHANNELS = 64
+_NCDHW_TILE_CHANNELS = 4  # Channels that lie apart gain nothing from sharing a tile.
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def add_coords_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Writes a tile of positions by channels: those of `x`, then RANK coordinates, then any radius."""
+    """Write a tile of positions by channels: those of `x`, then RANK coordinates, then any radius."""
     DTYPE: tl.constexpr = tl.float64 if y.data.dtype.element_ty == tl.float64 else tl.float32
     volume = rows_of(y, BLOCK.index)
     row, channel = program_tile(first_program, CHANNELS, BLOCK)
@@ -60,14 +60,13 @@ def add_coords_kernel(
 def add_coords(
     plan: Plan, input: torch.Tensor | None, extent: torch.Tensor | None, output: torch.Tensor, coords: Coords
 ) -> None:
-    """The coordinates end at `output`'s last channel. Without an input it may hold just the last of them."""
+    """Fill `output`, whose last channels are the coordinates. With no input, it may omit the first ones."""
     batch, channels, *size = output.shape
-    source = output if input is None or not input.numel() else input  # which is then not read
-    widest = _MOST_TILE_CHANNELS if access_of(output).channels_inner else _PLANAR_TILE_CHANNELS
+    source = output if input is None or not input.numel() else input  # A stand-in is never read.
+    widest = _MAX_TILE_CHANNELS if access_of(output).channels_inner else _NCDHW_TILE_CHANNELS
     index = index_dtype(output, source, counts=[2 * max(size), 6 * batch])
-    block = blocks_for(
-        index, min(_TILE_ELEMENTS, _MOST_TILE_ROWS * next_power_of_two(channels)), channels, widest
-    )
+    elements = min(_TILE_ELEMENTS, _MAX_TILE_ROWS * next_power_of_two(channels))
+    block = blocks_for(index, elements, channels, widest)
     plan.launch(
         add_coords_kernel,
         count_tiles(output.numel() // channels, channels, block),

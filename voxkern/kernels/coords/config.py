@@ -1,3 +1,3 @@
 """The coordinate passes take the convolution's config types."""
 
-REVISION = 2  # raise it when a change to these kernels, or the convolution's, makes stored timings misleading
+REVISION = 2  # Raise it when a change to these or the convolution's kernels makes stored timings misleading.

@@ -1,6 +1,6 @@
-"""The forward pass: the convolution's own kernel, with the coordinates' share as its epilogue.
+"""CoordConv's fprop, as an epilogue that adds the coordinate channels' term to a plain convolution.
 
-    share[n, f, o] = table[n, zone of o, 0, f] + sum over axes j of table[n, zone of o, 1 + j, f] * o[j]
+    term[n, f, o] = table[n, zone of o, 0, f] + sum over axes j of table[n, zone of o, 1 + j, f] * o[j]
 
 A small kernel first makes that table from the coordinate channels' weights and the bias, in float32.
 """
@@ -15,7 +15,7 @@ from voxkern.geometry.conv import ConvGeometry
 from voxkern.geometry.coords import Coords, zones
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv.fusion import Epilogue, Place
-from voxkern.kernels.coords.radius import radius_share
+from voxkern.kernels.coords.radius import radius_term
 from voxkern.kernels.coords.zones import (
     Extent,
     Zones,
@@ -48,39 +48,39 @@ def zone_table_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """For one (sample, zone) and BLOCK.m filters, sums the intercepts and the slopes over the taps."""
+    """Sum the intercepts and the slopes over the taps, for one (sample, zone) and BLOCK.m filters."""
     RANK: tl.constexpr = ZONING.rank
     DTYPE: tl.constexpr = table.dtype.element_ty
     layer = decode_layer(layer, BLOCK.index)
     count = layer.counts.t * layer.counts.h * layer.counts.w
-    f, entry = take_block(program_number(first_program, BLOCK.index), ZONING.filters, BLOCK.m)
+    f, row = take_block(program_number(first_program, BLOCK.index), ZONING.filters, BLOCK.m)
     is_filter = f < ZONING.filters
-    corner, _size = zone_box(entry % count, layer, ZONING)
+    corner, _size = zone_box(row % count, layer, ZONING)
 
     constant = new_accumulator(table, BLOCK.m, BLOCK.n)
-    totals = [constant] * RANK
+    accs = [constant] * RANK
     for first in range(0, ZONING.length, BLOCK.n):
         tap = tl.cast(first, BLOCK.index) + tl.arange(0, BLOCK.n)[None, :]
-        constants, slopes = affine_coordinates(tap, corner, extent, entry // count, layer, ZONING, DTYPE)
+        constants, slopes = affine_coordinates(tap, corner, extent, row // count, layer, ZONING, DTYPE)
         updated: tl.tuple = []
         for j in tl.static_range(RANK):
             offset = (f[:, None] * RANK + j) * ZONING.length + tap
             weights = tl.load(weight + offset, is_filter[:, None] & (tap < ZONING.length), 0.0).to(DTYPE)
             constant += weights * constants[j]
-            updated += [totals[j] + weights * slopes[j]]
-        totals = updated
+            updated += [accs[j] + weights * slopes[j]]
+        accs = updated
 
-    table += entry * ((1 + RANK) * ZONING.filters) + f
+    table += row * ((1 + RANK) * ZONING.filters) + f
     intercept = tl.sum(constant, 1)
     if bias is not None:
         intercept += tl.load(bias + f, is_filter, 0.0).to(DTYPE)
     tl.store(table, intercept, is_filter)
     for j in tl.static_range(RANK):
-        tl.store(table + (1 + j) * ZONING.filters, tl.sum(totals[j], 1), is_filter)
+        tl.store(table + (1 + j) * ZONING.filters, tl.sum(accs[j], 1), is_filter)
 
 
 @triton.jit
-def _add_share(
+def _add_term(
     tile: tl.tensor,
     place: Place,
     table: tl.tensor,
@@ -93,18 +93,18 @@ def _add_share(
     output = (place.t, place.h, place.w)
     layer = decode_layer(layer, place.sample.dtype)
     table_step, radius_step = decode(steps, place.sample.dtype)
-    entry = place.sample * table_step + zone_of(output, layer, ZONING)
-    table += entry * ((1 + RANK) * ZONING.filters) + place.channel
-    share = tl.load(table)
+    row = place.sample * table_step + zone_of(output, layer, ZONING)
+    table += row * ((1 + RANK) * ZONING.filters) + place.channel
+    term = tl.load(table)
     for j in tl.static_range(RANK):
-        distance = from_centre(output[3 - RANK + j], layer, 3 - RANK + j).to(share.dtype)
-        share += tl.load(table + (1 + j) * ZONING.filters) * distance
+        distance = from_centre(output[3 - RANK + j], layer, 3 - RANK + j).to(term.dtype)
+        term += tl.load(table + (1 + j) * ZONING.filters) * distance
     if radius is not None:
         position = (
             place.sample * radius_step + (place.t * layer.outputs.h + place.h) * layer.outputs.w + place.w
         )
-        share += tl.load(radius + (position * ZONING.filters + place.channel))
-    return tile + share
+        term += tl.load(radius + (position * ZONING.filters + place.channel))
+    return tile + term
 
 
 def coordinate_epilogue(
@@ -118,18 +118,14 @@ def coordinate_epilogue(
     """Build the table, and return the epilogue that reads it. `geometry` counts no coordinate channels."""
     linear = weight.narrow(1, geometry.in_channels, coords.rank)
     zoning, layer = zoning_of(geometry, coords), encode_layer(geometry)
-    samples, count = (
-        1 if extent is None else len(extent),
-        math.prod(len(zones(axis)) for axis in geometry.axes),
-    )
+    samples = 1 if extent is None else len(extent)
+    count = math.prod(len(zones(axis)) for axis in geometry.axes)
     table = plan.empty(samples, count, 1 + coords.rank, len(weight), dtype=accumulator_dtype(weight.dtype))
     index = index_dtype(table, weight, counts=[4 * axis.padded_size for axis in geometry.axes])
     block = Blocks(index, _BLOCK_FILTERS, _BLOCK_TAPS)
-    arguments = (plan.contiguous(linear), plan.contiguous(bias), extent_of(extent), table, layer)
-    plan.launch(
-        zone_table_kernel, samples * count * ceil_div(len(weight), block.m), *arguments, zoning, block
-    )
-    radius = radius_share(plan, weight, extent, geometry, coords) if coords.radius else None
+    arguments = plan.contiguous(linear), plan.contiguous(bias), extent_of(extent), table, layer, zoning, block
+    plan.launch(zone_table_kernel, samples * count * ceil_div(len(weight), block.m), *arguments)
+    radius = radius_term(plan, weight, extent, geometry, coords) if coords.radius else None
     positions = math.prod(axis.output_size for axis in geometry.axes)
     sample_steps = encode((count, positions) if samples > 1 else (0, 0))
-    return Epilogue(_add_share, (table, radius, layer, sample_steps), (zoning,))
+    return Epilogue(_add_term, (table, radius, layer, sample_steps), (zoning,))

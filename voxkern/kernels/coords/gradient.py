@@ -4,7 +4,7 @@ In a zone each coordinate under a tap is constant + slope * o, so its weight's g
 
     constant * (sum of dy) + slope * (sum of dy * o)
 
-A program takes its share of each zone's positions, and the sum over programs is split as the others are.
+Each zone's positions are split among the programs, and `split_sum` adds their partial sums.
 """
 
 import torch
@@ -35,8 +35,8 @@ from voxkern.runtime.plan import Plan
 
 _BLOCK_ROWS = 128
 _BLOCK_FILTERS = 16
-_MOST_BLOCK_TAPS = 128
-_LEAST_SHARE = 1024  # rows; each share ends in a reduction across the threads
+_MAX_BLOCK_TAPS = 128
+_MIN_SPLIT_ROWS = 1024  # Each split ends in a reduction across the threads.
 
 
 @triton.jit
@@ -50,12 +50,12 @@ def _moments(
     ZONING: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """Over a span of a zone's rows, the sum of dy, and those of dy times each position, as [filters, 1]."""
+    """Return the sum of dy over a span of a zone's rows, and of dy times each position, as [filters, 1]."""
     RANK: tl.constexpr = ZONING.rank
     corner, size = box
     start, end = span
     sample_step, channel_step, t_step, h_step, w_step = decode(dy.strides, f.dtype)
-    its_dy = dy.data + sample * aligned(sample_step, dy.access)
+    sample_dy = dy.data + sample * aligned(sample_step, dy.access)
     plain = new_accumulator(dy.data, BLOCK.k, f.shape[0])
     weighted = [plain] * RANK
     for first in range(start, end, BLOCK.k):
@@ -65,11 +65,11 @@ def _moments(
         offset = (f if dy.access.run > 1 else f * channel_step)[None, :] + at.t * aligned(t_step, dy.access)
         offset = offset + at.h * aligned(h_step, dy.access) + at.w * aligned(w_step, dy.access)
         mask = (row < end) & (f < ZONING.filters)[None, :]
-        tile = load_tile(its_dy, offset, mask, dy.access).to(plain.dtype)
+        tile = load_tile(sample_dy, offset, mask, dy.access).to(plain.dtype)
         plain += tile
         distances = [from_centre(at[i], layer, i).to(tile.dtype) for i in tl.tuple(range(3 - RANK, 3))]
         weighted = [weighted[j] + tile * distances[j] for j in tl.tuple(range(RANK))]
-    return tl.sum(plain, 0)[:, None], [tl.sum(one, 0)[:, None] for one in weighted]
+    return tl.sum(plain, 0)[:, None], [tl.sum(acc, 0)[:, None] for acc in weighted]
 
 
 @triton.jit
@@ -80,15 +80,15 @@ def coordinate_gradient_kernel(
     layer: Zones,
     work: tl.tuple,
     ZONING: tl.constexpr,
-    LEAST_SHARE: tl.constexpr,
+    MIN_SPLIT_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Sums M filters by N taps over this program's share of each zone, K rows at a time."""
+    """Sum M filters by N taps over this program's split of each zone, K rows at a time."""
     RANK: tl.constexpr = ZONING.rank
     COLUMNS: tl.constexpr = RANK * ZONING.length + 1
     layer = decode_layer(layer, BLOCK.index)
-    batch, teams, splits = decode(work, BLOCK.index)  # a team of `splits` programs takes a sample at a time
+    batch, teams, splits = decode(work, BLOCK.index)  # A team of `splits` programs takes a sample at a time.
     f, rest = take_block(program_number(first_program, BLOCK.index), ZONING.filters, BLOCK.m)
     tap, slot = take_block(rest, ZONING.length, BLOCK.n)
     tap = tap[None, :]
@@ -99,10 +99,10 @@ def coordinate_gradient_kernel(
         zone = tl.cast(index, BLOCK.index)
         corner, size = zone_box(zone, layer, ZONING)
         rows = size.t * size.h * size.w
-        share = tl.maximum(tl.cdiv(rows, splits * BLOCK.k) * BLOCK.k, LEAST_SHARE)
-        # Small zones have few shares, so each zone starts at another program.
-        first = (slot + zone * (splits // 8 + 1)) % splits * share
-        span = (first, tl.minimum(first + share, rows))
+        length = tl.maximum(tl.cdiv(rows, splits * BLOCK.k) * BLOCK.k, MIN_SPLIT_ROWS)
+        # Small zones have few splits, so each zone starts at another program.
+        first = (slot + zone * (splits // 8 + 1)) % splits * length
+        span = (first, tl.minimum(first + length, rows))
         for number in range(slot // splits, tl.where(first < rows, batch, 0), teams):
             sample = tl.cast(number, BLOCK.index)
             plain, weighted = _moments(dy, sample, f, (corner, size), span, layer, ZONING, BLOCK)
@@ -130,10 +130,10 @@ def coordinate_gradient(
     """Fill the contiguous `result`: for each filter, its coordinate channels' taps, then its bias."""
     filters, linear_taps = len(result), coords.rank * geometry.taps
     linear = plan.empty(filters, 1, linear_taps + 1, dtype=result.dtype) if coords.radius else result[:, None]
-    block_taps = min(next_power_of_two(geometry.taps), _MOST_BLOCK_TAPS)
+    block_taps = min(next_power_of_two(geometry.taps), _MAX_BLOCK_TAPS)
     tiles = ceil_div(filters, _BLOCK_FILTERS) * ceil_div(geometry.taps, block_taps)
-    most_splits = ceil_div(dy[0, 0].numel(), _LEAST_SHARE)
-    partials = new_partials(plan, linear, min(ceil_div(config.programs, tiles), geometry.batch * most_splits))
+    max_splits = ceil_div(dy[0, 0].numel(), _MIN_SPLIT_ROWS)
+    partials = new_partials(plan, linear, min(ceil_div(config.programs, tiles), geometry.batch * max_splits))
     teams = min(geometry.batch, len(partials))
     splits = len(partials) // teams
     partials = partials[: teams * splits]
@@ -142,13 +142,13 @@ def coordinate_gradient(
     plan.launch(
         coordinate_gradient_kernel,
         tiles * len(partials),
-        strided(dy, access if access.channels_inner else Access(False, 1)),  # a zone's lines are not aligned
+        strided(dy, access if access.channels_inner else Access(False, 1)),  # A zone's rows are unaligned.
         extent_of(extent),
         partials,
         encode_layer(geometry),
         encode((geometry.batch, teams, splits)),
         ZONING=zoning_of(geometry, coords),
-        LEAST_SHARE=_LEAST_SHARE,
+        MIN_SPLIT_ROWS=_MIN_SPLIT_ROWS,
         BLOCK=Blocks(index, _BLOCK_FILTERS, block_taps, _BLOCK_ROWS),
     )
     sum_partials(plan, partials, linear)

@@ -1,4 +1,4 @@
-"""The radius is not affine, so its channel is written out and convolved apart, in the working dtype."""
+"""The radius is not affine, so its channel is written out and convolved apart, in the accumulator's dtype."""
 
 import functools
 
@@ -30,23 +30,22 @@ def _channel(
     return radius, geometry
 
 
-def radius_share(
+def radius_term(
     plan: Plan, weight: Tensor, extent: Tensor | None, geometry: ConvGeometry, coords: Coords
 ) -> Tensor:
-    """The radius channel's share of the output: channels-last, and of one sample unless extents differ."""
+    """Return the radius channel's term of the output: channels-last, and one sample unless extents differ."""
     radius, geometry = _channel(plan, weight, extent, geometry, coords)
-    share = plan.empty(*geometry.output_shape, dtype=radius.dtype, channels_last=True)
-    tensors = ConvTensors([Operand(radius, False)], plan.copy(weight[:, -1:], radius.dtype), None, share)
-    algorithms.build(
-        plan, ConvProblem("forward", geometry, radius.dtype, False, False, True), _FPROP, tensors
-    )
-    return share
+    term = plan.empty(*geometry.output_shape, dtype=radius.dtype, channels_last=True)
+    tensors = ConvTensors([Operand(radius, False)], plan.copy(weight[:, -1:], radius.dtype), None, term)
+    problem = ConvProblem("forward", geometry, radius.dtype, False, False, True)
+    algorithms.build(plan, problem, _FPROP, tensors)
+    return term
 
 
 def radius_gradient(
     plan: Plan, dy: Tensor, extent: Tensor | None, geometry: ConvGeometry, coords: Coords
 ) -> Tensor:
-    """The gradient of the radius channel's weights, as (filter, tap)."""
+    """Return the gradient of the radius channel's weights, as [filter, tap]."""
     radius, geometry = _channel(plan, dy, extent, geometry, coords)
     if len(radius) < len(dy):
         summed = plan.empty(1, *dy.shape[1:], dtype=radius.dtype, channels_last=True)

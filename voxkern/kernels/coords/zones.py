@@ -1,7 +1,7 @@
 """Coordinates and zones, inside a kernel.
 
 Along an axis, the outputs whose windows have the same taps in the padding form a zone. Within a zone the
-coordinate under each tap is affine in the output's position, and so is the coordinates' share of the output.
+coordinate under each tap is affine in the output's position, and so is the coordinates' term of the output.
 """
 
 import math
@@ -36,16 +36,16 @@ class Zoning(Constant):
 class Zones(NamedTuple):
     """What a kernel learns of a layer when it runs."""
 
-    size: Spatial  # of the input
+    size: Spatial  # The input's.
     outputs: Spatial
-    before: Spatial  # the padding
-    first: Spatial  # the number of the first zone that has outputs
-    counts: Spatial  # of zones
+    before: Spatial  # The leading padding.
+    first: Spatial  # The number of the first zone that has outputs.
+    counts: Spatial  # The number of zones.
 
 
 class Extent(NamedTuple):
     data: tl.tensor | None
-    step: tl.tuple  # between samples, encoded
+    step: tl.tuple  # The stride between samples, encoded.
 
 
 def zoning_of(geometry: ConvGeometry, coords: Coords) -> Zoning:
@@ -72,7 +72,7 @@ def decode_layer(encoded: Zones, INDEX: tl.constexpr) -> Zones:
 
 @triton.jit
 def axis_ends(extent: Extent, sample: tl.tensor, AXIS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
-    """The middle of a sample's extent along one of its axes, and half its length."""
+    """Return the middle of a sample's extent along one of its axes, and half its length."""
     if extent.data is None:
         middle, half = tl.zeros((), DTYPE), tl.full((), 1.0, DTYPE)
     else:
@@ -84,14 +84,14 @@ def axis_ends(extent: Extent, sample: tl.tensor, AXIS: tl.constexpr, DTYPE: tl.c
 
 @triton.jit
 def fraction(numerator: tl.tensor, size: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Over size - 1, and correctly rounded, so that an axis ends at exactly 1."""
+    """Return numerator / (size - 1), correctly rounded, so that an axis ends at exactly 1."""
     above, below = numerator.to(DTYPE), tl.maximum(size - 1, 1).to(DTYPE)
     return above / below if tl.float64 == DTYPE else tl.div_rn(above, below)
 
 
 @triton.jit
 def zone_of(output: tl.tuple, layer: Zones, ZONING: tl.constexpr) -> tl.tensor:
-    """The zone of the output at (t, h, w), counted through the zones of the three axes."""
+    """Return the zone of the output at (t, h, w), as a flat index into the zones of the three axes."""
     RANK: tl.constexpr = ZONING.rank
     size, _, before, first, counts = layer
     zone = 0
@@ -105,7 +105,7 @@ def zone_of(output: tl.tuple, layer: Zones, ZONING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _first_output(zone: tl.tensor, layer: Zones, ZONING: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    """Where a zone starts along an axis.
+    """Return the first output of a zone along an axis.
 
     As a window slides, a new zone starts whenever a tap enters the input or leaves it. Taps enter one
     dilation apart and each leaves `size` later, so this finds the zone's event in those two series, merged.
@@ -123,20 +123,20 @@ def _first_output(zone: tl.tensor, layer: Zones, ZONING: tl.constexpr, AXIS: tl.
 
 @triton.jit
 def zone_box(zone: tl.tensor, layer: Zones, ZONING: tl.constexpr) -> tl.tuple:
-    """A zone's first output, and its size, on each axis."""
+    """Return a zone's first output, and its size, on each axis."""
     corner: tl.tuple = ()
     size: tl.tuple = ()
     for i in tl.static_range(2, -1, -1):
-        its_zone = layer.first[i] + zone % layer.counts[i]
+        axis_zone = layer.first[i] + zone % layer.counts[i]
         zone //= layer.counts[i]
-        first = _first_output(its_zone, layer, ZONING, i)
-        corner, size = (first,) + corner, (_first_output(its_zone + 1, layer, ZONING, i) - first,) + size
+        first = _first_output(axis_zone, layer, ZONING, i)
+        corner, size = (first,) + corner, (_first_output(axis_zone + 1, layer, ZONING, i) - first,) + size
     return Spatial(*corner), Spatial(*size)
 
 
 @triton.jit
 def from_centre(output: tl.tensor, layer: Zones, AXIS: tl.constexpr) -> tl.tensor:
-    """The position in an affine form. Measured from the centre, its two terms cancel less."""
+    """Return the position that the affine terms take. Measured from the centre, they cancel less."""
     return output - layer.outputs[AXIS] // 2
 
 
@@ -150,7 +150,7 @@ def affine_coordinates(
     ZONING: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    """In the zone at `corner`, coordinate j under a tap is constants[j] + slopes[j] * from_centre(o)."""
+    """Return each coordinate under a tap as constant + slope * from_centre(o), in the zone at `corner`."""
     RANK: tl.constexpr = ZONING.rank
     is_data = tap < ZONING.length
     constants: tl.tuple = ()
@@ -161,9 +161,8 @@ def affine_coordinates(
         tap //= ZONING.taps[i]
         at = corner[i] * ZONING.stride[i] + reach
         is_ahead, is_past = at < 0, at >= size
-        index = (
-            layer.outputs[i] // 2 * ZONING.stride[i] + reach
-        )  # at the centre, were the zone to extend there
+        # This is the index at the centre, were the zone to extend there.
+        index = layer.outputs[i] // 2 * ZONING.stride[i] + reach
         step = tl.zeros_like(index) + ZONING.stride[i]
         if ZONING.padding_modes[i] == "zeros":
             is_data &= ~(is_ahead | is_past)
@@ -178,4 +177,5 @@ def affine_coordinates(
         middle, half = axis_ends(extent, sample, i + RANK - 3, DTYPE)
         constants = (middle + half * fraction(2 * index - (size - 1), size, DTYPE),) + constants
         slopes = (half * fraction(2 * step, size, DTYPE),) + slopes
-    return [tl.where(is_data, one, 0.0) for one in constants], [tl.where(is_data, one, 0.0) for one in slopes]
+    constants = [tl.where(is_data, constant, 0.0) for constant in constants]
+    return constants, [tl.where(is_data, slope, 0.0) for slope in slopes]

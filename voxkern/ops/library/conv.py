@@ -26,19 +26,19 @@ _OPERANDS = ("input", "weight", "bias")
 
 
 class ConvSettings(NamedTuple):
-    """The last arguments of every op."""
+    """The last arguments of every convolution op."""
 
     stride: list[int]
-    padding: list[int]  # before and after, for each axis in turn
+    padding: list[int]  # Before and after, for each axis in turn.
     dilation: list[int]
     groups: Size
     padding_mode: str
-    channels_last: bool  # of every result; an argument, since a compiler may change ambiguous strides
+    channels_last: bool  # The results' layout is an argument, since a compiler may change ambiguous strides.
     backend: str
-    time_padding_mode: str | None = None  # if it differs
-    transposed: bool = False  # the other settings are then those of the convolution that it transposes
-    upsample: list[int] | None = None  # never of time, where there is a history
-    height_padding_mode: str | None = None  # if it differs
+    time_padding_mode: str | None = None  # It is None unless it differs from `padding_mode`.
+    transposed: bool = False  # If set, the other settings describe the convolution that this one transposes.
+    upsample: list[int] | None = None  # A layer with a cache never upsamples time.
+    height_padding_mode: str | None = None  # It is None unless it differs from `padding_mode`.
 
     def geometry(
         self, input_shape: Sequence[int], weight_shape: Sequence[int], history: int = 0
@@ -50,10 +50,8 @@ class ConvSettings(NamedTuple):
         if self.transposed:
             axes = tuple(axis.with_outputs(axis.size) for axis in axes)
         channels = weight_shape[1], weight_shape[0] // self.groups
-        modes, height_mode = (self.padding_mode, self.time_padding_mode), self.height_padding_mode
-        return ConvGeometry(
-            batch, self.groups, *channels, axes, *modes, self.transposed, upsample, height_mode
-        )
+        modes, rest = (self.padding_mode, self.time_padding_mode), (upsample, self.height_padding_mode)
+        return ConvGeometry(batch, self.groups, *channels, axes, *modes, self.transposed, *rest)
 
     def new_output(self, input: Tensor, weight: Tensor, cache: Tensor | None = None) -> Tensor:
         geometry = self.geometry(input.shape, weight.shape, 0 if cache is None else cache.shape[2])
@@ -69,13 +67,9 @@ class ConvSettings(NamedTuple):
         channels -= fusion.coords.channels if fusion.coords else 0
         geometry = self.geometry(input.shape, (filters, channels, *kernel), fusion.cache)
         tf32 = call.target is not None and call.settings.conv_uses_tf32(input.dtype, call.target.gpu)
-        formats = (
-            input.dtype,
-            tf32 and not is_depthwise(geometry),
-            is_channels_last(input),
-            self.channels_last,
-        )
-        return call.add([ConvPass(name, geometry, *formats, fusion) for name in names], operands.flatten())
+        formats = input.dtype, tf32 and not is_depthwise(geometry), is_channels_last(input)
+        passes = [ConvPass(name, geometry, *formats, self.channels_last, fusion) for name in names]
+        return call.add(passes, operands.flatten())
 
     def add_forward(self, call: Call, operands: ConvOperands, **options: Any) -> list[Tensor]:
         return self.add_passes(call, ["forward"], operands, **options)[0]
@@ -92,25 +86,24 @@ class ConvSettings(NamedTuple):
         return self._replace(groups=self.groups * mapped.size)
 
 
-def _vmap_forward(call: "_Conv | _Continued", mapped: Mapped, *data: str) -> Any:
-    """Inputs alone join the batch. With weights of their own, each becomes a group."""
+def _vmap_forward(call: "_Conv | _Cached", mapped: Mapped, *data: str) -> Any:
+    """Map over inputs by joining them to the batch. Map over weights by making each a group."""
     if not mapped.has("weight", "bias"):
         return mapped.by_sample(call, *data)
     joined = mapped.joined(1, *data) | mapped.joined(0, "weight", "bias")
-    return mapped.parted(
-        mapped.call(call._replace(**joined, settings=call.settings.with_group_each(mapped))), 1
-    )
+    grouped = call._replace(**joined, settings=call.settings.with_group_each(mapped))
+    return mapped.parted(mapped.call(grouped), 1)
 
 
 def gradients(
     needs: set[str], grad_output: Tensor, input: Tensor, weight: Tensor, settings: ConvSettings
 ) -> dict[str, Any]:
-    """Those of "input", "weight" and "bias" that are among `needs`."""
+    """Return the gradients of "input", "weight" and "bias", as far as they are among `needs`."""
     found = conv3d_backward(grad_output, input, weight, [name in needs for name in _OPERANDS], settings)
     return {name: gradient for name, gradient in zip(_OPERANDS, found, strict=True) if name in needs}
 
 
-def continued_gradients(
+def cached_gradients(
     needs: set[str],
     grad_output: Tensor,
     input: Tensor,
@@ -118,22 +111,19 @@ def continued_gradients(
     history: Tensor,
     settings: ConvSettings,
 ) -> dict[str, Any]:
-    """Likewise, and of "history". The op is the sum of two plain ones, each on its own frames."""
-    if dispatch.is_surely_torch(
-        settings.backend, weight.device
-    ):  # torch would pad each of the two with a copy
-        whole = torch.cat([history, input], 2)
-        found = gradients(
-            needs | {"input"} if "history" in needs else needs, grad_output, whole, weight, settings
-        )
+    """Return `gradients`, and that of "history". The op is the sum of two plain ones, on their own frames."""
+    if dispatch.is_surely_torch(settings.backend, weight.device):
+        # The torch fallback would pad each of the two with a copy.
+        whole, needs = torch.cat([history, input], 2), needs | {"input"} if "history" in needs else needs
+        found = gradients(needs, grad_output, whole, weight, settings)
         if "input" in found:
             found["history"], found["input"] = found["input"].split([history.shape[2], input.shape[2]], 2)
         return found
     time = settings.geometry(history.shape, weight.shape).axes[0]
-    start = time.before + time.size  # of the input
+    start = time.before + time.size  # The input's first frame.
     found = gradients(needs, grad_output, input, weight, settings.with_time_padding(start, 0))
     if early_needs := needs & {"weight"} | ({"input"} if "history" in needs else set()):
-        frames = torch.sym_min(ceil_div(start, time.stride), grad_output.shape[2])  # that see the history
+        frames = torch.sym_min(ceil_div(start, time.stride), grad_output.shape[2])  # These read the cache.
         padded = settings.with_time_padding(time.before, (frames - 1) * time.stride + time.span - start)
         early = gradients(early_needs, grad_output.narrow(2, 0, frames), history, weight, padded)
         found["history"] = early.get("input")
@@ -183,17 +173,13 @@ class _Backward(NamedTuple):
     grad_output: Tensor
     input: Tensor
     weight: Tensor
-    wanted: list[bool]  # a gradient that is not wanted has no elements
+    wanted: list[bool]  # A gradient that is not wanted has no elements.
     settings: ConvSettings
 
     def fake(self) -> tuple[Tensor, ...]:
-        shapes = zip(
-            (self.input.shape, self.weight.shape, self.grad_output.shape[1:2]), self.wanted, strict=True
-        )
-        return tuple(
-            new_like(self.input, shape if wanted else (0,), self.settings.channels_last)
-            for shape, wanted in shapes
-        )
+        shapes = self.input.shape, self.weight.shape, self.grad_output.shape[1:2]
+        kept = [shape if wanted else (0,) for shape, wanted in zip(shapes, self.wanted, strict=True)]
+        return tuple(new_like(self.input, shape, self.settings.channels_last) for shape in kept)
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
         grad_output, input, weight, wanted, settings = self
@@ -207,9 +193,7 @@ class _Backward(NamedTuple):
     @staticmethod
     def vjp(saved: Any, needs: set[str], *cotangents: Tensor | None) -> Gradients:
         input, weight, settings = saved.input, saved.weight, saved.settings
-        d_input, d_weight, d_bias = (
-            one if wanted else None for one, wanted in zip(cotangents, saved.wanted, strict=True)
-        )
+        d_input, d_weight, d_bias = (cotangents[at] if saved.wanted[at] else None for at in range(3))
         terms, found = [], {}
         if d_input is not None and "grad_output" in needs:
             terms.append(conv3d(d_input, weight, None, settings))
@@ -217,13 +201,9 @@ class _Backward(NamedTuple):
             terms.append(conv3d(input, d_weight, None, settings))
         if d_bias is not None:
             terms.append(d_bias.view(-1, 1, 1, 1).expand_as(saved.grad_output))
-        # The input gradient moves with the weight, and the weight gradient with the input.
-        if (
-            crossed := {
-                name for name, other in (("input", d_weight), ("weight", d_input)) if other is not None
-            }
-            & needs
-        ):
+        # The input gradient depends on the weight, and the weight gradient on the input.
+        partners = {"input": d_weight, "weight": d_input}
+        if crossed := {name for name in needs if partners.get(name) is not None}:
             operands = input if d_input is None else d_input, weight if d_weight is None else d_weight
             found = gradients(crossed, saved.grad_output, *operands, settings)
         return found | {"grad_output": sum(terms[1:], terms[0]) if terms else None}
@@ -248,8 +228,8 @@ class _Backward(NamedTuple):
         return self.settings.flops(self.input, self.weight, self.grad_output) * sum(self.wanted[:2])
 
 
-class _Continued(NamedTuple):
-    """The convolution of `history` followed by `input`. Any padding of time is zeros, in front."""
+class _Cached(NamedTuple):
+    """The convolution of the cache, `history`, followed by `input`. Any padding of time is leading zeros."""
 
     input: Tensor
     weight: Tensor
@@ -264,18 +244,15 @@ class _Continued(NamedTuple):
         return self.settings.add_forward(call, ConvOperands([self.input], *self[1:4]))[0]
 
     def composed(self) -> Tensor:
-        return _Conv(
-            torch.cat([self.history, self.input], 2), self.weight, self.bias, self.settings
-        ).composed()
+        whole = torch.cat([self.history, self.input], 2)
+        return _Conv(whole, self.weight, self.bias, self.settings).composed()
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"bias": None}
 
     @staticmethod
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
-        return continued_gradients(
-            needs, grad_output, saved.input, saved.weight, saved.history, saved.settings
-        )
+        return cached_gradients(needs, grad_output, saved.input, saved.weight, saved.history, saved.settings)
 
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Tensor:
@@ -293,4 +270,4 @@ class _Continued(NamedTuple):
 
 conv3d = define("conv3d", _Conv)
 conv3d_backward = define("conv3d_backward", _Backward, results=3)
-continued_conv3d = define("continued_conv3d", _Continued)
+continued_conv3d = define("continued_conv3d", _Cached)

@@ -20,17 +20,16 @@ from voxkern.portable.formats import new_like
 
 
 def refuse_gradient(extent_requires_one: bool) -> None:
-    """The backward passes ask again, since vmap hides this from the forward ones."""
+    """Raise if the extent needs a gradient. Backward passes call this too, since vmap hides it earlier."""
     if extent_requires_one:
         raise ArgumentError("extent has no gradient, but requires one: pass extent.detach()")
 
 
 def _by_sample(call: "_Add | _Conv", mapped: Mapped) -> Any:
-    """An extent that is not one for all gets an entry for each sample."""
+    """Join the mapped dim to the batch. An extent that the samples do not share is expanded to match."""
     if call.extent is not None and (mapped.has("extent") or call.extent.shape[0] != 1):
-        call = call._replace(
-            extent=mapped.leading("extent").expand(-1, mapped.batch("input"), -1, -1).flatten(0, 1)
-        )
+        extent = mapped.leading("extent").expand(-1, mapped.batch("input"), -1, -1)
+        call = call._replace(extent=extent.flatten(0, 1))
     return mapped.by_sample(call, "input")
 
 
@@ -84,16 +83,14 @@ class _Conv(NamedTuple):
         return self.settings.new_output(self.input, self.weight)
 
     def build(self, call: Call) -> Tensor:
-        operands = ConvOperands(
-            [self.input], self.weight, self.bias, extent=call.plan.contiguous(self.extent)
-        )
+        extent = call.plan.contiguous(self.extent)
+        operands = ConvOperands([self.input], self.weight, self.bias, extent=extent)
         return self.settings.add_forward(call, operands, coords=self.coords)[0]
 
     def composed(self) -> Tensor:
         input = composed.add_coords(self.input, self.extent, self.coords)
-        return composed.conv(
-            input, self.weight, self.bias, self.settings.geometry(shape_of(input), shape_of(self.weight))
-        )
+        geometry = self.settings.geometry(shape_of(input), shape_of(self.weight))
+        return composed.conv(input, self.weight, self.bias, geometry)
 
     def save(self, output: Tensor) -> Saved:
         return self._asdict() | {"bias": None}
@@ -102,14 +99,13 @@ class _Conv(NamedTuple):
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
         refuse_gradient("extent" in needs)
         (_, channels, *size), kernel = saved.input.shape, list(saved.weight.shape[2:])
-        # The bias's gradient comes with the coordinates' weights', at no cost.
+        # The bias gradient comes with that of the coordinates' weights, at no cost.
         plain_needs = needs - {"bias"} if "weight" in needs else needs
         found = gradients(plain_needs, grad_output, saved.input, saved.weight[:, :channels], saved.settings)
         if "weight" in needs:
             added = coordinate_gradient(grad_output, saved.extent, saved.coords, size, kernel, saved.settings)
-            found["weight"] = torch.cat(
-                [found["weight"], added[:, :-1].reshape(added.shape[0], -1, *kernel)], 1
-            )
+            taps = added[:, :-1].reshape(added.shape[0], -1, *kernel)
+            found["weight"] = torch.cat([found["weight"], taps], 1)
             found["bias"] = added[:, -1]
         return found
 
@@ -124,24 +120,23 @@ class _Conv(NamedTuple):
         return None if mapped.has("weight", "bias") else _by_sample(self, mapped)
 
     def flops(self, output: Tensor) -> int:
-        """The coordinate channels take no products."""
+        """Count the input's own channels, since the coordinates take no products."""
         return 2 * output.numel() * self.input.shape[1] * math.prod(self.weight.shape[2:])
 
 
 class _Gradient(NamedTuple):
-    """For each filter, the gradients of its coordinate channels' taps, then of its bias."""
+    """The op returns, for each filter, the gradients of its coordinate taps and then of its bias."""
 
     grad_output: Tensor
     extent: Tensor | None
     coords: Coords
-    size: list[int]  # of the input
+    size: list[int]  # The input's.
     kernel: list[int]
     settings: ConvSettings
 
     def fake(self) -> Tensor:
-        return self.grad_output.new_empty(
-            self.grad_output.shape[1], self.coords.channels * math.prod(self.kernel) + 1
-        )
+        columns = self.coords.channels * math.prod(self.kernel) + 1
+        return self.grad_output.new_empty(self.grad_output.shape[1], columns)
 
     def build(self, call: Call) -> Tensor:
         grad_output, extent, coords, size, kernel, settings = self
@@ -155,16 +150,11 @@ class _Gradient(NamedTuple):
 
     @staticmethod
     def vjp(saved: Any, needs: set[str], cotangent: Tensor) -> Gradients:
-        """The coordinates' share of a convolution, which is all of it for an input of zeros."""
-        weight = torch.nn.functional.pad(
-            cotangent[:, :-1].unflatten(1, (-1, *saved.kernel)), (0, 0) * 3 + (1, 0)
-        )
+        """Compute the coordinates' term of a convolution, which is all of it for an input of zeros."""
+        taps, bias = cotangent[:, :-1].unflatten(1, (-1, *saved.kernel)), cotangent[:, -1]
+        weight = torch.nn.functional.pad(taps, (0, 0) * 3 + (1, 0))
         zeros = torch.zeros(saved.batch, 1, *saved.size, dtype=cotangent.dtype, device=cotangent.device)
-        return {
-            "grad_output": coord_conv(
-                zeros, weight, cotangent[:, -1], saved.extent, saved.coords, saved.settings
-            )
-        }
+        return {"grad_output": coord_conv(zeros, weight, bias, saved.extent, saved.coords, saved.settings)}
 
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Tensor:
@@ -173,7 +163,7 @@ class _Gradient(NamedTuple):
         )
 
     def vmap(self, mapped: Mapped) -> Any:
-        """Each filter's is apart from the others', so the mapped dim joins the filters."""
+        """Join the mapped dim to the filters, whose gradients are independent."""
         if mapped.has("extent") or mapped.size == 0:
             return None
         return mapped.parted(mapped.call(self._replace(**mapped.joined(1, "grad_output"))), 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.ops.define import Gradients, Saved, define
-from voxkern.ops.library.conv import ConvSettings, continued_gradients, gradients
+from voxkern.ops.library.conv import ConvSettings, cached_gradients, gradients
 from voxkern.passes.call import Call
 from voxkern.passes.conv import ConvOperands
 from voxkern.portable.activation import activation_gradient
@@ -18,16 +18,15 @@ from voxkern.portable.norm.moments import new_channel_moments
 
 
 class _Fused(NamedTuple):
-    """Its results are the output and the sums that the activation was given, which are empty unless kept.
+    """The op returns the output, the activation's input sums, and the output's moments for a norm.
 
-    Both have gradients, since the second derivative goes through the sums. Then come the output's
-    moments for a norm, likewise empty unless asked for.
+    The last two are empty unless asked for. The sums have a gradient, since the second derivative needs it.
     """
 
     inputs: list[Tensor]
     weight: Tensor
     bias: Tensor | None
-    history: Tensor | None  # as in `continued_conv3d`
+    history: Tensor | None  # The cache, as in `continued_conv3d`.
     residual: Tensor | None
     keeps_sums: bool
     gives_moments: bool
@@ -47,7 +46,7 @@ class _Fused(NamedTuple):
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}
         saved |= {"inputs": len(self.inputs), "sums": None}
-        if self.keeps_sums or self.activation.keeps_sign:  # or else all of it gives the sums again
+        if self.keeps_sums or self.activation.keeps_sign:  # Otherwise `vjp` computes the sums again.
             sums = None if self.activation == NO_ACTIVATION else results[self.keeps_sums]
             saved |= {"bias": None, "residual": None, "sums": sums}
         return saved
@@ -58,7 +57,7 @@ class _Fused(NamedTuple):
         weight, history, settings, sums = saved.weight, saved.history, saved.settings, saved.sums
         terms = [grad_sums] if saved.keeps_sums and grad_sums is not None else []
         if grad_output is not None:
-            if sums is None and saved.activation != NO_ACTIVATION:  # a graph that was exported for inference
+            if sums is None and saved.activation != NO_ACTIVATION:  # The graph was exported for inference.
                 operands = inputs, weight, saved.bias, history, saved.residual
                 sums = fused_conv3d(*operands, False, False, NO_ACTIVATION, settings)[0]
             terms.append(activation_gradient(grad_output, sums, saved.activation))
@@ -67,21 +66,22 @@ class _Fused(NamedTuple):
         gradient, counts = sum(terms[1:], terms[0]), [part.shape[1] for part in inputs]
         weights = [weight] if len(inputs) == 1 else weight.split(counts, 1)
         found: Gradients = {"residual": gradient}
-        shares = []
+        by_part = []
         for at, part in enumerate(inputs):
             wanted = needs & {"weight", "history", "bias" if at == 0 else ""}
             wanted |= {"input"} if f"inputs[{at}]" in needs else set()
             if not wanted:
                 continue
             if history is None:
-                shares.append(gradients(wanted, gradient, part, weights[at], settings))
+                by_part.append(gradients(wanted, gradient, part, weights[at], settings))
             else:
                 frames = history.split(counts, 1)[at]
-                shares.append(continued_gradients(wanted, gradient, part, weights[at], frames, settings))
-            found[f"inputs[{at}]"] = shares[-1].get("input")
+                by_part.append(cached_gradients(wanted, gradient, part, weights[at], frames, settings))
+            found[f"inputs[{at}]"] = by_part[-1].get("input")
         for name in needs & {"weight", "history"}:
-            found[name] = shares[0][name] if len(shares) == 1 else torch.cat([one[name] for one in shares], 1)
-        return found | {"bias": shares[0]["bias"] if "bias" in needs else None}
+            pieces = [grads[name] for grads in by_part]
+            found[name] = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+        return found | {"bias": by_part[0]["bias"] if "bias" in needs else None}
 
     def flops(self, results: Any) -> int:
         return self.settings.flops(self.inputs[0], self.weight, results[0])

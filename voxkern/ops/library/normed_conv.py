@@ -23,7 +23,7 @@ from voxkern.portable.norm.moments import coefficients, new_channel_moments
 
 
 class Normed(NamedTuple):
-    """A volume, and the norm that it waits for."""
+    """A volume, with the operands of the norm that has yet to be applied to it."""
 
     input: Tensor
     moments: Tensor
@@ -32,7 +32,7 @@ class Normed(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """As in `NormSettings`, but with no RMS norm and no PReLU."""
+    """The fields of `NormSettings`, with no RMS norm and no PReLU."""
 
     kind: str
     norm_groups: Size
@@ -51,16 +51,14 @@ def _add_normed(
     input, vectors, norm = op.normed.input, op.normed[1:], op.norm
     geometry = norm.settings(op.settings).geometry(input.shape)
     stacked = call.plan.empty(3, *input.shape[:2], dtype=accumulator_dtype(input.dtype))
-    call.plan.call(
-        lambda *arguments: torch.stack(coefficients(*arguments)), *vectors, geometry, returns=stacked
-    )
+    call.plan.call(lambda *args: torch.stack(coefficients(*args)), *vectors, geometry, returns=stacked)
     operands = ConvOperands([input], op.weight, coefficients=stacked, **tensors)
     activation = Activation(norm.activation, norm.slope)
     return op.settings.add_passes(call, [name], operands, normed=activation, gives_moments=gives_moments)[0]
 
 
 class _Forward(NamedTuple):
-    """Its second result is the output's moments, which are empty unless asked for."""
+    """The op returns the output and its moments, which are empty unless asked for."""
 
     normed: Normed
     weight: Tensor
@@ -86,7 +84,7 @@ class _Forward(NamedTuple):
         weight, settings, operands = saved.weight, saved.settings, NormOperands(*normed, None, None)
         of_norm = {name.removeprefix("norm_") for name in needs - {"weight", "bias", "moments"}}
         wanted = needs & {"weight", "bias"} | ({"input"} if of_norm else set())
-        if _torch.needs_gradient(grad_output, *normed):  # the gradients will be differentiated
+        if _torch.needs_gradient(grad_output, *normed):  # The gradients will be differentiated.
             volume, _ = norm(operands, saved.norm.settings(settings))
             found = gradients(wanted, grad_output, volume, weight, settings)
         else:
@@ -97,7 +95,7 @@ class _Forward(NamedTuple):
                 )
         if of_norm:
             own = norm_gradients(found.pop("input"), operands, saved.norm.settings(settings), of_norm)
-            found |= {name if name == "input" else f"norm_{name}": one for name, one in own.items()}
+            found |= {name if name == "input" else f"norm_{name}": grad for name, grad in own.items()}
         return found
 
     def flops(self, results: Any) -> int:

@@ -7,7 +7,7 @@ from voxkern.runtime.config import Config
 
 @dataclass(frozen=True)
 class DepthwiseConfig(Config):
-    """The forward pass and the input gradient: M is runs of outputs along w, N groups."""
+    """The config of fprop and dgrad."""
 
     least_block = 1
 
@@ -16,13 +16,13 @@ class DepthwiseConfig(Config):
     num_warps: int
     diagonal: bool
     frames: int
-    unroll: bool  # a step of the main loop takes a whole line of taps
-    block_w: int = 1  # the outputs in a run
+    unroll: bool  # A step of the main loop takes a whole row of taps.
+    block_w: int = 1  # The outputs in a segment.
 
 
 @dataclass(frozen=True)
 class DepthwiseGradientConfig(Config):
-    """The weight gradient: M is runs of outputs along w, N groups."""
+    """The config of wgrad."""
 
     least_block = 1
 
@@ -31,6 +31,6 @@ class DepthwiseGradientConfig(Config):
     num_warps: int
     diagonal: bool
     frames: int
-    taps: int  # the most that a program takes, of those that feed one accumulator
+    taps: int  # The most taps that a program takes, of those that feed one accumulator.
     splits: int
-    block_w: int = 1  # the outputs in a run
+    block_w: int = 1  # The outputs in a segment.

@@ -1,4 +1,4 @@
-"""The forward pass of a depthwise layer, whose kernel also computes the input gradient.
+"""fprop of a depthwise layer. The same kernel computes dgrad.
 
     y[n, g, f, o] = sum over c and k of x[n, g, c, o * stride + k * dilation - before] * w[g, f, c, k]
 
@@ -29,12 +29,7 @@ from voxkern.kernels.conv.depthwise.segments import (
     segment_of,
 )
 from voxkern.kernels.conv.dgrad import add_borders, write_phases
-from voxkern.kernels.conv.fusion import (
-    Chain,
-    Epilogue,
-    apply_epilogues,
-    chain_of,
-)
+from voxkern.kernels.conv.fusion import Chain, Epilogue, apply_epilogues, chain_of
 from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.statistics import fill_moments
 from voxkern.kernels.conv.window import (
@@ -56,25 +51,17 @@ from voxkern.kernels.indexing import (
     position_of,
 )
 from voxkern.kernels.pack import Packed, pack
-from voxkern.kernels.strided import (
-    Access,
-    Strided,
-    access_of,
-    aligned,
-    locate_tile,
-    store_tile,
-    strided,
-)
+from voxkern.kernels.strided import Access, Strided, access_of, aligned, locate_tile, store_tile, strided
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number, take_block
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.plan import Plan, tensors_in
 
 
 class _Layout(Constant):
-    """Of the packed filters. The tap steps are negative where they are applied in reverse."""
+    """The packed filters' strides. The tap steps are negative where the filters are applied in reverse."""
 
     filters: int  # per group
-    first: int  # the offset of the first tap
+    first: int  # The offset of the first tap.
     filter_step: int
     channel_step: int
     t_step: int
@@ -95,35 +82,35 @@ def depthwise_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A walk along time that makes `share` output frames, for one filter of each group.
+    """Run a depth loop over `chunk_frames` output frames, for one filter of each group.
 
-        M = (n, h, run along w)      N = g      steps = (c, piece)
+        M = (n, h, segment along w)      N = g      steps = (c, piece)
 
-    A step loads each weight once for a whole run. In the diagonal form it also loads each entry once for all
-    the time taps, and `totals` holds a run of sums for each:
+    A step loads each weight once for a whole segment. With the diagonal sum it also loads each input once
+    for all the time taps, and `accs` holds a segment of accumulators for each:
 
-        totals[:LENGTH]      output frame `frame - LAG`, which this input frame finishes
-        totals[-LENGTH:]     output frame `frame`, which it starts
+        accs[:LENGTH]      output frame `frame - LAG`, which this input frame finishes
+        accs[-LENGTH:]     output frame `frame`, which it starts
 
-    With a stride along time, each turn takes a stride of input frames: its phases.
+    With a stride along time, each iteration takes that many input frames, which are its phases.
     """
     LAG: tl.constexpr = WINDOW.accumulators - 1
     LENGTH: tl.constexpr = SEGMENT.length
     PHASES: tl.constexpr = WINDOW.phases
     PIECES: tl.constexpr = SEGMENT.pieces // PHASES
     batch, frames, height, width = decode(y.size, BLOCK.index)
-    steps, share = decode(work, BLOCK.index)
+    steps, chunk_frames = decode(work, BLOCK.index)
     segments = tl.cdiv(width, LENGTH)
     rows = Rows(batch * height * segments, 1, height, segments)
     # Programs that read the same input are neighbours, so that it is still in L2.
     groups, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.unpadded, BLOCK.n)
     f, rest, row_tiles = rest % LAYOUT.filters, rest // LAYOUT.filters, tl.cdiv(rows.total, BLOCK.m)
-    first_row, first_frame = rest % row_tiles * BLOCK.m, rest // row_tiles * share
+    first_row, first_frame = rest % row_tiles * BLOCK.m, rest // row_tiles * chunk_frames
 
     segment = position_of(first_row + tl.arange(0, BLOCK.m), rows)
     windows = locate_windows(x, Position(segment.sample, segment.t, segment.h, segment.w * LENGTH), WINDOW)
     column, is_row = columns_of(groups, WINDOW), tl.full((1, 1), True, tl.int1)
-    its_filters = filters + (LAYOUT.first + f * LAYOUT.filter_step + column)
+    own_filters = filters + (LAYOUT.first + f * LAYOUT.filter_step + column)
     before = Spatial(*decode(x.before, BLOCK.index))
 
     row = first_row * LENGTH + tl.arange(0, BLOCK.m * LENGTH)
@@ -134,70 +121,70 @@ def depthwise_kernel(
     frame_step = aligned(decode(y.strides, BLOCK.index)[2], y.access)
 
     fresh = [new_accumulator(x.data, BLOCK.m, BLOCK.n)] * LENGTH
-    totals = fresh * (LAG + 1)
-    last = tl.minimum(share, frames - first_frame) + LAG - 1
-    for walked in range(last + 1):
-        frame = first_frame + walked
+    accs = fresh * (LAG + 1)
+    last = tl.minimum(chunk_frames, frames - first_frame) + LAG - 1
+    for depth in range(last + 1):
+        frame = first_frame + depth
         t = frame * WINDOW.t.stride - before.t
         for phase in tl.static_range(PHASES):
             end = steps
-            if LAG > 0:  # zero padding adds nothing
+            if LAG > 0:  # Zero padding adds nothing.
                 end = tl.where(locate_frame(t, phase, windows.size, WINDOW)[1], end, 0)
-            if LAG * PHASES + phase >= WINDOW.t.taps:  # nor does a frame past the last window
-                end = tl.where(walked < last, end, 0)
+            if LAG * PHASES + phase >= WINDOW.t.taps:  # Nor does a frame past the last window.
+                end = tl.where(depth < last, end, 0)
             for step in range(end):
                 piece, channel = tl.cast(step, BLOCK.index), 0
                 if WINDOW.groups > 1:
                     piece, channel = piece % PIECES, piece // PIECES
                 taps = first_taps(phase * PIECES + piece, WINDOW, SEGMENT)
-                entries = load_inputs(x, windows, t, taps, channel, column, is_row, WINDOW, SEGMENT)
+                inputs = load_inputs(x, windows, t, taps, channel, column, is_row, WINDOW, SEGMENT)
                 first = taps.t * LAYOUT.t_step + taps.h * LAYOUT.h_step + taps.w * LAYOUT.w_step
-                weights = its_filters + (first + channel * LAYOUT.channel_step)
-                totals = _add_piece(totals, entries, weights, phase, WINDOW, SEGMENT, LAYOUT)
+                weights = own_filters + (first + channel * LAYOUT.channel_step)
+                accs = _add_piece(accs, inputs, weights, phase, WINDOW, SEGMENT, LAYOUT)
 
-        # As one tile of positions, the runs can be stored in vectors in any layout.
-        done, is_due = Position(at.sample, tl.maximum(frame - LAG, 0), at.h, at.w), exists & (walked >= LAG)
+        # As one tile of positions, the segments can be stored in vectors in any layout.
+        done, is_due = Position(at.sample, tl.maximum(frame - LAG, 0), at.h, at.w), exists & (depth >= LAG)
         place = offset + done.t * frame_step
         oldest = apply_epilogues(
-            epilogues, interleave(totals[:LENGTH]), done, out_channel, is_due, place, y.access
+            epilogues, interleave(accs[:LENGTH]), done, out_channel, is_due, place, y.access
         )
         store_tile(y.data, place, oldest, is_due, y.access)
-        totals = totals[LENGTH:] + fresh
+        accs = accs[LENGTH:] + fresh
 
 
 @triton.jit
 def _add_piece(
-    totals: tl.tuple,
-    entries: tl.tuple,
+    accs: tl.tuple,
+    inputs: tl.tuple,
     filters: tl.tensor,
     PHASE: tl.constexpr,
     WINDOW: tl.constexpr,
     SEGMENT: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
-    """`filters` points at the piece's first weight. The oldest sums take the last time tap."""
+    """Add one piece's products. `filters` points at its first weight; the oldest sums take the last tap."""
     LENGTH: tl.constexpr = SEGMENT.length
     TAPS: tl.constexpr = SEGMENT.taps
     LAG: tl.constexpr = WINDOW.accumulators - 1
-    AGE_STEP: tl.constexpr = WINDOW.phases * LAYOUT.t_step
-    # The sums before these are past their last tap.
+    SLOT_STEP: tl.constexpr = WINDOW.phases * LAYOUT.t_step
+    # The accumulators before FIRST are past their last time tap.
     FIRST: tl.constexpr = 1 if LAG * WINDOW.phases + PHASE >= WINDOW.t.taps else 0
-    updated = totals[: FIRST * LENGTH]
-    for age in tl.static_range(FIRST, LAG + 1):
+    updated = accs[: FIRST * LENGTH]
+    for slot in tl.static_range(FIRST, LAG + 1):
         weights: tl.tuple = []
         for tap in tl.static_range(TAPS):
-            weights += [tl.load(advanced(filters, (LAG - age) * AGE_STEP + tap * LAYOUT.w_step))]
+            weights += [tl.load(advanced(filters, (LAG - slot) * SLOT_STEP + tap * LAYOUT.w_step))]
         for output in tl.static_range(LENGTH):
-            total = totals[age * LENGTH + output]
+            acc = accs[slot * LENGTH + output]
             for tap in tl.static_range(TAPS):
-                total = tl.fma(entries[SEGMENT.under[output * TAPS + tap]], weights[tap], total)
-            updated += [total]
+                acc = tl.fma(inputs[SEGMENT.under[output * TAPS + tap]], weights[tap], acc)
+            updated += [acc]
     return updated
 
 
 @triton.jit
 def _locate_outputs(y: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) -> tl.tuple:
-    """Positions, offsets in frame 0, and which rows exist. `rows` counts lines that are whole runs wide."""
+    """Return the positions, their offsets in frame 0, and their mask. `rows` pads w to whole segments."""
     _batch, _frames, _height, width = decode(y.size, row.dtype)
     if y.access.by_line:
         width = aligned(width, y.access)
@@ -210,9 +197,8 @@ def _locate_outputs(y: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) 
 def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: DepthwiseConfig) -> None:
     filters = _pack_filters(plan, tensors.weight, geometry.groups)
     x = tensors.x[0].packed(plan, geometry.groups, across_groups=True)
-    _convolve(
-        plan, x, config, filters, tensors.result, geometry.axes, geometry.padding_modes, tensors.epilogues
-    )
+    axes, modes = geometry.axes, geometry.padding_modes
+    _convolve(plan, x, config, filters, tensors.result, axes, modes, tensors.epilogues)
     fill_moments(plan, tensors)
 
 
@@ -226,10 +212,8 @@ def dgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: Dept
 
 def _pack_filters(plan: Plan, weight: torch.Tensor, groups: int) -> torch.Tensor:
     """Return [filter, channel, t, h, w, group], widened here so that the main loop need not do it."""
-    dtype = accumulator_dtype(weight.dtype)
-    return pack(plan, weight.transpose(0, 1), groups, False, across_groups=True, dtype=dtype).data.movedim(
-        4, 0
-    )
+    by_channel, dtype = weight.transpose(0, 1), accumulator_dtype(weight.dtype)
+    return pack(plan, by_channel, groups, False, across_groups=True, dtype=dtype).data.movedim(4, 0)
 
 
 def _convolve(
@@ -248,19 +232,19 @@ def _convolve(
     window = window_over(x, axes, padding_modes, config.diagonal)
     segment = segment_of(window, config.block_w, window.w.taps if config.unroll else 1)
     batch, _, frames, height, width = y.shape
-    rows, walks = batch * height * ceil_div(width, segment.length), ceil_div(frames, config.frames)
+    rows, chunks = batch * height * ceil_div(width, segment.length), ceil_div(frames, config.frames)
     counts = [rows * segment.length, *counts_of(x, axes)]
     index = index_dtype(filters, y, *tensors_in((x.prologue, epilogues)), counts=counts)
     block = Blocks(index, config.block_m, config.block_n)
     plan.launch(
         depthwise_kernel,
-        walks * len(filters) * count_tiles(rows, x.unpadded, block),
+        chunks * len(filters) * count_tiles(rows, x.unpadded, block),
         source_of(x, axes),
         filters,
         strided(y, _access_of(y, len(filters), segment.length)),
         chain_of(epilogues, phase),
         # Were the steps a constant, LLVM would unroll the main loop and hoist its addresses until they spill.
-        encode((window.groups * segment.pieces // window.phases, ceil_div(frames, walks))),
+        encode((window.groups * segment.pieces // window.phases, ceil_div(frames, chunks))),
         WINDOW=window,
         SEGMENT=segment,
         LAYOUT=_Layout(len(filters), *filter_steps(filters, reverse=bool(phase))),
@@ -271,11 +255,10 @@ def _convolve(
 
 
 def _access_of(y: torch.Tensor, filters: int, length: int) -> Access:
-    """A vector of positions must lie within a run of that length, and within its line."""
+    """Return how to store `y`. A vector of positions must lie within one segment and one output row."""
     access = access_of(y, filters, interleaved=filters > 1)
     if access.channels_inner:
         return access
     vector = min(access.run, length)
-    return (
-        Access(False, vector, by_line=True) if vector > 1 and y.shape[4] % vector == 0 else Access(False, 1)
-    )
+    is_vector = vector > 1 and y.shape[4] % vector == 0
+    return Access(False, vector, by_line=True) if is_vector else Access(False, 1)

@@ -1,12 +1,12 @@
-"""The weight gradient of a depthwise layer.
+"""wgrad of a depthwise layer.
 
     dw[g, f, c, k] = sum over n and o of dy[n, g, f, o] * x[n, g, c, o * stride + k * dilation - before]
 
     n  sample      f  filter, within its group           o  output position (t, h, w)
     g  group       c  input channel, within its group    k  tap (t, h, w)
 
-The result is tiny and the sum is huge, so several programs share each tile and `split_sum` adds them up.
-A program's share is a number of walks. A walk takes a tile of runs, and steps along time.
+The result is tiny and the sum is huge, so it is split among programs, and `split_sum` adds them up. Each
+program runs several depth loops. A depth loop takes a tile of segments, and steps along time.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,7 @@ from voxkern.runtime.plan import Plan
 
 
 class _Layout(Constant):
-    """Of the packed dy, and of the (split, filter, tap, channel) result."""
+    """The strides of the packed dy, and of the [split, filter, tap, channel] result."""
 
     dy_pitch: int
     filters: int  # per group
@@ -48,17 +48,17 @@ class _Layout(Constant):
     channel_step: int
 
 
-class _Walks(NamedTuple):
-    """Each tile of one frame's runs is walked from `first` to `end`, `share` frames at a time."""
+class _Loops(NamedTuple):
+    """The depth loops. Each tile of segments covers the frames `first` to `end`, `chunk_frames` to a loop."""
 
-    rows: tl.tensor  # runs
-    frames: tl.tensor  # of dy
+    rows: tl.tensor  # The segments in one frame of the batch.
+    frames: tl.tensor  # dy's, as are the height and the width.
     height: tl.tensor
     width: tl.tensor
     first: tl.tensor
     end: tl.tensor
-    share: tl.tensor
-    splits: tl.tensor  # the programs that take turns at the walks
+    chunk_frames: tl.tensor
+    splits: tl.tensor  # The split-K count.
 
 
 @triton.jit
@@ -74,20 +74,20 @@ def depthwise_gradient_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A program takes PIECES pieces of the window, for one (f, c) pair of each group.
+    """Sum PIECES pieces of the window, for one (f, c) pair of each group.
 
-        M = (n, h, run along w)      N = g      totals = (piece, time tap, tap along w)
+        M = (n, h, segment along w)      N = g      accs = (piece, time tap, tap along w)
 
-    In the diagonal form it keeps a run of dy for each time tap, the newest first, so that each input entry
+    With the diagonal sum it keeps a segment of dy for each time tap, the newest first, so that each input
     meets every frame that it fed. The sums stay spread over the tile's rows until the end.
     """
     TAPS: tl.constexpr = SEGMENT.taps
-    AGES: tl.constexpr = WINDOW.accumulators
-    OVERHANGS: tl.constexpr = AGES * WINDOW.phases > WINDOW.t.taps  # the oldest sums, by a time tap
-    KEPT: tl.constexpr = (AGES - 1) * SEGMENT.length
+    IN_FLIGHT: tl.constexpr = WINDOW.accumulators
+    OVERHANGS: tl.constexpr = IN_FLIGHT * WINDOW.phases > WINDOW.t.taps  # The oldest sums lack a time tap.
+    KEPT: tl.constexpr = (IN_FLIGHT - 1) * SEGMENT.length
     PADDED: tl.constexpr = triton.next_power_of_2(TAPS)
     TAP_TILES: tl.constexpr = (SEGMENT.pieces + PIECES - 1) // PIECES
-    walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
+    loops, before = _Loops(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     program = program_number(first_program, BLOCK.index)
     first_piece = program % TAP_TILES * PIECES
@@ -95,31 +95,27 @@ def depthwise_gradient_kernel(
     channel, f = rest % WINDOW.groups, rest // WINDOW.groups % LAYOUT.filters
     column, split = columns_of(groups, WINDOW), rest // (WINDOW.groups * LAYOUT.filters)
 
-    row_tiles = tl.cdiv(walks.rows, BLOCK.m)
+    row_tiles = tl.cdiv(loops.rows, BLOCK.m)
     zeros = new_accumulator(dy, BLOCK.m, BLOCK.n)
-    totals = [zeros] * (PIECES * AGES * TAPS)
-    for walk in range(split, row_tiles * tl.cdiv(walks.end - walks.first, walks.share), walks.splits):
-        row = (walk % row_tiles * BLOCK.m + tl.arange(0, BLOCK.m))[:, None]
-        segment, is_row = (
-            split_rows(row, 1, walks.height, tl.cdiv(walks.width, SEGMENT.length)),
-            row < walks.rows,
-        )
-        # A ragged run moves back, and skips the outputs of its neighbour. Windows past the end of the line
+    accs = [zeros] * (PIECES * IN_FLIGHT * TAPS)
+    for loop in range(split, row_tiles * tl.cdiv(loops.end - loops.first, loops.chunk_frames), loops.splits):
+        row = (loop % row_tiles * BLOCK.m + tl.arange(0, BLOCK.m))[:, None]
+        segment = split_rows(row, 1, loops.height, tl.cdiv(loops.width, SEGMENT.length))
+        is_row = row < loops.rows
+        # A ragged segment moves back, and skips the outputs of its neighbour. Windows past the end of the row
         # would carry a NaN to taps that never meet it.
-        w = tl.minimum(segment.w * SEGMENT.length, walks.width - SEGMENT.length)
+        w = tl.minimum(segment.w * SEGMENT.length, loops.width - SEGMENT.length)
         skipped = tl.where(is_row, segment.w * SEGMENT.length - w, SEGMENT.length)
         windows = locate_windows(x, Position(segment.sample, segment.t, segment.h, w), WINDOW)
-        position = (segment.sample * walks.frames * walks.height + segment.h) * walks.width + w
+        position = (segment.sample * loops.frames * loops.height + segment.h) * loops.width + w
         offset = position * LAYOUT.dy_pitch + (f * WINDOW.channels + column)
 
-        start = walks.first + walk // row_tiles * walks.share
-        earlier = [zeros] * KEPT
-        for age in range(AGES - 1, 0, -1):
-            earlier = (_load_gradients(dy, offset, skipped, start - age, walks, SEGMENT, LAYOUT) + earlier)[
-                :KEPT
-            ]
-        for step in range(tl.minimum(walks.share, walks.end - start)):
-            gradients = _load_gradients(dy, offset, skipped, start + step, walks, SEGMENT, LAYOUT) + earlier
+        start = loops.first + loop // row_tiles * loops.chunk_frames
+        older = [zeros] * KEPT
+        for slot in range(IN_FLIGHT - 1, 0, -1):
+            older = (_load_dy(dy, offset, skipped, start - slot, loops, SEGMENT, LAYOUT) + older)[:KEPT]
+        for step in range(tl.minimum(loops.chunk_frames, loops.end - start)):
+            dys = _load_dy(dy, offset, skipped, start + step, loops, SEGMENT, LAYOUT) + older
             t = (start + step) * WINDOW.t.stride - before.t
             updated: tl.tuple = []
             for piece in tl.static_range(PIECES):
@@ -127,10 +123,10 @@ def depthwise_gradient_kernel(
                 taps = first_taps(tl.minimum(first_piece + piece, SEGMENT.pieces - 1), WINDOW, SEGMENT)
                 is_read = is_row
                 if OVERHANGS:
-                    is_read &= (start + step - walks.frames + 1) * WINDOW.t.stride + taps.t < WINDOW.t.taps
-                entries = load_inputs(x, windows, t, taps, channel, column, is_read, WINDOW, SEGMENT)
-                updated += _add_piece(totals[piece * AGES * TAPS :], entries, gradients, AGES, SEGMENT)
-            totals, earlier = updated, gradients[:KEPT]
+                    is_read &= (start + step - loops.frames + 1) * WINDOW.t.stride + taps.t < WINDOW.t.taps
+                inputs = load_inputs(x, windows, t, taps, channel, column, is_read, WINDOW, SEGMENT)
+                updated += _add_piece(accs[piece * IN_FLIGHT * TAPS :], inputs, dys, IN_FLIGHT, SEGMENT)
+            accs, older = updated, dys[:KEPT]
 
     result += split * LAYOUT.split_step + channel * LAYOUT.channel_step
     result += (groups[None, :] * LAYOUT.filters + f) * LAYOUT.filter_step
@@ -140,51 +136,50 @@ def depthwise_gradient_kernel(
         first_tap = (taps.t * WINDOW.h.taps + taps.h) * WINDOW.w.taps + taps.w
         is_tap = (tap < TAPS) & (taps.w + tap < WINDOW.w.taps) & (first_piece + piece < SEGMENT.pieces)
         exists = is_tap & (groups < WINDOW.unpadded)[None, :]
-        for age in tl.static_range(AGES):
-            line = totals[(piece * AGES + age) * TAPS : (piece * AGES + age + 1) * TAPS]
-            total = tl.sum(interleave(line + [zeros] * (PADDED - TAPS)).reshape(BLOCK.m, PADDED, BLOCK.n), 0)
-            place = (age * WINDOW.taps + first_tap + tap) * LAYOUT.tap_step
-            if OVERHANGS and age == AGES - 1:
-                exists &= age * WINDOW.phases + taps.t < WINDOW.t.taps
-            tl.store(result + place, total.to(result.dtype.element_ty), exists)
+        for slot in tl.static_range(IN_FLIGHT):
+            row_accs = accs[(piece * IN_FLIGHT + slot) * TAPS : (piece * IN_FLIGHT + slot + 1) * TAPS]
+            joined = interleave(row_accs + [zeros] * (PADDED - TAPS))
+            acc = tl.sum(joined.reshape(BLOCK.m, PADDED, BLOCK.n), 0)
+            place = (slot * WINDOW.taps + first_tap + tap) * LAYOUT.tap_step
+            if OVERHANGS and slot == IN_FLIGHT - 1:
+                exists &= slot * WINDOW.phases + taps.t < WINDOW.t.taps
+            tl.store(result + place, acc.to(result.dtype.element_ty), exists)
 
 
 @triton.jit
-def _load_gradients(
+def _load_dy(
     dy: tl.tensor,
     offset: tl.tensor,
     skipped: tl.tensor,
     frame: tl.tensor,
-    walks: _Walks,
+    loops: _Loops,
     SEGMENT: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
-    """The runs at `offset` within a frame, with zeros for the outputs that they skip."""
+    """Load the segments at `offset` within a frame, with zeros for the outputs that they skip."""
     LENGTH: tl.constexpr = SEGMENT.length
-    first = dy + (offset + frame * (walks.height * walks.width * LAYOUT.dy_pitch))
-    skipped = tl.where(in_range(frame, walks.frames), skipped, LENGTH)
-    gradients: tl.tuple = []
+    first = dy + (offset + frame * (loops.height * loops.width * LAYOUT.dy_pitch))
+    skipped = tl.where(in_range(frame, loops.frames), skipped, LENGTH)
+    dys: tl.tuple = []
     for output in tl.static_range(LENGTH):
-        gradients += [widened(tl.load(advanced(first, output * LAYOUT.dy_pitch), skipped <= output, 0.0))]
-    return gradients
+        dys += [widened(tl.load(advanced(first, output * LAYOUT.dy_pitch), skipped <= output, 0.0))]
+    return dys
 
 
 @triton.jit
 def _add_piece(
-    totals: tl.tuple, entries: tl.tuple, gradients: tl.tuple, AGES: tl.constexpr, SEGMENT: tl.constexpr
+    accs: tl.tuple, inputs: tl.tuple, dys: tl.tuple, IN_FLIGHT: tl.constexpr, SEGMENT: tl.constexpr
 ) -> tl.tuple:
-    """The piece's sums are the first of `totals`."""
+    """Return the piece's updated accumulators, which are the first of `accs`."""
     LENGTH: tl.constexpr = SEGMENT.length
     TAPS: tl.constexpr = SEGMENT.taps
     updated: tl.tuple = []
-    for age in tl.static_range(AGES):
+    for slot in tl.static_range(IN_FLIGHT):
         for tap in tl.static_range(TAPS):
-            total = totals[age * TAPS + tap]
+            acc = accs[slot * TAPS + tap]
             for output in tl.static_range(LENGTH):
-                total = tl.fma(
-                    entries[SEGMENT.under[output * TAPS + tap]], gradients[age * LENGTH + output], total
-                )
-            updated += [total]
+                acc = tl.fma(inputs[SEGMENT.under[output * TAPS + tap]], dys[slot * LENGTH + output], acc)
+            updated += [acc]
     return updated
 
 
@@ -199,12 +194,12 @@ def wgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: Dept
     pairs = geometry.in_channels * geometry.out_channels
     tiles = ceil_div(segment.pieces, pieces) * ceil_div(geometry.groups, config.block_n) * pairs
 
-    # The diagonal form walks the padded input a stride at a time, less the frames that are zeros.
+    # The diagonal sum steps through the padded input a stride at a time, less the frames that are zeros.
     time, first, end = axes[0], 0, frames + window.accumulators - 1
     if window.accumulators > 1 and window.t.padding_mode == "zeros":
         first, end = time.before // time.stride, min(ceil_div(time.before + time.size, time.stride), end)
-    rows, parts = batch * height * ceil_div(width, segment.length), ceil_div(end - first, config.frames)
-    partials = new_partials(plan, result, min(config.splits, parts * ceil_div(rows, config.block_m)))
+    rows, chunks = batch * height * ceil_div(width, segment.length), ceil_div(end - first, config.frames)
+    partials = new_partials(plan, result, min(config.splits, chunks * ceil_div(rows, config.block_m)))
     index = index_dtype(gradient.data, partials, counts=counts_of(input, axes))
     plan.launch(
         depthwise_gradient_kernel,
@@ -212,7 +207,7 @@ def wgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: Dept
         source_of(input, axes),
         gradient.data,
         partials,
-        encode(_Walks(rows, frames, height, width, first, end, ceil_div(end - first, parts), len(partials))),
+        encode(_Loops(rows, frames, height, width, first, end, ceil_div(end - first, chunks), len(partials))),
         WINDOW=window,
         SEGMENT=segment,
         PIECES=pieces,

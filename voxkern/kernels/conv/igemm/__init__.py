@@ -25,9 +25,9 @@ class ImplicitGemm(Algorithm):
 
     def default_config(self, problem: ConvProblem, gpu: Gpu) -> Any:
         config = multi_tile_configs.default_config(problem, gpu)
-        return (
-            multi_tile_configs.with_long_epilogue(config, problem, gpu) if problem.fusion.coords else config
-        )
+        if problem.fusion.coords:
+            return multi_tile_configs.with_long_epilogue(config, problem, gpu)
+        return config
 
     def candidates(self, problem: ConvProblem, gpu: Gpu) -> Sequence[Config]:
         _, *neighbours = candidates.around(multi_tile_configs.default_config(problem, gpu), problem, gpu)

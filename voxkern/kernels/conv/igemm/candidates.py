@@ -1,4 +1,4 @@
-"""The configs that the tuner tries: the default, then its neighbours, with and without a diagonal walk."""
+"""The configs that the tuner tries: the default, then its neighbours, with and without a depth loop."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,9 +15,9 @@ from voxkern.runtime.device import Gpu
 
 _Config = TypeVar("_Config", bound=ConvConfig | WeightGradientConfig)
 
-_MOST_CANDIDATES = 20  # each costs a compile
-_MOST_TIME_TAPS = 5
-_MOST_ACCUMULATORS_PER_THREAD = 192  # of 255 registers
+_MAX_CANDIDATES = 20  # Each costs a compile.
+_MAX_TIME_TAPS = 5
+_MAX_ACCUMULATORS_PER_THREAD = 192  # A thread has 255 registers.
 
 
 def around(default: _Config, problem: ConvProblem, gpu: Gpu) -> list[_Config]:
@@ -25,7 +25,7 @@ def around(default: _Config, problem: ConvProblem, gpu: Gpu) -> list[_Config]:
     plain: _Config = heuristic.plain_config(problem, gpu)
     time = geometry.axes[0]
     tried = [plain, *_tiles(plain, geometry, dtype, tf32), *_schedules(plain, geometry)]
-    if can_sum_diagonally(time) and time.taps <= _MOST_TIME_TAPS:
+    if can_sum_diagonally(time) and time.taps <= _MAX_TIME_TAPS:
         other = replace(plain, diagonal=not plain.diagonal, block_n=min(plain.block_n, 64))
         if not isinstance(other, WeightGradientConfig):
             other = replace(other, frames=ceil_div(time.output_size, 2) if other.diagonal else 1, splits=1)
@@ -35,14 +35,15 @@ def around(default: _Config, problem: ConvProblem, gpu: Gpu) -> list[_Config]:
         accumulators = time.taps if config.diagonal else 1
         per_thread = accumulators * config.block_m * config.block_n // (32 * config.num_warps)
         pipeline = heuristic.pipeline_bytes(config, accumulators, dtype)
-        return per_thread <= _MOST_ACCUMULATORS_PER_THREAD and pipeline <= gpu.shared_memory
+        return per_thread <= _MAX_ACCUMULATORS_PER_THREAD and pipeline <= gpu.shared_memory
 
     fitting = [config for config in tried if config == plain or fits(config)]
-    return list(dict.fromkeys([default, *fitting[:1], *_cells(default, plain), *fitting]))[:_MOST_CANDIDATES]
+    ordered = default, *fitting[:1], *_multi_tiles(default, plain), *fitting
+    return list(dict.fromkeys(ordered))[:_MAX_CANDIDATES]
 
 
-def _cells(default: _Config, plain: _Config) -> Iterator[_Config]:
-    """A default cell with another pipeline depth, with one or two programs to an SM, and with other lines."""
+def _multi_tiles(default: _Config, plain: _Config) -> Iterator[_Config]:
+    """Vary a multi-accumulator default's pipeline depth, its programs to an SM, and its output rows."""
     if default == plain:
         return
     yield replace(default, num_stages=3 if default.num_stages == 2 else 2)

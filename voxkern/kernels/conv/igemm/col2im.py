@@ -1,8 +1,8 @@
-"""The reverse of `unfold`, for a result of very few channels: it adds up the taps along w.
+"""col2im, for a result of very few channels: it adds up the taps along w, and runs the epilogues.
 
-    y[n, c, t, h, o * stride + k - before] += lines[n, k * C + c, t, h, o]
+    y[n, c, t, h, o * stride + k - before] += columns[n, k * C + c, t, h, o]
 
-One or three channels would leave most of a matrix tile's columns empty, and a line of taps fills them.
+One or three channels would leave most of a GEMM tile's columns empty, whereas a row of taps fills them.
 """
 
 import torch
@@ -40,11 +40,11 @@ def fold_kernel(
     TAPS: tl.constexpr,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
-    PLANAR: tl.constexpr,
+    NCDHW: tl.constexpr,
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Gathers a tile of positions by channels, from the windows that cover each position."""
+    """Gather a tile of positions by channels, from the windows that cover each position."""
     windows, before = decode(sizes, BLOCK.index)
     volume = rows_of(y, BLOCK.index)
     row, channel = program_tile(first_program, CHANNELS, BLOCK)
@@ -52,24 +52,20 @@ def fold_kernel(
     exists = is_row & (channel < CHANNELS)[None, :]
     at, channel = position_of(row, volume), clamped(channel, CHANNELS)[None, :]
     channel_step = volume.t * volume.h * windows
-    line = (at.sample * (TAPS * CHANNELS) + channel) * channel_step + (at.t * volume.h + at.h) * windows
-    total = new_accumulator(columns, BLOCK.m, BLOCK.n)
+    source = (at.sample * (TAPS * CHANNELS) + channel) * channel_step + (at.t * volume.h + at.h) * windows
+    acc = new_accumulator(columns, BLOCK.m, BLOCK.n)
     last, first_tap = (at.w + before) // STRIDE, (at.w + before) % STRIDE
-    line += first_tap * CHANNELS * channel_step + last
+    source += first_tap * CHANNELS * channel_step + last
     for i in tl.static_range((TAPS + STRIDE - 1) // STRIDE):
         is_reached = exists & (first_tap + i * STRIDE < TAPS) & in_range(last - i, windows)
-        total += load_tile(columns, line + i * (STRIDE * CHANNELS * channel_step - 1), is_reached, PLANAR)
-    total = apply_epilogues(epilogues, total, at, channel, exists, offset, y.access)
-    store_tile(y.data, offset, total, exists, y.access)
+        acc += load_tile(columns, source + i * (STRIDE * CHANNELS * channel_step - 1), is_reached, NCDHW)
+    acc = apply_epilogues(epilogues, acc, at, channel, exists, offset, y.access)
+    store_tile(y.data, offset, acc, exists, y.access)
 
 
 def with_taps_as_columns(plan: Plan, problem: ConvProblem, tensors: ConvTensors) -> ConvTensors:
     """Return the tensors of the GEMM that comes first, whose result has channels for each tap along w."""
-    weight, w, (batch, channels, frames, height, _) = (
-        tensors.weight,
-        problem.geometry.axes[2],
-        tensors.result.shape,
-    )
+    weight, w, y = tensors.weight, problem.geometry.axes[2], tensors.result
     if problem.direction == "fprop":  # The kernel below applies the taps in dgrad's order.
         by_tap = weight.movedim(4, 0)
         plan.call(torch.flip, by_tap, [0], returns=(flipped := plan.empty(*by_tap.shape, dtype=weight.dtype)))
@@ -77,10 +73,8 @@ def with_taps_as_columns(plan: Plan, problem: ConvProblem, tensors: ConvTensors)
     else:
         weight = plan.reshape(weight.movedim(4, 1), len(weight), -1, *weight.shape[2:4], 1)
         windows = w.output_size
-    columns = plan.empty(
-        batch, w.taps * channels, frames, height, windows, dtype=accumulator_dtype(problem.dtype)
-    )
-    return ConvTensors(tensors.x, weight, tensors.dy, columns)
+    shape = len(y), w.taps * y.shape[1], *y.shape[2:4], windows
+    return ConvTensors(tensors.x, weight, tensors.dy, plan.empty(*shape, dtype=accumulator_dtype(y.dtype)))
 
 
 def col2im(plan: Plan, problem: ConvProblem, columns: torch.Tensor, tensors: ConvTensors) -> None:
@@ -99,7 +93,7 @@ def col2im(plan: Plan, problem: ConvProblem, columns: torch.Tensor, tensors: Con
         TAPS=columns.shape[1] // channels,
         STRIDE=w.stride,
         CHANNELS=channels,
-        PLANAR=Access(False, 1),
+        NCDHW=Access(False, 1),
         BLOCK=block,
     )
     fill_moments(plan, tensors)

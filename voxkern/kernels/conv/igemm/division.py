@@ -1,8 +1,7 @@
-"""Divides a matrix kernel's work among programs: the length of a walk along time, and the split-K count.
+"""Divides a GEMM's work among programs: the length of a depth loop, and the split-K count.
 
 Both follow from a config's tiles and the call's size. So they are derived again for each size, whether the
-tiles come from the heuristic or from a measurement at another size. A `geometry` here is the product that the
-kernel sees, from `forms`.
+tiles come from the heuristic or from a measurement at another size. A `geometry` here is `variants.product`.
 """
 
 import math
@@ -19,33 +18,33 @@ from voxkern.runtime.device import Gpu
 
 _Config = TypeVar("_Config", bound=ConvConfig | WeightGradientConfig)
 
-FULL_WAVE = 0.8  # of the SMs
-_PROGRAMS_PER_SM = 4  # enough waves that the last one's idle SMs matter little
-OVERHEAD_STEPS = 8  # what a program's start and its stores are taken to cost
-FEWEST_SPLIT_STEPS = 4  # so that a split fills its pipeline
-_SHORTEST_WALK = 8  # frames; a forward walk also spends a step on each time tap but one
-_RESIDENT_WARPS = 8  # an SM's 65,536 registers hold that many, at up to 255 for each thread
+FULL_WAVE = 0.8  # The fraction of the SMs that counts as all of them.
+_PROGRAMS_PER_SM = 4  # With this many waves, the last one's idle SMs matter little.
+OVERHEAD_STEPS = 8  # The assumed cost of a program's start and its stores.
+MIN_SPLIT_STEPS = 4  # Fewer would not fill the pipeline.
+_MIN_CHUNK_FRAMES = 8  # A depth loop of fprop also spends a step on each time tap but one.
+_RESIDENT_WARPS = 8  # An SM's 65,536 registers hold this many, at up to 255 for each thread.
 
 
 def divided(config: _Config, problem: ConvProblem, gpu: Gpu) -> _Config:
-    """The config, with the `frames` and `splits` that suit this size.
+    """Return the config, with the `frames` and `splits` that suit this size.
 
-    One that does not split K is left so, since its tile may have no registers for partial sums.
+    A config without split-K stays so, since its tile may have no registers for partial sums.
     """
     geometry = variants.product(problem)
     time = geometry.axes[0]
     if isinstance(config, WeightGradientConfig):
-        # Its splits depend on the weight's tiles alone. Several walks a program keep their shares even.
+        # Its splits depend on the weight's tiles alone. Several loops a program keep the load even.
         rows = geometry.batch * math.prod(axis.output_size for axis in geometry.axes[1:])
-        walks = ceil_div(8 * config.splits, ceil_div(rows, config.block_k))
-        shortest = _SHORTEST_WALK * (2 if config.shifts_lines or config.step_frames > 1 else 1)
-        return cast(_Config, replace(config, frames=max(ceil_div(time.output_size, walks), shortest)))
+        chunks = ceil_div(8 * config.splits, ceil_div(rows, config.block_k))
+        min_frames = _MIN_CHUNK_FRAMES * (2 if config.shifts_lines or config.step_frames > 1 else 1)
+        return cast(_Config, replace(config, frames=max(ceil_div(time.output_size, chunks), min_frames)))
     tiles, slots = count_tiles(config, geometry), resident_programs(config.num_warps, gpu)
     frames = splits = 1
-    if _walks(config, geometry) and config.lines > 1:
-        frames = _fastest_walk(tiles, time, slots)
-    elif _walks(config, geometry):
-        frames = ceil_div(time.output_size, walks_for(tiles, time, gpu))
+    if _has_depth_loop(config, geometry) and config.lines > 1:
+        frames = _fastest_chunk(tiles, time, slots)
+    elif _has_depth_loop(config, geometry):
+        frames = ceil_div(time.output_size, count_chunks(tiles, time, gpu))
     elif config.phases:
         splits = max(min(gpu.sm_count // tiles, geometry.in_channels // (4 * config.block_k)), 1)
     elif config.splits > 1 and tiles < FULL_WAVE * gpu.sm_count:
@@ -55,47 +54,47 @@ def divided(config: _Config, problem: ConvProblem, gpu: Gpu) -> _Config:
 
 
 def count_tiles(config: ConvConfig, geometry: ConvGeometry) -> int:
-    """The programs of a launch, before time is cut into walks or K is split."""
+    """Return the programs of a launch, before time is cut into chunks or K is split."""
     sizes, along = [axis.output_size for axis in geometry.axes], variants.axis_of_output_rows(geometry.axes)
     sizes[along] = ceil_div(sizes[along], config.lines)
-    rows = geometry.batch * math.prod(sizes[_walks(config, geometry) :])
+    rows = geometry.batch * math.prod(sizes[_has_depth_loop(config, geometry) :])
     columns = ceil_div(geometry.out_channels, config.slices * config.block_n)
     return ceil_div(rows, config.block_m) * columns * geometry.groups
 
 
 def count_programs(config: ConvConfig, geometry: ConvGeometry) -> int:
-    walks = ceil_div(geometry.axes[0].output_size, config.frames)
-    return count_tiles(config, geometry) * (walks if _walks(config, geometry) else config.splits)
+    chunks = ceil_div(geometry.axes[0].output_size, config.frames)
+    return count_tiles(config, geometry) * (chunks if _has_depth_loop(config, geometry) else config.splits)
 
 
 def resident_programs(num_warps: int, gpu: Gpu) -> int:
-    """How many programs the GPU runs at once, if registers limit them."""
+    """Return how many programs the GPU runs at once, if registers limit them."""
     return gpu.sm_count * max(_RESIDENT_WARPS // num_warps, 1)
 
 
-def walks_for(tiles: int, time: Axis, gpu: Gpu) -> int:
-    """Into how many parts to cut time, given the programs that each part takes."""
-    longest = time.output_size // max(_SHORTEST_WALK, 2 * time.taps)
-    return max(min(ceil_div(_PROGRAMS_PER_SM * gpu.sm_count, tiles), longest), 1)
+def count_chunks(tiles: int, time: Axis, gpu: Gpu) -> int:
+    """Return how many chunks to cut time into, if each takes `tiles` programs."""
+    max_chunks = time.output_size // max(_MIN_CHUNK_FRAMES, 2 * time.taps)
+    return max(min(ceil_div(_PROGRAMS_PER_SM * gpu.sm_count, tiles), max_chunks), 1)
 
 
-def _walks(config: MatrixConfig, geometry: ConvGeometry) -> bool:
+def _has_depth_loop(config: MatrixConfig, geometry: ConvGeometry) -> bool:
     return config.diagonal and can_sum_diagonally(geometry.axes[0])
 
 
-def _fastest_walk(tiles: int, time: Axis, slots: int) -> int:
-    """The length of a walk with which the busiest SM takes the fewest steps."""
+def _fastest_chunk(tiles: int, time: Axis, slots: int) -> int:
+    """Return the length of a depth loop with which the busiest SM takes the fewest steps."""
 
     def steps(frames: int) -> int:
         return ceil_div(tiles * ceil_div(time.output_size, frames), slots) * (frames + time.taps - 1)
 
-    return min((ceil_div(time.output_size, walks) for walks in range(1, 33)), key=steps)
+    return min((ceil_div(time.output_size, chunks) for chunks in range(1, 33)), key=steps)
 
 
 def _fastest_split(tiles: int, steps: int, slots: int) -> int:
-    """How many programs share each tile's steps, so that the busiest SM finishes soonest."""
+    """Return the split-K count with which the busiest SM finishes soonest."""
 
     def duration(splits: int) -> float:
         return ceil_div(tiles * splits, slots) * (steps / splits + OVERHEAD_STEPS)
 
-    return min(range(1, min(max(steps // FEWEST_SPLIT_STEPS, 1), slots) + 1), key=duration)
+    return min(range(1, min(max(steps // MIN_SPLIT_STEPS, 1), slots) + 1), key=duration)

@@ -1,12 +1,13 @@
-"""The forward pass, whose two kernels also compute the input gradient.
+"""fprop as an implicit GEMM. Its two kernels also compute dgrad.
 
     y[n, f, o] = epilogues(sum over c and k of x[n, c, o * stride + k * dilation - before] * w[f, c, k])
 
     n  sample             f  filter, within its group      o  output position (t, h, w)
     c  input channel      k  tap (t, h, w)
 
-A program computes a tile of BLOCK.m cells by BLOCK.n filters, and sums over K, BLOCK.k at a time. An input
-that is the concatenation of several parts takes a main loop for each.
+A program computes BLOCK.m output blocks by BLOCK.n filters, and sums over K, BLOCK.k at a time. An output
+block is one position, or several in a multi-accumulator tile (see `multi_tile`). An input that is the
+concatenation of several parts takes a main loop for each.
 """
 
 import itertools
@@ -24,7 +25,7 @@ from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.fusion import Chain, Epilogue, chain_of
 from voxkern.kernels.conv.igemm import variants
 from voxkern.kernels.conv.igemm.im2col import im2col
-from voxkern.kernels.conv.igemm.main_loop import FilterLayout, Filters, Parts, matrix_loop
+from voxkern.kernels.conv.igemm.main_loop import FilterLayout, Filters, Parts, main_loop
 from voxkern.kernels.conv.igemm.multi_tile import MultiTile, TileAxis, multi_tile_of, output_rows_of
 from voxkern.kernels.conv.igemm.tiles import (
     Output,
@@ -71,39 +72,37 @@ def implicit_gemm_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A matrix product whose left operand is gathered from the input as it is needed.
+    """Compute a tile of a GEMM whose left operand is gathered from the input as it is needed.
 
         M = (n, t, h, w)      N = f      K = (k, c)
 
-    With SPLIT, `splits` programs share a tile's `steps` along K, and `y` holds their sums.
+    With SPLIT, `splits` programs divide a tile's `steps` along K, and `y` holds their partial sums.
     """
     LAYOUT: tl.constexpr = filters.layout
     OUTPUTS: tl.constexpr = MULTI.outputs
     batch, frames, height, width = decode(y.corners.size, BLOCK.index)
     rows, splits = decode(work, BLOCK.index)
     steps = decode(steps, BLOCK.index)
-    cells = Rows(rows, frames, height, width)
-    tile, split = open_tile(first_program, x[0], cells, SPLIT, LAYOUT, PARTS.windows[0], MULTI, BLOCK)
+    blocks = Rows(rows, frames, height, width)
+    tile, split = open_tile(first_program, x[0], blocks, SPLIT, LAYOUT, PARTS.windows[0], MULTI, BLOCK)
     result = y.corners.data
     if SPLIT:
         frames, height = decode(y.size, BLOCK.index)
         result += split * (batch * frames * height * width) * (LAYOUT.groups * LAYOUT.count)
-    totals = [new_accumulator(filters.data, BLOCK.m, BLOCK.n)] * OUTPUTS
+    accs = [new_accumulator(filters.data, BLOCK.m, BLOCK.n)] * OUTPUTS
     for part in tl.static_range(len(PARTS.windows)):
         first, end = 0, steps[part]
         if SPLIT:
-            share, more = end // splits, end % splits
-            first = split * share + tl.minimum(split, more)
-            end = first + share + tl.where(split < more, 1, 0)
+            split_steps, remainder = end // splits, end % splits
+            first = split * split_steps + tl.minimum(split, remainder)
+            end = first + split_steps + tl.where(split < remainder, 1, 0)
         if OUTPUTS > 1:
-            tl.assume(first < end)  # a path around the loop makes ptxas serialise the wgmma (C7515)
-        totals = matrix_loop(
-            totals, x[part], filters, tile, tile.windows.t, first, end, PARTS, part, MULTI, BLOCK
-        )
-    # Only now, to spare the loop's registers.
-    corners = locate_corners(y.corners, tile, cells, LAYOUT, MULTI, BLOCK)
+            tl.assume(first < end)  # A path around the loop makes ptxas serialise the wgmma (C7515).
+        accs = main_loop(accs, x[part], filters, tile, tile.windows.t, first, end, PARTS, part, MULTI, BLOCK)
+    # The output's addresses are computed only now, to spare the loop's registers.
+    corners = locate_corners(y.corners, tile, blocks, LAYOUT, MULTI, BLOCK)
     welford = new_welford(new_accumulator(filters.data, BLOCK.m, BLOCK.n))
-    welford = store_outputs(result, epilogues, totals, welford, y, corners, None, True, MULTI)
+    welford = store_outputs(result, epilogues, accs, welford, y, corners, None, True, MULTI)
     store_moments(welford, y, tile, corners, 0, LAYOUT)
 
 
@@ -120,48 +119,48 @@ def diagonal_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A walk along time, with a 2D convolution's matrix product for each input frame and each time tap.
+    """Run a depth loop along time, with a 2D convolution's GEMM for each input frame and each time tap.
 
         M = (n, h, w)      N = f      K = (k along h and w, c)
 
     An input frame feeds one output frame through each time tap, so it is loaded once for all of them:
 
-        the oldest totals     output frame `frame - LAG`, which this input frame finishes
-        the newest totals     output frame `frame`, which it starts
+        the oldest accumulators     output frame `frame - LAG`, which this input frame finishes
+        the newest accumulators     output frame `frame`, which it starts
 
-    After each frame the oldest are stored and the others move up. A walk makes `share` output frames.
+    After each frame the oldest are stored and the others move up. A program makes `chunk_frames` frames.
     """
     WINDOW: tl.constexpr = PARTS.windows[0]
     LAG: tl.constexpr = WINDOW.accumulators - 1
     OUTPUTS: tl.constexpr = MULTI.outputs
     _batch, frames, height, width = decode(y.corners.size, BLOCK.index)
-    rows, share = decode(work, BLOCK.index)
+    rows, chunk_frames = decode(work, BLOCK.index)
     steps = decode(steps, BLOCK.index)
-    cells = Rows(rows, 1, height, width)
-    tile, walk = open_tile(first_program, x[0], cells, True, filters.layout, WINDOW, MULTI, BLOCK)
-    corners = locate_corners(y.corners, tile, cells, filters.layout, MULTI, BLOCK)
+    blocks = Rows(rows, 1, height, width)
+    tile, chunk = open_tile(first_program, x[0], blocks, True, filters.layout, WINDOW, MULTI, BLOCK)
+    corners = locate_corners(y.corners, tile, blocks, filters.layout, MULTI, BLOCK)
     before = Spatial(*decode(x[0].before, BLOCK.index))
-    first_frame = walk * share
+    first_frame = chunk * chunk_frames
 
     zeros = new_accumulator(filters.data, BLOCK.m, BLOCK.n)
-    totals = [zeros] * ((LAG + 1) * OUTPUTS)
+    accs = [zeros] * ((LAG + 1) * OUTPUTS)
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
-    one = (steps[0] > 0).to(zeros.dtype)
+    unit = (steps[0] > 0).to(zeros.dtype)
     welford = new_welford(zeros)
-    for walked in range(tl.minimum(share, frames - first_frame) + LAG):
-        frame = first_frame + walked
+    for depth in range(tl.minimum(chunk_frames, frames - first_frame) + LAG):
+        frame = first_frame + depth
         t = frame - before.t
-        _offset, is_data = locate_frame(t, 0, tile.windows.size, WINDOW)  # zero padding adds nothing
+        _offset, is_data = locate_frame(t, 0, tile.windows.size, WINDOW)  # Zero padding is skipped.
         for part in tl.static_range(len(PARTS.windows)):
             end = tl.where(is_data, steps[part], 0)
-            totals = matrix_loop(totals, x[part], filters, tile, t, 0, end, PARTS, part, MULTI, BLOCK)
+            accs = main_loop(accs, x[part], filters, tile, t, 0, end, PARTS, part, MULTI, BLOCK)
 
-        # A mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
-        is_due, done = walked >= LAG, tl.maximum(frame - LAG, 0)
-        welford = store_outputs(y.corners.data, epilogues, totals, welford, y, corners, done, is_due, MULTI)
-        moved = [younger * one for younger in totals[OUTPUTS:]]
-        totals = moved + [zeros] * OUTPUTS
-    store_moments(welford, y, tile, corners, walk, filters.layout)
+        # This is a mask, since a branch around the store crashes Triton 3.6's compiler for sm_100.
+        is_due, done = depth >= LAG, tl.maximum(frame - LAG, 0)
+        welford = store_outputs(y.corners.data, epilogues, accs, welford, y, corners, done, is_due, MULTI)
+        moved = [younger * unit for younger in accs[OUTPUTS:]]
+        accs = moved + [zeros] * OUTPUTS
+    store_moments(welford, y, tile, corners, chunk, filters.layout)
 
 
 def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: ConvConfig) -> None:
@@ -176,10 +175,8 @@ def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: Conv
         parts = [part.packed(plan, geometry.groups) for part in tensors.x]
         filters = pack(plan, _align_parts(plan, weight, parts), 1, x.tf32).data
         filters = filters.squeeze(4).unflatten(0, (geometry.groups, -1))
-    window, wants_moments = (geometry.axes, geometry.padding_modes), tensors.moments is not None
-    partials = convolve(
-        plan, parts, config, filters, y, *window, tensors.epilogues, wants_moments=wants_moments
-    )
+    arguments = filters, y, geometry.axes, geometry.padding_modes, tensors.epilogues
+    partials = convolve(plan, parts, config, *arguments, wants_moments=tensors.moments is not None)
     fill_moments(plan, tensors, partials)
 
 
@@ -231,13 +228,15 @@ def convolve(
     splits_k = work.chunk_frames is None and work.programs_per_tile > 1
     partial_sums = new_partial_outputs(plan, y, work.programs_per_tile) if splits_k else None
     output = output_of(y, partial_sums, layout.groups, multi)
-    if wants_moments and not splits_k and multi.slices == 1 and layout.count <= _MAX_MOMENTS_FILTERS:
+    if wants_moments and not splits_k and multi.sub_tiles == 1 and layout.count <= _MAX_MOMENTS_FILTERS:
         output = output._replace(partials=new_partials(plan, y, work.rows, block.m, work.programs_per_tile))
 
     in_one_sample = len(y) == 1 or work.rows // len(y) % block.m == 0
     plan.launch(
         diagonal_kernel if work.chunk_frames else implicit_gemm_kernel,
-        work.programs_per_tile * layout.groups * count_tiles(work.rows, layout.count // multi.slices, block),
+        work.programs_per_tile
+        * layout.groups
+        * count_tiles(work.rows, layout.count // multi.sub_tiles, block),
         tuple(source_of(part, axes, in_one_sample) for part in parts),
         Filters(filters, tl.constexpr(layout)),
         output,
@@ -275,9 +274,8 @@ def _windows_over(
     diagonal: bool,
 ) -> tuple[Window, ...]:
     t, _, w = unrolled = [tiled is not None for tiled in tile_axes]
-    return tuple(
-        window_over(part, axes, padding_modes, diagonal and not (t or w), unrolled) for part in parts
-    )
+    diagonal = diagonal and not (t or w)
+    return tuple(window_over(part, axes, padding_modes, diagonal, unrolled) for part in parts)
 
 
 def _multi_tile(

@@ -1,4 +1,4 @@
-"""The default tiles of the matrix kernels, fitted to the configs that won on an H100."""
+"""The plain tiles of the GEMM kernels, fitted to the configs that won on an H100."""
 
 import math
 from dataclasses import replace
@@ -16,9 +16,9 @@ from voxkern.runtime.device import Gpu
 
 _Config = TypeVar("_Config", bound=MatrixConfig)
 
-_SMALLEST_BLOCK = 16  # of a tensor-core instruction
-_MOST_ACCUMULATORS = 3
-_MOST_DIAGONAL_CHANNELS = 64  # wider tiles reuse their input enough, and need the registers
+_MIN_BLOCK = 16  # The smallest side of a tensor-core instruction.
+_MAX_ACCUMULATORS = 3
+_MAX_DIAGONAL_CHANNELS = 64  # Wider tiles reuse their input enough, and need the registers.
 
 
 def plain_config(problem: ConvProblem, gpu: Gpu) -> Any:
@@ -44,30 +44,30 @@ def fprop_config(problem: ConvProblem, gpu: Gpu) -> ConvConfig:
     def programs(row_count: int) -> int:
         return ceil_div(row_count, block_m) * ceil_div(filters, block_n) * geometry.groups
 
-    walks = division.walks_for(programs(rows), time, gpu)
-    diagonal = _suits_diagonal(geometry, dtype, tf32) and walks * programs(rows) >= gpu.sm_count
+    chunks = division.count_chunks(programs(rows), time, gpu)
+    diagonal = _suits_diagonal(geometry, dtype, tf32) and chunks * programs(rows) >= gpu.sm_count
     accumulators = time.taps if diagonal else 1
     channels = padded_channels(geometry.in_channels, dtype)
     length = geometry.taps // accumulators * channels
     block_k = min(_reduction_block(channels, block_n, diagonal, dtype, tf32), _block(length, 64))
 
-    most_splits, all_rows = 1, rows * time.output_size
+    max_splits, all_rows = 1, rows * time.output_size
     steps, full_wave = length // block_k, division.FULL_WAVE * gpu.sm_count
     if not diagonal and all_rows <= 64:
         block_m = 64
     # Smaller tiles would not speed up a short sum, and would be another kernel to compile.
     if not diagonal and programs(all_rows) < full_wave and steps > division.OVERHEAD_STEPS:
-        most_splits = 1 if variants.is_pointwise(geometry) else steps // division.FEWEST_SPLIT_STEPS
-        block_n = min(block_n, 64)  # a wider tile of partial sums spills, or serialises the wgmma
-        if programs(all_rows) * most_splits < full_wave:
+        max_splits = 1 if variants.is_pointwise(geometry) else steps // division.MIN_SPLIT_STEPS
+        block_n = min(block_n, 64)  # A wider tile of partial sums spills, or serialises the wgmma.
+        if programs(all_rows) * max_splits < full_wave:
             block_m = 64
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     # A short step is mostly overhead, which every warp pays. With 8, a scattered store serialises the wgmma.
     is_short = block_k * dtype.itemsize == 64 or variants.is_pointwise(geometry)
     if is_short and not diagonal and _uses_tensor_cores(dtype, tf32):
         warps = 4
-    stages = 2 if length <= block_k <= 32 and not diagonal else 3  # one short step has nothing to prefetch
-    config = ConvConfig(block_m, block_n, block_k, warps, stages, diagonal, 1, most_splits)
+    stages = 2 if length <= block_k <= 32 and not diagonal else 3  # One short step has nothing to prefetch.
+    config = ConvConfig(block_m, block_n, block_k, warps, stages, diagonal, 1, max_splits)
     return division.divided(_fit(config, accumulators, dtype, gpu), problem, gpu)
 
 
@@ -78,18 +78,18 @@ def wgrad_config(problem: ConvProblem, gpu: Gpu) -> WeightGradientConfig:
     accumulators = time.taps if diagonal else 1
     length //= accumulators
     widest = 128 if _uses_tensor_cores(dtype, tf32) else 64
-    block_m = max(_block(length, widest), 64)  # wgmma takes no fewer rows
+    block_m = max(_block(length, widest), 64)  # wgmma takes no fewer rows.
     block_n = _block(geometry.out_channels, widest)
     block_k = 64 if dtype.itemsize == 2 else 32 if tf32 else 16
 
     warps = warps_for(accumulators * block_m * block_n, dtype, tf32)
     if not diagonal and dtype.itemsize == 2 and not gpu.holds_operands_in_registers:
-        warps = 4  # two programs to an SM hide each other's waits
+        warps = 4  # Two programs to an SM hide each other's waits.
 
     tiles = ceil_div(length, block_m) * ceil_div(geometry.out_channels, block_n) * geometry.groups
     programs = division.resident_programs(warps, gpu)
     if variants.is_pointwise(geometry) and block_m * block_n <= 64 * 64:
-        programs = 3 * gpu.sm_count  # so small a tile keeps too few bytes in flight
+        programs = 3 * gpu.sm_count  # So small a tile keeps too few bytes in flight.
     splits = max(programs // tiles, 1)
     config = WeightGradientConfig(block_m, block_n, block_k, warps, 3, diagonal, 1, splits)
     return division.divided(_fit(config, accumulators, dtype, gpu), problem, gpu)
@@ -101,23 +101,23 @@ def _uses_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
 
 def _suits_diagonal(geometry: ConvGeometry, dtype: torch.dtype, tf32: bool) -> bool:
     time = geometry.axes[0]
-    narrow = geometry.out_channels <= _MOST_DIAGONAL_CHANNELS and time.taps <= _MOST_ACCUMULATORS
+    narrow = geometry.out_channels <= _MAX_DIAGONAL_CHANNELS and time.taps <= _MAX_ACCUMULATORS
     return narrow and time.output_size > 1 and can_sum_diagonally(time) and _uses_tensor_cores(dtype, tf32)
 
 
 def _block(size: int, largest: int) -> int:
-    return max(block_for(size, largest), _SMALLEST_BLOCK)
+    return max(block_for(size, largest), _MIN_BLOCK)
 
 
 def _reduction_block(channels: int, block_n: int, diagonal: bool, dtype: torch.dtype, tf32: bool) -> int:
-    """128 bytes if they lie within a tap or, outside a walk, are two whole taps. Otherwise 64.
+    """Return a block_k of 128 bytes if they lie within a tap or, with no depth loop, are two taps. Else 64.
 
     The narrowest tile takes 128 too, or its filters would be less than a vector for each thread.
     """
     if not _uses_tensor_cores(dtype, tf32):
-        return _SMALLEST_BLOCK
+        return _MIN_BLOCK
     tap_bytes = channels * dtype.itemsize
-    is_long = tap_bytes % 128 == 0 or (tap_bytes == 64 and not diagonal) or block_n == _SMALLEST_BLOCK
+    is_long = tap_bytes % 128 == 0 or (tap_bytes == 64 and not diagonal) or block_n == _MIN_BLOCK
     return (128 if is_long else 64) // dtype.itemsize
 
 
@@ -127,20 +127,19 @@ def warps_for(accumulator_elements: int, dtype: torch.dtype, tf32: bool) -> int:
 
 
 def pipeline_bytes(config: MatrixConfig, accumulators: int, dtype: torch.dtype) -> int:
-    """The shared memory that holds operands."""
-    return (
-        config.num_stages * config.block_k * (config.block_m + accumulators * config.block_n) * dtype.itemsize
-    )
+    """Return the shared memory that holds operands."""
+    step_elements = config.block_k * (config.block_m + accumulators * config.block_n)
+    return config.num_stages * step_elements * dtype.itemsize
 
 
 def _fit(config: _Config, accumulators: int, dtype: torch.dtype, gpu: Gpu) -> _Config:
     """Shrink the pipeline until it fits in shared memory, beside a tile that is being stored."""
     if not gpu.is_nvidia:
-        config = replace(config, num_stages=2)  # AMD's pipeliner stages through registers
+        config = replace(config, num_stages=2)  # AMD's pipeliner stages through registers.
     elif accumulators > 1 and gpu.holds_operands_in_registers:
-        # A longer step would spill them.
+        # A longer step would spill the operands.
         config = replace(config, block_k=min(config.block_k, 32 if dtype.itemsize == 2 else 16))
     room = gpu.shared_memory - 4 * config.block_m * min(config.block_n, 64)
-    while config.block_k > _SMALLEST_BLOCK and pipeline_bytes(config, accumulators, dtype) > room:
+    while config.block_k > _MIN_BLOCK and pipeline_bytes(config, accumulators, dtype) > room:
         config = replace(config, block_k=config.block_k // 2)
     return config

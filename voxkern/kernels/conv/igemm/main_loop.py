@@ -1,4 +1,4 @@
-"""The main loop of the forward kernels, which adds a cell's products to its accumulators."""
+"""The main loop of the fprop kernels, which adds a tile's products to its accumulators."""
 
 from typing import NamedTuple
 
@@ -23,11 +23,11 @@ from voxkern.kernels.tiling import wait_for_wgmma
 
 
 class FilterLayout(Constant):
-    """How to address the packed filters. The tap steps are negative where they are applied in reverse."""
+    """The packed filters' strides. The tap steps are negative where the filters are applied in reverse."""
 
     groups: int
-    count: int  # per group
-    first: int  # the offset of the first tap
+    count: int  # The filters in a group.
+    first: int  # The offset of the first tap.
     group_step: int
     filter_step: int
     t_step: int
@@ -39,7 +39,7 @@ class Parts(Constant):
     """The tensors that hold the input's channels. Their windows differ only in channels and pitch."""
 
     windows: tuple[Window, ...]
-    firsts: tuple[int, ...]  # where the channels of each start in the packed filters
+    firsts: tuple[int, ...]  # Where each part's channels start in the packed filters.
 
 
 class Filters(NamedTuple):
@@ -49,7 +49,7 @@ class Filters(NamedTuple):
 
 @triton.jit
 def _origins(x: Source, tile: ProgramTile, t: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
-    """Pointers into the input and into its history, to which `_load` adds a tap's offset.
+    """Return pointers into the input and into its cache, to which `_load` adds a tap's offset.
 
     Where every tap is a fixed distance from its window's start, they point at that start.
     """
@@ -59,16 +59,16 @@ def _origins(x: Source, tile: ProgramTile, t: tl.tensor, WINDOW: tl.constexpr) -
         start = locate_frame(t, 0, size, WINDOW)[0] + locate_in_frame(tile.windows, 0, 0, WINDOW)[0]
     else:
         start = 0
-    if x.history is None:
+    if x.cache is None:
         in_x = x.data + group + start
-        in_history = in_x
+        in_cache = in_x
     else:
         # Offsets count the two tensors as one, so each loses the frames of the other that come before it.
-        (earlier,) = decode(x.history_frames, size.t.dtype)
+        (cached,) = decode(x.cache_frames, size.t.dtype)
         sample, frame_step = tile.windows.sample, frame_step_of(size, WINDOW)
-        in_x = x.data + group + (start - (sample + 1) * earlier * frame_step)
-        in_history = x.history + group + (start - sample * (size.t - earlier) * frame_step)
-    return in_x, in_history
+        in_x = x.data + group + (start - (sample + 1) * cached * frame_step)
+        in_cache = x.cache + group + (start - sample * (size.t - cached) * frame_step)
+    return in_x, in_cache
 
 
 @triton.jit
@@ -83,11 +83,11 @@ def _load(
     WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The input entries [rows, columns] under `taps`. A column is a packed channel."""
+    """Load the input tile [rows, columns] under `taps`. A column is a packed channel."""
     size = tile.windows.size
     if WINDOW.is_rigid:
-        line = taps.t * WINDOW.t.dilation * size.h + taps.h * WINDOW.h.dilation
-        offset = (line * size.w + taps.w * WINDOW.w.dilation) * WINDOW.pitch
+        row = taps.t * WINDOW.t.dilation * size.h + taps.h * WINDOW.h.dilation
+        offset = (row * size.w + taps.w * WINDOW.w.dilation) * WINDOW.pitch
         is_inside = (tile.outside & bits_of(taps, WINDOW)) == 0
     else:
         frame_offset, is_data = locate_frame(t, taps.t, size, WINDOW)
@@ -97,24 +97,24 @@ def _load(
             is_inside &= is_data
     offset += column
     is_inside &= is_column
-    in_x, in_history = origins
-    if x.history is None:
-        entries = tl.load(in_x + offset, is_inside, 0.0)
+    in_x, in_cache = origins
+    if x.cache is None:
+        inputs = tl.load(in_x + offset, is_inside, 0.0)
     else:
-        is_history = t < decode(x.history_frames, size.t.dtype)[0] - taps.t * WINDOW.t.dilation
-        if is_hip():  # its compiler crashes on a choice between two tensors' pointers
-            earlier = tl.load(in_history + offset, is_inside & is_history, 0.0)
-            entries = tl.where(is_history, earlier, tl.load(in_x + offset, is_inside & ~is_history, 0.0))
+        is_cached = t < decode(x.cache_frames, size.t.dtype)[0] - taps.t * WINDOW.t.dilation
+        if is_hip():  # AMD's compiler crashes on a choice between two tensors' pointers.
+            cached = tl.load(in_cache + offset, is_inside & is_cached, 0.0)
+            inputs = tl.where(is_cached, cached, tl.load(in_x + offset, is_inside & ~is_cached, 0.0))
         else:
             # Triton 3.9 forgets the alignment of such a choice, unless it is between whole tiles.
-            entries = tl.load(tl.where(is_history, in_history + offset, in_x + offset), is_inside, 0.0)
-    return apply_prologue(x, entries, tile.windows.sample, tile.group, column, is_inside, WINDOW, BLOCK)
+            inputs = tl.load(tl.where(is_cached, in_cache + offset, in_x + offset), is_inside, 0.0)
+    return apply_prologue(x, inputs, tile.windows.sample, tile.group, column, is_inside, WINDOW, BLOCK)
 
 
 @triton.jit
 def apply_prologue(
     x: Source,
-    entries: tl.tensor,
+    inputs: tl.tensor,
     sample: tl.tensor,
     group: tl.tensor,
     column: tl.tensor,
@@ -128,12 +128,12 @@ def apply_prologue(
         if WINDOW.unpadded != WINDOW.channels:
             mask &= column < WINDOW.unpadded
             column = tl.minimum(column, WINDOW.unpadded - 1)
-        wide = entries.to(tl.float64 if entries.dtype == tl.float64 else tl.float32)
+        wide = inputs.to(tl.float64 if inputs.dtype == tl.float64 else tl.float32)
         wide = x.prologue.function(wide, sample, group * WINDOW.unpadded + column, *x.prologue.arguments)
-        entries = tl.where(
-            mask, round_to_tf32(wide) if BLOCK.precision == "tf32" else wide.to(entries.dtype), 0.0
+        inputs = tl.where(
+            mask, round_to_tf32(wide) if BLOCK.precision == "tf32" else wide.to(inputs.dtype), 0.0
         )
-    return entries
+    return inputs
 
 
 @triton.jit
@@ -142,8 +142,8 @@ def _tap_offset(taps: Spatial, LAYOUT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def matrix_loop(
-    totals: tl.tuple,
+def main_loop(
+    accs: tl.tuple,
     x: Source,
     filters: Filters,
     tile: ProgramTile,
@@ -155,12 +155,12 @@ def matrix_loop(
     MULTI: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """For the windows that start at frame `t`. Each step from `first` to `end` takes BLOCK.k of K."""
+    """Run the steps `first` to `end`, of BLOCK.k each, for the windows that start at frame `t`."""
     WINDOW: tl.constexpr = PARTS.windows[PART]
     LAYOUT: tl.constexpr = filters.layout
     # The end of a ragged tile repeats the last filter, so the loop needs no mask for it.
-    its_filters = filters.data + (LAYOUT.first + PARTS.firsts[PART] + tile.group * LAYOUT.group_step)
-    its_filters += tl.minimum(tile.f, LAYOUT.count - 1)[:, None] * LAYOUT.filter_step
+    own_filters = filters.data + (LAYOUT.first + PARTS.firsts[PART] + tile.group * LAYOUT.group_step)
+    own_filters += tl.minimum(tile.f, LAYOUT.count - 1)[:, None] * LAYOUT.filter_step
     lane = tl.arange(0, BLOCK.k)[None, :]
 
     HOLDS_LEFT: tl.constexpr = MULTI.shares_inputs and BLOCK.n < 128
@@ -187,27 +187,27 @@ def matrix_loop(
             patch = _load(x, origins, tile, t, under, channel, is_tap, WINDOW, BLOCK)
             patches += [held_in_registers(patch) if HOLDS_LEFT else patch]
 
-        under_tap = its_filters + (_tap_offset(taps, LAYOUT) + channel)
+        under_tap = own_filters + (_tap_offset(taps, LAYOUT) + channel)
         for i in tl.static_range(len(MULTI.filters)):
             weights = tl.trans(tl.load(under_tap + MULTI.filters[i], is_tap, 0.0))  # [K, N]
             for j in tl.static_range(len(MULTI.products[i])):
-                totals = add_product(
-                    totals, MULTI.products[i][j][1], patches[MULTI.products[i][j][0]], weights, BLOCK
+                accs = add_product(
+                    accs, MULTI.products[i][j][1], patches[MULTI.products[i][j][0]], weights, BLOCK
                 )
-    return totals
+    return accs
 
 
 @triton.jit
 def add_product(
-    totals: tl.tuple, AT: tl.constexpr, left: tl.tensor, right: tl.tensor, BLOCK: tl.constexpr
+    accs: tl.tuple, AT: tl.constexpr, left: tl.tensor, right: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    total = tl.dot(left, right, totals[AT], input_precision=BLOCK.precision, out_dtype=totals[AT].dtype)
-    return totals[:AT] + [total] + totals[AT + 1 :]
+    acc = tl.dot(left, right, accs[AT], input_precision=BLOCK.precision, out_dtype=accs[AT].dtype)
+    return accs[:AT] + [acc] + accs[AT + 1 :]
 
 
 @triton.jit
 def held_in_registers(left: tl.tensor) -> tl.tensor:
-    """Hopper reads a left operand from shared memory again for each dot, unless it comes from arithmetic."""
+    """Keep a left operand in registers. Hopper rereads it for each dot, unless it comes from arithmetic."""
     if cuda_capability_geq(9) and not cuda_capability_geq(10):
         left += 0.0
     return left

@@ -31,8 +31,8 @@ class _Columns(NamedTuple):
     """The accumulators of one output row."""
 
     block_n: int
-    sub_tiles: int  # along N
-    in_flight: int  # in a depth loop
+    sub_tiles: int  # Along N.
+    in_flight: int  # In a depth loop.
 
     @property
     def accumulators(self) -> int:
@@ -139,9 +139,8 @@ def _with_phases(plain: ConvConfig, problem: ConvProblem, gpu: Gpu) -> ConvConfi
     stage_bytes = block_k * (inputs * _BLOCK_M + filters * block_n) * problem.dtype.itemsize
     if inputs > _MAX_INPUT_TILES or stages * stage_bytes > gpu.shared_memory - _STORE_BYTES:
         return plain
-    block_m, warps = (
-        (_BLOCK_M, _WARPS) if block_n * block_k >= _MIN_FILTER_TILE else (_BLOCK_M // 2, _WARPS // 2)
-    )
+    is_small = block_n * block_k < _MIN_FILTER_TILE
+    block_m, warps = (_BLOCK_M // 2, _WARPS // 2) if is_small else (_BLOCK_M, _WARPS)
     config = ConvConfig(block_m, block_n, block_k, warps, stages, False, 1, lines=rows, phases=True)
     return division.divided(config, problem, gpu)
 
@@ -160,7 +159,7 @@ def _with_shifts(plain: WeightGradientConfig, problem: ConvProblem, gpu: Gpu) ->
     geometry = variants.product(problem)
     (t, h, w), (diagonal, shifts_h) = geometry.axes, _choose_shifts(plain.block_n, geometry)
     block_n, slices = _split_n(plain, geometry)
-    has_won = block_n == 64 if problem.tf32 else block_n <= 32  # Every other tile ran faster without shifts.
+    has_won = block_n == 64 if problem.tf32 else block_n <= 32  # Other widths ran faster without shifts.
     if not (_suits(problem, gpu) and has_won and (diagonal or shifts_h)):
         return plain
     taps = (1 if diagonal else t.taps) * (1 if shifts_h else h.taps) * w.taps

@@ -1,4 +1,4 @@
-"""Which cells a program of the forward kernels computes, and where their outputs go."""
+"""Which output blocks a program of the fprop kernels computes, and how it stores them."""
 
 from typing import NamedTuple
 
@@ -27,26 +27,26 @@ from voxkern.kernels.tiling import program_number
 class Output(NamedTuple):
     """The output, as a kernel takes it."""
 
-    corners: Strided  # the first frame and the first line of each cell
-    size: tl.tuple  # (t, h) of the whole output; encoded, as are their strides
+    corners: Strided  # A view of the first frame and the first row of each block.
+    size: tl.tuple  # The whole output's (t, h). They are encoded, as are their strides.
     strides: tl.tuple
-    partials: Partials | None = None  # of its moments
+    partials: Partials | None = None  # The partial moments.
 
 
 class ProgramTile(NamedTuple):
-    """M cells by N filters of one group."""
+    """M output blocks by N filters of one group."""
 
     row_tile: tl.tensor
     windows: Windows  # [M, 1]
-    outside: tl.tensor  # from `bits_outside`
+    outside: tl.tensor  # The result of `bits_outside`.
     group: tl.tensor
     f: tl.tensor  # [N], within the group
 
 
 class Corners(NamedTuple):
-    """Where a tile's cells start in the output. Their outputs along w are rows, which makes whole lines."""
+    """Where a tile's blocks start in the output. Their outputs along w are rows here, so stores are dense."""
 
-    at: Position  # [rows, 1], which counts cells along t and h
+    at: Position  # [rows, 1]. It counts blocks along t and h.
     channel: tl.tensor  # [1, N]
     offset: tl.tensor  # [rows, N]
     exists: tl.tensor
@@ -67,45 +67,48 @@ def output_of(y: torch.Tensor, partial_sums: torch.Tensor | None, groups: int, m
 def open_tile(
     first_program: tl.tensor | None,
     x: Source,
-    cells: Rows,
-    IN_PARTS: tl.constexpr,
+    blocks: Rows,
+    IS_DIVIDED: tl.constexpr,
     LAYOUT: tl.constexpr,
     WINDOW: tl.constexpr,
     MULTI: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """This program's tile, and which part of that tile's work it does. `cells.w` counts outputs."""
-    COLUMN_TILES: tl.constexpr = (LAYOUT.count - 1) // (MULTI.slices * BLOCK.n) + 1
+    """Return this program's tile, and its split or its chunk of time. `blocks.w` counts outputs."""
+    COLUMN_TILES: tl.constexpr = (LAYOUT.count - 1) // (MULTI.sub_tiles * BLOCK.n) + 1
     # Programs that read the same input are neighbours, so that it is still in L2.
     program = program_number(first_program, BLOCK.index)
-    f, rest = (
-        program % COLUMN_TILES * (MULTI.slices * BLOCK.n) + tl.arange(0, BLOCK.n),
-        program // COLUMN_TILES,
-    )
+    f = program % COLUMN_TILES * (MULTI.sub_tiles * BLOCK.n) + tl.arange(0, BLOCK.n)
+    rest = program // COLUMN_TILES
     group, row_tile, part = rest % LAYOUT.groups, rest // LAYOUT.groups, 0
-    if IN_PARTS:
-        row_tiles = tl.cdiv(cells.total, BLOCK.m)
+    if IS_DIVIDED:
+        row_tiles = tl.cdiv(blocks.total, BLOCK.m)
         row_tile, part = row_tile % row_tiles, row_tile // row_tiles
-    rows = Rows(cells.total, cells.t, cells.h, tl.cdiv(cells.w, MULTI.size[2]))
+    rows = Rows(blocks.total, blocks.t, blocks.h, tl.cdiv(blocks.w, MULTI.size[2]))
     windows = locate_windows(x, position_of(row_tile * BLOCK.m + tl.arange(0, BLOCK.m), rows), WINDOW)
     return ProgramTile(row_tile, windows, bits_outside(windows, WINDOW), group, f), part
 
 
 @triton.jit
 def locate_corners(
-    y: Strided, tile: ProgramTile, cells: Rows, LAYOUT: tl.constexpr, MULTI: tl.constexpr, BLOCK: tl.constexpr
+    y: Strided,
+    tile: ProgramTile,
+    blocks: Rows,
+    LAYOUT: tl.constexpr,
+    MULTI: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> Corners:
     ALONG: tl.constexpr = MULTI.size[2]
     row = tile.row_tile * (BLOCK.m * ALONG) + tl.arange(0, BLOCK.m * ALONG)
-    rows = Rows(cells.total * ALONG, cells.t, cells.h, tl.cdiv(cells.w, ALONG) * ALONG)
+    rows = Rows(blocks.total * ALONG, blocks.t, blocks.h, tl.cdiv(blocks.w, ALONG) * ALONG)
     at, channel = position_of(row, rows), tile.group * LAYOUT.count + tile.f
     offset, is_row = locate_tile(y, row, channel, rows)
-    if y.access.by_line:  # unclamped, so that the compiler sees that a vector's masks are alike
+    if y.access.by_line:  # These are not clamped, so the compiler sees that a vector's masks are alike.
         _sample, t, h, w = split_rows(row[:, None], rows.t, rows.h, aligned(rows.w, y.access))
         at = Position(at.sample, t, h, w)
     elif ALONG > 1:
-        is_row &= at.w < cells.w
-        at = Position(at.sample, at.t, at.h, tl.minimum(at.w, cells.w - 1))
+        is_row &= at.w < blocks.w
+        at = Position(at.sample, at.t, at.h, tl.minimum(at.w, blocks.w - 1))
     if LAYOUT.count % BLOCK.n != 0:
         channel = tl.minimum(channel, LAYOUT.groups * LAYOUT.count - 1)
     return Corners(at, channel[None, :], offset, is_row & (tile.f < LAYOUT.count)[None, :], is_row)
@@ -115,7 +118,7 @@ def locate_corners(
 def store_outputs(
     result: tl.tensor,
     epilogues: Chain,
-    totals: tl.tuple,
+    accs: tl.tuple,
     welford: tl.tuple,
     y: Output,
     corners: Corners,
@@ -123,7 +126,7 @@ def store_outputs(
     is_due: tl.tensor,
     MULTI: tl.constexpr,
 ) -> tl.tuple:
-    """Finish the first of `totals`, which are the cells' outputs, and tally them. `frame` is a walk's."""
+    """Store the leading `accs` after their epilogues, and update `welford`. `frame` is a depth loop's."""
     ACCESS: tl.constexpr = y.corners.access
     OUTPUTS: tl.constexpr = MULTI.outputs // MULTI.size[2]
     if frame is None:
@@ -132,29 +135,29 @@ def store_outputs(
         t, along = frame, frame * aligned(decode(y.strides, corners.offset.dtype)[0], ACCESS)
     exists = corners.exists & is_due
     for i in tl.static_range(OUTPUTS):
-        total, shift, mask = finish_output(
-            epilogues, _as_lines(totals, i, MULTI), y, corners, t, along, exists, i, MULTI
+        acc, shift, mask = _finish_output(
+            epilogues, _interleave_w(accs, i, MULTI), y, corners, t, along, exists, i, MULTI
         )
-        store_tile(result + shift, corners.offset, total, mask, ACCESS)
+        store_tile(result + shift, corners.offset, acc, mask, ACCESS)
         if y.partials is not None:
             is_row = _place_output(y, corners, t, along, corners.is_row & is_due, i, MULTI)[2]
-            welford = update_welford(welford, total.to(result.dtype.element_ty), is_row)
+            welford = update_welford(welford, acc.to(result.dtype.element_ty), is_row)
     return welford
 
 
 @triton.jit
 def store_moments(
-    welford: tl.tuple, y: Output, tile: ProgramTile, corners: Corners, walk: tl.tensor, LAYOUT: tl.constexpr
+    welford: tl.tuple, y: Output, tile: ProgramTile, corners: Corners, chunk: tl.tensor, LAYOUT: tl.constexpr
 ) -> None:
     if y.partials is not None:
-        place = corners.at.sample, corners.channel, (tile.f < LAYOUT.count)[None, :], tile.row_tile, walk
+        place = corners.at.sample, corners.channel, (tile.f < LAYOUT.count)[None, :], tile.row_tile, chunk
         store_welford(y.partials, welford, *place, LAYOUT.groups * LAYOUT.count)
 
 
 @triton.jit
-def finish_output(
+def _finish_output(
     epilogues: Chain,
-    total: tl.tensor,
+    acc: tl.tensor,
     y: Output,
     corners: Corners,
     frame: tl.tensor,
@@ -163,20 +166,18 @@ def finish_output(
     OUTPUT: tl.constexpr,
     MULTI: tl.constexpr,
 ) -> tl.tuple:
-    """The finished entries of one (slice, t, h) of the cells, their shift from the corner, and their mask.
+    """Run the epilogues on one (N sub-tile, t, h) of the blocks. Return it, its shift and its mask.
 
-    The cells are at `frame`, which is `shift` further in the output than the corners are.
+    The blocks are at `frame`, which is `shift` further in the output than the corners are.
     """
-    SHIFT: tl.constexpr = OUTPUT // (MULTI.size[0] * MULTI.size[1]) * total.shape[1]
+    SHIFT: tl.constexpr = OUTPUT // (MULTI.size[0] * MULTI.size[1]) * acc.shape[1]
     ACCESS: tl.constexpr = y.corners.access
     if SHIFT > 0:
         channel_step = decode(y.corners.strides, corners.offset.dtype)[1]
         shift += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
     at, shift, exists = _place_output(y, corners, frame, shift, exists, OUTPUT, MULTI)
-    total = apply_epilogues(
-        epilogues, total, at, corners.channel + SHIFT, exists, corners.offset + shift, ACCESS
-    )
-    return total, shift, exists
+    acc = apply_epilogues(epilogues, acc, at, corners.channel + SHIFT, exists, corners.offset + shift, ACCESS)
+    return acc, shift, exists
 
 
 @triton.jit
@@ -200,7 +201,7 @@ def _place_output(
 
 @triton.jit
 def _step(
-    cell: tl.tensor,
+    block: tl.tensor,
     exists: tl.tensor,
     size: tl.tensor,
     stride: tl.tensor,
@@ -208,9 +209,9 @@ def _step(
     OUTPUTS: tl.constexpr,
     ACCESS: tl.constexpr,
 ) -> tl.tuple:
-    """From a cell to one of its outputs along an axis: its index, kept in range, its mask and its shift."""
+    """Step from a block to one of its outputs on an axis. Return its clamped index, mask and shift."""
     AT: tl.constexpr = OUTPUT % OUTPUTS
-    index = cell * OUTPUTS + AT
+    index = block * OUTPUTS + AT
     if AT > 0:
         exists &= index < size
         index = tl.minimum(index, size - 1)
@@ -218,10 +219,10 @@ def _step(
 
 
 @triton.jit
-def _as_lines(totals: tl.tuple, OUTPUT: tl.constexpr, MULTI: tl.constexpr) -> tl.tensor:
-    """The one or two accumulators of an output along w, as the rows of one tile."""
-    total = totals[OUTPUT * MULTI.size[2]]
+def _interleave_w(accs: tl.tuple, OUTPUT: tl.constexpr, MULTI: tl.constexpr) -> tl.tensor:
+    """Interleave the one or two accumulators of an output along w, as the rows of one tile."""
+    acc = accs[OUTPUT * MULTI.size[2]]
     if MULTI.size[2] == 2:
-        pairs = tl.permute(tl.join(total, totals[2 * OUTPUT + 1]), (0, 2, 1))
-        total = tl.reshape(pairs, (2 * total.shape[0], total.shape[1]))
-    return total
+        pairs = tl.permute(tl.join(acc, accs[2 * OUTPUT + 1]), (0, 2, 1))
+        acc = tl.reshape(pairs, (2 * acc.shape[0], acc.shape[1]))
+    return acc

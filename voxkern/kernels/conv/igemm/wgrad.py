@@ -1,17 +1,17 @@
-"""The weight gradient.
+"""wgrad as an implicit GEMM.
 
     dw[f, c, k] = sum over n and o of dy[n, f, o] * x[n, c, o * stride + k * dilation - before]
 
     n  sample             f  filter, within its group      o  output position (t, h, w)
     c  input channel      k  tap (t, h, w)
 
-The result is tiny and the sum is huge, so several programs share each tile and `split_sum` adds them up.
-A program's share is a number of walks. A walk takes a tile of positions (n, h, w), works out its offsets and
-masks once, and steps along time.
+The result is tiny and K is huge, so K is split among programs, and `split_sum` adds them up. Each program
+runs several depth loops. A depth loop takes a tile of positions (n, h, w), works out its offsets and masks
+once, and steps along time.
 
 A tap is a shift between x and dy, and either may take it. Taps that shift x are rows of M. Taps that shift dy
-have an accumulator each, so one tile of x meets several of dy: those of time in the diagonal form, and those
-along h if the config shifts lines. Along such an axis the walks count positions of the input.
+have an accumulator each, so one tile of x meets several of dy: the time taps with `diagonal`, and those
+along h with `shifts_lines`. Along such an axis the loops count positions of the input.
 """
 
 import math
@@ -54,12 +54,12 @@ from voxkern.runtime.plan import Plan
 
 
 class _Layout(Constant):
-    """Of the packed dy, and of the (split, filter, tap, channel) result."""
+    """The strides of the packed dy, and of the [split, filter, tap, channel] result."""
 
-    dy_channels: int  # per group, as padded
+    dy_channels: int  # Per group, and padded.
     dy_pitch: int
     groups: int
-    filters: int  # per group and unpadded, as are the channels
+    filters: int  # Per group and unpadded, as are the channels.
     channels: int
     split_step: int
     filter_step: int
@@ -68,27 +68,27 @@ class _Layout(Constant):
 
 
 class _Shifts(Constant):
-    """What one step takes of dy."""
+    """The tiles of dy that one step takes."""
 
-    lines: int  # taps along h
-    dilation: int  # along h
-    frames: int  # of x, each of which meets a frame of dy for each time tap
-    slices: int  # tiles of filters, each from its own part of them
+    h_taps: int
+    h_dilation: int
+    frames: int  # The frames of x, each of which meets a frame of dy for each time tap.
+    sub_tiles: int  # Along N. Each comes from its own part of the filters.
 
 
-class _Walks(NamedTuple):
-    """Each tile of one frame's positions is walked from `first` to `end`, `share` frames at a time."""
+class _Loops(NamedTuple):
+    """The depth loops. Each tile of positions covers frames `first` to `end`, `chunk_frames` to a loop."""
 
-    rows: tl.tensor  # positions (n, h, w)
-    lines: tl.tensor  # of those, in a frame
-    first_line: tl.tensor
-    frames: tl.tensor  # of dy
+    rows: tl.tensor  # The positions (n, h, w).
+    h_count: tl.tensor  # How many values of h they have, from `first_h` on.
+    first_h: tl.tensor
+    frames: tl.tensor  # dy's, as are the height and the width.
     height: tl.tensor
     width: tl.tensor
     first: tl.tensor
     end: tl.tensor
-    share: tl.tensor
-    splits: tl.tensor  # the programs that take turns at the walks
+    chunk_frames: tl.tensor
+    splits: tl.tensor  # The split-K count.
 
 
 @triton.jit
@@ -104,42 +104,42 @@ def weight_gradient_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """A matrix product on tensor cores, with an accumulator for each (time tap, tap along h) that shifts dy.
+    """Compute a tile of the GEMM, with an accumulator for each (time tap, tap along h) that shifts dy.
 
         M = (k that shifts x, c)      N = f      K = (n, t, h, w)
 
-    An output of ONE_FRAME leaves nothing to walk, so there the loop over walks is the pipelined one.
+    With ONE_FRAME of output there is no depth loop, so the outer loop is the pipelined one.
     """
-    AGES: tl.constexpr = WINDOW.accumulators
-    LINES: tl.constexpr = SHIFTS.lines
+    IN_FLIGHT: tl.constexpr = WINDOW.accumulators
+    H_TAPS: tl.constexpr = SHIFTS.h_taps
     FRAMES: tl.constexpr = SHIFTS.frames
-    SLICES: tl.constexpr = SHIFTS.slices
-    PART: tl.constexpr = LAYOUT.filters // SLICES
-    HOLDS_LEFT: tl.constexpr = LINES * FRAMES * SLICES > 1 and BLOCK.n < 128
-    walks, before = _Walks(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
+    SUB_TILES: tl.constexpr = SHIFTS.sub_tiles
+    PART: tl.constexpr = LAYOUT.filters // SUB_TILES
+    HOLDS_LEFT: tl.constexpr = H_TAPS * FRAMES * SUB_TILES > 1 and BLOCK.n < 128
+    loops, before = _Loops(*decode(work, BLOCK.index)), Spatial(*decode(x.before, BLOCK.index))
     # Programs that read the same positions are neighbours, so that those are still in L2.
     pair, rest = take_block(program_number(first_program, BLOCK.index), WINDOW.length, BLOCK.m)
     f, rest = take_block(rest, PART, BLOCK.n)
     pair, f, group, split = pair[None, :], f[None, :], rest % WINDOW.groups, rest // WINDOW.groups
     taps, channel = split_taps(pair // WINDOW.channels, WINDOW), pair % WINDOW.channels
 
-    totals = [new_accumulator(dy, BLOCK.m, BLOCK.n)] * (AGES * LINES * SLICES)
-    row_tiles = tl.cdiv(walks.rows, BLOCK.k)
-    for walk in range(split, row_tiles * tl.cdiv(walks.end - walks.first, walks.share), walks.splits):
-        row = (walk % row_tiles * BLOCK.k + tl.arange(0, BLOCK.k))[:, None]
-        sample, t, h, w = split_rows(row, 1, walks.lines, walks.width)
-        at, is_row = Position(sample, t, h + walks.first_line, w), row < walks.rows
-        start = walks.first + walk // row_tiles * walks.share
-        end = tl.minimum(start + walks.share, walks.end)
+    accs = [new_accumulator(dy, BLOCK.m, BLOCK.n)] * (IN_FLIGHT * H_TAPS * SUB_TILES)
+    row_tiles = tl.cdiv(loops.rows, BLOCK.k)
+    for loop in range(split, row_tiles * tl.cdiv(loops.end - loops.first, loops.chunk_frames), loops.splits):
+        row = (loop % row_tiles * BLOCK.k + tl.arange(0, BLOCK.k))[:, None]
+        sample, t, h, w = split_rows(row, 1, loops.h_count, loops.width)
+        at, is_row = Position(sample, t, h + loops.first_h, w), row < loops.rows
+        start = loops.first + loop // row_tiles * loops.chunk_frames
+        end = tl.minimum(start + loops.chunk_frames, loops.end)
         windows = locate_windows(x, at, WINDOW)
         x_offset, x_mask = locate_in_frame(windows, taps.h, taps.w, WINDOW)
         x_offset += group * WINDOW.channels + channel
         x_mask &= is_row & (pair < WINDOW.length)
-        position = (sample * walks.frames * walks.height + at.h) * walks.width + w
+        position = (sample * loops.frames * loops.height + at.h) * loops.width + w
         dy_offset = position * LAYOUT.dy_pitch + (group * LAYOUT.dy_channels + f)
         dy_mask = is_row & (f < LAYOUT.dy_channels)
 
-        for step in range(1 if ONE_FRAME else tl.cdiv(end - start, FRAMES)):  # a loop of one step is removed
+        for step in range(1 if ONE_FRAME else tl.cdiv(end - start, FRAMES)):  # A loop of one step is removed.
             if HOLDS_LEFT or x.prologue.function is not None:
                 wait_for_wgmma()
             frame = start + step * FRAMES
@@ -147,40 +147,41 @@ def weight_gradient_kernel(
             for i in tl.static_range(FRAMES):
                 first_tap = (frame + i) * WINDOW.t.stride - before.t
                 frame_offset, is_data = locate_frame(first_tap, taps.t, windows.size, WINDOW)
-                mask = x_mask if AGES > 1 else x_mask & is_data
+                mask = x_mask if IN_FLIGHT > 1 else x_mask & is_data
                 if i > 0:
                     mask &= frame + i < end
                 # Transposing the loaded tile instead would keep the load out of the pipeline before sm_90.
                 patch = tl.load(x.data + tl.trans(x_offset + frame_offset), tl.trans(mask), 0.0)
                 if x.prologue.function is not None:
-                    its_sample = tl.trans(tl.where(is_row, sample, 0))
+                    row_sample = tl.trans(tl.where(is_row, sample, 0))
                     patch = apply_prologue(
-                        x, patch, its_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
+                        x, patch, row_sample, group, tl.trans(channel), tl.trans(mask), WINDOW, BLOCK
                     )
                 patches += [held_in_registers(patch) if HOLDS_LEFT else patch]
-            for j in tl.static_range((FRAMES + AGES - 1) * LINES):
-                fed, line = frame + (FRAMES - 1 - j // LINES), j % LINES * SHIFTS.dilation
-                is_fed = dy_mask & in_range(fed, walks.frames)
-                if LINES > 1:
-                    is_fed &= in_range(at.h - line, walks.height)
-                shift = (fed * walks.height - line) * (walks.width * LAYOUT.dy_pitch)
-                for part in tl.static_range(SLICES):
+            for j in tl.static_range((FRAMES + IN_FLIGHT - 1) * H_TAPS):
+                fed, h_shift = frame + (FRAMES - 1 - j // H_TAPS), j % H_TAPS * SHIFTS.h_dilation
+                is_fed = dy_mask & in_range(fed, loops.frames)
+                if H_TAPS > 1:
+                    is_fed &= in_range(at.h - h_shift, loops.height)
+                shift = (fed * loops.height - h_shift) * (loops.width * LAYOUT.dy_pitch)
+                for part in tl.static_range(SUB_TILES):
                     gradient = tl.load(dy + (dy_offset + shift) + part * PART, is_fed, 0.0)  # [K, N]
-                    for age in tl.static_range(AGES):
-                        if j // LINES >= age and j // LINES - age < FRAMES:
-                            patch = patches[FRAMES - 1 - j // LINES + age]
-                            totals = add_product(
-                                totals, (age * LINES + j % LINES) * SLICES + part, patch, gradient, BLOCK
+                    for slot in tl.static_range(IN_FLIGHT):
+                        if j // H_TAPS >= slot and j // H_TAPS - slot < FRAMES:
+                            patch = patches[FRAMES - 1 - j // H_TAPS + slot]
+                            accs = add_product(
+                                accs, (slot * H_TAPS + j % H_TAPS) * SUB_TILES + part, patch, gradient, BLOCK
                             )
 
     result += split * LAYOUT.split_step + (group * LAYOUT.filters + f) * LAYOUT.filter_step
     exists = tl.trans((pair < WINDOW.length) & (channel < LAYOUT.channels)) & (f < LAYOUT.filters)
-    for i in tl.static_range(AGES * LINES):
-        tap = ((taps.t + i // LINES) * (WINDOW.h.taps * LINES) + taps.h + i % LINES) * WINDOW.w.taps + taps.w
+    for i in tl.static_range(IN_FLIGHT * H_TAPS):
+        tap_row = (taps.t + i // H_TAPS) * (WINDOW.h.taps * H_TAPS) + taps.h + i % H_TAPS
+        tap = tap_row * WINDOW.w.taps + taps.w
         place = tl.trans(tap * LAYOUT.tap_step + channel * LAYOUT.channel_step)
-        for part in tl.static_range(SLICES):
-            total = totals[i * SLICES + part].to(result.dtype.element_ty)
-            tl.store(result + place + part * PART * LAYOUT.filter_step, total, exists)
+        for part in tl.static_range(SUB_TILES):
+            acc = accs[i * SUB_TILES + part].to(result.dtype.element_ty)
+            tl.store(result + place + part * PART * LAYOUT.filter_step, acc, exists)
 
 
 def wgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: WeightGradientConfig) -> None:
@@ -208,31 +209,26 @@ def _launch(
     axes, (batch, frames, height, width) = geometry.axes, dy.data.shape[:4]
     groups, filters, channels = geometry.groups, geometry.out_channels, geometry.in_channels
     (time, down, across), modes = axes, geometry.padding_modes
-    slices = config.slices if filters % (config.slices * config.block_n) == 0 else 1
-    shifts, lines = _Shifts(1, 1, config.step_frames, slices), range(height)
+    sub_tiles = config.slices if filters % (config.slices * config.block_n) == 0 else 1
+    shifts, h_range = _Shifts(1, 1, config.step_frames, sub_tiles), range(height)
     if config.shifts_lines and down.stride == 1 and down.taps > 1:
-        shifts, lines = _Shifts(down.taps, down.dilation, config.step_frames, slices), _walked(down, modes[1])
+        shifts = _Shifts(down.taps, down.dilation, config.step_frames, sub_tiles)
+        h_range = _input_range(down, modes[1])
         axes = time, down._replace(taps=1), across
     window = window_over(x, axes, modes, config.diagonal)
-    walked = _walked(time, modes[0]) if window.accumulators > 1 else range(frames)
-    rows, parts = batch * len(lines) * width, ceil_div(len(walked), config.frames)
-    share = ceil_div(len(walked), parts * shifts.frames) * shifts.frames
-    walks = ceil_div(len(walked), share) * ceil_div(rows, config.block_k)
-    partials = new_partials(plan, result, min(config.splits, walks))
+    t_range = _input_range(time, modes[0]) if window.accumulators > 1 else range(frames)
+    rows, chunks = batch * len(h_range) * width, ceil_div(len(t_range), config.frames)
+    chunk_frames = ceil_div(len(t_range), chunks * shifts.frames) * shifts.frames
+    loops = ceil_div(len(t_range), chunk_frames) * ceil_div(rows, config.block_k)
+    partials = new_partials(plan, result, min(config.splits, loops))
     counts = [batch * math.prod(axis.padded_size for axis in axes)]
-    block = Blocks(
-        index_dtype(x.data, dy.data, partials, counts=counts),
-        config.block_m,
-        config.block_n,
-        config.block_k,
-        x.precision,
-    )
-    work = _Walks(
-        rows, len(lines), lines.start, frames, height, width, walked.start, walked.stop, share, len(partials)
-    )
+    index = index_dtype(x.data, dy.data, partials, counts=counts)
+    block = Blocks(index, config.block_m, config.block_n, config.block_k, x.precision)
+    sizes = rows, len(h_range), h_range.start, frames, height, width
+    work = _Loops(*sizes, t_range.start, t_range.stop, chunk_frames, len(partials))
     plan.launch(
         weight_gradient_kernel,
-        count_tiles(window.length, filters // slices, block) * groups * len(partials),
+        count_tiles(window.length, filters // sub_tiles, block) * groups * len(partials),
         source_of(x, axes, batch == 1 or rows // batch % block.k == 0),
         dy.data,
         partials,
@@ -248,6 +244,6 @@ def _launch(
     sum_partials(plan, partials, result)
 
 
-def _walked(axis: Axis, padding_mode: str) -> range:
-    """The padded input's entries, less those that are zeros."""
+def _input_range(axis: Axis, padding_mode: str) -> range:
+    """Return the indices of the padded input, less those that are zeros."""
     return range(axis.before, axis.before + axis.size) if padding_mode == "zeros" else range(axis.padded_size)

@@ -1,10 +1,10 @@
-"""The pointwise form: one plain GEMM, with no taps in K. It reads an aligned NCDHW volume without a repack.
+"""fprop and dgrad as one plain GEMM. It reads an aligned NCDHW volume without repacking it.
 
     y[n, c, o * stride + k] = epilogues(sum over f of x[n, f, o] * w[c, k, f])
 
 M is the positions of x, N is (channel, tap) pairs and K is the channels of x. With one tap that is a 1x1x1
-convolution or its input gradient. With more it is a transposed convolution whose windows do not overlap, or
-the input gradient of a patch embedding: each column goes to its own place in the window.
+convolution or its dgrad. With more it is a transposed convolution whose windows do not overlap, or the dgrad
+of a patch embedding: each column goes to its own place in the window.
 """
 
 import math
@@ -47,9 +47,9 @@ class _Columns(Constant):
 
     taps: tuple[int, ...]  # along (t, h, w)
     stride: tuple[int, ...]
-    channels_inner: bool  # in the order (tap, channel), not (channel, tap)
-    folded: int  # that many taps along w join the rows before the store, which makes whole lines
-    vector: int  # it divides the length of a packed filter
+    channels_inner: bool  # The order is (tap, channel), not (channel, tap).
+    moved_taps: int  # This many taps along w move from N to M before the store, which makes it dense.
+    vector: int  # It divides the length of a packed filter.
 
 
 @triton.jit
@@ -66,9 +66,9 @@ def _channel_and_tap(
 
 
 @triton.jit
-def _split_taps(tap: tl.tensor, FOLDED: tl.constexpr, COLUMNS: tl.constexpr) -> Spatial:
-    line = tap // (COLUMNS.taps[2] // FOLDED)
-    return Spatial(line // COLUMNS.taps[1], line % COLUMNS.taps[1], tap % (COLUMNS.taps[2] // FOLDED))
+def _split_taps(tap: tl.tensor, MOVED: tl.constexpr, COLUMNS: tl.constexpr) -> Spatial:
+    row = tap // (COLUMNS.taps[2] // MOVED)
+    return Spatial(row // COLUMNS.taps[1], row % COLUMNS.taps[1], tap % (COLUMNS.taps[2] // MOVED))
 
 
 @triton.jit
@@ -82,13 +82,11 @@ def pointwise_kernel(
     BLOCK: tl.constexpr,
     first_program: tl.tensor | None,
 ) -> None:
-    """Computes a tile of the GEMM, and stores each column under its tap."""
+    """Compute a tile of the GEMM, and store each column under its tap."""
     TAPS: tl.constexpr = COLUMNS.taps[0] * COLUMNS.taps[1] * COLUMNS.taps[2]
     volume = rows_of(x, BLOCK.index)
     channels, depth, padded_depth, filter_step, t_step, h_step, w_step = decode(work, BLOCK.index)
-    padded_depth, filter_step = [
-        one // COLUMNS.vector * COLUMNS.vector for one in (padded_depth, filter_step)
-    ]
+    padded_depth, filter_step = [n // COLUMNS.vector * COLUMNS.vector for n in (padded_depth, filter_step)]
     if x.access.channels_inner:
         depth = padded_depth
     if COLUMNS.channels_inner:
@@ -101,39 +99,37 @@ def pointwise_kernel(
     # The end of a ragged tile repeats the last column, so the loop needs no mask for it.
     channel, tap = _channel_and_tap(tl.minimum(column, count - 1), channels, TAPS, COLUMNS)
     filters += (channel * TAPS + tap)[:, None] * filter_step
-    total = new_accumulator(x.data, BLOCK.m, BLOCK.n)
+    acc = new_accumulator(x.data, BLOCK.m, BLOCK.n)
     for step in range(tl.cdiv(depth, BLOCK.k)):
         k = tl.cast(step, BLOCK.index) * BLOCK.k + tl.arange(0, BLOCK.k)
         offset, is_row = locate_tile(x, row, k, volume)
-        entries = tl.load(x.data + offset, is_row & (k < depth)[None, :], 0.0)  # [M, K]
+        inputs = tl.load(x.data + offset, is_row & (k < depth)[None, :], 0.0)  # [M, K]
         weights = tl.load(filters + k[None, :], (k < padded_depth)[None, :], 0.0)  # [N, K]
-        total = tl.dot(
-            entries, tl.trans(weights), total, input_precision=BLOCK.precision, out_dtype=total.dtype
-        )
+        acc = tl.dot(inputs, tl.trans(weights), acc, input_precision=BLOCK.precision, out_dtype=acc.dtype)
 
     sample, t, h, w = position_of(row, volume)
     taps = _split_taps(tap[None, :], 1, COLUMNS)
     t, h, w = t * COLUMNS.stride[0] + taps.t, h * COLUMNS.stride[1] + taps.h, w * COLUMNS.stride[2] + taps.w
     exists = (row < volume.total)[:, None] & (column < count)[None, :]
     place = locate_tile(y, row, column, volume)[0] if TAPS == 1 else None
-    total = apply_epilogues(
-        epilogues, total, Position(sample, t, h, w), channel[None, :], exists, place, y.access
+    acc = apply_epilogues(
+        epilogues, acc, Position(sample, t, h, w), channel[None, :], exists, place, y.access
     )
 
-    FOLDED: tl.constexpr = COLUMNS.folded
-    if FOLDED > 1:
-        total = tl.permute(tl.reshape(total, (BLOCK.m, BLOCK.n // FOLDED, FOLDED)), (0, 2, 1))
-        total = tl.reshape(total, (BLOCK.m * FOLDED, BLOCK.n // FOLDED))
-    row = first_row * FOLDED + tl.arange(0, BLOCK.m * FOLDED)
-    column = first_column // FOLDED + tl.arange(0, BLOCK.n // FOLDED)
-    channel, tap = _channel_and_tap(column, channels, TAPS // FOLDED, COLUMNS)
-    lines = Rows(volume.total * FOLDED, volume.t, volume.h, volume.w * FOLDED)
-    offset, is_row = locate_tile(y, row, channel, lines)
-    if TAPS > FOLDED:
-        t_step, h_step, w_step = [aligned(one, y.access) for one in (t_step, h_step, w_step)]
-        taps = _split_taps(tap, FOLDED, COLUMNS)
+    MOVED: tl.constexpr = COLUMNS.moved_taps
+    if MOVED > 1:
+        acc = tl.permute(tl.reshape(acc, (BLOCK.m, BLOCK.n // MOVED, MOVED)), (0, 2, 1))
+        acc = tl.reshape(acc, (BLOCK.m * MOVED, BLOCK.n // MOVED))
+    row = first_row * MOVED + tl.arange(0, BLOCK.m * MOVED)
+    column = first_column // MOVED + tl.arange(0, BLOCK.n // MOVED)
+    channel, tap = _channel_and_tap(column, channels, TAPS // MOVED, COLUMNS)
+    rows = Rows(volume.total * MOVED, volume.t, volume.h, volume.w * MOVED)
+    offset, is_row = locate_tile(y, row, channel, rows)
+    if TAPS > MOVED:
+        t_step, h_step, w_step = [aligned(stride, y.access) for stride in (t_step, h_step, w_step)]
+        taps = _split_taps(tap, MOVED, COLUMNS)
         offset += (taps.t * t_step + taps.h * h_step + taps.w * w_step)[None, :]
-    store_tile(y.data, offset, total, is_row & (column < channels * (TAPS // FOLDED))[None, :], y.access)
+    store_tile(y.data, offset, acc, is_row & (column < channels * (TAPS // MOVED))[None, :], y.access)
 
 
 def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: ConvConfig) -> None:
@@ -164,7 +160,7 @@ def _scatter(
     x = source.in_vectors(plan)
     _, taps, stride, *_ = zip(*axes, strict=True)
     rows, depth = x.data.numel() // x.data.shape[1], x.data.shape[1]
-    corners, access, folded = _plan_store(y, axes, config.block_n)
+    corners, access, moved_taps = _plan_store(y, axes, config.block_n)
     (count, padded_depth), (step, _) = filters.shape, significant_strides(filters)
     index = index_dtype(x.data, filters, y, *tensors_in(epilogues))
     channels_inner, vector = access_of(y).channels_inner, math.gcd(padded_depth, VECTOR_BYTES // y.itemsize)
@@ -177,7 +173,7 @@ def _scatter(
         strided(corners, access)._replace(data=y),
         chain_of(epilogues),
         encode([y.shape[1], depth, padded_depth, step, *significant_strides(y)[2:]]),
-        COLUMNS=_Columns(taps, stride, channels_inner, folded, vector),
+        COLUMNS=_Columns(taps, stride, channels_inner, moved_taps, vector),
         BLOCK=block,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
@@ -185,17 +181,17 @@ def _scatter(
 
 
 def _plan_store(y: torch.Tensor, axes: Sequence[Axis], block_n: int) -> tuple[torch.Tensor, Access, int]:
-    """The view of `y` that the stored tile's rows count through, its access, and the taps that join them."""
+    """Return the view of `y` that a stored tile's rows index, its access, and how many taps move to M."""
     t, h, w = (slice(0, (axis.output_size - 1) * axis.stride + 1, axis.stride) for axis in axes)
-    corners, line, whole = y[:, :, t, h, w], axes[2], access_of(y)
+    corners, w_axis, whole = y[:, :, t, h, w], axes[2], access_of(y)
     if all(axis.taps == 1 for axis in axes):
         return corners, whole_access_of(corners), 1
     if whole.channels_inner:
         return corners, whole, 1
-    if line.taps == line.stride and block_n % line.taps == 0:
-        lines = y[:, :, t, h, : line.output_size * line.taps]
-        run = VECTOR_BYTES // y.element_size()
-        common = math.gcd(run, lines.shape[4], *significant_strides(y)[:4])
-        is_aligned = common == run and y.stride(4) == 1 and y.data_ptr() % VECTOR_BYTES == 0
-        return lines, Access(False, run, by_line=True) if is_aligned else Access(False, 1), line.taps
-    return corners, Access(line.taps > 1, 1), 1  # a window's line is a run of columns
+    if w_axis.taps == w_axis.stride and block_n % w_axis.taps == 0:
+        rows = y[:, :, t, h, : w_axis.output_size * w_axis.taps]
+        vector = VECTOR_BYTES // y.element_size()
+        common = math.gcd(vector, rows.shape[4], *significant_strides(y)[:4])
+        is_aligned = common == vector and y.stride(4) == 1 and y.data_ptr() % VECTOR_BYTES == 0
+        return rows, Access(False, vector, by_line=True) if is_aligned else Access(False, 1), w_axis.taps
+    return corners, Access(w_axis.taps > 1, 1), 1  # A window's taps along w are adjacent columns.

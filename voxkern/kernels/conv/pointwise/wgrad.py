@@ -33,16 +33,16 @@ def pointwise_gradient_kernel(
     f, split = take_block(rest, filters, BLOCK.n)
     is_channel, is_filter = (channel < channels)[:, None], (f < filters)[None, :]
 
-    total = new_accumulator(x.data, BLOCK.m, BLOCK.n)
+    acc = new_accumulator(x.data, BLOCK.m, BLOCK.n)
     for tile in range(split, tl.cdiv(volume.total, BLOCK.k), splits):
         row = tl.cast(tile, BLOCK.index) * BLOCK.k + tl.arange(0, BLOCK.k)
         offset, is_row = locate_tile(x, row, channel, volume)
-        entries = tl.load(x.data + tl.trans(offset), tl.trans(is_row) & is_channel, 0.0)  # [M, K]
+        inputs = tl.load(x.data + tl.trans(offset), tl.trans(is_row) & is_channel, 0.0)  # [M, K]
         offset, is_row = locate_tile(dy, row, f, volume)
         gradient = tl.load(dy.data + offset, is_row & is_filter, 0.0)  # [K, N]
-        total = tl.dot(entries, gradient, total, input_precision="ieee", out_dtype=total.dtype)
+        acc = tl.dot(inputs, gradient, acc, input_precision="ieee", out_dtype=acc.dtype)
     place = (split * filters + f[None, :]) * channels + channel[:, None]
-    tl.store(result + place, total.to(result.dtype.element_ty), is_channel & is_filter)
+    tl.store(result + place, acc.to(result.dtype.element_ty), is_channel & is_filter)
 
 
 def wgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: WeightGradientConfig) -> None:
