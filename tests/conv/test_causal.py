@@ -90,7 +90,7 @@ def test_a_cache_compiles_for_other_gpus(arch):
 @pytest.mark.versions
 @pytest.mark.parametrize("diagonal", [False, True])
 @pytest.mark.parametrize("loads_twice", [False, True], ids=["as for NVIDIA", "as for AMD"])
-def test_both_forms_read_a_cache_and_a_slice_of_channels(loads_twice, diagonal, monkeypatch):
+def test_both_kernels_read_a_cache_and_a_slice_of_channels(loads_twice, diagonal, monkeypatch):
     if loads_twice:
         if DEVICE == "cuda":
             pytest.skip("the GPU decides")

@@ -1,4 +1,4 @@
-"""Values under chosen configs: the diagonal form, split sums, and what each GPU gets for real layers."""
+"""Values under chosen configs: depth loops, split-K, and what each GPU gets for real layers."""
 
 import itertools
 
@@ -39,7 +39,7 @@ def force_diagonal(force):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("taps", [2, 3, 5])
-def test_diagonal_form_has_an_accumulator_per_time_tap(taps, force_diagonal):
+def test_a_depth_loop_has_an_accumulator_per_time_tap(taps, force_diagonal):
     force_diagonal(frames=4)
     case = Case((2, 16, 6, 5, 8), 16, (taps, 2, 1))
     check(case, case.operands(torch.float16))
@@ -50,14 +50,14 @@ def test_diagonal_form_has_an_accumulator_per_time_tap(taps, force_diagonal):
 
 @pytest.mark.parametrize("frames", [1, 3, 100])
 @pytest.mark.parametrize("time_padding", [(0, 0), (2, 0), (1, 4)], ids=str)
-def test_walks_of_any_length(frames, time_padding, force_diagonal):
+def test_depth_loops_of_any_length(frames, time_padding, force_diagonal):
     force_diagonal(frames)
     case = Case((2, 6, 5, 3, 4), 10, (3, 1, 2), padding=(time_padding, (0, 0), (1, 0)), groups=2)
     check(case, case.operands(torch.float64))
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
-def test_diagonal_form_with_padding_modes(mode, force_diagonal):
+def test_depth_loops_with_padding_modes(mode, force_diagonal):
     force_diagonal(frames=3)
     case = Case((1, 4, 4, 3, 4), 4, (3, 2, 2), padding=((2, 1), (1, 0), (1, 1)), padding_mode=mode)
     check(case, case.operands(torch.float64, torch.channels_last_3d))

@@ -73,7 +73,7 @@ def test_runs_under_every_kind_of_window(name, memory_format, force):
 
 
 @pytest.mark.parametrize(("taps", "mode"), [(3, "zeros"), (4, "zeros"), (5, "circular")])
-def test_a_walk_with_a_stride_reads_no_frame_past_its_last_window(taps, mode, force):
+def test_a_depth_loop_with_a_stride_reads_no_frame_past_its_last_window(taps, mode, force):
     force(2, 4)
     padding = ((3, 0), (0, 0), (0, 0))
     case = Case((2, 2, taps + 2, 2, 3), 2, (taps, 2, 2), (2, 1, 1), padding, groups=2, padding_mode=mode)

@@ -124,7 +124,7 @@ def test_depthwise_float32_is_never_rounded_to_tf32(tf32):
 
 @pytest.mark.parametrize("frames", [1, 2])
 @pytest.mark.parametrize("diagonal", [False, True])
-def test_depthwise_walks_and_shares_of_any_length(diagonal, frames, monkeypatch):
+def test_depthwise_depth_loops_and_splits_of_any_length(diagonal, frames, monkeypatch):
     forward = DepthwiseConfig(16, 4, 1, diagonal, frames, unroll=frames == 2)
     gradient = DepthwiseGradientConfig(16, 4, 1, diagonal, frames, taps=3, splits=5)
     monkeypatch.setattr(heuristic, "fprop_config", lambda *_: forward)
@@ -155,7 +155,7 @@ def test_each_pass_is_one_gemm(case, expected):
 
 
 @pytest.mark.parametrize("name", ["folded", "folded forward"])
-def test_a_result_of_few_channels_is_folded(name):
+def test_a_result_of_few_channels_takes_col2im(name):
     assert "fold_kernel" in names(compile_passes(THIN[name], torch.float16, "sm_90"))
 
 

@@ -1,4 +1,4 @@
-"""The private forms for conv-norm blocks: moments from the epilogue, and a norm as a prologue."""
+"""The private ops for conv-norm blocks: moments from the epilogue, and a norm as a prologue."""
 
 from dataclasses import replace
 from unittest import mock
@@ -25,7 +25,7 @@ in_kernels = pytest.mark.parametrize(
     "back_end", [kernels, pytest.param(emulated, marks=pytest.mark.sweep)], ids=["interpreted", "emulated"]
 )
 GEMM = ConvConfig(64, 16, 16, 4, 2, False, 1)
-WALK = replace(GEMM, diagonal=True, frames=2)
+DIAGONAL = replace(GEMM, diagonal=True, frames=2)
 SOME, NONE = ((1, 0), (1, 0), (0, 0)), ((0, 0),) * 3
 # Tiles of its rows hold parts of two samples, and of three.
 RAGGED = Case((3, 8, 3, 5, 9), 10, (2, 2, 1), padding=SOME)
@@ -34,9 +34,9 @@ MEASURED = {  # name: (layer, config, whether the output is read again)
     "folded": (Case((1, 16, 2, 2, 4), 2, (1, 1, 2)), GEMM, True),
     "gemm": (RAGGED, GEMM, False),
     "lines": (RAGGED, replace(GEMM, lines=2), False),
-    "walk of lines": (RAGGED, replace(WALK, lines=3), False),
-    "grouped walk": (replace(RAGGED, input=(2, 16, 3, 2, 3), groups=2), WALK, False),
-    "thin": (replace(RAGGED, input=(2, 1, 3, 2, 9), kernel=(2, 1, 3)), WALK, False),
+    "walk of lines": (RAGGED, replace(DIAGONAL, lines=3), False),
+    "grouped walk": (replace(RAGGED, input=(2, 16, 3, 2, 3), groups=2), DIAGONAL, False),
+    "thin": (replace(RAGGED, input=(2, 1, 3, 2, 9), kernel=(2, 1, 3)), DIAGONAL, False),
     "split": (RAGGED, replace(GEMM, splits=2), True),
     "pointwise": (Case((2, 8, 2, 2, 4), 5, (1, 1, 1), padding=NONE), GEMM, True),
 }
@@ -67,7 +67,7 @@ def test_the_moments_are_those_of_the_rounded_output_though_it_is_far_from_zero(
     "config",
     [
         GEMM,
-        replace(WALK, lines=2),
+        replace(DIAGONAL, lines=2),
         WeightGradientConfig(64, 16, 32, 4, 2, True, 2, 2, shifts_lines=True, step_frames=2),
     ],
     ids=range(3),

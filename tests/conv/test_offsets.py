@@ -39,7 +39,7 @@ def _room_on_the_gpu():
 
 
 def spread(tensor, reach, along):
-    """A copy whose last entry is past `reach`, through the stride of one axis or the pitch of positions."""
+    """A copy whose last element is past `reach`, through the stride of one axis or the pitch of positions."""
     n, c, t, h, w = tensor.shape
     steps = n * t * h * w - 1 if along == "positions" else tensor.shape[along] - 1
     huge = (reach // steps // 8 + 1) * 8
@@ -77,7 +77,7 @@ FORMS = {
 
 @pytest.mark.parametrize("along", [0, 1, "positions"])
 @pytest.mark.parametrize("name", FORMS)
-def test_every_form_reads_and_writes_past_2_31_elements(name, along):
+def test_every_algorithm_reads_and_writes_past_2_31_elements(name, along):
     case, reach = FORMS[name], 2**31 + 2**10
     input, weight, bias, grad_output = operands = case.operands(torch.float16)
     far = [spread(input, reach, along), weight, bias, spread(grad_output, reach, along)]

@@ -176,7 +176,7 @@ def test_bfloat16_tells_neighbouring_positions_apart(back_end):
 
 
 @pytest.mark.parametrize("mode", ["zeros", pytest.param("replicate", marks=pytest.mark.sweep)])
-def test_the_diagonal_form_and_split_sums(mode, monkeypatch):
+def test_a_depth_loop_and_split_sums(mode, monkeypatch):
     layer = layer_of((5, 6, 7), (3, 3, 2), padding_mode=mode, extent=per_sample(3), radius=mode == "zeros")
     layer = replace(layer, filters=18)
     input, weight, bias, grad_output = operands = operands_of(layer, torch.float16, FORMATS[1])

@@ -1,4 +1,4 @@
-"""A prologue and a chain of epilogues that only this file knows, in every form of the convolution."""
+"""A prologue and a chain of epilogues that only this file knows, in every convolution kernel."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -76,9 +76,9 @@ class Form(NamedTuple):
     history: int = 0
 
 
-GEMM, WALK = (ConvConfig(64, 16, 16, 4, 2, diagonal, 2) for diagonal in (False, True))
+GEMM, DIAGONAL = (ConvConfig(64, 16, 16, 4, 2, diagonal, 2) for diagonal in (False, True))
 SPLIT = ConvConfig(64, 16, 16, 4, 2, False, 1, splits=3)
-BY_ENTRY, WALK_BY_ENTRY = (DepthwiseConfig(16, 4, 1, diagonal, 2, True) for diagonal in (False, True))
+DEPTHWISE, DEPTHWISE_DIAGONAL = (DepthwiseConfig(16, 4, 1, diagonal, 2, True) for diagonal in (False, True))
 NONE, SOME = ((0, 0),) * 3, ((1, 1), (0, 0), (1, 0))
 DENSE = Case((2, 10, 3, 2, 3), 6, (3, 1, 2), padding=SOME, groups=2)
 FINE = Case((2, 10, 3, 2, 3), 10, (2, 1, 2), padding=SOME, groups=5)
@@ -93,27 +93,27 @@ def up(kernel, stride, padding=NONE, **more):
 
 FORMS = {
     "gemm": Form(DENSE, GEMM, {"implicit_gemm"}),
-    "diagonal": Form(DENSE, WALK, {"diagonal"}),
+    "diagonal": Form(DENSE, DIAGONAL, {"diagonal"}),
     "split": Form(DENSE, SPLIT, {"finish"}),
-    "history": Form(Case((2, 5, 4, 2, 3), 6, (2, 1, 1), padding=NONE), WALK, {"diagonal"}, history=1),
+    "history": Form(Case((2, 5, 4, 2, 3), 6, (2, 1, 1), padding=NONE), DIAGONAL, {"diagonal"}, history=1),
     "lines": Form(
         Case((2, 4, 2, 3, 2), 32, (1, 3, 1), padding=SOME[:1] * 3),
         replace(GEMM, lines=2, slices=2),
         {"implicit_gemm"},
     ),
     "diagonal lines": Form(
-        Case((2, 4, 3, 4, 2), 6, (2, 2, 1), padding=NONE), replace(WALK, lines=2), {"diagonal"}, history=1
+        Case((2, 4, 3, 4, 2), 6, (2, 2, 1), padding=NONE), replace(DIAGONAL, lines=2), {"diagonal"}, history=1
     ),
     "reflected": Form(MIRRORED, GEMM, {"implicit_gemm"}),
-    "depthwise": Form(FINE, BY_ENTRY, {"depthwise"}),
-    "depthwise diagonal": Form(FINE, WALK_BY_ENTRY, {"depthwise"}),
+    "depthwise": Form(FINE, DEPTHWISE, {"depthwise"}),
+    "depthwise diagonal": Form(FINE, DEPTHWISE_DIAGONAL, {"depthwise"}),
     "thin": Form(THIN, GEMM, {"implicit_gemm"}),
     "pointwise": Form(POINTWISE, GEMM, {"pointwise"}),
     "scatter": Form(up((2, 1, 2), (2, 1, 2)), GEMM, {"pointwise"}, True),
     "scatter with gaps": Form(
         up((1, 2, 2), (2, 2, 2), output_padding=1), GEMM, {"pointwise", "finish"}, True
     ),
-    "phases": Form(up((4, 1, 3), (2, 1, 2), SOME), WALK, {"diagonal"}, True),
+    "phases": Form(up((4, 1, 3), (2, 1, 2), SOME), DIAGONAL, {"diagonal"}, True),
     "split phases": Form(up((3, 1, 4), (1, 1, 2), SOME), SPLIT, {"finish"}, True),
     "phases with gaps": Form(up((1, 1, 3), (3, 2, 2)), GEMM, {"implicit_gemm", "finish"}, True),
     "cell of phases": Form(
@@ -132,7 +132,7 @@ def run_problem(name, geometry, config, tensors):
 
 
 def fuse(form, dtype, memory_format, with_prologue, device=DEVICE):
-    """A function that runs the form, its result, its count of visits, and the reference's result."""
+    """Return a function that runs the case, its result, its count of visits, and the reference's result."""
     case, is_backward = form.case, form.is_gradient and not isinstance(form.case, Transposed)
     x, weight, _, dy = case.operands(dtype, memory_format, device)
     source, y = (dy, torch.full_like(x, torch.nan)) if is_backward else (x, torch.full_like(dy, torch.nan))
@@ -169,7 +169,7 @@ def holds_epilogues(arguments):
 
 @pytest.mark.parametrize("memory_format", FORMATS, ids=short_id)
 @pytest.mark.parametrize("name", FORMS)
-def test_epilogues_see_each_entry_once_and_in_its_place(name, memory_format):
+def test_epilogues_see_each_element_once_and_in_its_place(name, memory_format):
     run, y, visits, expected = fuse(FORMS[name], torch.float64, memory_format, False)
     with kernels(), poisoned():
         launches = run().launches
@@ -232,7 +232,7 @@ def test_both_go_through_the_compiler(name):
 
 
 @pytest.mark.parametrize(("taps", "last_kernel"), [(1, "pointwise_kernel"), (3, "finish_kernel")])
-def test_coordinates_keep_the_pointwise_form_and_a_split_sum(taps, last_kernel):
+def test_coordinates_keep_the_pointwise_algorithm_and_a_split_sum(taps, last_kernel):
     layer = CoordLayer((1, 16, 2, 2, 4), 4, (1, 1, taps), padding=((0, 0), (0, 0), (taps // 2, taps // 2)))
     operands = Case.operands(layer, torch.float32)
     forward, flat = (

@@ -124,7 +124,7 @@ def test_far_from_a_measurement_the_heuristic_runs_and_torchs_win_does_not_count
     assert lookup.choose(far, H100, allows_torch=True).config == far.default_config(H100)
 
 
-def test_a_walk_does_not_carry_over_to_a_single_frame():
+def test_a_depth_loop_does_not_carry_over_to_a_single_frame():
     clip, frame = (passes(2, 32, frames, 256, 256)[0] for frames in (4, 1))
     remember(clip, stored := clip.default_config(H100))
     assert stored.diagonal

@@ -1,4 +1,4 @@
-"""Values of the configs whose steps share their loads: lines, slices, phases, and shifts of the gradient."""
+"""Values under multi-accumulator tiles: output rows, N sub-tiles, stride phases, and wgrad's shifts of dy."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def force(monkeypatch, shipped_folder):
 @pytest.mark.versions
 @formats
 @pytest.mark.parametrize("diagonal", [False, True])
-def test_lines_and_slices(diagonal, memory_format, force):
+def test_output_rows_and_sub_tiles(diagonal, memory_format, force):
     force(replace(GRADIENT, diagonal=diagonal, slices=2), lines=3, slices=2, diagonal=diagonal)
     case = Case((2, 16, 3, 4, 8), 32, (2, 3, 2), padding=((1, 0), (1, 1), (0, 1)))
     check(case, case.operands(torch.float16, memory_format))
@@ -41,7 +41,7 @@ def test_lines_and_slices(diagonal, memory_format, force):
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
 @pytest.mark.parametrize("padding", [(0, 0), (2, 1)], ids=str)
 @pytest.mark.parametrize("kernel", [(2, 3, 1), (3, 1, 1)], ids=["along h", "along t"])
-def test_the_last_cell_overhangs_any_padding(mode, padding, kernel, force):
+def test_the_last_output_block_overhangs_any_padding(mode, padding, kernel, force):
     force(lines=5, splits=2)
     case = Case((1, 6, 3, 3, 2), 10, kernel, padding=(padding, padding, (0, 0)), groups=2, padding_mode=mode)
     check(case, case.operands(torch.float64))
@@ -55,7 +55,7 @@ def test_these_configs_are_right_for_any_window(window, force):
 
 
 @pytest.mark.parametrize("changes", [{"diagonal": True}, {"slices": 2}], ids=str)
-def test_lines_read_a_causal_history(changes, force):
+def test_output_rows_read_a_causal_cache(changes, force):
     force(lines=2, **changes)
     case = Causal((2, 8, 5, 3, 3), 32, (3, 3, 1), padding=((1, 1), (0, 0)), cache=True)
     check(case, case.operands(torch.float64))
@@ -73,7 +73,7 @@ def test_lines_read_a_causal_history(changes, force):
     ],
     ids=str,
 )
-def test_all_phases_in_one_cell(size, kernel, stride, padding, changes, memory_format, force):
+def test_all_phases_in_one_tile(size, kernel, stride, padding, changes, memory_format, force):
     force(phases=True, **changes)
     case = Case(
         (2, 8, *size),
