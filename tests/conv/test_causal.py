@@ -30,6 +30,8 @@ from tests.harness import (
 )
 from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.igemm import heuristic, main_loop
+from voxkern.ops.library.conv import ConvSettings, continued_conv3d
+from voxkern.runtime import dispatch
 from voxkern.workloads.conv import all_passes
 
 both_back_ends = pytest.mark.parametrize("back_end", [kernels, torch_path])
@@ -329,3 +331,14 @@ def test_the_module_loads_a_plain_convolutions_weights():
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         voxkern.causal_conv3d(torch.zeros(1, 2, 3, 4, 4), torch.zeros(2, 2, 3, 3, 3), **arguments)
+
+
+def test_a_1x1x1_layer_reads_its_cache():
+    """No public function gives such a layer a cache, so the op is called directly."""
+    input, cache, weight = (
+        torch.randn(*shape, device=DEVICE) for shape in [(1, 8, 2, 2, 4)] * 2 + [(8, 8, 1, 1, 1)]
+    )
+    with kernels():
+        settings = ConvSettings([1] * 3, [0] * 6, [1] * 3, 1, "zeros", False, dispatch.current_choice())
+        output = continued_conv3d(input, weight, None, cache, settings)
+    torch.testing.assert_close(output, torch.conv3d(torch.cat([cache, input], 2), weight))

@@ -51,7 +51,7 @@ def device_of(back_end):
 def test_the_moments_are_those_of_the_rounded_output_though_it_is_far_from_zero(name, back_end):
     (layer, config, reads_again), at = MEASURED[name], len(name) % 2
     input, weight, bias, _ = layer.operands(torch.float16, FORMATS[at], device_of(back_end))
-    spy = mock.patch.object(statistics, "measure", wraps=statistics.measure)
+    spy = mock.patch.object(statistics, "compute_moments", wraps=statistics.compute_moments)
     with back_end(), poisoned(), (target := dispatch.current_target()).launching(), spy as measure:
         plain = layer.passes(torch.float16, ("contiguous", "channels_last")[at], target.gpu)[0]
         one = plain.fused(parts=(layer.input[1],), gives_moments=True)

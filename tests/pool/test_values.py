@@ -28,7 +28,7 @@ from voxkern.kernels.pool.config import PoolConfig
 from voxkern.kernels.pool.forward import forward
 from voxkern.kernels.pool.input_gradient import input_gradient
 from voxkern.portable import pool as portable
-from voxkern.portable.winners import as_indices, from_indices, tap_dtype
+from voxkern.portable.argmax import as_indices, from_indices, tap_dtype
 from voxkern.reference import pool as reference
 from voxkern.workloads.conv import all_passes
 from voxkern.workloads.pool import PoolLayer

@@ -36,5 +36,5 @@ def _check_environment() -> None:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a layer's name may be outside its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")  # A layer's name may be outside its encoding.
     app(prog_name="voxkern")

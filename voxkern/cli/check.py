@@ -49,7 +49,7 @@ def check(
 def _run(case: Check, target: Target) -> dict[str, Any]:
     try:
         shares = case.run(target)
-    except Exception as error:  # a compile error or a bad access is a result to report, like any other
+    except Exception as error:  # A compile error or a bad access is a result to report, like any other.
         return {"name": case.name, "passed": False, "error": f"{type(error).__name__}: {error}"}
     finite = {name: round(share, 3) if math.isfinite(share) else None for name, share in shares.items()}
     return {"name": case.name, "passed": max(shares.values()) <= 1, "share_of_bound": finite}

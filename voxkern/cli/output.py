@@ -53,7 +53,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*("-" if cell is None else str(cell) for cell in row))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 1000  # keep each row on one line, for grep
+        console.width = 1000  # Keep each row on one line, for grep.
     console.print(table)
 
 

@@ -58,12 +58,12 @@ class Strip(NamedTuple):
     """Outputs that are computed from fetched elements."""
 
     kept: range
-    computed: range  # a superset of `kept`, widened until it reads at least one input element
+    computed: range  # A superset of `kept`, widened until it reads at least one input element.
 
 
 class RankPlan(NamedTuple):
     outputs: range
-    has_interior: bool  # if so, all outputs are computed from the shard, and the strips overwrite the edges
+    has_interior: bool  # If so, all outputs are computed from the shard, and the strips overwrite the edges.
     strips: list[Strip]
 
 

@@ -23,7 +23,7 @@ ParsedPadding: TypeAlias = str | tuple[str | tuple[int, int], ...]
 PADDING_NAMES = ("valid", "same", "full")
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
-WINDOW_BITS = 31  # torch's own kernels hold a window's numbers in C ints
+WINDOW_BITS = 31  # torch's own kernels hold a window's numbers in C ints.
 _SIZE_BITS = 63
 _ELEMENT_BITS = 36  # 256 GiB of float32
 _MAX_ITEMS = 64

@@ -11,7 +11,7 @@ from voxkern.geometry.axes import STANDARD_AXES, NamedAxes
 from voxkern.geometry.window import UNIT_AXIS, Axis, gradient_phases
 
 TIME_PADDING_MODES = ("zeros", "replicate")
-MOST_PARTS = 8  # the most input tensors that are read without concatenating; each adds a main loop
+MAX_PARTS = 8  # the most input tensors that are read without concatenating; each adds a main loop
 
 
 class ConvGeometry(NamedTuple):

@@ -20,10 +20,10 @@ _MIN_MATRIX_INSTANCES = 4
 _MIN_MATRIX_TAPS = 4
 
 # Accuracy guards of the matmul algorithm. An output that fails one is recomputed term by term.
-LEAST_TRUSTED_SUM = math.exp(-30)  # in a smaller sum the exponentials have lost too many digits, or underflow
-MOST_CANCELLATION = 64  # the largest ratio of an expanded distance's squared terms to the distance
-MOST_TF32_CANCELLATION = 8
-LEAST_TRUSTED_DIVERGENCE = 0.01  # below this, the derivative in epsilon suffers from cancellation
+MIN_TRUSTED_SUM = math.exp(-30)  # In a smaller sum the exponentials have lost too many digits, or underflow.
+MAX_CANCELLATION = 64  # the largest ratio of an expanded distance's squared terms to the distance
+MAX_TF32_CANCELLATION = 8
+MIN_TRUSTED_DIVERGENCE = 0.01  # below this, the derivative in epsilon suffers from cancellation
 
 
 class Formula(NamedTuple):

@@ -45,7 +45,7 @@ class InterpolationGeometry(NamedTuple):
 
     input_shape: tuple[int, ...]
     size: tuple[int, ...]
-    factors: tuple[float, ...] = ()  # the user's scale factors, if `size` was computed from them
+    factors: tuple[float, ...] = ()  # The user's scale factors, if `size` was computed from them.
     linear: bool = False
     align_corners: bool = False
 

@@ -22,7 +22,7 @@ class NormGeometry(NamedTuple):
     groups: int  # C, unless the kind is "group"
     eps: float
     activation: Activation = NO_ACTIVATION
-    eps_is_floor: bool = False  # if set, an RMS norm uses max(mean square, eps), as `F.normalize` does
+    eps_is_floor: bool = False  # If set, an RMS norm uses max(mean square, eps), as `F.normalize` does.
 
     @property
     def channels(self) -> int:

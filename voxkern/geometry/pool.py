@@ -102,7 +102,7 @@ def parse_window(
     names: NamedAxes,
 ) -> tuple[tuple[int, ...], tuple[int, ...], ParsedPadding, tuple[int, ...]]:
     kernel = arguments.per_axis("kernel_size", names.in_order("kernel_size", kernel_size), rank)
-    if stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0):  # torch takes both
+    if stride is None or (isinstance(stride, (tuple, list)) and len(stride) == 0):  # torch takes both.
         stride = kernel
     return (
         kernel,

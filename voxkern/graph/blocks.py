@@ -14,7 +14,7 @@ from voxkern.graph.nodes import example, has_constant_window, may_delay, note
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import dispatch
 
-_OTHER_FUSIONS = {"upsample", "history", "residual", "activation", "fixed_norm"}  # none takes a prologue
+_OTHER_FUSIONS = {"upsample", "history", "residual", "activation", "fixed_norm"}  # None takes a prologue.
 
 
 def join_norms_and_convolutions(graph: Graph) -> None:

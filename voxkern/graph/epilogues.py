@@ -44,7 +44,7 @@ def _fold_sum(node: Node) -> None:
         return
     total = example(node)
     if all(term.dtype == total.dtype and are_equal(term.shape, total.shape) for term in map(example, terms)):
-        for producer, residual in sorted([terms, terms[::-1]], reverse=True):  # try the later term first
+        for producer, residual in sorted([terms, terms[::-1]], reverse=True):  # Try the later term first.
             # Under autocast torch's norms may give float32, where ours would round the residual.
             is_exact = example(producer.kwargs.get("input", producer)).dtype == example(node).dtype
             if is_exact and "residual" not in producer.kwargs and _may_fuse(producer, node, "a sum"):
@@ -56,7 +56,7 @@ def _fold_activation(node: Node) -> None:
     if not (found := parsed(node, _ACTIVATIONS[name_of(node)])):
         return
     input, name, slope = found
-    if name != "prelu" and not may_guard(example(slope)):  # the kernels need it as a constant
+    if name != "prelu" and not may_guard(example(slope)):  # The kernels need it as a constant.
         return
     producer = input
     while name != "prelu" and name_of(producer) in REARRANGEMENTS:
@@ -76,7 +76,7 @@ def _fold_activation(node: Node) -> None:
         return
     if producer is input:
         absorb(producer, node, activation=name, slope=slope)
-    else:  # keep the views in between; the last one replaces the activation's node
+    else:  # Keep the views in between; the last one replaces the activation's node.
         producer.kwargs = {**producer.kwargs, "activation": name, "slope": float(example(slope))}
         input.meta["example_value"] = example(node)
         node.replace_all_uses_with(input)

@@ -56,7 +56,7 @@ def _replace_norm(node: Node) -> bool:
     tensors = [value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor)]
     if why_not_ours(volume, *tensors) or not may_delay(first_reader or node.prev, node):
         return False
-    if name == "normalize":  # the L2 norm is the RMS times sqrt(channels)
+    if name == "normalize":  # The L2 norm is the RMS times sqrt(channels).
         channels = int(volume.shape[dim])
         settings |= {"eps": settings["eps"] ** 2 / channels, "gains": (channels**-0.5,)}
     elif not holds(example(settings["eps"]) >= 0):

@@ -36,7 +36,7 @@ def drop_identities(graph: Graph) -> None:
             continue
         is_noop = name_of(node) in DROPOUTS and _drops_nothing(*node.args, **node.kwargs)
         if is_noop and len(operand.users) == 1 and only_reads(operand):
-            operand.meta["example_value"] = example(node)  # on fake tensors, dropout returns a copy
+            operand.meta["example_value"] = example(node)  # On fake tensors, dropout returns a copy.
         if (is_noop or name_of(node) in _MAYBE_IDENTITIES) and example(node) is example(operand):
             node.replace_all_uses_with(operand)
             graph.erase_node(node)

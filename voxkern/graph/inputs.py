@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from voxkern.geometry.arguments import per_axis
-from voxkern.geometry.conv import MOST_PARTS
+from voxkern.geometry.conv import MAX_PARTS
 from voxkern.graph import calls
 from voxkern.graph.nodes import (
     are_numbers,
@@ -144,7 +144,7 @@ def _frame_cache(conv: Node, source: Node) -> dict[str, Any] | None:
 
 def _concatenation(conv: Node, source: Node) -> dict[str, Any] | None:
     parts, groups = concatenated(source, 1), _window_of(conv)["groups"]
-    is_fusable = 0 < len(parts) <= MOST_PARTS and groups == 1 and _are_plain(parts, source)
+    is_fusable = 0 < len(parts) <= MAX_PARTS and groups == 1 and _are_plain(parts, source)
     return {"parts": parts} if is_fusable else None
 
 

@@ -9,7 +9,7 @@ from voxkern.graph.sizes import is_empty_or_data_dependent
 
 
 def restore_at_borders(graph: Graph) -> None:
-    moved: dict[Node, None] = {}  # an ordered set of the nodes whose strides may differ from eager's
+    moved: dict[Node, None] = {}  # An ordered set of the nodes whose strides may differ from eager's.
     for node in graph.nodes:
         reads_moved = any(operand in moved for operand in node.all_input_nodes)
         if is_ours(node) or "has_other_strides" in node.meta or (reads_moved and _ignores_layout(node)):
@@ -51,7 +51,7 @@ def _restore_strides(node: Node, first: Node) -> None:
     if name_of(node) == "clone" and first is min(node.users):
         replace(node, formats.copied, tensor=node.args[0], order=order)
         return
-    with node.graph.inserting_after(node):  # here the grad mode is still the node's
+    with node.graph.inserting_after(node):  # Here the grad mode is still the node's.
         # Our ops may save their results, which the reader must not change.
         copy = node.graph.call_function(formats.copied if is_ours(node) else formats.laid_out, (node, order))
     copy.meta["example_value"] = example(node)

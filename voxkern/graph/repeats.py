@@ -105,7 +105,7 @@ def time_index(operand: Any, index: Any) -> Any:
 
 
 def _indexed(operand: Any, index: Any) -> Repeats | None:
-    if name_of(operand) == "split":  # only a split of the first frame from the rest is traced
+    if name_of(operand) == "split":  # Only a split of the first frame from the rest is traced.
         call = parsed(operand, lambda input, sizes, dim=0: (input, sizes, dim))
         has_sizes = call and isinstance(call[1], (list, tuple))
         if not has_sizes or (call[1][0], len(call[1]), call[2]) != (1, 2, 2):

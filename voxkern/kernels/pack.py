@@ -17,12 +17,12 @@ from voxkern.kernels.indexing import decode, encode, index_dtype
 from voxkern.kernels.strided import (
     Strided,
     aligned,
+    flat_access_of,
     load_tile,
     locate_tile,
     rows_of,
     significant_strides,
     strided,
-    whole_access_of,
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, program_tile
 from voxkern.kernels.vectors import VECTOR_BYTES, padded_channels
@@ -39,7 +39,7 @@ class Packed(NamedTuple):
     pitch: int  # elements from one position to the next; positions are evenly spaced
     precision: str  # the `input_precision` of its dots
     unpadded: int  # the number of real channels in `data`; the rest are zeros
-    across_groups: bool = False  # the last two axes of `data` are (channel, group)
+    across_groups: bool = False  # The last two axes of `data` are (channel, group).
     cache: torch.Tensor | None = None  # the causal cache: the frames before the first, with the same pitch
     repeats: tuple[int, ...] = (1, 1, 1)  # upsampling factors along (t, h, w); a cache is not repeated in t
     prologue: Any = None
@@ -115,9 +115,9 @@ def pack(
 
     packed = plan.empty(batch, *size, groups, padded, dtype=dtype or source.dtype)
     pitch = groups * padded
-    access = whole_access_of(source, groups, interleaved)
+    access = flat_access_of(source, groups, interleaved)
     # Use smaller tiles for sources such as filters, which are small and need one load per element.
-    shrink = 2 if access.run == 1 and not access.channels_inner else 1
+    shrink = 2 if access.vector == 1 and not access.channels_inner else 1
     block = blocks_for(
         index_dtype(source, packed), _TILE_ELEMENTS // shrink, pitch, _MAX_TILE_CHANNELS // shrink
     )

@@ -42,7 +42,7 @@ def split_sum_kernel(
     tl.store(result + offset, tl.sum(acc, 0).to(result.dtype.element_ty), exists)
 
 
-def splits_under_cap(result: torch.Tensor, splits: int) -> int:
+def capped_splits(result: torch.Tensor, splits: int) -> int:
     """Limit `splits` so that the partial results fit in MAX_PARTIAL_BYTES."""
     split_bytes = result.numel() * accumulator_dtype(result.dtype).itemsize
     return max(min(splits, MAX_PARTIAL_BYTES // split_bytes), 1)
@@ -50,7 +50,7 @@ def splits_under_cap(result: torch.Tensor, splits: int) -> int:
 
 def new_partials(plan: Plan, result: torch.Tensor, splits: int) -> torch.Tensor:
     """Allocate up to `splits` partial results. With one split, return a view of `result` itself."""
-    splits, dtype = splits_under_cap(result, splits), accumulator_dtype(result.dtype)
+    splits, dtype = capped_splits(result, splits), accumulator_dtype(result.dtype)
     return plan.empty(splits, *result.shape, dtype=dtype) if splits > 1 else result[None]
 
 

@@ -18,10 +18,10 @@ from voxkern.kernels.vectors import VECTOR_BYTES
 class Access(Constant):
     """The memory access pattern for tiles of a (sample, channel, t, h, w) tensor."""
 
-    channels_inner: bool  # channels are innermost in memory, rather than positions
-    run: int  # vector length: this many adjacent elements always form one aligned vector
-    by_line: bool = False  # a vector of positions stays within one row, so rows need not be adjacent
-    is_even: bool = False  # positions are evenly spaced by w's stride, which saves the divisions
+    channels_inner: bool  # Channels are innermost in memory, rather than positions.
+    vector: int  # This many adjacent elements always form one aligned vector
+    by_row: bool = False  # A vector of positions stays within one row, so rows need not be adjacent.
+    evenly_spaced: bool = False  # Positions are evenly spaced by w's stride, which saves the divisions.
 
 
 class Strided(NamedTuple):
@@ -35,7 +35,7 @@ class Strided(NamedTuple):
 
 def strided(tensor: torch.Tensor, access: Access | None = None) -> Strided:
     access, strides = access or access_of(tensor), significant_strides(tensor)
-    if access.is_even:  # w may have length 1, so take the innermost stride that is not 0
+    if access.evenly_spaced:  # The w axis may have length 1, so take the innermost stride that is not 0.
         strides[4] = next((strides[axis] for axis in (4, 3, 2, 0) if strides[axis]), 0)
     return Strided(tensor, encode((len(tensor), *tensor.shape[2:])), encode(strides), tl.constexpr(access))
 
@@ -68,11 +68,11 @@ def access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) 
     return Access(channels_inner, vector if channels_inner or vector == max_vector else 1)
 
 
-def whole_access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) -> Access:
+def flat_access_of(tensor: torch.Tensor, groups: int = 1, interleaved: bool = False) -> Access:
     """Return the access for tiles whose rows run over all of the tensor's positions, in order."""
     access = access_of(tensor, groups, interleaved)
-    is_even = access.channels_inner and tensor.is_contiguous(memory_format=torch.channels_last_3d)
-    return Access(True, access.run, is_even=True) if is_even else access
+    evenly_spaced = access.channels_inner and tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    return Access(True, access.vector, evenly_spaced=True) if evenly_spaced else access
 
 
 def small_access_of(tensor: torch.Tensor) -> Access:
@@ -84,7 +84,7 @@ def small_access_of(tensor: torch.Tensor) -> Access:
 @triton.jit
 def aligned(value: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
     # Prove the alignment to the compiler. Unlike a wrong tl.multiple_of, a mistake fails in the interpreter.
-    return value // ACCESS.run * ACCESS.run
+    return value // ACCESS.vector * ACCESS.vector
 
 
 @triton.jit
@@ -93,15 +93,15 @@ def locate_tile(tensor: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows)
     ACCESS: tl.constexpr = tensor.access
     total, frames, height, width = rows
     sample_step, channel_step, frame_step, h_step, w_step = decode(tensor.strides, row.dtype)
-    if ACCESS.is_even:
+    if ACCESS.evenly_spaced:
         sample, frame, in_plane = 0, 0, row * aligned(w_step, ACCESS)
         channel_offset, exists = channel, row < total
-    elif ACCESS.by_line:
+    elif ACCESS.by_row:
         sample, frame, h, w = split_rows(row, frames, height, aligned(width, ACCESS))
         in_plane = h * aligned(h_step, ACCESS) + w
         channel_offset = channel * aligned(channel_step, ACCESS)
         exists = row < aligned(total, ACCESS)
-    elif ACCESS.run > 1 and not ACCESS.channels_inner:
+    elif ACCESS.vector > 1 and not ACCESS.channels_inner:
         area = aligned(height * width, ACCESS)
         plane = row // area
         sample, frame, in_plane = plane // frames, plane % frames, row % area
@@ -110,7 +110,7 @@ def locate_tile(tensor: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows)
     else:
         sample, frame, h, w = split_rows(row, frames, height, width)
         in_plane = h * aligned(h_step, ACCESS) + w * aligned(w_step, ACCESS)
-        channel_offset = channel if ACCESS.run > 1 else channel * channel_step
+        channel_offset = channel if ACCESS.vector > 1 else channel * channel_step
         exists = row < total
     row_offset = sample * aligned(sample_step, ACCESS) + frame * aligned(frame_step, ACCESS) + in_plane
     return row_offset[:, None] + channel_offset[None, :], exists[:, None]
@@ -120,7 +120,7 @@ def locate_tile(tensor: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows)
 def _in_memory_order(tile: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
     # Where it can prove no contiguity, Triton spreads a warp along an arbitrary axis (the first in 3.6,
     # the last since). A flat tile leaves it no choice, so unaligned accesses still coalesce.
-    if ACCESS.run == 1:
+    if ACCESS.vector == 1:
         tile = tl.ravel(tile if ACCESS.channels_inner else tl.trans(tile))
     return tile
 
@@ -128,7 +128,7 @@ def _in_memory_order(tile: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_tile(base: tl.tensor, offset: tl.tensor, mask: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
     tile = tl.load(base + _in_memory_order(offset, ACCESS), _in_memory_order(mask, ACCESS), 0.0)
-    if ACCESS.run == 1:
+    if ACCESS.vector == 1:
         if ACCESS.channels_inner:
             tile = tl.reshape(tile, offset.shape)
         else:

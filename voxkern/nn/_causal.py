@@ -22,7 +22,7 @@ class CausalConv3d(WithNamedAxes, torch.nn.Conv3d):
     It holds no cache itself, so one module can serve several streams.
     """
 
-    __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+    __module__ = "voxkern.nn"  # Pickled models record this name, so it is the public one.
 
     def __init__(
         self,

@@ -170,7 +170,7 @@ def _output_size(layout: Names | None, spatial: Names | None, *layer: Any) -> tu
 class Conv1d(_Conv, torch.nn.Conv1d):
     """`torch.nn.Conv1d` on `voxkern.conv1d`, with more `padding` forms and named axes."""
 
-    __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+    __module__ = "voxkern.nn"  # Pickled models record this name, so it is the public one.
     _rank = 1
 
 

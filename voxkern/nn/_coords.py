@@ -21,7 +21,7 @@ _PORTS_RADIUS_CENTER = 0.5
 class AddCoords(WithExtent):
     """`voxkern.add_coords` as a module. It takes its rank from each input."""
 
-    __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+    __module__ = "voxkern.nn"  # Pickled models record this name, so it is the public one.
 
     def __init__(
         self,
@@ -139,7 +139,7 @@ class _CoordConv(WithExtent):
     def _reordered_weight(self, weight: Tensor, order: list[int]) -> Tensor:
         """Permute the coordinate channels along with the axes."""
         channels, first = list(range(weight.shape[1])), self.in_channels
-        if len(channels) >= first + self._rank:  # otherwise torch reports the shape mismatch
+        if len(channels) >= first + self._rank:  # Otherwise torch reports the shape mismatch.
             channels[first : first + self._rank] = [first + axis for axis in order]
         return super()._reordered_weight(weight[:, channels], order)
 

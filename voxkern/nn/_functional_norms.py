@@ -81,7 +81,7 @@ def batch_norm(
         return None
     is_channels_last_eval = not (training or channels_last or input.is_contiguous())
     if input.is_cuda and is_channels_last_eval and _torch.needs_gradient(input):
-        return None  # torch's gradient loses the memory format
+        return None  # torch's gradient loses the memory format.
     kind = "batch" if training else "fixed"
     return norm(kind, input, weight, bias, eps, None, None, 1, running_mean, running_var, momentum)
 
@@ -108,7 +108,7 @@ def interpolate(
         and is_channels_last(input)
         and _torch.needs_gradient(input)
     ):
-        return None  # only this kernel of torch's loses the memory format, and only in its gradient
+        return None  # Only this kernel of torch's loses the memory format, and only in its gradient.
     if is_disputed(input.shape[2:], scale_factor, recompute_scale_factor):
         return None
     input = _widened("upsample_trilinear3d", input)

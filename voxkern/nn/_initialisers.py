@@ -43,7 +43,7 @@ def fill(
         if returned is not None and returned is not values:
             values.copy_(torch.as_tensor(returned))
     elif initializer == "dirichlet":
-        if not values.is_meta:  # torch 2.11 has no meta Gamma
+        if not values.is_meta:  # torch 2.11 has no meta Gamma.
             values = _log_dirichlet(values, alpha, first)
     elif initializer == "random_normal":
         values.normal_(std=_NORMAL_DEVIATION)

@@ -21,7 +21,7 @@ class PatchReport:
     """The result of `patch`. Both dicts are keyed by the layer's name in the model."""
 
     patched: dict[str, str] = field(default_factory=dict)  # the op that now runs the layer
-    left: dict[str, str] = field(default_factory=dict)  # why it was not patched, or still copies its input
+    left: dict[str, str] = field(default_factory=dict)  # Why it was not patched, or still copies its input.
 
     def __repr__(self) -> str:
         lines = [f"voxkern patched {len(self.patched)} layers and left {len(self.left)}."]
@@ -45,7 +45,7 @@ def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
     """
     _check_is_module(model)
     channels_last = arguments.flag("channels_last", channels_last)
-    torch_convolution.refuse_spatial_shards()  # an unpatched layer may be the first to get a shard
+    torch_convolution.refuse_spatial_shards()  # An unpatched layer may be the first to get a shard.
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
@@ -105,7 +105,7 @@ def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None
         return None if any(layer.children()) else "it is not derived from a layer of torch's"
     own = getattr(type(layer), kind.method)
     names = getattr(getattr(own, "__code__", None), "co_names", ())
-    wraps_upsampling = kind.owner is nn.Upsample and "super" in names  # models do this to cast the input
+    wraps_upsampling = kind.owner is nn.Upsample and "super" in names  # Models do this to cast the input.
     if own is not getattr(kind.owner, kind.method) and not wraps_upsampling:
         return f"its class has a {kind.method} of its own"
     if (

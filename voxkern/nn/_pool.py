@@ -104,7 +104,7 @@ class _AvgPool(_Pool):
             ceil_mode=ceil_mode,
             count_include_pad=count_include_pad,
         )
-        self.divisor_override = divisor_override  # torch's AvgPool1d does not take it
+        self.divisor_override = divisor_override  # torch's AvgPool1d does not take it.
 
     def forward(self, input: Tensor) -> Tensor:
         return run_avg_pool(self, input, self._rank, NamedAxes(self.layout, self.spatial))

@@ -42,7 +42,7 @@ class Route:
             layer.__setstate__(state)
             mark(layer)
 
-        if kind == "replicate":  # every patched layer has this route, and it loads before the layer's state
+        if kind == "replicate":  # Every patched layer has this route, and it loads before the layer's state.
             vars(layer)["__setstate__"] = set_state
 
     def conv(self, *arguments: Any, **keywords: Any) -> Any:

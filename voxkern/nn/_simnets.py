@@ -72,7 +72,7 @@ class Mex(_LazyModule):
         learn_epsilon: make `epsilon`, which must then be finite, a parameter.
     """
 
-    __module__ = "voxkern.nn"  # pickled models record this name, so it is the public one
+    __module__ = "voxkern.nn"  # Pickled models record this name, so it is the public one.
     _leading_axes = 3
     shared_offset_region: tuple[int, ...]
     unshared_offset_region: tuple[int, ...]
@@ -301,7 +301,7 @@ class Similarity(_LazyModule):
             self.weights.copy_(weights.clamp(max=torch.finfo(self.weights.dtype).max))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.templates.shape[0] != self.num_instances:  # a lazy module takes a checkpoint of any shape
+        if self.templates.shape[0] != self.num_instances:  # A lazy module takes a checkpoint of any shape.
             raise ArgumentError(
                 f"templates must hold num_instances={self.num_instances}, "
                 f"but has shape {tuple(self.templates.shape)}"

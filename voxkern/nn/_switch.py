@@ -17,7 +17,7 @@ from voxkern.distributed.shards import is_sharded
 from voxkern.ops.tensors import wants_torchs_ops
 from voxkern.runtime import device, dispatch
 
-MARK = "_voxkern_mark"  # pickled models hold this name
+MARK = "_voxkern_mark"  # Pickled models hold this name.
 _switches: list[Callable[..., Any]] = []
 
 

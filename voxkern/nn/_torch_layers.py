@@ -88,7 +88,7 @@ def _batch_norm(layer: Any, input: Tensor) -> Tensor | None:
     output = _functional_norms.batch_norm(
         input, *running, layer.weight, layer.bias, *rest, channels_last=wants_channels_last(layer)
     )
-    if output is not None and batches is not None:  # if we declined the batch, torch counts it
+    if output is not None and batches is not None:  # If we declined the batch, torch counts it.
         batches.add_(1)
     return output
 

@@ -112,7 +112,7 @@ def _digest(function: Any) -> str | None:
     try:
         node: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
         parts = [*(argument.arg for argument in node.args.args), *map(ast.unparse, node.body)]
-    except (OSError, TypeError, SyntaxError, AttributeError):  # it has no source, or is no plain function
+    except (OSError, TypeError, SyntaxError, AttributeError):  # It has no source, or is no plain function.
         return None
     is_wrapped = node.decorator_list or hasattr(function, "__wrapped__")
     return None if is_wrapped else hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
@@ -132,7 +132,7 @@ def _causal(
     if not (channels_last or _functional.may_fuse_padding(3, stored[:1], inputs)):
         return None
     input, cache = autocast_all(input, cache)
-    if cache is not None and cache.dtype != input.dtype:  # concatenating would promote one of them
+    if cache is not None and cache.dtype != input.dtype:  # Concatenating would promote one of them.
         return None
     window = conv.stride, ((top, bottom), (left, right)), conv.dilation, conv.groups
     steps = conv.stride, conv.dilation, conv.groups

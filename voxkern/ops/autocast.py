@@ -36,7 +36,7 @@ def autocast(tensor: Tensor) -> Tensor:
     )
     version = _torch.version(tensor), tensor.data_ptr()
     if key not in casts or casts[key][0] != version:
-        casts[key] = version, tensor, tensor.to(dtype)  # holding the tensor keeps its id from being reused
+        casts[key] = version, tensor, tensor.to(dtype)  # Holding the tensor keeps its id from being reused.
     return casts[key][2]
 
 
@@ -67,6 +67,6 @@ def _cast_cache() -> dict[Any, tuple[Any, Tensor, Tensor]]:
         with _torch.unobserved(), torch.inference_mode(False), torch.enable_grad():
             holder = torch.empty(0, 0, dtype=torch.float32, device="cpu", requires_grad=True)
             with torch.autocast("cpu", torch.bfloat16):
-                torch.addmm(holder, holder.detach(), holder.detach())  # it saves nothing for hooks to see
+                torch.addmm(holder, holder.detach(), holder.detach())  # It saves nothing for hooks to see.
         _state.holder = weakref.ref(holder)
     return vars(holder)

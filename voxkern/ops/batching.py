@@ -12,7 +12,7 @@ class Mapped(NamedTuple):
 
     size: int
     operands: dict[str, tuple[Any, int | None]]  # name -> (tensor, mapped dim)
-    call: Callable[[Any], Any]  # runs the op on a declaration
+    call: Callable[[Any], Any]  # Runs the op on a declaration.
 
     def has(self, *names: str) -> bool:
         return any(self.operands[name][1] is not None for name in names)

@@ -130,7 +130,7 @@ class _GradientTrap(_torch.LiveValue):
 
     def read(self) -> Tensor | None:
         for variables in _torch.enclosing_function_forwards():
-            if variables["ctx"].next_functions:  # empty if the checkpoint itself runs under `no_grad`
+            if variables["ctx"].next_functions:  # Empty if the checkpoint itself runs under `no_grad`.
                 # Autograd skips nodes that lead to no wanted gradient, so this one leads to the inputs.
                 inputs = [value for value in variables.get("args", ()) if isinstance(value, Tensor)]
                 zero = torch.zeros((), device="cpu", requires_grad=True)

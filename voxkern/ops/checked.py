@@ -30,7 +30,7 @@ def checked_once(
     if torch.compiler.is_compiling():
         return check(*operands, *arguments)
     if is_tracing():
-        if operands:  # otherwise the arguments include the input's shape, which may vary
+        if operands:  # Otherwise the arguments include the input's shape, which may vary.
             tracing.pin_arguments(arguments)
         with _torch.as_numbers():
             return check(*operands, *arguments)

@@ -10,7 +10,7 @@ from voxkern import _torch
 from voxkern._errors import ArgumentError
 from voxkern.geometry.activation import Activation
 from voxkern.geometry.axes import NamedAxes
-from voxkern.geometry.conv import MOST_PARTS
+from voxkern.geometry.conv import MAX_PARTS
 from voxkern.ops import tensors, views
 from voxkern.ops.library.conv import ConvSettings, continued_conv3d, conv3d
 from voxkern.ops.library.fused_conv import fused_conv3d
@@ -86,7 +86,7 @@ def convolve(
     settings: ConvSettings,
 ) -> Tensor:
     """Convolve volumes that are already checked, with the fused op where it applies."""
-    if len(parts) > MOST_PARTS or settings.groups > 1 or any(part.shape[1] == 0 for part in parts):
+    if len(parts) > MAX_PARTS or settings.groups > 1 or any(part.shape[1] == 0 for part in parts):
         parts = [joined(parts)]
     operands = *parts, weight, bias, history, residual
     is_plain = len(parts) == 1 and residual is None and activation.name == "none"

@@ -36,7 +36,7 @@ def interpolate(
     Returns:
         (N, C, *size), in the input's memory format and dtype, under autocast too.
     """
-    if is_tracing() and isinstance(size, (tuple, list)):  # the size may come from another tensor's shape
+    if is_tracing() and isinstance(size, (tuple, list)):  # The size may come from another tensor's shape.
         with _torch.as_numbers():
             settings = _checked(input, size, scale_factor, mode, align_corners)
         settings = settings._replace(size=[*settings.size[: -len(size)], *size])

@@ -17,7 +17,7 @@ from voxkern.ops import sharded, tensors, tracing, views
 from voxkern.ops.checked import checked_once
 from voxkern.ops.library import pool as library
 from voxkern.ops.library.pool import PoolSettings
-from voxkern.portable.winners import tap_dtype
+from voxkern.portable.argmax import tap_dtype
 from voxkern.runtime import dispatch
 
 

@@ -24,7 +24,7 @@ def spread(operands: Sequence[Any]) -> Sequence[Any]:
 
 
 class Runner:
-    """Its methods take the op's arguments in the schema's order, which starts with the tensors."""
+    """Runs one op. Each method takes its arguments in the schema's order, which starts with the tensors."""
 
     def __init__(
         self, overload: Any, parse: Callable[[Sequence[Any]], Any], operand_count: int, float64_kernels: bool

@@ -75,13 +75,13 @@ class _MustNotChange(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: Tensor) -> Tensor:
-        ctx.mark_dirty(output)  # otherwise the result would be a view
+        ctx.mark_dirty(output)  # Otherwise the result would be a view.
         ctx.save_for_backward(output)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        _ = ctx.saved_tensors  # this raises if it was changed
+        _ = ctx.saved_tensors  # This raises if it was changed.
         return gradient
 
 
@@ -178,7 +178,7 @@ def coord_conv(
 ) -> Tensor:
     shards, geometry = Shards(input), settings.geometry(input.shape, weight.shape)
     at = shards.dim - 2
-    if geometry.padding_modes[at] != "zeros":  # copied padding has coordinates that are not affine
+    if geometry.padding_modes[at] != "zeros":  # Copied padding has coordinates that are not affine.
         widened = add_coords(input, extent, coords, settings.channels_last, settings.backend)
         return convolve([widened], weight, bias, None, None, NO_ACTIVATION, settings)
     weight, bias = shards.parameters(weight, bias)
@@ -261,7 +261,7 @@ def _patches(
 ) -> Tensor:
     at = shards.dim - 1
     reach = Reach.sliding(settings.geometry(input, anchors).axes[at])
-    if not any(settings.padding):  # a NaN standing in for a halo would spread to the gradients
+    if not any(settings.padding):  # A NaN standing in for a halo would spread to the gradients.
         settings = settings._replace(outside=0.0)
     y = windowed(shards, [input], reach, lambda part: op(part.inputs[0], _padded(settings, at, part.padding)))
     return shards.joined(y, reach.output_size, settings.channels_last, [input])

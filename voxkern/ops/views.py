@@ -69,8 +69,8 @@ def _squeezed(result: Tensor, dims: list[int], is_saved: bool) -> Tensor:
     """Drop unit dims without autograd seeing a view, on which later in-place ops would copy or fail."""
     # Only a real view lets autograd notice a change to what was saved, such as a pooling's indices.
     is_saved = result.dtype == torch.int64 or (is_saved and (result.requires_grad or _torch.is_exporting()))
-    if is_saved or tensors.need_torchs_ops(result):  # a trace would keep the shape
-        for dim in sorted(dims, reverse=True):  # torch 2.11 has no rule for a DTensor and several at once
+    if is_saved or tensors.need_torchs_ops(result):  # A trace would keep the shape.
+        for dim in sorted(dims, reverse=True):  # torch 2.11 has no rule for a DTensor and several at once.
             result = result.squeeze(dim)
         return result
     shape = [size for dim, size in enumerate(result.shape) if dim not in dims]

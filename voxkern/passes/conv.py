@@ -11,7 +11,7 @@ from torch import Tensor
 
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
 from voxkern.geometry.arguments import PADDING_MODES
-from voxkern.geometry.conv import MOST_PARTS, ConvGeometry
+from voxkern.geometry.conv import MAX_PARTS, ConvGeometry
 from voxkern.kernels.conv import algorithms, config
 from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
 from voxkern.kernels.conv.interface import ConvTensors
@@ -84,7 +84,7 @@ _KEYS = PLAIN_KEYS.with_fields(transposed=_RARE, upsampled=_RARE, normed=("none"
 _FORWARD_KEYS = _KEYS.with_fields(
     bias=FLAG,
     history=_RARE,
-    parts=(*range(2, MOST_PARTS + 1), ABSENT),
+    parts=(*range(2, MAX_PARTS + 1), ABSENT),
     residual=_RARE,
     activation=(*_ACTIVATIONS, ABSENT),
     keeps_sums=_RARE,

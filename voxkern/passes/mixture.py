@@ -36,7 +36,7 @@ class MixturePass(Pass):
     mex: PatchPass
 
     name = "forward"
-    torch_may_win = False  # the torch fallback synchronises with the host
+    torch_may_win = False  # The torch fallback synchronises with the host.
 
     @property
     def geometry(self) -> PatchGeometry:

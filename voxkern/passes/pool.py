@@ -10,8 +10,8 @@ from torch import Tensor
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.kernels.pool.config import REVISION, PoolConfig, candidates
 from voxkern.portable import pool as fallback
+from voxkern.portable.argmax import from_indices
 from voxkern.portable.formats import new_tensor
-from voxkern.portable.winners import from_indices
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.plan import Operands, Plan
 from voxkern.tuning.exactness import Widen, distinct, fill_exact, inexact_allowance, widened
@@ -106,7 +106,7 @@ class PoolPass(Pass):
         if self.name == "forward":
             distinct(source).normal_(
                 generator=generator
-            )  # with few distinct values, all maxima would be equal
+            )  # With few distinct values, all maxima would be equal.
         else:
             fill_exact([source], generator)
             if self.argmax_dtype:

@@ -78,9 +78,9 @@ class PatchPass(Pass):
     input_channels_last: bool
     channels_last: bool  # of the output and the input gradient
     planes: int  # how many per-output statistics are kept
-    as_columns: bool = False  # statistics are [outputs, 1], which marks the torch fallback's order
+    as_columns: bool = False  # Statistics are [outputs, 1], which marks the torch fallback's order.
 
-    torch_may_win = False  # the torch fallback synchronises with the host
+    torch_may_win = False  # The torch fallback synchronises with the host.
 
     @property
     def key(self) -> Key:

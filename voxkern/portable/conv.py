@@ -160,7 +160,7 @@ def _with_unit_axes(result: Tensor, setup: _Setup) -> Tensor:
 def _zero_padded(tensor: Tensor, setup: _Setup, sign: int = 1) -> Tensor:
     """Pad or crop with zeros. A transposed layer's padding may be negative on either side."""
     sides = [sign * side for axis, _ in reversed(setup.copied) for side in (axis.before, axis.after)]
-    if min(sides) < 0 < max(sides):  # torch crops first, and may not have that many elements to crop
+    if min(sides) < 0 < max(sides):  # torch crops first, and may not have that many elements to crop.
         tensor = torch.nn.functional.pad(tensor, [max(side, 0) for side in sides])
         sides = [min(side, 0) for side in sides]
     return torch.nn.functional.pad(tensor, sides)

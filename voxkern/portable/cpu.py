@@ -10,9 +10,9 @@ from voxkern import _torch
 from voxkern.geometry.conv import ConvGeometry
 from voxkern.portable.formats import in_format
 
-_MIN_ONEDNN_PRODUCTS = 2**20  # below this, setting up oneDNN takes longer than it saves
+_MIN_ONEDNN_PRODUCTS = 2**20  # Below this, setting up oneDNN takes longer than it saves.
 _MIN_TAP_SUM_OUTPUTS = 2**14  # below this, one call per tap costs more than its arithmetic
-_MAX_HALF_DEPTHWISE_SPAN = 7  # with avx512_bf16, oneDNN hangs on some windows of 33
+_MAX_HALF_DEPTHWISE_SPAN = 7  # With avx512_bf16, oneDNN hangs on some windows of 33.
 
 
 def should_force_onednn(
@@ -46,7 +46,7 @@ def _may_replace_im2col(
     return (
         input.is_cpu
         and input.dtype == torch.float32
-        and input.dim() == 5  # at rank 1 torch would copy the input just to answer
+        and input.dim() == 5  # At rank 1 torch would copy the input just to answer.
         and not geometry.transposed
         and math.prod(geometry.output_shape) * geometry.in_channels * geometry.taps >= _MIN_ONEDNN_PRODUCTS
         and torch.backends.mkldnn.is_available()
@@ -69,7 +69,7 @@ def should_widen(input: Tensor, weight: Tensor, geometry: ConvGeometry, window: 
         and time.taps > 1
         and (time.padded_size - time.span) % time.stride > time.after
     ):
-        return True  # where no window reaches the last frame, oneDNN's input gradient can be garbage
+        return True  # Where no window reaches the last frame, oneDNN's input gradient can be garbage.
     flags: tuple[str, ...] = ("amx_bf16", "avx512_bf16") if weight.dtype == torch.bfloat16 else ("amx_fp16",)
     is_dilated = any(axis.dilation > 1 for axis in geometry.axes[:-1])
     if is_dilated and any(tensor.stride(1) <= tensor.stride(-1) for tensor in (input, weight)):

@@ -41,7 +41,7 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
     name, units, options = _kernel(source, geometry, channels_last)
     sizes = geometry.size[units:], (*geometry.input_shape[:2], *geometry.input_shape[2 + units :])
     op, arguments = getattr(torch.ops.aten, f"{name}_backward"), (_squeezed(units, source), *sizes, *options)
-    if source.is_cpu:  # given no output, torch's 3D nearest kernel copies a channels-last result twice
+    if source.is_cpu:  # Given no output, torch's 3D nearest kernel copies a channels-last result twice.
         gradient = op.grad_input(*arguments, grad_input=new_like(source, sizes[1], channels_last))
     else:  # on a GPU that kernel would fill a channels-last result in contiguous order
         gradient = op.default(*arguments)

@@ -23,7 +23,7 @@ def padded(tensor: Tensor, axes: Sequence[tuple[Axis, str]]) -> Tensor:
         before, interior, after = interior.split_with_sizes([axis.before, axis.size, axis.after], dim)
         borders += [(interior, before, dim, mode, True), (interior, after, dim, mode, False)]
     interior.copy_(tensor)
-    for border in reversed(borders):  # an axis's borders include the corners of the later axes
+    for border in reversed(borders):  # An axis's borders include the corners of the later axes.
         _fill_border(*border)
     return result
 

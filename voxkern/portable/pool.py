@@ -8,11 +8,11 @@ from torch import Tensor
 
 from voxkern.geometry.pool import PoolGeometry
 from voxkern.geometry.window import UNIT_AXIS, Axis, ceil_div
+from voxkern.portable.argmax import as_indices, split_indices, window_starts
 from voxkern.portable.formats import accumulator_dtype, in_format, new_like
-from voxkern.portable.winners import as_indices, split_indices, window_starts
 
 _aten = torch.ops.aten
-_VECTOR = 16  # torch's channels-last kernels are not vectorised below this many channels
+_VECTOR = 16  # torch's channels-last kernels are not vectorised below this many channels.
 
 
 def max_forward(input: Tensor, geometry: PoolGeometry, with_indices: bool) -> tuple[Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ _PROGRAM_COUNTS = ("splits", "programs")
 class Config:
     """A kernel's config of bools and positive ints. `block_*` and `num_warps` are powers of two."""
 
-    least_block: ClassVar[int] = 16  # `tl.dot` takes no smaller dimension.
+    min_block: ClassVar[int] = 16  # `tl.dot` takes no smaller dimension.
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -28,7 +28,7 @@ class Config:
             valid = type(value) is types[name] and (isinstance(value, bool) or 0 < value < 2**31)
             if valid and (name.startswith("block_") or name == "num_warps"):
                 valid = value.bit_count() == 1 and (
-                    value <= 16 if name == "num_warps" else cls.least_block <= value <= 512
+                    value <= 16 if name == "num_warps" else cls.min_block <= value <= 512
                 )
             if not valid or (name in _UNROLLED and value > 16):
                 raise ValueError(f"{name} cannot be {value!r}")

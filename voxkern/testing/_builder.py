@@ -79,7 +79,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 
     def create_exp2(self, operand: TensorHandle) -> TensorHandle:
         result = super().create_exp2(operand)
-        if result.dtype == tl.float32:  # a GPU runs ex2.approx.ftz, which flushes denormals
+        if result.dtype == tl.float32:  # A GPU runs ex2.approx.ftz, which flushes denormals.
             result.data[result.data < np.finfo(np.float32).smallest_normal] = 0
         return result
 
@@ -98,7 +98,7 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
     def create_masked_load(
         self, pointers: TensorHandle, mask: TensorHandle, other: TensorHandle | None, *rest: Any, **named: Any
     ) -> TensorHandle:
-        if other is None:  # masked lanes are undefined on a GPU, so poison them
+        if other is None:  # Masked lanes are undefined on a GPU, so poison them.
             dtype = pointers.get_element_ty()
             stored = _get_np_dtype(dtype)
             float_or_int = np.nan if stored.kind == "f" else np.iinfo(stored).max

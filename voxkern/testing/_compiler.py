@@ -46,7 +46,7 @@ class _Driver:
         return {"max_shared_mem": self._gpu.shared_memory}
 
     def load_binary(self, name: str, binary: bytes, shared: int, device: str) -> tuple[Any, ...]:
-        return None, binary, 0, 0, _MAX_THREADS  # with no module, Triton has nothing to unload
+        return None, binary, 0, 0, _MAX_THREADS  # With no module, Triton has nothing to unload.
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         # HIP limits a grid's threads, whereas CUDA limits its programs.
@@ -87,7 +87,7 @@ def _compile(gpu: Gpu, kernel: JITFunction, *args: Any, **kwargs: Any) -> Compil
             submit = functools.partial(mode.executor.submit, _with_driver, driver)
             stack.enter_context(mock.patch.object(mode.executor, "submit", submit))
         compiled = real_run(kernel, *args, **kwargs)
-    if active_mode.get() is None:  # otherwise this only compiles ahead, and the real launch follows
+    if active_mode.get() is None:  # Otherwise this only compiles ahead, and the real launch follows.
         getattr(_state, "kernels", []).append(compiled)
     return compiled
 

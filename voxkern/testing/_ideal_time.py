@@ -2,7 +2,7 @@
 
 from voxkern.tuning.interface import Work
 
-_SM_CLOCKS_PER_US = 132 * 1830  # at 1.83 GHz, 132 SMs make the data sheet's 989 TFLOP/s
+_SM_CLOCKS_PER_US = 132 * 1830  # At 1.83 GHz, 132 SMs make the data sheet's 989 TFLOP/s.
 _FLOPS_PER_SM_CLOCK = {"half": 4096, "tf32": 2048, "tf32x3": 2048 / 3, "fma": 256}
 _DRAM_BYTES_PER_US = 3.35e6
 

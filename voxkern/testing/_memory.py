@@ -74,7 +74,7 @@ class CheckedMemory:
         if not tensor.is_cpu:
             raise RuntimeError(f"interpret() takes CPU tensors, but `{name}` is on {tensor.device}")
         middle = (2 * len(self._arguments) + 1) << (_RANGE_BITS - 1)
-        base = middle + tensor.data_ptr() % 4096  # keeps the alignment
+        base = middle + tensor.data_ptr() % 4096  # Keeps the alignment.
         storage = tensor.untyped_storage().data_ptr(), tensor.element_size()
         accesses = self._storage_accesses.setdefault(storage, {})
         self._arguments.append(_Argument(name, tensor, base, accesses))

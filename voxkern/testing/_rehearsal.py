@@ -11,7 +11,7 @@ from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
 from voxkern.testing import _GPUS, _compiler, _interpreter
 
-GPU = dataclasses.replace(_GPUS["sm_90"], name="Rehearsal")  # no real GPU will ever read its file
+GPU = dataclasses.replace(_GPUS["sm_90"], name="Rehearsal")  # No real GPU will ever read its file.
 
 
 @contextlib.contextmanager

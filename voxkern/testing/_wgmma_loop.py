@@ -12,7 +12,7 @@ _DRAIN = "WARPGROUP.DEPBAR.LE gsb0, 0x0"  # wgmma.wait_group 0
 _GLOBAL_LOAD = re.compile(r"LDG(STS)?\b")
 _COPY, _COMMIT_COPIES = "LDGSTS", "LDGDEPBAR"  # cp.async and cp.async.commit_group
 _WAIT_FOR_COPIES = re.compile(r"DEPBAR\.LE SB0, (\w+)")  # cp.async.wait_group
-_MAX_PENDING_GROUPS = 64  # a wait's count has six bits
+_MAX_PENDING_GROUPS = 64  # A wait's count has six bits.
 
 
 class WgmmaLoop(NamedTuple):
@@ -21,7 +21,7 @@ class WgmmaLoop(NamedTuple):
     wgmma: int
     drains: int  # waits for every wgmma in flight
     loads: int  # from global memory, asynchronous or not
-    loads_during_wgmma: int  # issued while a wgmma may still be in flight
+    loads_during_wgmma: int  # Issued while a wgmma may still be in flight.
     # The fewest wgmma issued between an asynchronous copy and the wait for it, or None with no such copy.
     # At 0, only the wgmma that were already in flight can hide the copy's latency.
     wgmma_during_copy: int | None
@@ -33,7 +33,7 @@ def read_wgmma_loop(loop: list[str]) -> WgmmaLoop | None:
     if not wgmma:
         return None
     in_flight = False
-    for _ in range(2):  # the first iteration only finds what is in flight as the second begins
+    for _ in range(2):  # The first iteration only finds what is in flight as the second begins.
         drains = loads = loads_during_wgmma = 0
         for line in loop:
             if _WGMMA.match(line):

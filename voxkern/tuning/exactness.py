@@ -26,7 +26,7 @@ def fill_exact(operands: Sequence[Tensor | None], generator: torch.Generator) ->
     for operand in operands:
         if operand is not None:
             distinct(operand).random_(-1, 2, generator=generator)
-            operand[(slice(1),) * operand.dim()] = 1  # an expanded gradient's only element must not be 0
+            operand[(slice(1),) * operand.dim()] = 1  # An expanded gradient's only element must not be 0.
 
 
 def widened(operands: Sequence[Tensor | None]) -> list[Any]:

@@ -13,7 +13,7 @@ _KINDS = {float: "a number", str: "a string", list: "a list", dict: "an object"}
 def read(path: Path, max_bytes: int) -> Any:
     """Return the parsed file, or raise OSError or a ValueError that gives the reason."""
     with path.open("rb") as file:
-        data = file.read(max_bytes + 1)  # a pipe or a device has no size to ask for
+        data = file.read(max_bytes + 1)  # A pipe or a device has no size to ask for.
     if len(data) > max_bytes:
         raise ValueError(f"it is larger than {max_bytes >> 20} MiB")
     try:

@@ -14,7 +14,7 @@ from voxkern.tuning.json_file import member
 
 Json = dict[str, Any]
 
-_MAX_DOUBLINGS = 3  # a call may use a record whose size differs by up to this many doublings
+_MAX_DOUBLINGS = 3  # A call may use a record whose size differs by up to this many doublings.
 
 
 class KeyShape(NamedTuple):
@@ -22,7 +22,7 @@ class KeyShape(NamedTuple):
 
     layer: fields.Fields
     rank: int = 3  # the number of sizes in a key's volume
-    check_together: Callable[["Key"], None] | None = None  # raises ValueError for fields that disagree
+    check_together: Callable[["Key"], None] | None = None  # Raises ValueError for fields that disagree.
     plain: Callable[[Json], Json] = dict  # strips a layer's fusions, so that records can be shared
     # Gives the config class of the algorithm with this name, or None if the pass has no such algorithm.
     config_type_of: Callable[["Key", str], type[Config] | None] = lambda key, algorithm: None
@@ -77,7 +77,7 @@ def layout_name(input_channels_last: bool, results_channels_last: bool) -> str:
 class Key:
     pass_name: str
     layer: tuple[tuple[str, Any], ...]  # channels, window, dtype, layout, precision and fusions
-    batch: int  # the batch and the volume are rounded by `bucket`
+    batch: int  # The batch and the volume are rounded by `bucket`.
     volume: tuple[int, ...]
     size: tuple[int, ...] = dataclasses.field(compare=False, repr=False)  # the exact batch and volume
 
@@ -109,12 +109,12 @@ class Key:
 @dataclasses.dataclass(frozen=True)
 class Record:
     key: Key
-    config: Config  # the fastest Triton config, even if torch is faster still
+    config: Config  # The fastest Triton config, even if torch is faster still.
     triton_us: float
     torch_us: float | None  # None if torch could not run it, or has no such op
     triton_version: str
     torch_version: str
-    revision: int | None = None  # the measured kernels' revision, if it is not this release's
+    revision: int | None = None  # The measured kernels' revision, if it is not this release's.
     # The time of every candidate that gave a correct result. Tuning files do not store these.
     candidates_us: dict[Config, float] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     algorithm: str | None = None  # None if the pass has only one, or in a file from before algorithms

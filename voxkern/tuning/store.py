@@ -133,7 +133,7 @@ def save(path: Path, gpu: Gpu, records: Sequence[Record]) -> Path | None:
         if len(text) > _MAX_BYTES:
             raise StoreError(f"would grow beyond {_MAX_BYTES >> 20} MiB")
         draft = real.with_suffix(".tmp")
-        draft.unlink(missing_ok=True)  # a draft left by a killed writer may be read-only
+        draft.unlink(missing_ok=True)  # A draft left by a killed writer may be read-only.
         with draft.open("xb") as file:
             if real.exists():
                 shutil.copymode(real, draft)
@@ -175,7 +175,7 @@ def _real(path: Path) -> Path:
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[Path]:
     """Lock the file and yield its real path. The lock lies beside that, so all links to it share one lock."""
-    import filelock  # slow to import, and only writers need it
+    import filelock  # Slow to import, and only writers need it.
 
     with _writing():
         real = _real(path)

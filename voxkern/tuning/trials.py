@@ -36,7 +36,7 @@ def find(key: Key, config: Config, gpu: Gpu) -> Record | None:
     try:
         status = (path := path_for(gpu)).stat()
         record = _read(path, (status.st_ino, status.st_mtime_ns, status.st_size)).get(key)
-    except (OSError, store.StoreError):  # a new trial will replace it
+    except (OSError, store.StoreError):  # A new trial will replace it.
         return None
     is_same = record and type(record.config) is type(config) and record.config.tiles() == config.tiles()
     return record if is_same else None

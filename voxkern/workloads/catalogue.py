@@ -25,7 +25,7 @@ Layer: TypeAlias = ConvLayer | NormLayer | PatchLayer | PoolLayer | Interpolatio
 _Layer = TypeVar("_Layer", bound=Layer, default=Layer, covariant=True)
 
 _MAX_BYTES = 4 << 20
-_MAX_LAYERS = 20_000  # this many would take days to tune
+_MAX_LAYERS = 20_000  # This many would take days to tune.
 
 
 @dataclass(frozen=True)

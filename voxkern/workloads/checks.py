@@ -151,7 +151,7 @@ class Check:
         with tf32_allowed(self.tf32), target.launching():
             passes = self._passes(small, target)
             has_parts = isinstance(small, FusedLayer) or (isinstance(small, CausalLayer) and small.cache)
-            if has_parts and self.workload.train:  # only the op assembles the parts' gradients
+            if has_parts and self.workload.train:  # Only the op assembles the parts' gradients.
                 with backend("triton"), forcing({pass_.key: config for pass_, config in passes}):
                     results, passes = [*all_passes(small.in_voxkern, operands)], passes[:1]
             for index, (pass_, config) in enumerate(passes):

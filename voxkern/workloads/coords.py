@@ -61,7 +61,7 @@ class CoordLayer(ConvLayer):
         if self.radius:
             grid = torch.cat([grid, (grid - self.radius_center).norm(dim=0)[None]])
         added = grid.to(input.dtype).expand(len(input), *grid.shape)
-        if input.stride(1) == 1:  # otherwise the concatenation would change the memory format
+        if input.stride(1) == 1:  # Otherwise the concatenation would change the memory format.
             added = added.movedim(1, -1).contiguous().movedim(-1, 1)
         return super().in_torch(torch.cat([input, added], 1), weight, bias)
 

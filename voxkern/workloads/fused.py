@@ -23,7 +23,7 @@ from voxkern.workloads.conv import ConvLayer
 class FusedLayer(ConvLayer):
     """A fused layer. Its parts are channel slices of `input`, and its residual is a fixed pattern."""
 
-    parts: tuple[int, ...] = ()  # the channel count of each part, if there are several
+    parts: tuple[int, ...] = ()  # The channel count of each part, if there are several.
     upsample: tuple[int, ...] | None = None
     residual: bool = False
     activation: ActivationLike = None

@@ -54,7 +54,7 @@ class InterpolationLayer(BaseLayer):
     def in_reference(self, input: Tensor) -> Tensor:
         return reference.interpolate(input, self.geometry)
 
-    in_magnitudes = in_reference  # no weight is negative
+    in_magnitudes = in_reference  # No weight is negative.
 
     def in_peer(self, input: Tensor) -> Tensor:
         """Compute torch's result in float32 and round it once. The bound takes torch's error from this."""

@@ -10,7 +10,7 @@ from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
 
-_MAX_ELEMENTS = 2**40  # more than any GPU holds
+_MAX_ELEMENTS = 2**40  # More than any GPU holds.
 _MAX_CHANNELS = 2**20
 _MAX_LENGTH = 2**20
 _MAX_TAPS = 2**24
@@ -59,7 +59,7 @@ def check_norm(layer: NormLayer) -> None:
 
 def check_reference(small: ConvLayer | NormLayer | PatchLayer | PoolLayer | InterpolationLayer) -> None:
     """Check that the reference can run a layer that has already been cut down to a few windows."""
-    if isinstance(small, NormLayer):  # only its channels stay large, and `check_norm` limits those
+    if isinstance(small, NormLayer):  # Only its channels stay large, and `check_norm` limits those.
         return
     sizes = [math.prod(shape) for shape in small.shapes]
     if isinstance(small, InterpolationLayer):

@@ -41,7 +41,7 @@ class NormLayer(BaseLayer):
     activation: str = "none"  # an `Activation`'s name
     residual: bool = False
     num_groups: int = 1  # for a group norm
-    training: bool = True  # if false, a batch norm uses running statistics
+    training: bool = True  # If false, a batch norm uses running statistics.
     num_slopes: int = 1  # for a PReLU
 
     @property

@@ -12,7 +12,7 @@ from voxkern._errors import ArgumentError
 from voxkern.geometry import activation, arguments, simnets
 from voxkern.geometry.axes import NamedAxes
 from voxkern.geometry.conv import (
-    MOST_PARTS,
+    MAX_PARTS,
     causal_geometry,
     conv_geometry,
     parse_upsample,
@@ -155,8 +155,8 @@ def _conv_layer(row: dict[str, Any]) -> ConvLayer:
 
 def _fused_layer(row: dict[str, Any], bare: ConvLayer) -> FusedLayer:
     parts, upsample = row["parts"] or [], parse_upsample(row["upsample"], 3, NamedAxes(None, None))
-    if not isinstance(parts, list) or (parts and not 2 <= len(parts) <= MOST_PARTS):
-        raise ArgumentError(f"parts must be a list of 2 to {MOST_PARTS} channel counts, but got {parts!r}")
+    if not isinstance(parts, list) or (parts and not 2 <= len(parts) <= MAX_PARTS):
+        raise ArgumentError(f"parts must be a list of 2 to {MAX_PARTS} channel counts, but got {parts!r}")
     counts = tuple(arguments.positive_integer("parts", count) for count in parts)
     if counts and (sum(counts) != bare.input[1] or bare.groups > 1):
         raise ArgumentError(f"parts must add up to the {bare.input[1]} channels of a layer with one group")
@@ -180,7 +180,7 @@ def _transposed_layer(row: dict[str, Any], bare: ConvLayer) -> TransposedLayer:
     )
     padding = tuple((axis.before, axis.after + extra) for axis, extra in zip(axes, extras, strict=True))
     layer = dataclasses.replace(layer, padding=padding, output_padding=extras)
-    _ = layer.geometry  # raises for bad arguments
+    _ = layer.geometry  # Raises for bad arguments.
     return layer
 
 
@@ -241,5 +241,5 @@ def _patch_layer(row: dict[str, Any]) -> PatchLayer:
     layer = _PATCH_LAYERS[row["op"]](**fields)
     if isinstance(layer, MixtureLayer):
         _ = arguments.positive_integer("outputs", layer.outputs), layer.mex.formula
-    _ = layer.shapes, layer.formula  # each raises for bad arguments
+    _ = layer.shapes, layer.formula  # Each raises for bad arguments.
     return layer

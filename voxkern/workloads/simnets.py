@@ -61,7 +61,7 @@ class PatchLayer(BaseLayer):
 
     def with_output(self, batch: int, size: tuple[int, ...]) -> Self:
         """Return this layer with just enough input for an output of about this height and width."""
-        size = (2, *size)[2 - len(self.input) :]  # a volume keeps two planes
+        size = (2, *size)[2 - len(self.input) :]  # A volume keeps two planes.
         needed = (
             min(max((count - 1) * axis.stride + axis.taps - 2 * axis.before, 1), axis.size)
             for count, axis in zip(size, self.geometry.axes[1:], strict=True)

@@ -32,7 +32,7 @@ def by_kernel(events: Iterable[Any], on_gpu: bool) -> list[dict[str, Any]]:
 def milliseconds_by_kind(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
     totals = dict.fromkeys(KINDS, 0.0)
     for event in events:
-        if event.device_type.name == "CPU":  # a kernel is listed again, under the op that launched it
+        if event.device_type.name == "CPU":  # A kernel is listed again, under the op that launched it.
             own_us = event.self_device_time_total if on_gpu else event.self_cpu_time_total
             totals[_kind(event)] += own_us / 1e3
     return {kind: total for kind, total in totals.items() if total > 0}

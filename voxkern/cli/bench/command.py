@@ -65,7 +65,7 @@ def bench(
             train,
             channels_last,
         )
-        with contextlib.redirect_stdout(sys.stderr):  # the model may print
+        with contextlib.redirect_stdout(sys.stderr):  # The model may print.
             built = build(model, task)
     except ArgumentError as error:
         output.fail(Exit.BAD_INPUT, str(error), as_json)

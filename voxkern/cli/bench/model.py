@@ -21,7 +21,7 @@ from voxkern.runtime.settings import fastest_cudnn
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _MAX_CHARACTERS = 300
-_INPUT_SEED, _GRADIENT_SEED = 1, 2  # the weights have seed 0, and a shared seed would correlate the draws
+_INPUT_SEED, _GRADIENT_SEED = 1, 2  # The weights have seed 0, and a shared seed would correlate the draws.
 
 
 @dataclass
@@ -136,7 +136,7 @@ def _cut(text: str) -> str:
 def _as_bad_input(what: str) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit) as error:  # a script may exit as it is imported
+    except (Exception, SystemExit) as error:  # A script may exit as it is imported.
         raise ArgumentError(f"{_cut(what)}: {error_line(error)}") from error
 
 
@@ -157,7 +157,7 @@ def _why_no_step(model: nn.Module, task: Task) -> str | None:
             if all(gradient is None for gradient in task.backward(model, outputs)):
                 return "--train has nothing to differentiate, since no output depends on a trained parameter"
     except Exception as error:
-        if not memory.ran_out(error):  # another variant may still fit in memory
+        if not memory.ran_out(error):  # Another variant may still fit in memory.
             raise
     return None
 
@@ -173,7 +173,7 @@ def _check_fits(what: str, size: int, task: Task) -> None:
 def _largest_layer_bytes(model: nn.Module, task: Task) -> int:
     """Size the layers on the meta device, since too large an allocation may get the process killed."""
     sizes = [0]
-    with contextlib.suppress(Exception):  # not every model runs without values
+    with contextlib.suppress(Exception):  # Not every model runs without values.
         meta_model = copy.deepcopy(model).to("meta")
         for layer in meta_model.modules():
             layer.register_forward_hook(lambda _, __, out: sizes.extend(map(torch.numel, _tensors(out))))

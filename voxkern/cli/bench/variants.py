@@ -92,7 +92,7 @@ class Comparison:
             self._steps.pop(variant, None)
 
     def _warm_up(self, variant: Variant) -> None:
-        gc.collect()  # a failed variant's traceback holds its tensors
+        gc.collect()  # A failed variant's traceback holds its tensors.
         step, result, device = self._steps[variant], self.results[variant], self._task.device
         actual: list[list[Tensor]] = []
         torch.manual_seed(0)

@@ -47,12 +47,12 @@ class Operand(NamedTuple):
     def is_ncdhw(self) -> bool:
         """Whether a loop without taps can load the tensor in place, in vectors of positions."""
         access = access_of(self.tensor)
-        return access.run > 1 and not access.channels_inner and not self.tf32 and self.is_plain
+        return access.vector > 1 and not access.channels_inner and not self.tf32 and self.is_plain
 
     def in_vectors(self, plan: Plan) -> Strided:
         """Return the volume itself if such a loop can load it, or else its packed copy."""
         if self.is_ncdhw:
             return strided(self.tensor)
         data = self.packed(plan, 1).data
-        run = min(VECTOR_BYTES // data.element_size(), data.shape[5])
-        return strided(data.squeeze(4).movedim(4, 1), Access(True, run, is_even=True))
+        vector = min(VECTOR_BYTES // data.element_size(), data.shape[5])
+        return strided(data.squeeze(4).movedim(4, 1), Access(True, vector, evenly_spaced=True))

@@ -15,7 +15,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.indexing import decode, encode
 from voxkern.kernels.norm.config import NormConfig
-from voxkern.kernels.norm.forward import measure
+from voxkern.kernels.norm.forward import compute_moments
 from voxkern.kernels.norm.moments import merge_partials
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.runtime.plan import Plan
@@ -44,7 +44,7 @@ def fill_moments(plan: Plan, tensors: ConvTensors, partials: Partials | None = N
         return
     if partials is None:
         by_channel = NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION)
-        measure(plan, y, moments, by_channel, _NORM_CONFIG)
+        compute_moments(plan, y, moments, by_channel, _NORM_CONFIG)
     else:
         merge_partials(plan, partials.data, moments)
 

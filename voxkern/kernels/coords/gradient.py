@@ -62,7 +62,9 @@ def _moments(
         row = (tl.cast(first, f.dtype) + tl.arange(0, BLOCK.k))[:, None]
         within = split_rows(row, *size)
         at = Spatial(corner.t + within.t, corner.h + within.h, corner.w + within.w)
-        offset = (f if dy.access.run > 1 else f * channel_step)[None, :] + at.t * aligned(t_step, dy.access)
+        offset = (f if dy.access.vector > 1 else f * channel_step)[None, :] + at.t * aligned(
+            t_step, dy.access
+        )
         offset = offset + at.h * aligned(h_step, dy.access) + at.w * aligned(w_step, dy.access)
         mask = (row < end) & (f < ZONING.filters)[None, :]
         tile = load_tile(sample_dy, offset, mask, dy.access).to(plain.dtype)

@@ -19,7 +19,7 @@ from voxkern.kernels.interpolate.config import InterpolationConfig
 from voxkern.kernels.pool.layout import RowLoads, row_loads, vector_length
 from voxkern.kernels.strided import Access, access_of
 
-_MAX_FACTOR = 8  # up to this, float32's nearest positions are the exact ones
+_MAX_FACTOR = 8  # Up to this, float32's nearest positions are the exact ones.
 _MAX_PLANNED_LENGTH = 2**20  # beyond this, rounding could move a position past the planned sources
 _MAX_FLOAT32_LENGTH = 2**24
 _ITEM_WIDTH = 8  # outputs along W in a channels-last item
@@ -36,8 +36,8 @@ class ResizeMap(Constant):
     copied: tuple[bool, ...]  # whether each axis keeps its length
     row: RowLoads  # the source elements that an item's results need
     loaded: RowLoads  # the elements that the item loads itself
-    shuffles: bool  # it gets the rest from the threads on either side
-    advance: int  # the source's step along W between items, or 0 if sources are found at run time
+    shuffles: bool  # It gets the rest from the threads on either side.
+    advance: int  # The source's step along W between items, or 0 if sources are found at run time.
     groups: int  # channels // (scalar_channels * vector_channels)
     scalar_channels: int  # an item's channels that are loaded one at a time, when vector_channels is 1
     vector_channels: int

@@ -107,7 +107,7 @@ def inverse_rms(mean_sq: tl.tensor, split: Split, row: tl.tensor, NORM: tl.const
         rstd = _rsqrt(tl.where(mean_sq < NORM.eps, NORM.eps, mean_sq))  # `maximum` would drop a NaN
     else:
         rstd = _rsqrt(mean_sq + NORM.eps)
-    return tl.where(row < split.rows, rstd, 0)[:, None]  # if eps is 0, masked rows would be NaN
+    return tl.where(row < split.rows, rstd, 0)[:, None]  # If eps is 0, masked rows would be NaN.
 
 
 @triton.jit

@@ -96,7 +96,7 @@ def norm_gradient_kernel(
                 dx -= c1 + centred * c2
             if NORM.is_rms:
                 projection = _channel_mean(dx * centred, rstd, sources, parameters, split, row, NORM, TILE)
-                if NORM.eps_is_floor:  # below the floor the divisor is a constant
+                if NORM.eps_is_floor:  # Below the floor the divisor is a constant.
                     projection = tl.where((mean_sq < NORM.eps)[:, None], 0, projection)
                 dx = (dx - centred * projection) * rstd
             store(grad_input, dx, split, row, channel, TILE)
@@ -183,7 +183,7 @@ def backward(
         sets = geometry.moments_shape[:2]
         set_sums = plan.empty(*sets, dtype=partials.dtype), plan.empty(*sets, dtype=partials.dtype)
         sum_sets(plan, partials, set_sums, sets[0], sets[1], parameters.weight)
-        if grad_residual is not None:  # that is g, so the residual need not be read again
+        if grad_residual is not None:  # That is g, so the residual need not be read again.
             sources = Sources(grad_residual, sources.input, None)
             constants = replace(constants, activation="none")
         launcher.launch(

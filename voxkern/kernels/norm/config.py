@@ -6,12 +6,12 @@ from typing import ClassVar
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 
-REVISION = 1  # raise it when a change to these kernels makes stored timings misleading
+REVISION = 1  # Raise it when a change to these kernels makes stored timings misleading.
 
 
 @dataclass(frozen=True)
 class NormConfig(Config):
-    least_block: ClassVar[int] = 8
+    min_block: ClassVar[int] = 8
 
     block_entries: int  # tile elements per thread
     num_warps: int

@@ -69,7 +69,7 @@ def forward(
     launcher.launch(norm_kernel, input, residual, parameters, result, constants)
 
 
-def measure(
+def compute_moments(
     plan: Plan, input: torch.Tensor, moments: torch.Tensor, geometry: NormGeometry, config: NormConfig
 ) -> None:
     """Compute the moments alone."""

@@ -16,7 +16,7 @@ from voxkern.runtime.plan import Plan
 
 BLOCK = tl.constexpr(256)
 _WARPS = 2
-MAX_SET_CHANNELS = 4  # a wider set is first reduced per channel, since one program would be too slow
+MAX_SET_CHANNELS = 4  # A wider set is first reduced per channel, since one program would be too slow.
 
 
 class Sets(NamedTuple):

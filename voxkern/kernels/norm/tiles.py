@@ -146,16 +146,16 @@ def _locate(
     ACCESS: tl.constexpr = volume.access
     sample_step, channel_step, position_step = decode(volume.strides, TILE.index)
     rows, positions = split.rows, split.positions
-    if ACCESS.run > 1 and not ACCESS.channels_inner:
+    if ACCESS.vector > 1 and not ACCESS.channels_inner:
         rows, positions = aligned(rows, ACCESS), aligned(positions, ACCESS)
     if TILE.by_sample:
         sample, position = split.sample, row
     else:
         sample, position = row // positions, row % positions
-    if ACCESS.run == 1 or ACCESS.channels_inner:
+    if ACCESS.vector == 1 or ACCESS.channels_inner:
         position *= aligned(position_step, ACCESS)
     column = channel
-    if ACCESS.run == 1 or not ACCESS.channels_inner:
+    if ACCESS.vector == 1 or not ACCESS.channels_inner:
         column *= aligned(channel_step, ACCESS)
     offset = (sample * aligned(sample_step, ACCESS) + position)[:, None] + column[None, :]
     mask = (row < rows)[:, None]

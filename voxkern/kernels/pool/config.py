@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 
-REVISION = 1  # raise it when a change to these kernels makes stored timings misleading
+REVISION = 1  # Raise it when a change to these kernels makes stored timings misleading.
 
 
 @dataclass(frozen=True)

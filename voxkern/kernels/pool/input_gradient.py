@@ -26,7 +26,7 @@ class _ReachingTaps(NamedTuple):
     """The taps that read a given input position, along one axis."""
 
     tap: tl.tensor  # the first such tap
-    output: tl.tensor  # the output whose window holds that tap
+    output: tl.tensor  # The output whose window holds that tap.
     steps: tl.tensor  # the number of loop steps that visit all such taps
 
 

@@ -24,7 +24,7 @@ from voxkern.runtime.plan import Plan
 
 _MAX_UNROLLED_TAPS = 8  # along W; the other axes are always loops
 _MAX_PHASES = 4
-_MAX_INDEX_CHANNELS = 4  # with int64 indices of 8 channels, the input gradient spills
+_MAX_INDEX_CHANNELS = 4  # With int64 indices of 8 channels, the input gradient spills.
 
 
 class PoolAxis(Constant):
@@ -67,7 +67,7 @@ class PoolConstants(Constant):
     index: Any  # the dtype of offsets
     is_max: bool
     has_argmax: bool
-    indices: bool  # the argmax holds torch's flat indices, not tap numbers
+    indices: bool  # The argmax holds torch's flat indices, not tap numbers.
     divisor: int  # 0 if it depends on the window
     count_include_pad: bool
 
@@ -76,7 +76,7 @@ class ThreadLayout(NamedTuple):
     row: RowLoads
     source: Access
     result: Access
-    argmax: Access  # the argmax is shaped like the pooling's output
+    argmax: Access  # The argmax is shaped like the pooling's output.
     vector_channels: int
     phases: tuple[int, int]  # the result rows that an item covers, along T and H
 
@@ -89,7 +89,7 @@ def forward_layout(input: Tensor, results: Sequence[Tensor], axis: Axis, config:
     if channels_inner:
         vector_channels, width, result = source, 1, min(source, result)
     else:
-        if taps < axis.taps:  # each step must start on a vector
+        if taps < axis.taps:  # Each step must start on a vector.
             source = math.gcd(source, taps * axis.dilation)
         count *= source // math.gcd(source, axis.stride)
         vector_channels, width, result = 1, source, math.gcd(result, count)

@@ -62,8 +62,8 @@ def _piece_pointers(
     ACCESS: tl.constexpr = tensor.access
     steps = [aligned(step, ACCESS) for step in decode(tensor.strides, items.sample.dtype)]
     sample_step, channel_step, t_step, h_step, w_step = steps
-    channel = items.channel if ACCESS.channels_inner and ACCESS.run > 1 else items.channel * channel_step
-    if ACCESS.channels_inner or ACCESS.run == 1:
+    channel = items.channel if ACCESS.channels_inner and ACCESS.vector > 1 else items.channel * channel_step
+    if ACCESS.channels_inner or ACCESS.vector == 1:
         along = (at.w + START) * w_step
     else:
         along = at.w + START + tl.arange(0, WIDTH)[None, :]
@@ -108,7 +108,7 @@ def load_row(
 
 @triton.jit
 def store_row(tensor: Strided, items: Items, at: Spatial, mask: tl.tensor, row: tl.tuple) -> None:
-    WIDTH: tl.constexpr = 1 if tensor.access.channels_inner else tensor.access.run
+    WIDTH: tl.constexpr = 1 if tensor.access.channels_inner else tensor.access.vector
     width = rows_of(tensor, items.w.dtype).w
     for first in tl.static_range(0, len(row), WIDTH):
         piece = _join_columns(row[first : first + WIDTH], WIDTH).to(tensor.data.dtype.element_ty)

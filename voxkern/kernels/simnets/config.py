@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from voxkern.runtime.config import Config
 
-REVISION = 2  # raise it when a change to these kernels makes stored timings misleading
+REVISION = 2  # Raise it when a change to these kernels makes stored timings misleading.
 
 
 @dataclass(frozen=True)
 class PatchConfig(Config):
     """Two blocks make the tile, and the third is the loop's step. The exact algorithm steps by one."""
 
-    least_block: ClassVar[int] = 1
+    min_block: ClassVar[int] = 1
 
     block_rows: int
     block_instances: int

@@ -117,7 +117,7 @@ def forward(layer: BoundLayer, output: torch.Tensor, statistics: Statistics, con
     geometry = layer.geometry
     config = layer.fitted(config, geometry.taps)
     groups, rows = layer.grid(geometry.positions)
-    order: TableOrder = "instances"  # each step of the exact algorithm reads one tap of many instances
+    order: TableOrder = "instances"  # Each step of the exact algorithm reads one tap of many instances.
     if layer.factorised:
         order = "channels" if geometry.axes[0].taps % config.block_taps == 0 else "taps"
     channels_inner = is_channels_inner(layer.input), is_channels_inner(output)

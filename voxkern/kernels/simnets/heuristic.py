@@ -152,7 +152,7 @@ def windowed_config(
         scale = 2 if has_room and columns > 64 else 1
         return ParameterGradientConfig(step, columns, 64 * scale, 4 * scale, 3, 2 * gpu.sm_count // scale)
     if precision != "tf32" or not channels_last:
-        columns = min(columns, 64)  # or the stores would spill
+        columns = min(columns, 64)  # Wider stores would spill.
     is_long = geometry.batch * math.prod(geometry.positions) >= 200 * gpu.sm_count
     rows = 256 if has_room and channels_last and is_long and columns <= 64 else 128
     return PatchConfig(rows, *((columns, step) if name == "forward" else (step, columns)), 8, 3)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from voxkern.geometry.formula import MOST_CANCELLATION, MOST_TF32_CANCELLATION, Formula
+from voxkern.geometry.formula import MAX_CANCELLATION, MAX_TF32_CANCELLATION, Formula
 from voxkern.geometry.simnets import PatchGeometry, Regions
 from voxkern.geometry.window import next_power_of_two
 from voxkern.kernels.constant import Constant
@@ -33,12 +33,12 @@ class LayerConstants(Constant):
     stride: tuple[int, ...]
     before: tuple[int, ...]
     is_padded: tuple[bool, ...]
-    region: tuple[int, ...]  # this and `periodic` are the fields of geometry's Regions
+    region: tuple[int, ...]  # This and `periodic` are the fields of geometry's Regions.
     periodic: tuple[bool, ...]
     by_region: bool  # the rows of a tile share a region; otherwise they are in the output's order
     length: int  # taps in a patch
     instances: int
-    order: TableOrder  # with "channels", taps are ordered ([d,] h, w, c), and block_taps divides c
+    order: TableOrder  # With "channels", taps are ordered ([d,] h, w, c), and block_taps divides c.
     name: str  # the formula's name
     is_mex: bool
     normalised: bool
@@ -55,7 +55,7 @@ class LayerConstants(Constant):
 
     @property
     def max_cancellation(self) -> int:
-        return MOST_TF32_CANCELLATION if self.precision == "tf32" else MOST_CANCELLATION
+        return MAX_TF32_CANCELLATION if self.precision == "tf32" else MAX_CANCELLATION
 
     @property
     def factor(self) -> float:
@@ -150,7 +150,7 @@ class BoundLayer:
         if tensor is None or not self.factorised or channels.padded_size != channels.taps or channels.before:
             return 1
         access = access_of(tensor if tensor.dim() == 5 else tensor.unsqueeze(2))
-        return min(access.run, 4) if access.channels_inner else 1
+        return min(access.vector, 4) if access.channels_inner else 1
 
     def output_gradient(self, dy: Tensor, statistics: Statistics) -> OutputGradient:
         output = new_tensor(dy.shape, dy.dtype, "meta", self.channels_last)

@@ -26,8 +26,8 @@ from voxkern.kernels.simnets.terms import (
     log1p,
 )
 
-MIN_TRUSTED_SUM = tl.constexpr(formula.LEAST_TRUSTED_SUM)
-_MIN_TRUSTED_DIVERGENCE = tl.constexpr(formula.LEAST_TRUSTED_DIVERGENCE)
+MIN_TRUSTED_SUM = tl.constexpr(formula.MIN_TRUSTED_SUM)
+_MIN_TRUSTED_DIVERGENCE = tl.constexpr(formula.MIN_TRUSTED_DIVERGENCE)
 
 
 @triton.jit

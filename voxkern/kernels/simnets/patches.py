@@ -123,11 +123,11 @@ def locate_taps(
     for i in tl.static_range(len(LAYER.taps)):
         start = position[i] * LAYER.stride[i] - LAYER.before[i]
         row_offset += start * strides[i + 1]
-        if i > 0 or LAYER.x_access.run == 1:
+        if i > 0 or LAYER.x_access.vector == 1:
             tap_offset += tap[i] * strides[i + 1]
         if CELLS or LAYER.is_padded[i]:
             inside &= in_range(start + tap[i], size[i])
-    if LAYER.x_access.run > 1:
+    if LAYER.x_access.vector > 1:
         row_offset = aligned(row_offset, LAYER.x_access)
         tap_offset = aligned(tap_offset, LAYER.x_access) + tap[0]
     return row_offset + tap_offset, inside
@@ -187,7 +187,7 @@ def locate_outputs(
     offset = sample * strides[0]
     for i in tl.static_range(len(LAYER.taps)):
         offset += position[i] * strides[i + 1]
-    if LAYER.y_access.run > 1:
+    if LAYER.y_access.vector > 1:
         offset = aligned(offset, LAYER.y_access) + instance
     else:
         offset += instance * (positions[0] * strides[1])

@@ -82,7 +82,7 @@ def _sum_over_taps(
         first = tl.cast(step, voxel.dtype) * BLOCK
         other = voxel + LOOP[2] * _shift(first // WIDTH, padded, LAYER)
         if LOOP[2] < 0:
-            other = tl.where(other < 0, voxels - 1, other)  # no window starts at the last voxel
+            other = tl.where(other < 0, voxels - 1, other)  # No window starts at the last voxel.
         a = _load(rows, other * WIDTH + (step % (WIDTH // BLOCK) * BLOCK + tl.arange(0, BLOCK))[None, :])
         b = _load(
             table, column * (LAYER.length // LAYER.taps[0] * WIDTH) + (first + tl.arange(0, BLOCK))[:, None]
@@ -146,7 +146,7 @@ def windowed_forward_kernel(
 
     offset, exists = locate_outputs(rows, instance, positions, decode(y_strides, LAYER.index), LAYER)
     failed = total < MIN_TRUSTED_SUM
-    if LAYER.normalised:  # the logarithm of a mean near 1 would lose precision
+    if LAYER.normalised:  # The logarithm of a mean near 1 would lose precision.
         failed |= total > LAYER.length / 2
     tl.store(flags + program, any_of(exists & failed).to(tl.int32))
     for k in tl.static_range(1, len(results)):
@@ -221,7 +221,7 @@ def windowed_parameter_gradient_kernel(
     for first in range(split * per_split, tl.minimum((split + 1) * per_split, voxels), LAYER.block_rows):
         if LAYER.precision == "tf32":  # Triton already waits for each of tf32x3's products
             wait_for_wgmma()
-        voxel = tl.minimum(first + tl.arange(0, LAYER.block_rows), voxels - 1)  # no window starts there
+        voxel = tl.minimum(first + tl.arange(0, LAYER.block_rows), voxels - 1)  # No window starts there.
         other = tl.minimum(voxel[None, :] + shift, voxels - 1)
         high, low = _load(powers, other * WIDTHS[0] + channel)
         x_peaks = tl.load(powers.peaks + tl.minimum(voxel[None, None, :] + group_shift, voxels - 1))

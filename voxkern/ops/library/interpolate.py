@@ -21,7 +21,7 @@ class InterpolationSettings(NamedTuple):
     """The trailing arguments of both ops."""
 
     size: list[int]  # the output's size
-    factors: list[float]  # empty if the size was given
+    factors: list[float]  # Empty if the size was given.
     linear: bool
     align_corners: bool
     channels_last: bool  # the memory format of every result

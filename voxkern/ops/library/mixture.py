@@ -19,7 +19,7 @@ from voxkern.portable.simnets.statistics import Statistics, kept_planes
 
 class MixtureOperands(NamedTuple):
     input: Tensor
-    templates: Tensor  # this and the weights have a unit axis in front
+    templates: Tensor  # This and the weights have a unit axis in front.
     weights: Tensor
     offsets: Tensor
     epsilon: Tensor

@@ -31,7 +31,7 @@ _DIFFERENTIABLE = ("input", "weight", "bias", "slopes", "residual")
 class NormSettings(NamedTuple):
     """The trailing arguments of both ops."""
 
-    kind: str  # this and the next two fields are described in `NormGeometry`
+    kind: str  # This and the next two fields are described in `NormGeometry`.
     groups: Size
     eps: float
     activation: str

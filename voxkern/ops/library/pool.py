@@ -1,4 +1,4 @@
-"""The pooling ops. `winners`, the second result of `max_pool`, is the argmax: see `portable/winners.py`.
+"""The pooling ops. `winners`, the second result of `max_pool`, is the argmax: see `portable/argmax.py`.
 
 Average pooling and its backward op are each other's transposes. Given the argmax, max pooling is linear too:
 it selects those elements, and its backward op is the transpose. This gives derivatives of every order.
@@ -20,8 +20,8 @@ from voxkern.ops.op import Size
 from voxkern.ops.tensors import shape_of
 from voxkern.passes.call import Call
 from voxkern.passes.pool import PoolPass
+from voxkern.portable.argmax import select, tap_dtype
 from voxkern.portable.formats import new_like
-from voxkern.portable.winners import select, tap_dtype
 
 
 class PoolSettings(NamedTuple):
@@ -67,7 +67,7 @@ def _vmap_backward(call: "_MaxBackward | _AvgBackward", mapped: Mapped) -> Any:
 
 class _Max(NamedTuple):
     input: Tensor
-    winners_dtype: torch.dtype | None  # with None, the argmax is empty
+    winners_dtype: torch.dtype | None  # With None, the argmax is empty.
     settings: PoolSettings
 
     def fake(self) -> tuple[Tensor, Tensor]:

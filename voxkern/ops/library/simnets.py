@@ -30,7 +30,7 @@ class PatchSettings(NamedTuple):
     padding: list[int]  # before and after, for each axis in turn
     region: list[int]
     periodic: list[bool]
-    name: str  # this and the next four are the formula
+    name: str  # This and the next four are the formula.
     normalised: bool
     outside: float
     skips_nan: bool

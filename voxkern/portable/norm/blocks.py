@@ -40,7 +40,7 @@ class Block(NamedTuple):
         return self.of(volume) if volume is not None and volume.dtype == spare.dtype else spare
 
     def write(self, volume: Tensor, result: Tensor) -> None:
-        self.of(volume).copy_(result)  # a no-op if the result was computed in place
+        self.of(volume).copy_(result)  # A no-op if the result was computed in place.
 
 
 class CacheBlocks:

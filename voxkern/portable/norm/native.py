@@ -148,7 +148,7 @@ class _FlooredRms(_Rms):
 
     def gradients(self, gradient: Tensor, wanted: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
         dx, *others = super().gradients(gradient, wanted)
-        if dx is not None:  # below the floor the divisor is a constant
+        if dx is not None:  # Below the floor the divisor is a constant.
             rows = dx.movedim(1, -1)
             torch.where(self._is_floored, self._scaled(_rows(gradient, dx.dtype)), rows, out=rows)
         return dx, *others

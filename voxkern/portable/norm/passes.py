@@ -45,7 +45,7 @@ def backward(
     dy = blocks.view(grad_output)
     runs_twice = dx is not None and geometry.kind in ("group", "batch")
     if kept is None and runs_twice and geometry.activation.name != "none" and dy.dtype == sums.dtype:
-        kept = dx  # dx holds g until the second loop over the blocks
+        kept = dx  # dx holds g until the second loop over the blocks.
     for block in blocks:
         centred, squares = norm.centred(block, block.scratch[0])
         gradient = norm.before_activation(dy, centred, block, kept, sums if wanted[3] else None)

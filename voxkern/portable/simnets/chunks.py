@@ -10,7 +10,7 @@ from torch import Tensor
 
 from voxkern.geometry.simnets import PatchGeometry
 
-_CHUNK_ELEMENTS = 2**19  # of the largest temporary, which then stays in cache
+_CHUNK_ELEMENTS = 2**19  # The largest temporary then stays in cache.
 
 
 @dataclass(frozen=True)

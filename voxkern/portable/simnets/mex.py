@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from voxkern.geometry.formula import LEAST_TRUSTED_DIVERGENCE, LEAST_TRUSTED_SUM, Formula
+from voxkern.geometry.formula import MIN_TRUSTED_DIVERGENCE, MIN_TRUSTED_SUM, Formula
 
 # Smaller exponentials are flushed to 0, since denormals are slow on CPUs.
 _MIN_EXPONENT = -87.0
@@ -62,7 +62,7 @@ class Mex:
         o_exponents, anchor_peaks = self._exponents(tables[0], 2)
         x_powers, o_powers = _exp(x_exponents, _MIN_FACTOR), _exp(o_exponents, _MIN_FACTOR)
         total = o_powers @ x_powers
-        untrusted = total < LEAST_TRUSTED_SUM
+        untrusted = total < MIN_TRUSTED_SUM
         log = (total / taps if self.formula.normalised else total).log()
         if self.formula.normalised and total.amax() > taps / 2:
             # 1 - ab = (1 - a) b + (1 - b), whose terms have one sign, so nothing cancels.
@@ -75,7 +75,7 @@ class Mex:
             moment = (o_powers @ (x_powers * x_exponents) + (o_powers * o_exponents) @ x_powers) / total
             results.append((moment - log) / self.rate / self.rate)
             if self.formula.normalised:
-                untrusted |= moment - log < LEAST_TRUSTED_DIVERGENCE * (1 - moment)
+                untrusted |= moment - log < MIN_TRUSTED_DIVERGENCE * (1 - moment)
         return results, untrusted
 
     def exact_gradients(

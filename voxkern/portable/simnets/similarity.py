@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from voxkern.geometry.formula import MOST_CANCELLATION, Formula
+from voxkern.geometry.formula import MAX_CANCELLATION, Formula
 from voxkern.portable.simnets.chunks import batches_of
 
 
@@ -38,7 +38,7 @@ class Similarity:
         weighted = weights.masked_fill(weights < 0, math.nan) * templates
         squares = torch.baddbmm(_sum_present(weighted * templates, present), weights, centred.square())
         distances = torch.baddbmm(squares, weighted, centred, alpha=-2)
-        untrusted = ~(squares.sub_(distances, alpha=MOST_CANCELLATION) <= 0)
+        untrusted = ~(squares.sub_(distances, alpha=MAX_CANCELLATION) <= 0)
         if self.formula.normalised:
             distances -= _sum_present(log_terms(weights, self.formula.fudge), present)
         untrusted |= ~(distances.abs() < math.inf)
@@ -77,7 +77,7 @@ class Similarity:
             if wanted[2]:
                 # The forward guard tests a whole patch, so a single tap may still suffer cancellation.
                 _, _, sizes, expanded = _sums_over_rows(dy.abs(), centred, squares, present, templates)
-                for region, instance, tap in batches_of(expanded > MOST_CANCELLATION * sizes, x.shape[2]):
+                for region, instance, tap in batches_of(expanded > MAX_CANCELLATION * sizes, x.shape[2]):
                     terms = _finite((x[region, tap] - tables[0][region, instance, tap, None]).square_())
                     distances[region, instance, tap] = (dy[region, instance] * terms).sum(1)
                 logs = count * _finite(1 / (weights + self.formula.fudge)) if self.formula.normalised else 0

@@ -46,7 +46,7 @@ def bias_gradient(plan: Plan, dy: torch.Tensor, db: torch.Tensor, config: BiasGr
     """Fill the contiguous `db`."""
     channels, rows, result = len(db), dy.numel() // len(db), db.view(-1, 1, 1)
     # Whole tiles would be too few to fill the GPU, or would spill with an address for each element.
-    is_small = dy.numel() < _TILE_ELEMENTS * config.programs // 2 or access_of(dy).run == 1
+    is_small = dy.numel() < _TILE_ELEMENTS * config.programs // 2 or access_of(dy).vector == 1
     access = small_access_of(dy) if is_small else access_of(dy)
     elements = _TILE_ELEMENTS // (4 if is_small else 1)
     # The partials are capped at a size that 32-bit offsets reach.

@@ -9,7 +9,7 @@ from voxkern.runtime.config import Config
 class DepthwiseConfig(Config):
     """The config of fprop and dgrad."""
 
-    least_block = 1
+    min_block = 1
 
     block_m: int
     block_n: int
@@ -24,7 +24,7 @@ class DepthwiseConfig(Config):
 class DepthwiseGradientConfig(Config):
     """The config of wgrad."""
 
-    least_block = 1
+    min_block = 1
 
     block_m: int
     block_n: int

@@ -186,7 +186,7 @@ def _add_piece(
 def _locate_outputs(y: Strided, row: tl.tensor, channel: tl.tensor, rows: Rows) -> tl.tuple:
     """Return the positions, their offsets in frame 0, and their mask. `rows` pads w to whole segments."""
     _batch, _frames, _height, width = decode(y.size, row.dtype)
-    if y.access.by_line:
+    if y.access.by_row:
         width = aligned(width, y.access)
     offset, is_row = locate_tile(y, row, channel, rows)
     at = position_of(row, rows)
@@ -259,6 +259,6 @@ def _access_of(y: torch.Tensor, filters: int, length: int) -> Access:
     access = access_of(y, filters, interleaved=filters > 1)
     if access.channels_inner:
         return access
-    vector = min(access.run, length)
+    vector = min(access.vector, length)
     is_vector = vector > 1 and y.shape[4] % vector == 0
-    return Access(False, vector, by_line=True) if is_vector else Access(False, 1)
+    return Access(False, vector, by_row=True) if is_vector else Access(False, 1)

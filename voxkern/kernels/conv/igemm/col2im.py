@@ -17,12 +17,12 @@ from voxkern.kernels.indexing import clamped, decode, encode, in_range, index_dt
 from voxkern.kernels.strided import (
     Access,
     Strided,
+    flat_access_of,
     load_tile,
     locate_tile,
     rows_of,
     store_tile,
     strided,
-    whole_access_of,
 )
 from voxkern.kernels.tiling import blocks_for, count_tiles, new_accumulator, program_tile
 from voxkern.portable.formats import accumulator_dtype
@@ -87,7 +87,7 @@ def col2im(plan: Plan, problem: ConvProblem, columns: torch.Tensor, tensors: Con
         fold_kernel,
         count_tiles(y.numel() // channels, channels, block),
         columns,
-        strided(y, whole_access_of(y)),
+        strided(y, flat_access_of(y)),
         chain_of(epilogues),
         encode((columns.shape[4], before)),
         TAPS=columns.shape[1] // channels,

@@ -41,7 +41,7 @@ from voxkern.kernels.conv.statistics import Partials, fill_moments, new_partials
 from voxkern.kernels.conv.window import Window, filter_steps, locate_frame, source_of, window_over
 from voxkern.kernels.indexing import Rows, Spatial, decode, encode, index_dtype
 from voxkern.kernels.pack import Packed, pack
-from voxkern.kernels.split_sum import splits_under_cap
+from voxkern.kernels.split_sum import capped_splits
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator
 from voxkern.kernels.vectors import VECTOR_BYTES
 from voxkern.runtime.plan import Plan, tensors_in
@@ -293,7 +293,7 @@ def _divide_work(y: torch.Tensor, windows: Sequence[Window], multi: MultiTile, c
     if windows[0].accumulators > 1:
         chunks = ceil_div(frames, config.frames)
         return _Work(rows, steps, chunks, ceil_div(frames, chunks))
-    steps_per_split = ceil_div(min(steps), splits_under_cap(y, config.splits))
+    steps_per_split = ceil_div(min(steps), capped_splits(y, config.splits))
     return _Work(rows * ceil_div(frames, multi.size[0]), steps, ceil_div(min(steps), steps_per_split), None)
 
 

@@ -57,8 +57,10 @@ def output_of(y: torch.Tensor, partial_sums: torch.Tensor | None, groups: int, m
     """Describe `y`, or with split-K the partial sums that the kernel writes in its place."""
     data, y = (y, y) if partial_sums is None else (partial_sums, partial_sums[0])
     access = access_of(y, groups)
-    if not access.channels_inner and access.run > 1 and max(multi.size[1:]) > 1:
-        access = Access(False, access.run, by_line=True) if y.shape[4] % access.run == 0 else Access(False, 1)
+    if not access.channels_inner and access.vector > 1 and max(multi.size[1:]) > 1:
+        access = (
+            Access(False, access.vector, by_row=True) if y.shape[4] % access.vector == 0 else Access(False, 1)
+        )
     corners = strided(y[:, :, :: multi.size[0], :: multi.size[1]], access)._replace(data=data)
     return Output(corners, encode(y.shape[2:4]), encode(significant_strides(y)[2:4]))
 
@@ -103,7 +105,7 @@ def locate_corners(
     rows = Rows(blocks.total * ALONG, blocks.t, blocks.h, tl.cdiv(blocks.w, ALONG) * ALONG)
     at, channel = position_of(row, rows), tile.group * LAYOUT.count + tile.f
     offset, is_row = locate_tile(y, row, channel, rows)
-    if y.access.by_line:  # These are not clamped, so the compiler sees that a vector's masks are alike.
+    if y.access.by_row:  # These are not clamped, so the compiler sees that a vector's masks are alike.
         _sample, t, h, w = split_rows(row[:, None], rows.t, rows.h, aligned(rows.w, y.access))
         at = Position(at.sample, t, h, w)
     elif ALONG > 1:
@@ -174,7 +176,9 @@ def _finish_output(
     ACCESS: tl.constexpr = y.corners.access
     if SHIFT > 0:
         channel_step = decode(y.corners.strides, corners.offset.dtype)[1]
-        shift += SHIFT if ACCESS.channels_inner and ACCESS.run > 1 else SHIFT * aligned(channel_step, ACCESS)
+        shift += (
+            SHIFT if ACCESS.channels_inner and ACCESS.vector > 1 else SHIFT * aligned(channel_step, ACCESS)
+        )
     at, shift, exists = _place_output(y, corners, frame, shift, exists, OUTPUT, MULTI)
     acc = apply_epilogues(epilogues, acc, at, corners.channel + SHIFT, exists, corners.offset + shift, ACCESS)
     return acc, shift, exists

@@ -30,12 +30,12 @@ from voxkern.kernels.strided import (
     Strided,
     access_of,
     aligned,
+    flat_access_of,
     locate_tile,
     rows_of,
     significant_strides,
     store_tile,
     strided,
-    whole_access_of,
 )
 from voxkern.kernels.tiling import Blocks, count_tiles, new_accumulator, program_number
 from voxkern.kernels.vectors import VECTOR_BYTES
@@ -185,7 +185,7 @@ def _plan_store(y: torch.Tensor, axes: Sequence[Axis], block_n: int) -> tuple[to
     t, h, w = (slice(0, (axis.output_size - 1) * axis.stride + 1, axis.stride) for axis in axes)
     corners, w_axis, whole = y[:, :, t, h, w], axes[2], access_of(y)
     if all(axis.taps == 1 for axis in axes):
-        return corners, whole_access_of(corners), 1
+        return corners, flat_access_of(corners), 1
     if whole.channels_inner:
         return corners, whole, 1
     if w_axis.taps == w_axis.stride and block_n % w_axis.taps == 0:
@@ -193,5 +193,5 @@ def _plan_store(y: torch.Tensor, axes: Sequence[Axis], block_n: int) -> tuple[to
         vector = VECTOR_BYTES // y.element_size()
         common = math.gcd(vector, rows.shape[4], *significant_strides(y)[:4])
         is_aligned = common == vector and y.stride(4) == 1 and y.data_ptr() % VECTOR_BYTES == 0
-        return rows, Access(False, vector, by_line=True) if is_aligned else Access(False, 1), w_axis.taps
+        return rows, Access(False, vector, by_row=True) if is_aligned else Access(False, 1), w_axis.taps
     return corners, Access(w_axis.taps > 1, 1), 1  # A window's taps along w are adjacent columns.
