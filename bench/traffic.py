@@ -26,7 +26,7 @@ from voxkern.graph.backend import rewrite
 from voxkern.runtime import launch
 
 _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 3e12, 800e12  # about what an H100 sustains, in half precision
-_PRODUCTS = "conv.forward", "conv.pointwise", "conv.weight_gradient", "conv.depthwise"  # kernels' modules
+_PRODUCTS = "igemm.fprop", "igemm.wgrad", "conv.pointwise", "conv.depthwise"  # kernels' modules
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _OVERWRITE = {"copy_", "zero_", "fill_", "new_zeros", "new_ones", "zeros_like", "ones_like"}
 # By a part of the name of an op, or of a kernel and its module. The first match counts.
@@ -137,7 +137,7 @@ class _Counter(TorchDispatchMode):
         self.steps.append(Step(name, sum(map(_bytes, tensors)), [one.shape for one in tensors], live=live))
 
     def _held(self, result: Any) -> Any:
-        self._live.update(one.untyped_storage() for one in _tensors(result))
+        self._live.update(one.untyped_storage() for one in _tensors(result) if not one.is_meta)
         return result
 
 

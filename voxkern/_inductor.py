@@ -88,7 +88,8 @@ def share_triton_cache_with_inductor(examples: Sequence[Any]) -> None:
 def add_to_compile_cache_keys(cache_keys: dict[str, str]) -> None:
     """Add to every graph's key. The public `cache_key_tag` is the user's, and keys autotuning too."""
     if config := sys.modules.get("torch._inductor.config"):
-        getattr(config, _CACHE_KEYS).update(cache_keys)
+        # An update in place would go unseen, since torch 2.13 caches its settings until one is assigned.
+        setattr(config, _CACHE_KEYS, getattr(config, _CACHE_KEYS) | cache_keys)
 
 
 def write_call_sites(op: Any) -> None:
@@ -99,6 +100,7 @@ def write_call_sites(op: Any) -> None:
 
 
 def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
+    from torch._inductor import config
     from torch._inductor.codegen import wrapper
     from torch._inductor.virtualized import V
 
@@ -109,8 +111,9 @@ def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
         (input.get_size(), input.get_stride(), input.get_dtype(), input.get_device()) for input in node.inputs
     ]
     call = node.python_kernel_name, node.unflatten_args(layouts, node.constant_args), node.kwargs
-    is_symbolic = any(getattr(value, "free_symbols", None) for value in _pytree.tree_leaves(call))
-    site = None if is_symbolic else hashlib.sha256(repr(call).encode()).hexdigest()[:32]
+    # Without Inductor's assertions, nothing would notice an operand whose layout is not the compiled one.
+    is_fixed = config.size_asserts and all(map(_is_constant, _pytree.tree_leaves(call)))
+    site = hashlib.sha256(repr(call).encode()).hexdigest()[:32] if is_fixed else None
     arguments = node.codegen_args()
     named = dict(keyword.split("=", 1) for keyword in node.codegen_kwargs())
     schema = node.op_overload._schema.arguments
@@ -123,6 +126,12 @@ def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
     ):
         arguments.pop()
     write_line(f"{node.get_name()} = {node.python_kernel_name}.call_site({site!r}, {', '.join(arguments)})")
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether a call's argument is the same on every call. Symbols come as SymInts or as sympy's."""
+    is_plain = value is None or isinstance(value, (int, float, str, torch.dtype, torch.device))
+    return is_plain or getattr(value, "is_number", False) is True
 
 
 def restarts_dynamo(error: Exception) -> bool:

@@ -16,6 +16,7 @@ from voxkern.graph.backend import compile_graph
 
 x, w = torch.ones(1, 2, 4, 4, 4), torch.ones(2, 2, 3, 3, 3, requires_grad=True)
 conv3d = torch.nn.functional.conv3d
+torch.compile(lambda x: x.view(-1))(x)  # torch has read its settings before it meets an op of ours
 with voxkern.backend(sys.argv[2]):
     for conv, backend in (voxkern.conv3d, "inductor"), (conv3d, compile_graph):
         counters.clear()

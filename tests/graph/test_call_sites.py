@@ -77,6 +77,48 @@ def test_each_size_of_a_dynamic_graph_finds_its_own_plan_without_the_dispatcher(
     assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: voxkern.group_norm(x, n),
+        lambda x, n: voxkern.avg_pool2d(x, 2, divisor_override=n),
+        lambda x, n: voxkern.conv2d(x, x[:, :, :1, :2].detach(), padding=(0, (n, 6 - n))),
+    ],
+    ids=["groups", "divisor", "padding"],
+)
+def test_a_symbolic_integer_beside_static_operands_is_no_fixed_site(function):
+    """A value has to come twice after the graph has become dynamic, or no site is bound."""
+    torch.compiler.reset()
+    compiled, x = torch.compile(function), torch.randn(2, 12, 4, 4)
+    for n in 2, 3, 3, 3, 4:
+        assert_close(compiled(x, n), function(x, n))
+
+
+def test_inputs_of_varying_size_can_be_resized_to_a_fixed_one():
+    """The backward op's operand is static, and only its `input_size` is symbolic."""
+    torch.compiler.reset()
+
+    def resize(x):
+        return voxkern.interpolate(x, size=(8, 8), mode="bilinear")
+
+    compiled = torch.compile(resize, backend=compile_graph)
+    for length in 5, 6, 6, 6, 7:
+        x = torch.randn(1, 2, length, length, requires_grad=True)
+        assert_close(step(compiled, [x]), step(resize, [x]))
+
+
+def test_without_inductors_size_asserts_no_site_trusts_the_compiled_layout():
+    torch.compiler.reset()
+    compiled, operands = torch.compile(layers), new_operands()
+    expected = step(layers, operands)
+    with voxkern.testing.interpret(), torch._inductor.config.patch(size_asserts=False):
+        for _ in range(3):
+            step(compiled, operands)
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+            assert_close(step(compiled, operands), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_misaligned_operand_does_not_take_the_sites_plan(compiled):
     """The emulator faults on a vector load that is not aligned."""
     operands = [new_operands(offset=offset) for offset in (0, 0, 0, 1, 1, 0)]
@@ -107,6 +149,15 @@ def test_settings_that_change_after_binding_take_effect(compiled, monkeypatch, c
         with caplog.at_level(logging.DEBUG, "voxkern"):
             precisions()
         assert "conv3d.forward: triton" in caplog.text
+
+
+def test_compiled_autograd_traces_an_eager_calls_backward_pass():
+    torch.compiler.reset()
+    operands = new_operands()
+    expected = torch.autograd.grad(layers(*operands).sum(), operands)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        layers(*operands).sum().backward()
+    assert_close([operand.grad for operand in operands], list(expected))
 
 
 def test_the_profiler_still_sees_the_ops_names(compiled):

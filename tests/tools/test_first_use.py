@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from triton.runtime._async_compile import active_mode
 
 import voxkern
 from tests.tuning.harness import LAYER
@@ -34,7 +35,7 @@ def test_a_layers_kernels_compile_side_by_side_and_are_listed_once(monkeypatch):
         return real(*arguments, **keywords)
 
     monkeypatch.setattr(triton.compiler, "compile", compile_in_company)
-    monkeypatch.setattr(compiling.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(compiling, "usable_cores", lambda: 2)
     for kernel in pack_kernel, diagonal_kernel, implicit_gemm_kernel:
         monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
     with voxkern.testing.compile_for("sm_90") as first:
@@ -96,11 +97,26 @@ def test_a_layer_is_compiled_ahead_before_its_trial_and_not_in_a_graph(monkeypat
 
 def test_progress_is_reported_once_short_waits_add_up_and_counts_earlier_kernels(monkeypatch, caplog):
     monkeypatch.setattr(compiling, "time", mock.Mock(monotonic=itertools.count(step=3).__next__))
-    progress, done, pending = compiling._Progress(), Future(), Future()
+    progress, done = compiling._Progress(), Future()
     done.set_result(None)
-    for _ in range(2):
-        progress.wait_for([done])
-    assert not caplog.messages
-    monkeypatch.setattr(caplog.handler, "flush", lambda: pending.done() or pending.set_result(None))
-    progress.wait_for([done, pending])
-    assert [message.split(".")[0] for message in caplog.messages] == ["voxkern: compiled 3 kernels, 1 to go"]
+    for _ in range(6):  # Each wait takes 3 seconds, and reports are due after 5 and after 10 more.
+        progress.wait_for_any({done}, 0.25)
+    assert [message.split(" through")[0] for message in caplog.messages] == [
+        f"voxkern: compiled {count} kernels, and is 25%" for count in (2, 6)
+    ]
+
+
+def test_an_interrupt_waits_only_for_a_short_queue(monkeypatch):
+    started = []
+
+    def new_launch(number):
+        def submit():
+            return active_mode.get().submit(number, lambda: started.append(number), lambda _: None)
+
+        return mock.Mock(compile=submit)
+
+    monkeypatch.setattr(compiling, "usable_cores", lambda: 2)
+    monkeypatch.setattr(compiling.progress, "wait_for_any", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        compiling.compile_together(list(map(new_launch, range(100))))
+    assert sorted(started) == [0, 1, 2, 3]

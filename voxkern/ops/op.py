@@ -121,7 +121,10 @@ class Op:
             self.save(ctx, arguments, output)
             return output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.vjp)}
+        def backward(ctx: Any, *gradients: Tensor | None) -> Any:  # Compiled autograd refuses a bound method.
+            return self.vjp(ctx, *gradients)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"voxkern_{name}_", (torch.autograd.Function,), methods)
 
         def kernel(keyset: Any, *arguments: Any) -> Any:

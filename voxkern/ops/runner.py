@@ -54,7 +54,7 @@ class Runner:
     def call_site(self, site: str | None, *arguments: Any) -> Any:
         """Run the op for Inductor's code, without the dispatcher.
 
-        `site` is a digest of the operands' layouts and the other arguments, or None if any is symbolic.
+        `site` is a digest of the operands' layouts and the other arguments, or None if any can vary.
         """
         operands, addresses = spread(arguments[: self._operand_count]), 0
         for tensor in operands:

@@ -25,21 +25,23 @@ class _Progress:
 
     def __init__(self) -> None:
         self.seconds_to_report: float | None = 5.0  # None never reports.
-        self._earlier_kernels = 0
+        self._compiled = 0
 
-    def wait_for(self, compiles: Sequence[Future[Any]]) -> None:
-        while (timeout := self.seconds_to_report) is not None:
-            started = time.monotonic()
-            done, pending = concurrent.futures.wait(compiles, timeout)
-            if not pending:
-                self.seconds_to_report = max(timeout - (time.monotonic() - started), 0)
-                break
-            self.seconds_to_report = _SECONDS_BETWEEN_REPORTS
-            counts = self._earlier_kernels + len(done), len(pending)
-            logger.warning(
-                "voxkern: compiled %d kernels, %d to go. Triton keeps them for later runs.", *counts
+    def wait_for_any(self, pending: set[Future[Any]], fraction_done: float) -> None:
+        """Wait until a compilation ends, or a report is due. Finished ones are removed from `pending`."""
+        timeout, started = self.seconds_to_report, time.monotonic()
+        done, _ = concurrent.futures.wait(pending, timeout, concurrent.futures.FIRST_COMPLETED)
+        pending -= done
+        self._compiled += len(done)
+        if timeout is None:
+            return
+        left = timeout - (time.monotonic() - started)
+        self.seconds_to_report = left if left > 0 else _SECONDS_BETWEEN_REPORTS
+        if left <= 0:
+            message = (
+                "voxkern: compiled %d kernels, and is %d%% through this batch. Triton keeps them on disk."
             )
-        self._earlier_kernels += len(compiles)
+            logger.warning(message, self._compiled, 100 * fraction_done)
 
 
 progress = _Progress()
@@ -62,24 +64,37 @@ def compile_together(launches: Sequence[Launch]) -> list[Any]:
 def _compile_together(launches: Sequence[Launch]) -> list[Any]:
     import triton
 
+    kernels, threads = [], usable_cores()
+    pending: set[Future[Any]] = set()
     with (
         _without_collection(),
-        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        concurrent.futures.ThreadPoolExecutor(threads) as pool,
         triton.AsyncCompileMode(pool, ignore_errors=True) as mode,
     ):
-        kernels = [launch.compile() for launch in launches]
-        for compiled in mode.raw_futures:
-            pool.submit(_build_launcher, compiled)
-        progress.wait_for(mode.raw_futures)
+        for launch in launches:
+            earlier = len(mode.raw_futures)
+            kernels.append(launch.compile())
+            for compiling in mode.raw_futures[earlier:]:
+                compiling.add_done_callback(_build_launcher)
+                pending.add(compiling)
+            # Ctrl-C waits for the queue, so keep it short. Triton would keep a cancelled job's error.
+            while len(pending) > (0 if len(kernels) == len(launches) else threads + 1):
+                progress.wait_for_any(pending, (len(kernels) - len(pending)) / len(launches))
     return kernels
 
 
-def _build_launcher(compiled: Future[Any]) -> None:
+def usable_cores() -> int:
+    """Count this process's cores, which under a job scheduler may be few of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _build_launcher(compiling: Future[Any]) -> None:
     """Triton 3.6 runs a C compiler for each kernel's launcher. Do that in the pool too, to fill its cache."""
     import triton
 
-    kernel = compiled.result()
-    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+    with contextlib.suppress(Exception):  # The kernel's first launch meets any error again.
+        kernel = compiling.result()
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 @contextlib.contextmanager

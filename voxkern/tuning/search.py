@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxkern.runtime.compiling import compile_together
+from voxkern.runtime.compiling import compile_together, usable_cores
 from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.failures import BuildError
@@ -86,7 +85,7 @@ def _compile_and_screen(pass_: Pass, operands: Operands, target: Target) -> list
     import triton
 
     configs = pass_.candidates(target.gpu)
-    with target.compiling(), ThreadPoolExecutor(os.cpu_count()) as pool:
+    with target.compiling(), ThreadPoolExecutor(usable_cores()) as pool:
         plans = [pass_.plan(config, operands) for config in configs]
         compiled = iter(compile_together([launch for plan in plans for launch in plan.launches]))
         kernels_of = [[next(compiled) for _ in plan.launches] for plan in plans]
