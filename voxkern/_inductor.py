@@ -92,14 +92,22 @@ def add_to_compile_cache_keys(cache_keys: dict[str, str]) -> None:
         setattr(config, _CACHE_KEYS, getattr(config, _CACHE_KEYS) | cache_keys)
 
 
-def write_call_sites(op: Any) -> None:
-    """Make Inductor write `op.call_site(site, *arguments)`. Without its hook, it writes the ordinary call."""
-    module: Any = sys.modules.get("torch._inductor.codegen.custom_extern_kernel_codegen")
+def register_op(op: Any) -> None:
+    """Tell Inductor how to call the op, if it is loaded. Without these hooks it writes the ordinary call."""
+    hooks: Any = sys.modules.get("torch._inductor.codegen.custom_extern_kernel_codegen")
+    lowering: Any = sys.modules.get("torch._inductor.lowering")
     with contextlib.suppress(AttributeError):
-        module.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = module.CustomCodegen(_write_call_site)
+        hooks.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = hooks.CustomCodegen(_write_call_site)
+    # Inductor would register this fallback itself. But torch 2.11 first formats the op's inputs for its log,
+    # with all that they depend on, which takes time exponential in the model's depth.
+    with contextlib.suppress(AttributeError):
+        if op not in lowering.lowerings:
+            layout = torch._library.utils.get_layout_constraint_tag(op, with_default=True)
+            lowering.make_fallback(op, lowering.tag_to_layout_constraint(layout))
 
 
 def _write_call_site(node: Any, write_line: Callable[[Any], None]) -> None:
+    """Write `op.call_site(site, *arguments)` into Inductor's Python wrapper."""
     from torch._inductor import config
     from torch._inductor.codegen import wrapper
     from torch._inductor.virtualized import V

@@ -160,6 +160,19 @@ def test_compiled_autograd_traces_an_eager_calls_backward_pass():
     assert_close([operand.grad for operand in operands], list(expected))
 
 
+@pytest.mark.versions
+def test_inductor_need_not_register_an_op_by_itself(compiled, monkeypatch):
+    """That is slow in torch 2.11. The op must still get the layout constraint that it would have got."""
+    from torch._inductor import lowering
+
+    op, operands = torch.ops.voxkern.conv3d.default, new_operands()
+    for table in lowering.lowerings, lowering._maybe_layout_constraints:
+        monkeypatch.delitem(table, op, raising=False)
+    with torch._inductor.config.patch(implicit_fallbacks=False, force_disable_caches=True):
+        assert_close(step(compiled, operands), step(layers, operands))
+    assert lowering.maybe_layout_constraints(op) is lowering.constrain_to_fake_tensors
+
+
 def test_the_profiler_still_sees_the_ops_names(compiled):
     for _ in range(3):
         step(compiled, new_operands())

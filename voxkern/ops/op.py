@@ -98,7 +98,7 @@ class Op:
 
     def _fake(self, *flat: Any) -> Any:
         compile_cache.add_source_to_keys()
-        _inductor.write_call_sites(self.overload)
+        _inductor.register_op(self.overload)
         return self._parsed(flat).fake()
 
     def _plain(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
