@@ -101,8 +101,8 @@ def test_progress_is_reported_once_short_waits_add_up_and_counts_earlier_kernels
     done.set_result(None)
     for _ in range(6):  # Each wait takes 3 seconds, and reports are due after 5 and after 10 more.
         progress.wait_for_any({done}, 0.25)
-    assert [message.split(" through")[0] for message in caplog.messages] == [
-        f"voxkern: compiled {count} kernels, and is 25%" for count in (2, 6)
+    assert [message.split(" of this")[0] for message in caplog.messages] == [
+        f"voxkern: compiling kernels ({count} done, 25%" for count in (2, 6)
     ]
 
 

@@ -1,6 +1,7 @@
 """Builds and runs the plan of an op's first call, with each pass in its kernels or else in torch."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ class Call:
         # The plan's operands are meta tensors, so only this tells where the call runs.
         self.device = target.device if target else operands[0].device
         self._allows_torch = allows_torch
-        self.passes: list[_PlannedPass] = []
+        self._passes: list[_PlannedPass] = []
 
     def add(self, passes: Sequence[Pass], operands: Operands) -> list[list[Tensor]]:
         """Plan passes of one class, and return each one's results. The first operand has the batch."""
@@ -43,11 +44,11 @@ class Call:
             self.fill_with_zeros([buffer for buffers in results for buffer in buffers])
         elif target and target.list_passes:
             target.list_passes(passes, operands)
-        elif left := [
-            pair for pair in zip(passes, results, strict=True) if not self._add_kernels(*pair, operands)
-        ]:
-            in_torch, its_results = zip(*left, strict=True)
-            plan.call(in_torch[0].in_torch, in_torch, operands, returns=its_results)
+        else:
+            pairs = zip(passes, results, strict=True)
+            if for_torch := [pair for pair in pairs if not self._add_kernels(*pair, operands)]:
+                torch_passes, torch_results = zip(*for_torch, strict=True)
+                plan.call(passes[0].in_torch, torch_passes, operands, returns=torch_results)
         return results
 
     def absent(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,46 +66,47 @@ class Call:
         choice, earlier = lookup.choose(pass_, self.target.gpu, self._allows_torch), len(self.plan.launches)
         if choice.config is not None:
             pass_.build(self.plan, choice.config, operands, results)
-        self.passes.append(_PlannedPass(pass_, operands, choice, self.plan.launches[earlier:]))
+        self._passes.append(_PlannedPass(pass_, operands, choice, self.plan.launches[earlier:]))
         return choice.config is not None
 
     def measure(self) -> None:
         """Tune or benchmark the passes that are new, as far as the user has asked for that."""
         assert self.target is not None
-        for planned in self.passes:
+        compiling.compile_ahead(self.plan.launches, self.target)
+        for planned in self._passes:
             lookup.measure_if_asked(planned.pass_, planned.operands, self.target, self._allows_torch)
+
+    def run(self, operands: Operands) -> Any:
+        if self.target:
+            compiling.compile_ahead(self.plan.launches, self.target)
+            for planned in self._passes:
+                lookup.log_choice(planned.pass_, planned.choice, self.target.gpu)
+        return self.plan.run(operands)
 
     def rule_out(self, failure: BuildError) -> None:
         """Make the next plan avoid the kernel that could not be built, or raise Triton's error."""
         assert self.target is not None
         (pass_,) = (
-            planned.pass_ for planned in self.passes if any(own is failure.launch for own in planned.launches)
+            planned.pass_
+            for planned in self._passes
+            if any(own is failure.launch for own in planned.launches)
         )
         lookup.note_failure(pass_, failure, self.target, self._allows_torch)
 
 
-def run_first_call(
-    build: Callable[[], Call], operands: Operands, target: Target | None, key: Hashable
-) -> Any:
+def run_first_call(build: Callable[[], Call], operands: Operands, target: Target | None, key: Any) -> Any:
     """Build the call's plan, run it, and cache it under `key`."""
-    if target is None:
-        plans, call = plan_cache.plans, build()
-        results = call.plan.run(operands)
-    else:
-        with target.launching():
-            if lookup.is_measuring(target):  # All passes come first, since one's result can bind the others.
-                compiling.compile_ahead((call := build()).plan.launches, target)
-                call.measure()
-            while True:  # Each failure rules out one config.
-                plans, call = plan_cache.plans, build()
-                compiling.compile_ahead(call.plan.launches, target)
-                for planned in call.passes:
-                    lookup.log_choice(planned.pass_, planned.choice, target.gpu)
-                try:
-                    results = call.plan.run(operands)
-                    break
-                except BuildError as failure:
-                    call.rule_out(failure)
+    with target.launching() if target else contextlib.nullcontext():
+        # Every pass is measured before any is chosen, since one's failure can send the others to torch.
+        if target and lookup.is_measuring(target):
+            build().measure()
+        while True:  # Each failure rules out one config.
+            plans, call = plan_cache.plans, build()
+            try:
+                results = call.run(operands)
+                break
+            except BuildError as failure:
+                call.rule_out(failure)
     if lookup.may_cache_plans(target):
         plans.add(key, plan_cache.CachedPlan(call.plan, target))
     return results

@@ -38,9 +38,7 @@ class _Progress:
         left = timeout - (time.monotonic() - started)
         self.seconds_to_report = left if left > 0 else _SECONDS_BETWEEN_REPORTS
         if left <= 0:
-            message = (
-                "voxkern: compiled %d kernels, and is %d%% through this batch. Triton keeps them on disk."
-            )
+            message = "voxkern: compiling kernels (%d done, %d%% of this batch). Triton keeps them on disk."
             logger.warning(message, self._compiled, 100 * fraction_done)
 
 

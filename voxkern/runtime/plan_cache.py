@@ -7,7 +7,7 @@ from typing import Any
 from voxkern.runtime.device import Target
 from voxkern.runtime.plan import Operands, Plan
 
-_MAX_STEPS = 2**16  # Of all cached plans, at about a kilobyte each.
+_MAX_STEPS = 2**16  # The limit counts the steps and slots of all cached plans, which take about 3 KB each.
 
 
 class CachedPlan:
