@@ -18,7 +18,7 @@ Step: TypeAlias = Callable[[], object]
 
 
 class Cpu:
-    """Times the torch path by the wall clock."""
+    """Times the torch fallback by the wall clock."""
 
     kind = "cpu"
     device = torch.device("cpu")

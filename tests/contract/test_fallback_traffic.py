@@ -1,4 +1,4 @@
-"""What the torch path of a GPU reads and writes, beside torch's own ops, counted on meta tensors."""
+"""What the torch fallback of a GPU reads and writes, beside torch's own ops, counted on meta tensors."""
 
 import itertools
 from dataclasses import replace

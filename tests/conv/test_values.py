@@ -1,4 +1,4 @@
-"""Every pass against the float64 reference, through the kernels and through the torch path."""
+"""Every pass against the float64 reference, through the kernels and through the torch fallback."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""`interpolate` beside the reference and beside torch, through the kernel and on the torch path."""
+"""`interpolate` beside the reference and beside torch, through the kernel and on the torch fallback."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Norms that between them take every form of the kernels and of the torch path."""
+"""Norms that between them take every form of the kernels and of the torch fallback."""
 
 import contextlib
 from unittest import mock
@@ -47,7 +47,7 @@ def small_tiles():
 
 @contextlib.contextmanager
 def small_blocks():
-    """The torch path of a CPU, in several blocks."""
+    """The torch fallback of a CPU, in several blocks."""
     sizes = {"_ELEMENTS_PER_THREAD": 256 // torch.get_num_threads(), "_GPU_ELEMENTS": 256, "_MIN_ROWS": 3}
     with mock.patch.multiple(blocks, **sizes, _MIN_COLUMNS=16), in_blocks():
         yield
@@ -55,14 +55,14 @@ def small_blocks():
 
 @contextlib.contextmanager
 def in_blocks():
-    """The torch path of a CPU, on any device."""
+    """The torch fallback of a CPU, on any device."""
     with mock.patch.object(batch_norm_kernels, "_DEVICE_TYPES", ()), torch_path():
         yield
 
 
 @contextlib.contextmanager
 def native_kernels(min_sample_elements=1):
-    """The torch path of a GPU, on any device. Off a GPU, torch's definition stands in for one kernel."""
+    """The torch fallback of a GPU, on any device. Off a GPU, torch's definition stands in for one kernel."""
     settings = {"_DEVICE_TYPES": ("cuda", "cpu", "meta"), "_MIN_SAMPLE_ELEMENTS": min_sample_elements}
     kernel = _torch.rms_norm_backward
     (definition,) = get_decompositions([kernel]).values()
