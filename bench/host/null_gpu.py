@@ -5,7 +5,6 @@ No volume is ever touched, so a step can have its real size, and with it its rea
 
 import contextlib
 import ctypes
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch._inductor import async_compile, config
 from triton.backends.nvidia.driver import CudaDriver
 
+from bench.alternating import best_seconds
 from tests.emulator import libcuda, native
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Gpu, Target
@@ -80,21 +80,16 @@ def _copy_kernel(source: tl.tensor, result: tl.tensor, count: tl.tensor, BLOCK: 
 
 
 def in_bare_launches(steps: Sequence[Callable[[], object]], rounds: int) -> tuple[list[float], float]:
-    """Return each step's least time in bare Triton launches of a trivial kernel, and one launch's seconds.
-
-    The steps and the launches take turns, so that a busy spell slows all of them or none.
-    """
+    """Return each step's least time in bare Triton launches of a trivial kernel, and one launch's seconds."""
     vector, count = torch.empty(100), 300
 
     def bare_launches() -> None:
         for _ in range(count):
             _copy_kernel[(1,)](vector, vector, 100, BLOCK=128)
 
-    best = dict.fromkeys([*steps, bare_launches], float("inf"))
+    timed = [*steps, bare_launches]
     with without_data():
-        for step in [step for _ in range(rounds) for step in best for _ in range(_CALLS_IN_A_ROW)]:
-            start = time.thread_time()
-            step()
-            best[step] = min(best[step], time.thread_time() - start)
-    unit = best[bare_launches] / count
-    return [best[step] / unit for step in steps], unit
+        turns = best_seconds(*(step for step in timed for _ in range(_CALLS_IN_A_ROW)), rounds=rounds)
+    *best, bare = (min(turns[at : at + _CALLS_IN_A_ROW]) for at in range(0, len(turns), _CALLS_IN_A_ROW))
+    unit = bare / count
+    return [seconds / unit for seconds in best], unit

@@ -1,7 +1,6 @@
 """The options and exit codes of the GPU command."""
 
 import argparse
-import os
 import pkgutil
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from bench.on_gpu.step import Run, Step, chosen_target
 from bench.on_gpu.supervisor import Limits, WorkerError, supervise
 from voxkern._errors import ArgumentError
 from voxkern.cli.output import Exit
+from voxkern.runtime.compiling import usable_cores
 from voxkern.runtime.device import Gpu
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS
@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--models", metavar="MODULE:ROWS", help="a list of ModelRow, in place of the built-in models")
     add("--layout", action="append", choices=list(LAYOUTS), help="(default: both)")
     add("--step-limit", type=float, default=400, metavar="SECONDS", help=f"a longer step has hung {default}")
-    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help=f"compile jobs at once {default}")
+    add("--jobs", type=int, default=usable_cores(), help=f"compile jobs at once {default}")
     add("--commit", help="the name of this source in the results (default: git's, or else a digest)")
     add("--rehearse", metavar="MODULE:CLOCK", help="use the interpreter, and this function for times in us")
     return parser

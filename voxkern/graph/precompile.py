@@ -21,7 +21,7 @@ from voxkern.runtime.settings import Settings, read_settings
 
 
 def compile_kernels(joint: Graph) -> None:
-    """Symbolic sizes take their traced values. What this misses is compiled when its op is first called."""
+    """Compile the graph's kernels at its traced sizes. Any that this misses compile when first called."""
     launches: dict[Target, list[Launch]] = defaultdict(list)
     runners, settings = {op.overload: op.runner for op in OPS.values()}, Settings(*read_settings())
     with _torch.unobserved():

@@ -1,7 +1,7 @@
 """Builds and runs the plan of an op's first call, with each pass in its kernels or else in torch."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from voxkern.runtime import compiling, plan_cache
 from voxkern.runtime.device import Target
 from voxkern.runtime.failures import BuildError
 from voxkern.runtime.launch import Launch
-from voxkern.runtime.plan import Operands, Plan
+from voxkern.runtime.plan import Operands, Plan, tensors_in
 from voxkern.runtime.settings import Settings
 from voxkern.tuning import lookup
 from voxkern.tuning.interface import Pass
@@ -37,11 +37,12 @@ class Call:
         self._passes: list[_PlannedPass] = []
 
     def add(self, passes: Sequence[Pass], operands: Operands) -> list[list[Tensor]]:
-        """Plan passes of one class, and return each one's results. The first operand has the batch."""
+        """Plan passes of one class, and return each one's results."""
         plan, target = self.plan, self.target
         results = [[plan.empty_like(like) for like in pass_.new_results("meta")] for pass_ in passes]
-        if operands[0].shape[0] == 0:
-            self.fill_with_zeros([buffer for buffers in results for buffer in buffers])
+        if any(pass_.is_empty(operands) for pass_ in passes):
+            for buffer in tensors_in(results):
+                plan.call(Tensor.zero_, buffer)
         elif target and target.list_passes:
             target.list_passes(passes, operands)
         else:
@@ -55,9 +56,10 @@ class Call:
         """Return a result with no elements, which stands for one that was not asked for."""
         return self.plan.empty(0, dtype=dtype or self.plan.operands[0].dtype)
 
-    def fill_with_zeros(self, buffers: Sequence[Tensor]) -> None:
-        for buffer in buffers:
-            self.plan.call(Tensor.zero_, buffer)
+    def with_absent(self, found: Iterable[Tensor], wanted: Iterable[bool]) -> tuple[Tensor, ...]:
+        """Return an op's results: the next of `found` for each that is wanted, and else an absent one."""
+        remaining = iter(found)
+        return tuple(next(remaining) if is_wanted else self.absent() for is_wanted in wanted)
 
     def _add_kernels(self, pass_: Pass, results: list[Tensor], operands: Operands) -> bool:
         """Add the pass's launches to the plan, or return False if torch is to run it."""

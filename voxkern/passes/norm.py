@@ -70,6 +70,9 @@ class NormPass(Pass):
     def is_tunable(self) -> bool:
         return self.name == "forward" or self.wanted[0]  # the tuner's check compares the first result
 
+    def is_empty(self, operands: Operands) -> bool:
+        return 0 in self.geometry.shape
+
     def candidates(self, gpu: Gpu) -> list[NormConfig]:
         return candidates(gpu)
 

@@ -32,7 +32,7 @@ def bind(plan: Plan, device: torch.device) -> Callable[..., Any]:
 
     Raises AttributeError if Triton gave no compiled kernels, or if they lack what the function needs.
     """
-    driver, source, compiled = triton.runtime.driver.active, _Source(plan), iter(plan.compiled or ())
+    driver, source, compiled = triton.runtime.driver.active, _Source(plan), iter(plan.compiled)
     source.add(f"stream = {source.name(driver.get_current_stream)}({driver.get_current_device()})")
     empty = source.name(_torch.fast_allocator(device))
     for step in plan.steps:

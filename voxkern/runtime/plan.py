@@ -59,7 +59,7 @@ class Plan:
         self.steps: list[Allocate | Launch | TorchCall | Free] = []
         self.results: Any = None
         self.shared: dict[Hashable, Any] = {}  # What one pass leaves for the next, such as a packed operand.
-        self.compiled: list[Any] | None = None  # What Triton returned for each launch of the latest run.
+        self.compiled: list[Any] = []  # What Triton returned for each launch of the latest run.
         self._slot_numbers: dict[torch.UntypedStorage, int] = {}
         for operand in self.operands:
             self._add_slot(operand)
@@ -115,8 +115,9 @@ class Plan:
         self.results = results
         if any(slot is not None and not slot.is_inference() and _torch.version(slot) for slot in self.slots):
             raise RuntimeError("a launcher wrote to a meta tensor: use plan.call for torch's work")
+        kept = {*range(len(self.operands)), *map(self.slot_of, tensors_in(results))}
         for slot, step in sorted(self._last_use.items(), key=lambda item: -item[1]):
-            if slot >= len(self.operands) and slot not in map(self.slot_of, tensors_in(results)):
+            if slot not in kept:
                 self.steps.insert(step + 1, Free(slot))
         self.shared.clear()
 

@@ -46,6 +46,10 @@ class Pass(ABC):
         """Whether the torch fallback may take the pass over for being faster."""
         return True
 
+    def is_empty(self, operands: Operands) -> bool:
+        """Whether there is nothing to compute, as with an empty batch. Every result is then zeros."""
+        return bool(operands[0].shape[0] == 0)
+
     @abstractmethod
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
         """Return the configs that tuning compares, with the default first."""

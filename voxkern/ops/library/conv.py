@@ -185,7 +185,7 @@ class _Backward(NamedTuple):
         grad_output, input, weight, wanted, settings = self
         operands = ConvOperands([input], weight, grad_output=grad_output)
         found = settings.add_passes(call, itertools.compress(GRADIENTS, wanted), operands)
-        return tuple(found.pop(0)[0] if is_wanted else call.absent() for is_wanted in wanted)
+        return call.with_absent((gradient for (gradient,) in found), wanted)
 
     def save(self, results: Any) -> Saved:
         return self._asdict()

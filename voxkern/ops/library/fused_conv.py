@@ -41,7 +41,7 @@ class _Fused(NamedTuple):
     def build(self, call: Call) -> tuple[Tensor, ...]:
         extras = {"keeps_sums": self.keeps_sums, "gives_moments": self.gives_moments}
         found = _add_fused(self, call, ConvOperands(*self[:5]), **extras)
-        return tuple(found.pop(0) if is_wanted else call.absent() for is_wanted in (True, *extras.values()))
+        return call.with_absent(found, (True, *extras.values()))
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}

@@ -50,13 +50,6 @@ class NormSettings(NamedTuple):
         formats = input.dtype, self.channels_last, like, residual is not None
         return NormPass(name, self.geometry(input.shape), *formats, tuple(wanted))
 
-    def build(self, call: Call, pass_: NormPass, *operands: Any) -> list[Tensor]:
-        if 0 not in operands[0].shape[1:]:
-            return call.add([pass_], operands)[0]
-        results = list(map(call.plan.empty_like, pass_.new_results("meta")))
-        call.fill_with_zeros(results)
-        return results
-
 
 class _Norm(NamedTuple):
     operands: NormOperands
@@ -67,7 +60,7 @@ class _Norm(NamedTuple):
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
         operands, settings = self
-        return tuple(settings.build(call, settings.pass_of("forward", operands), *operands))
+        return tuple(call.add([settings.pass_of("forward", operands)], operands)[0])
 
     def composed(self) -> tuple[Tensor, ...]:
         formulas = Formulas(self.operands, self.settings.geometry(shape_of(self.operands.input)))
@@ -124,8 +117,8 @@ class _NormBackward(NamedTuple):
         )
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
-        gradients = self.settings.build(call, self._pass(), *self.operands, self.grad_output)
-        return tuple(gradients.pop(0) if wanted else call.absent() for wanted in self._wanted())
+        (gradients,) = call.add([self._pass()], (*self.operands, self.grad_output))
+        return call.with_absent(gradients, self._wanted())
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
         return {}
