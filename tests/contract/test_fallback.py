@@ -1,8 +1,10 @@
 """Under "auto", torch runs a pass whose kernel Triton cannot build or load, and the user is told once."""
 
 import contextlib
+import gc
 import re
 import warnings
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -164,6 +166,22 @@ def test_each_cause_is_named_with_its_cure_and_the_triton_back_end_still_raises(
     (warning,) = told
     assert re.search(advice, warning)
     assert re.search(advice, raised.value.__notes__[-1])
+
+
+@in_the_emulator
+@pytest.mark.versions
+@pytest.mark.parametrize("cause", ["compiler", "cache", "shared memory"])
+def test_a_failure_keeps_no_tensor_alive(cause, monkeypatch, tmp_path):
+    def call_layer():
+        input, *rest = LAYER.operands(torch.float16, device="cpu")[:3]
+        LAYER.in_voxkern(input, *rest)
+        return weakref.ref(input)
+
+    with CAUSES[cause][0](monkeypatch, tmp_path), our_warnings() as told, voxkern.backend("auto"):
+        input = call_layer()
+    gc.collect()
+    assert len(told) == 1
+    assert input() is None
 
 
 @in_the_emulator

@@ -78,6 +78,10 @@ def _compile_together(launches: Sequence[Launch]) -> list[Any]:
             # Ctrl-C waits for the queue, so keep it short. Triton would keep a cancelled job's error.
             while len(pending) > (0 if len(kernels) == len(launches) else threads + 1):
                 progress.wait_for_any(pending, (len(kernels) - len(pending)) / len(launches))
+    for kernel in kernels:
+        # Triton 3.7 caches a failure for good, with a traceback that holds the callers' tensors. Evict it.
+        if isinstance(kernel, triton.FutureKernel) and kernel.kernel is None:
+            kernel.finalize_compile(None)
     return kernels
 
 
