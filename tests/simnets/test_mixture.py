@@ -13,6 +13,7 @@ from bench.machine import Cpu
 from tests.harness import DEVICE, DTYPES, kernels, short_id, torch_path
 from tests.simnets.harness import both_back_ends, check, operands_of
 from voxkern.kernels.simnets import mixture
+from voxkern.ops.runner import Runner
 from voxkern.portable.simnets import mixture as portable
 from voxkern.runtime import launch
 from voxkern.runtime.resources import resources
@@ -53,12 +54,44 @@ def test_every_dtype_in_channels_last_with_a_learnt_epsilon(dtype, back_end):
     assert output.stride(1) == grad_input.stride(-1) == 1
 
 
+def limit_pieces_to(rows, monkeypatch):
+    for limit in "_CPU_ELEMENTS", "_GPU_ELEMENTS":
+        monkeypatch.setattr(portable, limit, rows * PLAIN.num_instances)
+
+
 @pytest.mark.parametrize("rows", [1, 2, 5])
 @pytest.mark.parametrize("name", ["a marginal volume", "tiles", "periods"])
 def test_pieces_of_any_size(name, rows, monkeypatch):
-    for limit in "_CPU_ELEMENTS", "_GPU_ELEMENTS":
-        monkeypatch.setattr(portable, limit, rows * PLAIN.num_instances)
+    limit_pieces_to(rows, monkeypatch)
     check(LAYERS[name], operands_of(LAYERS[name], torch.float64), torch_path)
+
+
+@both_back_ends
+def test_pieces_in_half_precision_and_channels_last(back_end, monkeypatch):
+    limit_pieces_to(6, monkeypatch)
+    check(PLAIN, operands_of(PLAIN, torch.float16, "channels_last", 0.7), back_end)
+
+
+@pytest.mark.parametrize("rows", [6, 12], ids=["two pieces", "whole"])
+@pytest.mark.parametrize("operand", range(4))
+def test_one_gradient_alone(operand, rows, monkeypatch):
+    limit_pieces_to(rows, monkeypatch)
+    operands = [tensor.detach() for tensor in operands_of(PLAIN, torch.float64)[:4]]
+    wanted = operands[operand].requires_grad_()
+    with kernels():
+        gradient = torch.autograd.grad(PLAIN.in_voxkern(*operands).sum(), wanted)
+    assert_close(gradient, torch.autograd.grad(PLAIN.in_reference(*operands).sum(), wanted))
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(12, 1), (6, 3)], ids=["whole", "two pieces"])
+def test_the_backward_pass_is_one_plan_for_each_piece(rows, calls, monkeypatch):
+    limit_pieces_to(rows, monkeypatch)
+    input, *tables = (tensor.detach() for tensor in operands_of(PLAIN)[:4])
+    with kernels():
+        total = PLAIN.in_voxkern(input.requires_grad_(), *tables).sum()
+        with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
+            total.backward()
+    assert run.call_count == calls
 
 
 @both_back_ends

@@ -1,20 +1,19 @@
 """A similarity and a MEX over all of its templates, as one op that saves only its operands."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from voxkern.geometry.simnets import PatchGeometry
 from voxkern.ops import derived
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
-from voxkern.ops.library.simnets import PatchSettings, simnet, simnet_backward
+from voxkern.ops.library.simnets import PatchSettings, build_with_vjp
 from voxkern.passes.call import Call
 from voxkern.passes.mixture import MixturePass
-from voxkern.portable.formats import new_like
-from voxkern.portable.simnets.mixture import Pieces
-from voxkern.portable.simnets.statistics import Statistics, kept_planes
+from voxkern.portable.formats import accumulator_dtype, new_like
+from voxkern.portable.simnets.mixture import Pieces, fits_one_piece
 
 
 class MixtureOperands(NamedTuple):
@@ -98,7 +97,7 @@ class _Forward(NamedTuple):
 
 
 class _Backward(NamedTuple):
-    """The backward op. It recomputes the similarity map in pieces, and runs each layer's backward."""
+    """The backward op. It recomputes the similarity map, in pieces if that is large."""
 
     grad_output: Tensor
     operands: MixtureOperands
@@ -113,28 +112,55 @@ class _Backward(NamedTuple):
         )
 
     def build(self, call: Call) -> tuple[Tensor, ...]:
+        if fits_one_piece(self._geometry(), call.device):
+            return self._build_whole(call)
         results = tuple(map(call.plan.empty_like, self.fake()))
         call.plan.call(_Backward._in_pieces, self, returns=results)
         return results
 
-    def _in_pieces(self) -> list[Tensor]:
+    def _geometry(self) -> PatchGeometry:
+        return _pass_of(self.operands, self.mixing, self.settings, None).geometry
+
+    def _build_whole(self, call: Call) -> tuple[Tensor, ...]:
+        """Plan both layers' forward and backward passes, in the accumulator dtype."""
         grad_output, operands, wanted, mixing, settings = self
-        geometry = _pass_of(operands, mixing, settings, None).geometry
-        pieces = Pieces(operands.input, operands.offsets, geometry, settings.outside)
-        tables = [tensor.to(pieces.dtype) for tensor in operands[1:3]]
+
+        def cast(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
+            return tensor if tensor.dtype == dtype else call.plan.copy(tensor, dtype, channels_last)
+
+        dtype = accumulator_dtype(operands.input.dtype)
+        formats = settings.channels_last, False, False, False, False
+        wide = list(map(cast, operands, [dtype] * len(operands), formats))
+        similarities, similarity_vjp = build_with_vjp(call, wide[:3], wanted[:3], settings)
+        mex_wanted = [any(wanted[:3]), *wanted[3:]]
+        _, mex_vjp = build_with_vjp(call, [similarities, *wide[3:]], mex_wanted, mixing.settings(settings))
+        d_similarities, *mex_gradients = mex_vjp(cast(grad_output, dtype, settings.channels_last))
+        gradients = *similarity_vjp(d_similarities), *mex_gradients
+        return tuple(
+            cast(gradients[i], operand.dtype, formats[i]) if wanted[i] else call.absent(operand.dtype)
+            for i, operand in enumerate(operands)
+        )
+
+    def _in_pieces(self) -> list[Tensor]:
+        """Call this op on each piece, and add up the gradients. Pieces of one size share a plan."""
+        grad_output, operands, wanted, mixing, settings = self
+        grad_output, input, templates, weights, offsets, epsilon = map(
+            Tensor.detach, (grad_output, *operands)
+        )
+        pieces = Pieces(input, offsets, self._geometry(), settings.outside)
+        templates, weights = templates.to(pieces.dtype), weights.to(pieces.dtype)
         unpadded = settings._replace(padding=[0] * len(settings.padding))
-        sums = list(map(torch.zeros_like, (pieces.padded, *tables, pieces.offsets, operands.epsilon)))
-        mex_wanted, mex_settings = [any(wanted[:3]), *wanted[3:]], mixing.settings(settings)
-        for piece, x, offsets in pieces:
-            similarities, similarity_vjp = _with_backward([x, *tables], wanted[:3], unpadded)
-            _, mex_vjp = _with_backward([similarities, offsets, operands.epsilon], mex_wanted, mex_settings)
-            d_map, *mex_gradients = mex_vjp(grad_output[piece.outputs].to(pieces.dtype))
-            gradients = [*(similarity_vjp(d_map) if any(wanted[:3]) else [d_map] * 3), *mex_gradients]
+        sums = list(map(torch.zeros_like, (pieces.padded, templates, weights, pieces.offsets, epsilon)))
+        for piece, x, its_offsets in pieces:
+            its_operands = MixtureOperands(x, templates, weights, its_offsets, epsilon)
+            dy = grad_output[piece.outputs]
+            gradients = similarity_mex_backward(dy, its_operands, wanted, mixing, unpadded)
             indices: Any = piece.inputs, ..., ..., piece.groups, ...
             for total, index, gradient, is_wanted in zip(sums, indices, gradients, wanted, strict=True):
                 if is_wanted:
-                    total[index].add_(gradient.view(total[index].shape))
-        sums[0], sums[3] = pieces.unpadded(sums[0]), sums[3].reshape(operands.offsets.shape)
+                    part = total[index]
+                    part.add_(gradient.view(part.shape))
+        sums[0], sums[3] = pieces.unpadded(sums[0]), sums[3].reshape(offsets.shape)
         return [
             total if is_wanted else total.new_empty(0) for total, is_wanted in zip(sums, wanted, strict=True)
         ]
@@ -150,17 +176,6 @@ class _Backward(NamedTuple):
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Any:
         return derived.gradient_tangents(_composition(saved.mixing, saved.settings), _NAMES, saved, tangents)
-
-
-def _with_backward(operands: Sequence[Tensor], wanted: list[bool], settings: PatchSettings) -> Any:
-    """Return one layer's output, and a function that maps its gradient to the operands' gradients."""
-    input, anchors, gains = (tensor.detach() for tensor in operands)
-    planes = kept_planes(settings.geometry(input, anchors), settings.formula, wanted)
-    settings = settings._replace(planes=planes)
-    output, *kept = simnet(input, anchors, gains, settings)
-    return output, lambda dy: simnet_backward(
-        dy.detach(), input, anchors, gains, Statistics(*kept), wanted, settings
-    )
 
 
 similarity_mex = define("similarity_mex", _Forward, float64_kernels=True)

@@ -1,6 +1,7 @@
 """The forward and backward ops that MEX and similarity share. Higher derivatives use torch's ops."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -173,6 +174,18 @@ class _Backward(NamedTuple):
     @staticmethod
     def jvp(saved: Any, tangents: Any) -> Any:
         return derived.gradient_tangents(saved.settings.composed, _OPERANDS, saved, tangents)
+
+
+def build_with_vjp(
+    call: Call, operands: Sequence[Tensor], wanted: list[bool], settings: PatchSettings
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, ...]]]:
+    """Add a layer to another op's plan. Return its output, and a function that adds its backward pass."""
+    input, anchors, gains = operands
+    planes = kept_planes(settings.geometry(input, anchors), settings.formula, wanted)
+    settings = settings._replace(planes=planes)
+    output, *kept = _Forward(input, anchors, gains, settings).build(call)
+    statistics = Statistics(*kept)
+    return output, lambda dy: _Backward(dy, input, anchors, gains, statistics, wanted, settings).build(call)
 
 
 # The torch fallback would synchronise, so float64 runs the kernels too.

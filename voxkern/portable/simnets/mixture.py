@@ -1,5 +1,6 @@
 """Splitting of a mixture's similarity map into pieces, so that memory stays bounded."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +13,16 @@ from voxkern.portable.formats import accumulator_dtype
 # The size of a piece's map. On a CPU it should stay in cache, and on a GPU it must hide launch overhead.
 _CPU_ELEMENTS = 2**19
 _GPU_ELEMENTS = 2**24
+
+
+def _pieces(geometry: PatchGeometry, device: torch.device) -> Iterator[Piece]:
+    elements = _CPU_ELEMENTS if device.type == "cpu" else _GPU_ELEMENTS
+    return pieces(geometry, max(elements // geometry.instances, 1))
+
+
+def fits_one_piece(geometry: PatchGeometry, device: torch.device) -> bool:
+    """Whether the map needs no splitting. That is true of every piece of a larger map."""
+    return len(list(itertools.islice(_pieces(geometry, device), 2))) < 2
 
 
 class Pieces:
@@ -27,8 +38,7 @@ class Pieces:
 
     def __iter__(self) -> Iterator[tuple[Piece, Tensor, Tensor]]:
         """Yield each piece with its input and its offsets."""
-        elements = _CPU_ELEMENTS if self.padded.is_cpu else _GPU_ELEMENTS
-        for piece in pieces(self._geometry, max(elements // self._geometry.instances, 1)):
+        for piece in _pieces(self._geometry, self.padded.device):
             offsets = self.offsets[piece.groups].flatten(0, len(piece.groups) - 1)
             yield piece, self.padded[piece.inputs], offsets
 
