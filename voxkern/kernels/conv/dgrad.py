@@ -20,7 +20,7 @@ from voxkern.geometry.window import Axis, ceil_div, gradient_phases
 from voxkern.kernels.conv.fusion import Epilogue, chain_of
 from voxkern.kernels.conv.interface import Algorithm, ConvTensors
 from voxkern.kernels.conv.problem import ConvProblem
-from voxkern.kernels.conv.split_k import Reach, fill_unreached, new_partial_outputs, sum_outputs
+from voxkern.kernels.conv.split_k import ReachedPhases, fill_unreached, new_partial_outputs, sum_outputs
 from voxkern.kernels.pool.config import PoolConfig
 from voxkern.kernels.pool.forward import forward as pool
 from voxkern.portable.formats import accumulator_dtype
@@ -67,7 +67,9 @@ def write_phases(
     phases = [gradient_phases(axis) for axis in axes]
     if any(len(found) < min(axis.stride, axis.size) for found, axis in zip(phases, axes, strict=True)):
         starts = tuple(tuple(phase.entries.start for phase in found) for found in phases)
-        fill_unreached(plan, dx, epilogues, Reach(tuple(axis.stride for axis in axes), starts), dx.shape[2:])
+        fill_unreached(
+            plan, dx, epilogues, ReachedPhases(tuple(axis.stride for axis in axes), starts), dx.shape[2:]
+        )
     for phase in itertools.product(*phases):
         elements, taps, phase_axes = zip(*phase, strict=True)
         convolve(filters[:, :, *taps], dx, phase_axes, ZERO_PADDING, epilogues, elements)

@@ -31,7 +31,7 @@ _MAX_TILE_CHANNELS = 32
 _SMALL_OUTPUT = 2**21  # In elements.
 
 
-class Reach(Constant):
+class ReachedPhases(Constant):
     """Another launch writes element i of an axis if i % stride is one of that axis's phases."""
 
     stride: tuple[int, ...]
@@ -92,7 +92,7 @@ def sum_outputs(plan: Plan, partials: torch.Tensor, y: torch.Tensor, epilogues: 
 
 
 def fill_unreached(
-    plan: Plan, y: torch.Tensor, epilogues: Sequence[Epilogue], reach: Reach, end: Sequence[int]
+    plan: Plan, y: torch.Tensor, epilogues: Sequence[Epilogue], reach: ReachedPhases, end: Sequence[int]
 ) -> None:
     """Fill what no tap reaches. Call this before the launches that write the rest, which stop at `end`."""
     if epilogues:
@@ -107,7 +107,7 @@ def _finish(
     y: torch.Tensor,
     epilogues: Chain,
     end: Sequence[int],
-    reach: Reach | None,
+    reach: ReachedPhases | None,
 ) -> None:
     channels, index = y.shape[1], index_dtype(y, *tensors_in((partials, epilogues)))
     block = blocks_for(index, _TILE_ELEMENTS, channels, _MAX_TILE_CHANNELS)

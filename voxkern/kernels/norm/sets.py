@@ -82,15 +82,15 @@ def norm_total_kernel(
 def sum_sets(
     plan: Plan,
     partials: torch.Tensor,
-    totals: Sequence[torch.Tensor | None],
+    sums: Sequence[torch.Tensor | None],
     samples: int,
     groups: int,
     weight: torch.Tensor | None = None,
 ) -> None:
-    """Sum value i of the partials over each set into `totals[i]`, unless it is None, scaling by `weight`."""
-    if all(total is None for total in totals):
+    """Sum value i of the partials over each set into `sums[i]`, unless it is None, scaling by `weight`."""
+    if all(total is None for total in sums):
         return
-    channels, count = partials.shape[1], len(totals)
+    channels, count = partials.shape[1], len(sums)
     if channels // groups > MAX_SET_CHANNELS:
         # Align each value's sums to a vector, or some batch sizes would compile another kernel.
         by_channel = plan.empty(count, 4 * samples * channels, dtype=partials.dtype)[:, : samples * channels]
@@ -98,6 +98,6 @@ def sum_sets(
         partials = by_channel.T.view(samples, channels, 1, count)
     # Triton 3.6 cannot take the length of a tuple that holds None.
     outputs = tuple(
-        plan.empty(samples * groups, dtype=partials.dtype) if total is None else total for total in totals
+        plan.empty(samples * groups, dtype=partials.dtype) if total is None else total for total in sums
     )
     launch_sets(plan, norm_total_kernel, partials, samples, groups, weight, outputs)

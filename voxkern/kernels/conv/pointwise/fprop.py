@@ -21,7 +21,7 @@ from voxkern.kernels.conv.config import ConvConfig
 from voxkern.kernels.conv.fusion import Chain, apply_epilogues, chain_of
 from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.operand import Operand
-from voxkern.kernels.conv.split_k import Reach, fill_unreached
+from voxkern.kernels.conv.split_k import ReachedPhases, fill_unreached
 from voxkern.kernels.conv.statistics import fill_moments
 from voxkern.kernels.indexing import Position, Rows, Spatial, decode, encode, index_dtype, position_of
 from voxkern.kernels.pack import pack
@@ -141,7 +141,8 @@ def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: Conv
 def dgrad(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: ConvConfig) -> None:
     axes, filters = geometry.axes, pack(plan, tensors.weight.transpose(0, 1), 1, tensors.dy.tf32).data
     if any(axis.output_size * axis.taps < axis.size for axis in axes):
-        reach = Reach(tuple(axis.stride for axis in axes), tuple(tuple(range(axis.taps)) for axis in axes))
+        phases = tuple(tuple(range(axis.taps)) for axis in axes)
+        reach = ReachedPhases(tuple(axis.stride for axis in axes), phases)
         end = [axis.output_size * axis.stride for axis in axes]
         fill_unreached(plan, tensors.result, tensors.epilogues, reach, end)
     _scatter(plan, tensors.dy, filters, tensors, axes, config)
