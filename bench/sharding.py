@@ -1,6 +1,7 @@
 """Each rank's peak memory and traffic in a sharded training step, on CPUs: `python -m bench.sharding`."""
 
 import math
+import os
 import tempfile
 from functools import partial
 from typing import Any
@@ -48,6 +49,8 @@ def _measure(rank: int, ranks: int, folder: str, results: Any) -> None:
         results.put((peak_bytes(step, torch.device("cpu")), sum(halos), sum(sums)))
     dist.barrier()
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)
 
 
 def measure(ranks: int) -> list[int]:

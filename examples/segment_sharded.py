@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 -m examples.segment_sharded
 
 import argparse
 import os
+import sys
 from typing import Any
 
 import torch
@@ -44,6 +45,9 @@ def main() -> None:
             print(f"{differing} of {predicted.numel():,} labels differ from those of one process.")
             print("Dice:", ", ".join(f"{TISSUES[at]} {dice(predicted, labels, at):.3f}" for at in (1, 2)))
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python -m tests.contract.train_distributed RANK STORE_FILE
 """
 
 import copy
+import os
 import sys
 
 import torch
@@ -60,8 +61,10 @@ def main(rank, store_file):
         torch.testing.assert_close(trained(wrapped, inputs[:, rank::2]), expected, rtol=1e-10, atol=1e-12)
         with torch.no_grad():
             assert called_ops(lambda wrapped=wrapped: wrapped(inputs[0])).count("voxkern::conv3d") == 3
-        print(engine.__name__, "agrees")
+        print(engine.__name__, "agrees", flush=True)
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)
 
 
 if __name__ == "__main__":
