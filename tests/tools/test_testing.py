@@ -1,5 +1,6 @@
 """`interpret` and `compile_for` catch planted faults, and compute as a GPU does."""
 
+import contextlib
 import threading
 
 import pytest
@@ -41,6 +42,11 @@ def matmul(a, b, result, steps, N: tl.constexpr, PRECISION: tl.constexpr):
     tl.store(result + tile, total)
 
 
+@triton.jit
+def copy_element(source, target, offset):
+    tl.store(target, tl.load(source + offset))
+
+
 def test_a_sound_kernel_runs():
     source, target = torch.randn(16), torch.empty(16)
     with interpret():
@@ -68,6 +74,17 @@ def test_out_of_bounds_access_is_caught(read_at, write_at, message):
 def test_the_gaps_of_a_strided_view_are_out_of_bounds():
     with interpret(), pytest.raises(IndexError, match="offset 6 of `source`"):
         copy[(1,)](torch.zeros(4, 8)[:, :6], torch.zeros(8), 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("strides", [(3, 2, 0), (7, 5, 3), (5, 4, 4), (2, 3, 20), (1, 1, 1), (30, 8, 2)])
+def test_exactly_a_views_elements_are_in_bounds_even_if_its_axes_interleave(strides):
+    view = torch.arange(128.0).as_strided((3, 4, 3), strides)
+    loaded, target = set(), torch.empty(1)
+    for offset in range(-2, 100):
+        with interpret(), contextlib.suppress(IndexError):
+            copy_element[(1,)](view, target, offset)
+            loaded.add(target.item())
+    assert loaded == set(view.flatten().tolist())
 
 
 @pytest.mark.parametrize(

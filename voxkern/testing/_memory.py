@@ -21,6 +21,23 @@ _CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
 }
 
 
+def _are_elements(offsets: Array, axes: list[tuple[int, int]]) -> Array:
+    """Return which offsets are elements of a tensor with these (stride, size) axes, the widest first."""
+    if not axes:
+        return np.asarray(offsets == 0)
+    (stride, size), *inner = axes
+    last_index = np.minimum(offsets // stride, size - 1)
+    inner_span = sum(inner_stride * (inner_size - 1) for inner_stride, inner_size in inner)
+    found = np.zeros(offsets.shape, bool)
+    # Where axes interleave, as in dilated windows, an offset may belong to an earlier index instead.
+    for back in range(min(inner_span // stride + 1, size)):
+        index = last_index - back
+        found |= (index >= 0) & _are_elements(offsets - index * stride, inner)
+        if found.all():
+            break
+    return found
+
+
 class _Argument:
     def __init__(self, name: str, tensor: torch.Tensor, base: int, accesses: dict[Kind, Array]) -> None:
         self.name, self.tensor, self.base = name, tensor, base
@@ -36,10 +53,7 @@ class _Argument:
 
     def check(self, addresses: Array, kind: Kind, program: int, where: str) -> None:
         offsets = (addresses - self.base) // self.tensor.element_size()
-        remainder = offsets
-        for stride, size in self._axes:
-            remainder = remainder - np.minimum(remainder // stride, size - 1) * stride
-        outside = (remainder != 0) | (offsets < 0) | (self.tensor.numel() == 0)
+        outside = ~_are_elements(offsets, self._axes) | (self.tensor.numel() == 0)
         if outside.any():
             raise IndexError(
                 f"out-of-bounds {kind} in {where}: offset {offsets[outside][0]} of `{self.name}`, "
