@@ -72,7 +72,7 @@ def function_of(
     if op == "redux":
         reduce = integers.UFUNCS[flags[1]].reduce
         return (lambda a, members: reduce(a.reshape(-1, WARP), 1, a.dtype).repeat(WARP)), same
-    if type in ("f16x2", "bf16x2"):
+    if type.endswith("x2"):
         half = type.removesuffix("x2")
         each, _ = function_of(op, flags, (half,), count)
         return (lambda *pairs: each(*[pair.view(DTYPES[half]) for pair in pairs]).view(np.uint32)), same

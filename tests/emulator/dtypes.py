@@ -13,7 +13,7 @@ DTYPES: dict[str, Any] = {
     "f32": np.float32,
     "f64": np.float64,
     "bf16": np.uint16,
-    **dict.fromkeys(["tf32", "f16x2", "bf16x2"], np.uint32),
+    **dict.fromkeys(["tf32", "f16x2", "bf16x2", "s16x2", "u16x2"], np.uint32),
     **{f"{kind}{bits}": UNSIGNED[bits] for kind in "bu" for bits in (8, 16, 32, 64)},
     **{f"s{bits}": np.dtype(f"i{bits // 8}").type for bits in (8, 16, 32, 64)},
 }

@@ -6,7 +6,7 @@ from tests.emulator import arithmetic, matrix, transfers
 from tests.emulator.dtypes import DTYPES, UNSIGNED, as_float, width
 from tests.emulator.errors import Unsupported
 from tests.emulator.ptx import Instruction, members
-from tests.emulator.registers import side_by_side, write, write_each
+from tests.emulator.registers import Mask, side_by_side, write, write_each
 from tests.emulator.state import Action, State
 
 
@@ -17,6 +17,15 @@ def _barrier(state: State, line: Instruction) -> Action:
         return lambda mask: None
     if "sync" in line.flags and line.operands == ["0"]:
         return lambda mask: state.shared.barrier()
+    if "sync" in line.flags and line.operands[1:] == ["128"]:
+        numbers = state.registers.operand(line.operands[0], "u32").reshape(-1, 128)
+
+        def run(mask: Mask) -> None:
+            if np.count_nonzero(numbers != numbers[:, :1]) or len(set(numbers[:, 0])) < len(numbers):
+                raise Unsupported("a named barrier that is not one warp group's own")
+            state.shared.warp_group_barrier()
+
+        return run
     raise Unsupported("this barrier")
 
 
@@ -62,6 +71,7 @@ _BUILDERS = {
     "mov": _move,
     "setp": _compare,
     **dict.fromkeys(["bar", "barrier", "fence"], _barrier),
+    "nanosleep": lambda state, line: lambda mask: None,
     "ld": transfers.load,
     "st": transfers.store,
     "cp": transfers.copy,

@@ -59,6 +59,7 @@ class Kernel:
     def __init__(self, text: str) -> None:
         self._source = ptx.parse(text)
         self._state = State(self._source)
+        self._has_group_barriers = any(line.startswith("bar.sync %") for line in self._source.lines)
         self._steps: list[_Step | None] = [None] * len(self._source.lines)  # built when first reached
 
     def launch(
@@ -77,7 +78,7 @@ class Kernel:
             for axis, size, place in zip("xyz", grid, np.unravel_index(program, grid, "F"), strict=True):
                 state.registers[f"%ctaid.{axis}"][:] = place
                 state.registers[f"%nctaid.{axis}"][:] = size
-            state.shared = SharedMemory(config.shared_bytes)
+            state.shared = SharedMemory(config.shared_bytes, self._has_group_barriers)
             with np.errstate(all="ignore"):  # a GPU overflows and divides by zero in silence
                 self._run(f"program {program} of {source.name}")
 

@@ -69,13 +69,30 @@ class GlobalMemory:
         return places
 
 
-class SharedMemory:
-    """One program's. It remembers which warp read and which wrote each byte since the last barrier."""
+class _Accesses:
+    """Who read and who wrote each byte since their last barrier: a warp, or a group of `warps` of them."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, warps: int) -> None:
+        self.readers, self.writers = np.zeros((2, size), np.uint8)
+        self._warps = warps
+
+    def numbers(self, places: Places, warps: Array) -> Array:
+        """Return who makes the access to each byte."""
+        numbers: Array = ((warps - 1) // self._warps + 1).repeat(places.size)
+        return numbers
+
+    def clear(self) -> None:
+        self.readers[:] = self.writers[:] = _NOBODY
+
+
+class SharedMemory:
+    """One program's. It finds races between warps, and between warp groups with barriers of their own."""
+
+    def __init__(self, size: int, has_group_barriers: bool) -> None:
         self._size = size
         self._bytes = np.full(_padded(size), _POISON, np.uint8)
-        self._readers, self._writers, self._unfenced = np.zeros((3, _padded(size)), np.uint8)
+        self._accesses = [_Accesses(_padded(size), warps) for warps in (1, 4)[: 1 + has_group_barriers]]
+        self._unfenced = np.zeros(_padded(size), np.uint8)
         self._pending_reads = np.zeros(_padded(size) // WIDEST_ACCESS, np.int32)  # wgmma reads whole vectors
         # Asynchronous work, as the committed groups and then the open one.
         self._copies: list[list[tuple[Places, Array, Array]]] = [[]]
@@ -86,25 +103,36 @@ class SharedMemory:
         return _aligned(addresses, size, "shared")
 
     def read(self, places: Places, warps: Array) -> Array:
-        warps = warps.repeat(places.size)
-        _forbid(_by_another(self._writers, places, warps), "race: a shared read after another warp's write")
-        _mark(self._readers, places, warps)
+        for earlier in self._accesses:
+            who = earlier.numbers(places, warps)
+            _forbid(
+                _by_another(earlier.writers, places, who), "race: a shared read after another warp's write"
+            )
+            _mark(earlier.readers, places, who)
         return places.get(self._bytes)
 
     def write(self, places: Places, warps: Array, data: Array, needs_fence: bool = True) -> None:
-        warps = warps.repeat(places.size)
-        _forbid(_by_another(self._readers, places, warps), "race: a shared write after another warp's read")
-        # Triton lets several warps store one value.
-        overwritten = _by_another(self._writers, places, warps) & (places.get(self._bytes) != data)
-        _forbid(overwritten, "race: a shared write after another warp's write")
+        for earlier in self._accesses:
+            who = earlier.numbers(places, warps)
+            _forbid(
+                _by_another(earlier.readers, places, who), "race: a shared write after another warp's read"
+            )
+            # Triton lets several warps store one value.
+            overwritten = _by_another(earlier.writers, places, who) & (places.get(self._bytes) != data)
+            _forbid(overwritten, "race: a shared write after another warp's write")
+            _mark(earlier.writers, places, who)
         vectors = places.slots // (WIDEST_ACCESS // places.size)
         _forbid(self._pending_reads[vectors], "race: a shared write under a pending wgmma")
         places.put(self._bytes, data)
         places.fill(self._unfenced, needs_fence)
-        _mark(self._writers, places, warps)
 
     def barrier(self) -> None:
-        self._readers[:] = self._writers[:] = _NOBODY
+        for accesses in self._accesses:
+            accesses.clear()
+
+    def warp_group_barrier(self) -> None:
+        """Every warp group passes a barrier of its own, which orders nothing between two groups."""
+        self._accesses[0].clear()
 
     def proxy_fence(self) -> None:
         """It makes ordinary writes visible to wgmma."""
@@ -122,11 +150,12 @@ class SharedMemory:
         while len(self._copies) - 1 > groups_left:
             for places, warps, data in self._copies.pop(0):
                 places.put(self._bytes, data)
-                _mark(self._writers, places, warps.repeat(places.size))
+                for accesses in self._accesses:
+                    _mark(accesses.writers, places, accesses.numbers(places, warps))
 
     def start_product(self, vectors: Places) -> Array:
         """Read a wgmma's operand, which nothing may overwrite until the product is waited for."""
-        _forbid(vectors.get(self._writers), "race: wgmma reads a write that no barrier followed")
+        _forbid(vectors.get(self._accesses[-1].writers), "race: wgmma reads a write that no barrier followed")
         _forbid(vectors.get(self._unfenced), "wgmma reads a write that no proxy fence followed")
         self._pending_reads[vectors.slots] += 1
         self._products[-1].append(vectors)
@@ -139,7 +168,8 @@ class SharedMemory:
         while len(self._products) - 1 > groups_left:
             for vectors in self._products.pop(0):
                 self._pending_reads[vectors.slots] -= 1
-                vectors.fill(self._readers, _SEVERAL)
+                for accesses in self._accesses:
+                    vectors.fill(accesses.readers, _SEVERAL)
 
 
 def _by_another(marks: Array, places: Places, warps: Array) -> Array:

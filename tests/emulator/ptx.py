@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tests.emulator.dtypes import DTYPES, width
 
-_NOISE = re.compile(r"//.*|^\s*\.(loc|pragma)\s.*", re.M)
+_NOISE = re.compile(r"//.*|^\s*\.(loc|local|pragma)\s.*", re.M)
 _BRACE_OR_LABEL = re.compile(r"([{}]|([$\w]+):(?!:))\s*")
 _DECLARATION = re.compile(r"\.reg\s*\.(\w+)\s+(.*)", re.S)
 _INSTRUCTION = re.compile(r"(?:@(\S+) )?(\S+) ?(.*)")

@@ -55,8 +55,8 @@ def new_partials(plan: Plan, result: torch.Tensor, splits: int) -> torch.Tensor:
 
 
 def sum_partials(plan: Plan, partials: torch.Tensor, result: torch.Tensor) -> None:
-    """Reduce the buffer that `new_partials` returned into the 3D `result`."""
-    if len(partials) > 1:
+    """Reduce the partials into the 3D `result`, unless they are a view of it."""
+    if plan.slot_of(partials) != plan.slot_of(result):
         block = Blocks(index_dtype(partials, result), _BLOCK_SPLITS, _BLOCK_ELEMENTS)
         # The shape is a run-time value, or each of a network's layers would compile its own.
         counts = encode([len(partials), result.numel(), *result.shape[1:], *result.stride()])

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,7 @@ from voxkern.geometry.arguments import PADDING_MODES
 from voxkern.geometry.conv import MAX_PARTS, ConvGeometry
 from voxkern.kernels.conv import algorithms, config
 from voxkern.kernels.conv.depthwise.config import DepthwiseConfig, DepthwiseGradientConfig
-from voxkern.kernels.conv.interface import ConvTensors
+from voxkern.kernels.conv.interface import Algorithm, ConvTensors
 from voxkern.kernels.conv.problem import ConvProblem, direction_of, is_depthwise
 from voxkern.portable import conv as fallback
 from voxkern.portable import coords as coords_fallback
@@ -29,7 +29,9 @@ from voxkern.runtime.settings import tf32_allowed
 from voxkern.tuning.exactness import Widen, fill_exact, inexact_allowance, rounding_allowance, widened
 from voxkern.tuning.fields import ABSENT, DTYPES, FLAG, LAYOUTS, SIZES
 from voxkern.tuning.interface import Pass, Work
+from voxkern.tuning.lookup import config_for
 from voxkern.tuning.records import Key, KeyShape, dtype_name, layout_name, register
+from voxkern.tuning.tables import findings_for
 
 GRADIENTS = ("input_gradient", "weight_gradient", "bias_gradient")
 _OTHER_MODES = ("time_padding_mode", "height_padding_mode")
@@ -175,15 +177,28 @@ class ConvPass(ConvProblem, Pass):
         return coords is None or (self.dtype.itemsize >= 4 and not coords.radius)
 
     def default_config(self, gpu: Gpu) -> Any:
-        return algorithms.runnable(self, gpu)[0].default_config(self, gpu)
+        return next(self._runnable(gpu)).default_config(self, gpu)
 
     def candidates(self, gpu: Gpu) -> Sequence[Config]:
-        runnable = algorithms.runnable(self, gpu)
-        return [config for algorithm in runnable for config in algorithm.candidates(self, gpu)]
+        return [config for algorithm in self._runnable(gpu) for config in algorithm.candidates(self, gpu)]
 
     def algorithm_for(self, config: Config, gpu: Gpu) -> str | None:
-        names = {found.config_types[self.direction]: found.name for found in algorithms.runnable(self, gpu)}
-        return names.get(type(config))
+        for algorithm in self._runnable(gpu):
+            if algorithm.config_types[self.direction] is type(config):
+                return algorithm.name if algorithm.fits(self, config, gpu) else None
+        return None
+
+    def _runnable(self, gpu: Gpu) -> Iterator[Algorithm]:
+        unbuildable = findings_for(gpu).unbuildable
+        return (
+            algorithm for algorithm in algorithms.runnable(self, gpu) if algorithm.name not in unbuildable
+        )
+
+    def is_verified(self, config: Config) -> bool:
+        return algorithms.for_config(self, config).is_verified
+
+    def is_portable(self, config: Config) -> bool:
+        return algorithms.for_config(self, config).is_portable
 
     def fitted_to_size(self, config: Any, gpu: Gpu) -> Any:
         return algorithms.for_config(self, config).fitted_to_size(self, config, gpu)
@@ -301,6 +316,13 @@ class ConvPass(ConvProblem, Pass):
             return expected, rounding_allowance(expected, self.dtype)
         return expected, inexact_allowance(expected, self.dtype, self.tf32 and fusion.normed is not None)
 
+    def agree(self, results: list[Tensor]) -> bool:
+        if not self.fusion.gives_moments:
+            return True
+        # One sample at a time, since the float32 copy may have to fit beside a model's activations.
+        expected = [torch.var_mean(sample.float(), (1, 2, 3), correction=0)[::-1] for sample in results[0]]
+        return torch.allclose(results[-1].mT, torch.stack(list(map(torch.stack, expected))), 1e-3, 1e-3)
+
     def useful_work(self) -> Work:
         geometry, size = self.geometry, self.dtype.itemsize
         inputs, outputs = math.prod(geometry.input_shape), math.prod(geometry.output_shape)
@@ -323,6 +345,9 @@ class ConvPass(ConvProblem, Pass):
         is_narrow = max(geometry.in_channels, geometry.out_channels) <= 32
         if not (is_narrow and isinstance(chosen, config.ConvConfig) and chosen.diagonal and chosen.lines > 2):
             return False
+        plain = self.fused(normed=None)
+        if not algorithms.for_config(plain, config_for(plain, gpu)).supports(self):
+            return False  # The prologue would cost the layer its fastest algorithm.
         _, height, width = (axis.output_size for axis in geometry.axes)
         rows = math.ceil(height / chosen.lines) * width
         tiles_have_one_sample = geometry.batch == 1 or rows % chosen.block_m == height * width % 32 == 0

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -24,6 +24,8 @@ class Gpu:
     sm_count: int
     shared_memory: int  # The limit for one program, in bytes.
 
+    is_interpreted: ClassVar[bool] = False
+
     @property
     def is_nvidia(self) -> bool:
         return self.arch.startswith("sm_")
@@ -37,6 +39,12 @@ class Gpu:
     def has_kernels(self) -> bool:
         """Older NVIDIA GPUs lack bfloat16 and `cp.async`, and other AMD ones are never compiled for."""
         return int(self.arch.removeprefix("sm_")) >= 80 if self.is_nvidia else self.arch == "gfx942"
+
+
+class InterpretedGpu(Gpu):
+    """A GPU that Triton's interpreter stands in for. It cannot run Gluon."""
+
+    is_interpreted = True
 
 
 class Target(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 
 from voxkern._errors import ArgumentError
 from voxkern.runtime import device, dispatch
-from voxkern.runtime.device import Gpu, Target
+from voxkern.runtime.device import Gpu, InterpretedGpu, Target
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
@@ -39,7 +39,7 @@ def interpret(arch: str = "sm_90") -> Iterator[None]:
     that this thread launches. An access outside the tensor that its pointer came from raises IndexError.
     A race between programs raises RuntimeError.
     """
-    gpu = _stand_in_for(arch)
+    gpu = InterpretedGpu(**vars(_stand_in_for(arch)))
     from voxkern.testing import _interpreter
 
     target = Target(gpu, torch.device("cpu"), _interpreter.interpreting, _interpreter.interpreting, None)

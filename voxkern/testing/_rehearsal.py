@@ -1,17 +1,16 @@
 """A stand-in GPU for rehearsing the tuner, made of the compiler, the interpreter and a given timer."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
 import torch
 
 from voxkern.runtime import dispatch
-from voxkern.runtime.device import Target
+from voxkern.runtime.device import InterpretedGpu, Target
 from voxkern.testing import _GPUS, _compiler, _interpreter
 
-GPU = dataclasses.replace(_GPUS["sm_90"], name="Rehearsal")  # No real GPU will ever read its file.
+GPU = InterpretedGpu(**vars(_GPUS["sm_90"]) | {"name": "Rehearsal"})  # No real GPU will ever read its file.
 
 
 @contextlib.contextmanager

@@ -61,6 +61,14 @@ class Pass(ABC):
         """Return the name of the algorithm that can run this config, in a family that has algorithms."""
         return None
 
+    def is_verified(self, config: Config) -> bool:
+        """Return whether this config's algorithm has run correctly on a GPU. If not, it is checked more."""
+        return True
+
+    def is_portable(self, config: Config) -> bool:
+        """Return whether this config's algorithm is for every GPU. If not, a portable one can replace it."""
+        return True
+
     def fitted_to_fusion(self, config: Any, gpu: Gpu) -> Any:
         """Adapt a config that was measured with other fusions, so that it leaves registers for these."""
         return config
@@ -121,6 +129,10 @@ class Pass(ABC):
         torch computes that result from the operands that `widen` gives.
         """
         raise NotImplementedError
+
+    def agree(self, results: list[Tensor]) -> bool:
+        """Return whether the other results are right, given that the first one is."""
+        return True
 
     def prepare_timing(self, operands: Operands, generator: torch.Generator) -> None:
         """Make the checked operands like a model's, since a GPU runs faster on the check's sparse ones."""

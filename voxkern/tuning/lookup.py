@@ -113,8 +113,13 @@ def choose(pass_: Pass, gpu: Gpu, allows_torch: bool) -> Choice:
 def note_failure(pass_: Pass, failure: BuildError, target: Target, allows_torch: bool) -> None:
     """Make `choose` give something else for a pass that could not be built, or raise Triton's error."""
     device.raise_pending_fault(target.device)
-    entry = _best_stored(pass_, target.gpu)
-    if entry and entry.record.key.layer != pass_.key.layer:  # The entry may still suit its own fusions.
+    entry, config = _best_stored(pass_, target.gpu), config_for(pass_, target.gpu)
+    if not pass_.is_portable(config) and (algorithm := pass_.algorithm_for(config, target.gpu)):
+        tables.findings_for(target.gpu).unbuildable.add(algorithm)
+        warnings.warn(
+            f"voxkern: {failure}. Until then the portable kernels replace {algorithm}.", stacklevel=2
+        )
+    elif entry and entry.record.key.layer != pass_.key.layer:  # The entry may still suit its own fusions.
         tables.findings_for(target.gpu).cannot_borrow.add(pass_.key)
     elif entry and (resource := failure.lacking_resource):  # Another Triton may need more of it.
         entry.table.forget(entry.record, f"needs too much {resource}")
@@ -177,7 +182,12 @@ def _best_stored(pass_: Pass, gpu: Gpu) -> _Entry | None:
     """Find the pass at a near size in the first table that has it, or else its layer with other fusions."""
 
     def is_usable(record: Record) -> bool:
-        return record.algorithm is None or record.algorithm == pass_.algorithm_for(record.config, gpu)
+        if record.algorithm is None:
+            return True
+        if record.algorithm != pass_.algorithm_for(record.config, gpu):
+            return False
+        # Other fusions make another kernel, which the tuner has not checked.
+        return record.key.layer == pass_.key.layer or pass_.is_verified(record.config)
 
     for any_fusion in [False] if pass_.key in tables.findings_for(gpu).cannot_borrow else [False, True]:
         for table, is_this_gpu in tables.tables_for(gpu):

@@ -133,7 +133,10 @@ def _check(
             logger.debug("dropped %s: %s", config, error)
             failures.append(error)
             continue
-        if (wrong_by := largest_error(results[0], expected)) <= allowed:
+        wrong_by = largest_error(results[0], expected)
+        if wrong_by <= allowed and not (pass_.is_verified(config) or pass_.agree(results)):
+            logger.warning("dropped %s: its results disagree with each other for %s", config, pass_.key)
+        elif wrong_by <= allowed:
             kept.append(config)
         else:
             # With nothing else to choose from, the caller tells the user.

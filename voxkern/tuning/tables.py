@@ -93,6 +93,7 @@ class Findings:
     torch_won: dict[Key, bool] = dataclasses.field(default_factory=dict)  # This has each trial's outcome.
     unusable: set[Hashable] = dataclasses.field(default_factory=set)  # These are failure keys.
     cannot_borrow: set[Key] = dataclasses.field(default_factory=set)  # A borrowed config failed.
+    unbuildable: set[str] = dataclasses.field(default_factory=set)  # These are names of algorithms.
     reported: set[str] = dataclasses.field(default_factory=set)  # These causes have had a warning.
 
 

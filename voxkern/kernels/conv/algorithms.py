@@ -1,6 +1,8 @@
 """The convolution algorithms. To add one, give it a folder and a line in this list."""
 
-from voxkern.kernels.conv import bias, depthwise, igemm, pointwise
+from collections.abc import Iterator
+
+from voxkern.kernels.conv import bias, depthwise, igemm, pointwise, sm90
 from voxkern.kernels.conv.interface import Algorithm, ConvTensors
 from voxkern.kernels.conv.problem import ConvProblem
 from voxkern.runtime.config import Config
@@ -11,15 +13,18 @@ ALGORITHMS: list[Algorithm] = [  # In order of preference.
     depthwise.Depthwise(),
     pointwise.Pointwise(),
     igemm.ImplicitGemm(),
+    sm90.Narrow(),
+    sm90.Wide(),
+    sm90.Wgrad(),
     bias.ColumnSum(),
 ]
 
 
-def runnable(problem: ConvProblem, gpu: Gpu) -> list[Algorithm]:
-    """Return the algorithms that can run the problem. The verified ones lead, so the first is the default."""
-    found = [algorithm for algorithm in ALGORITHMS if problem.direction in algorithm.config_types]
-    found = [algorithm for algorithm in found if algorithm.can_run(problem, gpu)]
-    return sorted(found, key=lambda algorithm: not algorithm.is_verified)
+def runnable(problem: ConvProblem, gpu: Gpu) -> Iterator[Algorithm]:
+    """Yield the algorithms that can run the problem. The verified ones lead, so the first is the default."""
+    for algorithm in sorted(ALGORITHMS, key=lambda algorithm: not algorithm.is_verified):
+        if problem.direction in algorithm.config_types and algorithm.can_run(problem, gpu):
+            yield algorithm
 
 
 def for_config(problem: ConvProblem, config: Config) -> Algorithm:

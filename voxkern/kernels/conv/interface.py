@@ -33,6 +33,7 @@ class Algorithm(ABC):
     # different classes, since a config's class selects among them.
     config_types: ClassVar[Mapping[str, type[Config]]]
     is_verified: ClassVar[bool] = False  # Until it has run correctly on a GPU, only the tuner may pick it.
+    is_portable: ClassVar[bool] = True  # If it is not, and fails to build, the next algorithm takes over.
 
     @abstractmethod
     def supports(self, problem: ConvProblem) -> bool:
@@ -41,6 +42,10 @@ class Algorithm(ABC):
     def can_run(self, problem: ConvProblem, gpu: Gpu) -> bool:
         """Return whether the problem can run on this GPU. Kernels that are not portable override this."""
         return self.supports(problem)
+
+    def fits(self, problem: ConvProblem, config: Any, gpu: Gpu) -> bool:
+        """Return whether a stored config can run the problem. It may be for other fusions, or edited."""
+        return True
 
     @abstractmethod
     def default_config(self, problem: ConvProblem, gpu: Gpu) -> Any: ...

@@ -37,7 +37,7 @@ def new_partials(plan: Plan, y: torch.Tensor, rows: int, block_m: int, chunks: i
     return Partials(data.permute(0, 3, 1, 2), encode([rows // batch, tiles, chunks, batch]))
 
 
-def fill_moments(plan: Plan, tensors: ConvTensors, partials: Partials | None = None) -> None:
+def fill_moments(plan: Plan, tensors: ConvTensors, partials: torch.Tensor | None = None) -> None:
     """Fill the moments, if they are wanted. Without partials, this reads the result again."""
     moments, y = tensors.moments, tensors.result
     if moments is None:
@@ -46,7 +46,7 @@ def fill_moments(plan: Plan, tensors: ConvTensors, partials: Partials | None = N
         by_channel = NormGeometry(tuple(y.shape), "group", y.shape[1], 0.0, NO_ACTIVATION)
         compute_moments(plan, y, moments, by_channel, _NORM_CONFIG)
     else:
-        merge_partials(plan, partials.data, moments)
+        merge_partials(plan, partials, moments)
 
 
 @triton.jit

@@ -115,6 +115,11 @@ def window_over(
     return Window(t, h, w, x.across_groups, *sizes)
 
 
+def data_range(axis: Axis, padding_mode: str) -> range:
+    """Return the indices of the padded input, less those that are zeros."""
+    return range(axis.before, axis.before + axis.size) if padding_mode == "zeros" else range(axis.padded_size)
+
+
 def filter_steps(filters: torch.Tensor, reverse: bool) -> list[int]:
     """Return the first tap's offset, and five strides of packed filters, whose axes 2 to 4 are the taps."""
     outer, inner, *tap_steps, _ = significant_strides(filters)

@@ -177,7 +177,7 @@ def fprop(plan: Plan, tensors: ConvTensors, geometry: ConvGeometry, config: Conv
         filters = filters.squeeze(4).unflatten(0, (geometry.groups, -1))
     arguments = filters, y, geometry.axes, geometry.padding_modes, tensors.epilogues
     partials = convolve(plan, parts, config, *arguments, wants_moments=tensors.moments is not None)
-    fill_moments(plan, tensors, partials)
+    fill_moments(plan, tensors, partials.data if partials else None)
 
 
 def _part_widths(parts: Sequence[Packed]) -> list[int]:

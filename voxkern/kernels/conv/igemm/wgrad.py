@@ -22,7 +22,7 @@ import triton
 import triton.language as tl
 
 from voxkern.geometry.conv import ConvGeometry
-from voxkern.geometry.window import Axis, ceil_div
+from voxkern.geometry.window import ceil_div
 from voxkern.kernels.constant import Constant
 from voxkern.kernels.conv.config import WeightGradientConfig
 from voxkern.kernels.conv.igemm import variants
@@ -31,6 +31,7 @@ from voxkern.kernels.conv.igemm.main_loop import add_product, apply_prologue, he
 from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.window import (
     Source,
+    data_range,
     locate_frame,
     locate_in_frame,
     locate_windows,
@@ -213,10 +214,10 @@ def _launch(
     shifts, h_range = _Shifts(1, 1, config.step_frames, sub_tiles), range(height)
     if config.shifts_lines and down.stride == 1 and down.taps > 1:
         shifts = _Shifts(down.taps, down.dilation, config.step_frames, sub_tiles)
-        h_range = _input_range(down, modes[1])
+        h_range = data_range(down, modes[1])
         axes = time, down._replace(taps=1), across
     window = window_over(x, axes, modes, config.diagonal)
-    t_range = _input_range(time, modes[0]) if window.accumulators > 1 else range(frames)
+    t_range = data_range(time, modes[0]) if window.accumulators > 1 else range(frames)
     rows, chunks = batch * len(h_range) * width, ceil_div(len(t_range), config.frames)
     chunk_frames = ceil_div(len(t_range), chunks * shifts.frames) * shifts.frames
     loops = ceil_div(len(t_range), chunk_frames) * ceil_div(rows, config.block_k)
@@ -242,8 +243,3 @@ def _launch(
         num_stages=config.num_stages,
     )
     sum_partials(plan, partials, result)
-
-
-def _input_range(axis: Axis, padding_mode: str) -> range:
-    """Return the indices of the padded input, less those that are zeros."""
-    return range(axis.before, axis.before + axis.size) if padding_mode == "zeros" else range(axis.padded_size)
