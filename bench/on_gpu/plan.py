@@ -13,7 +13,7 @@ from bench.on_gpu.rows import ModelRow
 from bench.on_gpu.step import Step
 from voxkern.runtime.device import Gpu
 from voxkern.workloads.catalogue import Workload
-from voxkern.workloads.checks import standard_checks
+from voxkern.workloads.checks import hopper_checks, standard_checks
 
 KEY_STAGES = "first-checks", "headline", "key-layers", "other-models"
 _FIRST_CHECKS = 2
@@ -40,8 +40,9 @@ def plan(
     key = [row for name in rows.LAYERS for row in every if (row[0].name, row[1]) == (name, "channels_last")]
     key = key or every[:1]
     checks = [check for check in standard_checks() if check.layout in layouts]
+    hopper = [check for check in hopper_checks(gpu) if check.layout in layouts]
     return {
-        "first-checks": [*check_steps(checks[:_FIRST_CHECKS]), BOUND_PLANS_STEP],
+        "first-checks": [*check_steps(checks[:_FIRST_CHECKS]), BOUND_PLANS_STEP, *check_steps(hopper)],
         "headline": [model_step(row) for row in models[: len(rows.HEADLINE)]],
         "key-layers": layers(key),
         "other-models": [model_step(row) for row in models[len(rows.HEADLINE) :]],

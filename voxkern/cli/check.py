@@ -13,7 +13,7 @@ from voxkern.cli.output import AsJson, Exit
 from voxkern.cli.selection import Layout, LayoutOption, Names, Shapes
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
-from voxkern.workloads.checks import Check, standard_checks
+from voxkern.workloads.checks import Check, hopper_checks, standard_checks
 
 
 def check(
@@ -29,10 +29,12 @@ def check(
     except ArgumentError as error:
         output.fail(Exit.BAD_INPUT, str(error), as_json)
     output.require_triton(as_json)
-    checks = checks or [standard for standard in standard_checks() if standard.layout in layout.names()]
     with contextlib.nullcontext() if dispatch.current_target() else testing.interpret():
         target = dispatch.current_target()
         assert target is not None
+        if not checks:
+            every = standard_checks() + hopper_checks(target.gpu)
+            checks = [case for case in every if case.layout in layout.names()]
         rows = [_run(case, target) for case in output.with_progress(checks, lambda case: case.name)]
 
     where = "the interpreter" if target.device.type == "cpu" else target.gpu.name

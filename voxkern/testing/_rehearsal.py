@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -10,7 +11,7 @@ from voxkern.runtime import dispatch
 from voxkern.runtime.device import InterpretedGpu, Target
 from voxkern.testing import _GPUS, _compiler, _interpreter
 
-GPU = InterpretedGpu(**vars(_GPUS["sm_90"]) | {"name": "Rehearsal"})  # No real GPU will ever read its file.
+GPU = replace(InterpretedGpu(**vars(_GPUS["sm_90"])), name="Rehearsal")  # No real GPU will read its file.
 
 
 @contextlib.contextmanager

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, float64
 
 from voxkern._errors import ArgumentError
+from voxkern.kernels.conv.sm90.config import NarrowConfig, WgradConfig, WideConfig
 from voxkern.passes.conv import ConvOperands
 from voxkern.runtime.config import Config
-from voxkern.runtime.device import Target
+from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.dispatch import backend
 from voxkern.runtime.plan import Operands
 from voxkern.runtime.settings import tf32_allowed
@@ -45,6 +46,8 @@ class Check:
     tf32: bool = False
     spread: int = 1  # scales a SimNets layer's values. A large scale forces the exact fallback
     learns_epsilon: bool = False
+    # Configs that are no default, for whichever passes they can run. The workload must then be small.
+    configs: tuple[Config, ...] = ()
 
     def __post_init__(self) -> None:
         try:
@@ -57,8 +60,14 @@ class Check:
     def name(self) -> str:
         return f"{self.workload.name} {self.layout}"
 
+    def can_run(self, gpu: Gpu) -> bool:
+        passes = self.workload.passes(self.layout, gpu) if self.configs else []
+        return all(any(pass_.algorithm_for(config, gpu) for pass_ in passes) for config in self.configs)
+
     def run(self, target: Target) -> dict[str, float]:
         """Return each result's error, as a fraction of the bound."""
+        if not self.can_run(target.gpu):  # Other kernels would pass in their place.
+            raise RuntimeError(f"this GPU cannot run {self.configs}")
         layer = self._small
         if isinstance(layer, PoolLayer | InterpolationLayer):
             return self._run_pool(layer, target)
@@ -71,6 +80,8 @@ class Check:
     @property
     def _small(self) -> Layer:
         full = self.workload.layer
+        if self.configs:
+            return full
         if isinstance(full, NormLayer | PoolLayer | InterpolationLayer):
             return full.reduced()
         if isinstance(full, PatchLayer):
@@ -82,7 +93,11 @@ class Check:
         """Return the small layer's passes, each with the config that it gets at full size."""
         full = self.workload.named_passes(self.layout, target.gpu)
         named = replace(self.workload, layer=small).named_passes(self.layout, target.gpu)
-        return [(pass_, config_for(full.get(name, pass_), target.gpu)) for name, pass_ in named.items()]
+        return [(pass_, self._config_for(full.get(name, pass_), target.gpu)) for name, pass_ in named.items()]
+
+    def _config_for(self, pass_: Pass, gpu: Gpu) -> Config:
+        own = (config for config in self.configs if pass_.algorithm_for(config, gpu))
+        return next(own, None) or config_for(pass_, gpu)
 
     def _tuned_configs(self, small: Layer, target: Target) -> dict[Key, Config]:
         """Return the full-sized layer's tuned configs, keyed by the small layer's passes."""
@@ -172,8 +187,45 @@ def _poisoned_run(pass_: Pass, config: Config, operands: Operands) -> list[Tenso
 
 
 def standard_checks() -> list[Check]:
-    """Return checks that cover every kernel, algorithm, dtype and layout, with the commonest first."""
+    """Return checks that cover every portable kernel, dtype and layout, with the commonest first."""
     return _conv_checks() + _pool_checks() + _norm_checks() + _interpolation_checks() + _patch_checks()
+
+
+def hopper_checks(gpu: Gpu) -> list[Check]:
+    """Return the checks of the Hopper kernels, if this GPU runs them.
+
+    The sizes are ragged, and the programs few, so that each program crosses from one tile into the next.
+    """
+    narrow, wide = ConvLayer((2, 32, 4, 13, 19), 32), ConvLayer((1, 64, 2, 9, 19), 128)
+    diagonal = NarrowConfig(32, 3, 3), WgradConfig(32, 32, 8, 3, True)
+    cached = CausalLayer((1, 96, 4, 13, 17), 96, padding=((1, 1),) * 2, padding_mode="replicate", cache=True)
+    fused = FusedLayer(
+        (1, 64, 3, 7, 9), 32, parts=(32, 32), upsample=(1, 2, 2), residual=True, activation="silu"
+    )
+    odd = ConvLayer((1, 48, 3, 9, 19), 48)
+    rows = [
+        ("narrow", narrow, float16, diagonal),
+        ("wide", wide, float16, (WideConfig(64, 2, 4, False), WgradConfig(64, 64, 8, 12, False))),
+        (
+            "strided",
+            replace(narrow, input=(1, 32, 5, 19, 38), filters=64, stride=(2, 2, 2)),
+            float16,
+            (WideConfig(32, 2, 3, True),),
+        ),
+        ("48", odd, bfloat16, (NarrowConfig(48, 2, 2), WgradConfig(48, 48, 8, 6, False))),
+        ("causal", cached, bfloat16, (WideConfig(96, 3, 1, False),)),
+        ("fused", fused, bfloat16, (NarrowConfig(32, 2, 3), diagonal[1])),
+        ("coord", CoordLayer(narrow.input, 32), float16, (NarrowConfig(32, 2, 3),)),
+    ]
+    checks = [
+        Check(
+            Workload(f"sm90-{name}", "check", layer, dtype, train=name != "causal"),
+            "channels_last",
+            configs=configs,
+        )
+        for name, layer, dtype, configs in rows
+    ]
+    return [check for check in checks if check.can_run(gpu)]
 
 
 def _pool_checks() -> list[Check]:

@@ -1,7 +1,6 @@
 """Which configs the Hopper kernels can run, and which of those the tuner tries.
 
-They are ranked by a count of tensor-core and shared-memory clocks on the busiest SM. That is an estimate, and
-no GPU has confirmed it.
+They are ranked by an estimate of the busiest SM's clocks, which no GPU has confirmed.
 """
 
 import itertools
@@ -17,12 +16,11 @@ from voxkern.runtime.config import Config
 from voxkern.runtime.device import Gpu
 
 _MAX_CANDIDATES = 3  # Each takes seconds to compile.
-# The most registers that accumulators may take. A depth loop's stay live through its epilogues.
-_MAX_ACCUMULATORS, _MAX_NARROW_ACCUMULATORS = 192, 144
-_SPARE_BYTES = 1024  # See `ptx.keep_alive`.
+# With more accumulator registers than these, a main loop spills. A depth loop includes its epilogues.
+_MAX_REGISTERS, _MAX_COORDS_REGISTERS, _MAX_WGRAD_REGISTERS = 144, 96, 192
+_SPARE_BYTES = 1024  # `ptx.keep_alive` takes these.
 # These are assumptions, for one SM. Shared memory's peak is 128 bytes.
-_SHARED_BYTES_PER_CLOCK, _L2_BYTES_PER_CLOCK = 108, 20
-_BARRIER_CLOCKS = 200
+_SHARED_BYTES_PER_CLOCK, _L2_BYTES_PER_CLOCK, _BARRIER_CLOCKS = 108, 20, 200
 
 
 def fits(layer: Layer, config: Config, gpu: Gpu) -> bool:
@@ -31,21 +29,29 @@ def fits(layer: Layer, config: Config, gpu: Gpu) -> bool:
     if config.filters % 16 or layer.filters % config.filters:
         return False
     if isinstance(config, WgradConfig):
-        wgrad = wgrad_tile_of(layer, config)
-        registers = (wgrad.frames + (wgrad.slices > 8)) * 3 * config.filters // 2
-        divides = config.channels % 16 == layer.channels % config.channels == config.rows % 2 == 0
-        has_tile = divides and wgrad.slices <= 12 and config.filters <= 64 and registers <= _MAX_ACCUMULATORS
-        shared = (wgrad.frames + 1) * wgrad.stage_bytes
-        return (
-            has_tile
-            and (layer.has_diagonal or not config.diagonal)
-            and shared + _SPARE_BYTES <= gpu.shared_memory
-        )
-    tile, is_wide = tile_of(layer, config), isinstance(config, WideConfig)
-    shared = (2 if _streams_filters(config) else tile.steps) * tile.filter_bytes + 4 * tile.halo.bytes
-    limit = _MAX_ACCUMULATORS if is_wide else _MAX_NARROW_ACCUMULATORS
-    has_registers = tile.n <= 256 and tile.accumulators * tile.n // 2 <= limit
-    return has_registers and shared + _SPARE_BYTES <= gpu.shared_memory
+        return _wgrad_fits(layer, config, gpu.shared_memory - _SPARE_BYTES)
+    return _tile_fits(layer, config, gpu.shared_memory - _SPARE_BYTES)
+
+
+def _tile_fits(layer: Layer, config: TileConfig, shared_bytes: int) -> bool:
+    tile = tile_of(layer, config)
+    registers = (
+        _MAX_COORDS_REGISTERS if layer.has_coords and isinstance(config, NarrowConfig) else _MAX_REGISTERS
+    )
+    filter_bytes = (2 if _streams_filters(config) else tile.steps) * tile.filter_bytes
+    has_registers = tile.n <= 256 and tile.accumulators * tile.n // 2 <= registers
+    return has_registers and filter_bytes + 4 * tile.halo.bytes <= shared_bytes
+
+
+def _wgrad_fits(layer: Layer, config: WgradConfig, shared_bytes: int) -> bool:
+    tile = wgrad_tile_of(layer, config)
+    return (
+        config.channels % 16 == layer.channels % config.channels == config.rows % 2 == 0
+        and (layer.has_diagonal or not config.diagonal)
+        and (tile.slices <= 12 and config.filters <= 64)
+        and (tile.frames + (tile.slices > 8)) * 3 * config.filters // 2 <= _MAX_WGRAD_REGISTERS
+        and (tile.frames + 1) * tile.stage_bytes <= shared_bytes
+    )
 
 
 def ranked(layer: Layer, kind: type[Config], gpu: Gpu) -> list[Config]:
@@ -60,7 +66,7 @@ def _streams_filters(config: TileConfig) -> bool:
 def _every_config(layer: Layer, kind: type[Config], gpu: Gpu) -> Iterator[Config]:
     # Blocks of 16 leave the tensor cores waiting for shared memory, so they serve only if no other divides.
     filters, channels = (
-        [block for block in (32, 48, 64, 80, 96, 128) if count % block == 0] or [16]
+        [block for block in (32, 48, 64, 96, 128) if count % block == 0] or [16]
         for count in (layer.filters, layer.channels)
     )
     if kind is WgradConfig:
@@ -76,23 +82,26 @@ def _every_config(layer: Layer, kind: type[Config], gpu: Gpu) -> Iterator[Config
 
 def _clocks(layer: Layer, config: Config) -> float:
     if isinstance(config, WgradConfig):
-        wgrad = wgrad_tile_of(layer, config)
-        steps = steps_of(layer, wgrad, config.programs)
-        waves = ceil_div(ceil_div(steps.count, steps.per_split) * math.prod(wgrad.blocks), config.programs)
-        fragments = config.rows * (1.5 if wgrad.slices > 8 else 1)
-        products = fragments + config.rows * config.diagonal
-        return (
-            waves * steps.per_split * _step_clocks(products, 3 * config.filters, fragments, wgrad.stage_bytes)
-        )
+        return _wgrad_clocks(layer, config)
     assert isinstance(config, TileConfig)
     tile, work = tile_of(layer, config), work_of(layer, config)
-    products, fragments = sum(len(b.products) for b in tile.batches), sum(b.rows for b in tile.batches)
+    products = sum(len(batch.products) for batch in tile.batches)
+    fragments = sum(batch.rows for batch in tile.batches)
     copied = 2 * tile.halo.bytes + tile.filter_bytes * _streams_filters(config)
     return ceil_div(work.items, work.workers) * tile.steps * _step_clocks(products, tile.n, fragments, copied)
 
 
-def _step_clocks(products: float, n: int, fragments: float, copied_bytes: int) -> float:
-    """Return the clocks of a step in which each warp group makes these products, each of N / 2 clocks."""
+def _wgrad_clocks(layer: Layer, config: WgradConfig) -> float:
+    tile = wgrad_tile_of(layer, config)
+    steps = steps_of(layer, tile, config.programs)
+    waves = ceil_div(ceil_div(steps.total, steps.per_split) * math.prod(tile.blocks), config.programs)
+    fragments = config.rows + config.rows // 2 * (tile.slices > 8)
+    products = fragments + config.rows * config.diagonal
+    return waves * steps.per_split * _step_clocks(products, 3 * config.filters, fragments, tile.stage_bytes)
+
+
+def _step_clocks(products: int, n: int, fragments: int, copied_bytes: int) -> float:
+    """Return the clocks of a step in which each warp group makes these products, of N / 2 clocks each."""
     shared_bytes = 2 * (products * n * 32 + fragments * 64 * 32) + copied_bytes
     transfers = shared_bytes / _SHARED_BYTES_PER_CLOCK, copied_bytes / _L2_BYTES_PER_CLOCK
     return max(products * n, *transfers) + _BARRIER_CLOCKS

@@ -23,7 +23,7 @@ from voxkern.kernels.tiling import program_number
 from voxkern.runtime.plan import Plan
 
 _BLOCK_FILTERS = tl.constexpr(8)
-COPY_BYTES = tl.constexpr(256 * 16)  # One cp.async of each of a program's threads.
+_COPY_BYTES = tl.constexpr(256 * 16)  # One cp.async of each of a program's threads.
 
 
 @triton.jit
@@ -83,10 +83,19 @@ def copy_filters(
     PIECES: tl.constexpr = 1,
 ) -> None:
     """Start one of several equal pieces of a copy of packed filters, which the whole program shares."""
-    COPIES: tl.constexpr = (BYTES + COPY_BYTES - 1) // COPY_BYTES
+    COPIES: tl.constexpr = (BYTES + _COPY_BYTES - 1) // _COPY_BYTES
     start = ptx.thread_index() * 16
     for i in gl.static_range(PIECE * COPIES // PIECES, (PIECE + 1) * COPIES // PIECES):
-        is_inside = mask if (i + 1) * COPY_BYTES <= BYTES else mask & (start < BYTES % COPY_BYTES)
+        is_inside = mask if (i + 1) * _COPY_BYTES <= BYTES else mask & (start < BYTES % _COPY_BYTES)
         ptx.async_copy(
-            target + start, i * COPY_BYTES, source + start // 2 + i * COPY_BYTES // 2, True, is_inside
+            target + start, i * _COPY_BYTES, source + start // 2 + i * _COPY_BYTES // 2, True, is_inside
         )
+
+
+@gluon.jit
+def load_filters(target: tl.tensor, source: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Copy filters that stay in shared memory, and wait until every warp's wgmma can read them."""
+    copy_filters(target, source, True, BYTES)
+    ptx.wait_for_copies()
+    ptx.fence_async_proxy()
+    ptx.barrier()

@@ -90,10 +90,10 @@ def sources_of(
 ) -> tuple[tuple[Source, ...], Volume]:
     """Repack the parts that are not channels-last, and return them as a kernel takes them."""
     parts = [operand.packed(plan, 1) for operand in operands]
-    t, h, w = parts[0].repeats
-    slidings = map(sliding_of, axes, modes, [False] * 3, (h, t, w) if layer.is_2d else (t, h, w))
+    repeats = [parts[0].repeats[i] for i in ((1, 0, 2) if layer.is_2d else (0, 1, 2))]
+    t, h, w = map(sliding_of, axes, modes, [False] * 3, repeats)
     starts = tuple(itertools.accumulate((part.channels for part in parts[:-1]), initial=0))
-    volume = Volume(*slidings, starts=starts, pitches=tuple(part.pitch for part in parts))  # type: ignore[misc]
+    volume = Volume(t, h, w, starts, tuple(part.pitch for part in parts))
     return tuple(source_of(part, axes) for part in parts), volume
 
 

@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     output_size: tuple[int, ...]
     phases: tuple[int, ...]  # A dgrad's strides: each input position gives this many outputs on each axis.
     is_2d: bool  # t and h have changed places, since other algorithms take a conv2d's H for time.
+    has_coords: bool
 
     @property
     def channels(self) -> int:
@@ -40,18 +41,17 @@ class Layer(NamedTuple):
 
 
 def layer_of(problem: ConvProblem) -> Layer:
-    geometry = problem.geometry
+    geometry, fusion = problem.geometry, problem.fusion
     is_2d = geometry.axes[1] == UNIT_AXIS
     order = (1, 0, 2) if is_2d else (0, 1, 2)
-    axes, modes = (tuple(values[i] for i in order) for values in (geometry.axes, geometry.padding_modes))
+    axes, modes = tuple(geometry.axes[i] for i in order), tuple(geometry.padding_modes[i] for i in order)
+    parts, filters = fusion.parts or (geometry.in_channels,), geometry.out_channels
+    size, phases = tuple(axis.output_size for axis in axes), (1,) * len(axes)
     if problem.direction == "dgrad":
-        channels, phases = ((geometry.out_channels,), geometry.in_channels), [axis.stride for axis in axes]
-        size = [axis.size for axis in axes]
+        parts, filters = (geometry.out_channels,), geometry.in_channels
+        size, phases = tuple(axis.size for axis in axes), tuple(axis.stride for axis in axes)
         axes = tuple(Axis(a.output_size, a.taps, 1, a.dilation, a.taps - 1 - a.before, 0) for a in axes)
-    else:
-        channels = problem.fusion.parts or (geometry.in_channels,), geometry.out_channels
-        size, phases = [axis.output_size for axis in axes], [1] * 3
-    return Layer(geometry.batch, *channels, axes, modes, tuple(size), tuple(phases), is_2d)
+    return Layer(geometry.batch, parts, filters, axes, modes, size, phases, is_2d, fusion.coords is not None)
 
 
 def is_supported(problem: ConvProblem) -> bool:

@@ -25,7 +25,7 @@ from triton.experimental.gluon import language as gl
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.conv.fusion import Chain
 from voxkern.kernels.conv.sm90 import ptx
-from voxkern.kernels.conv.sm90.filters import copy_filters
+from voxkern.kernels.conv.sm90.filters import load_filters
 from voxkern.kernels.conv.sm90.halo import copy_halo, plan_fetch
 from voxkern.kernels.conv.sm90.main_loop import step
 from voxkern.kernels.conv.sm90.output import Output, new_welford, store_moments, store_tiles
@@ -57,16 +57,13 @@ def narrow_kernel(
     program, work = program_number(first_program, gl.int32), Work(*decode(work, gl.int32))
     worker, block = program // BLOCKS, program % BLOCKS
 
-    copy_filters(shared, filters + block * (FILTER_BYTES // 2), True, FILTER_BYTES)
-    ptx.wait_for_copies()
-    ptx.fence_async_proxy()
-    ptx.barrier()
+    load_filters(shared, filters + block * (FILTER_BYTES // 2), FILTER_BYTES)
     warp_group = ptx.thread_index() // 128
     ptx.sleep(warp_group * _STAGGER_NANOSECONDS)
     halos, stage = shared + FILTER_BYTES + warp_group * (2 * HALO.bytes), 0
 
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
-    one = (work.frames > 0).to(gl.float32)
+    one = gl.cast(work.frames > 0, gl.float32)
     zero_frames = gl.minimum(decode(x[0].before, gl.int32)[0], 2) if VOLUME.t.padding_mode == "zeros" else 0
     welford = new_welford(TILE)
     share, sample_items = gl.cdiv(work.items, work.workers), work.pairs * work.frames

@@ -19,9 +19,9 @@ def thread_index() -> tl.tensor:
 
 
 @gluon.jit
-def _execute(TEXT: tl.constexpr, operands: tl.tuple = (), CONSTRAINTS: tl.constexpr = "=r") -> None:
+def _execute(TEXT: tl.constexpr) -> None:
     # The result is unused, but Triton requires one.
-    gl.inline_asm_elementwise(TEXT, CONSTRAINTS, operands, gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -51,12 +51,14 @@ def barrier() -> None:
 
 @gluon.jit
 def warp_group_barrier() -> None:
-    _execute("bar.sync $1, 128;", (thread_index() // 128 + 1,), "=r,r")
+    gl.inline_asm_elementwise("bar.sync $1, 128;", "=r,r", [thread_index() // 128 + 1], gl.int32, False, 1)
 
 
 @gluon.jit
 def sleep(nanoseconds: tl.tensor) -> None:
-    _execute("nanosleep.u32 $1; bar.warp.sync -1;", (nanoseconds,), "=r,r")
+    gl.inline_asm_elementwise(
+        "nanosleep.u32 $1; bar.warp.sync -1;", "=r,r", [nanoseconds], gl.int32, False, 1
+    )
 
 
 @gluon.constexpr_function
@@ -69,7 +71,8 @@ def async_copy(
     target: tl.tensor, OFFSET: tl.constexpr, source: tl.tensor, is_data: tl.tensor, mask: tl.tensor
 ) -> None:
     """Where `mask` holds, start to copy 16 bytes to shared memory: those at `source`, or else zeros."""
-    _execute(_copy_text(OFFSET), (target, source, is_data, mask), "=&r,r,l,b,b")
+    operands = target, source, is_data, mask
+    gl.inline_asm_elementwise(_copy_text(OFFSET), "=&r,r,l,b,b", operands, gl.int32, False, 1)
 
 
 @gluon.jit

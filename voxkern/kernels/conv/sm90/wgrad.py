@@ -78,7 +78,7 @@ class WgradTile(Constant):
 class Steps(NamedTuple):
     """The steps along K, which count frames first, and then tiles along w, tiles along h and samples."""
 
-    count: int
+    total: int
     per_split: int
     first_frame: int
     frames: int
@@ -110,7 +110,7 @@ def halo_wgrad_kernel(
     time_tap, split = program % TILE.blocks[2], program // TILE.blocks[2]
     block = channel, first_filter, time_tap
 
-    count = gl.minimum(steps.per_split, steps.count - split * steps.per_split)
+    count = gl.minimum(steps.per_split, steps.total - split * steps.per_split)
     ahead = _locate_step(split * steps.per_split, steps)
     for stage in gl.static_range(gl.constexpr(TILE.frames)):
         fetches = _plan_fetches(
@@ -220,7 +220,7 @@ def _start_two_rows(
     fragments = ptx.ldmatrix(address, ROW * X_ROW, True), ptx.ldmatrix(address, (ROW + 1) * X_ROW, True)
     if TILE.slices > 8:
         address = _fragment_address(8 + warp % 4, now, later, TILE) + warp // 4 * X_ROW
-        fragments += (ptx.ldmatrix(address, ROW * X_ROW, True),)
+        shared_fragment = ptx.ldmatrix(address, ROW * X_ROW, True)
     ptx.wgmma_fence()
     for i in gl.static_range(2):
         own = ptx.wgmma(own, fragments[i], ptx.descriptor(now, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True)
@@ -230,7 +230,7 @@ def _start_two_rows(
             )
     if TILE.slices > 8:
         dy = ptx.descriptor(now + warp // 4 * DY_ROW, SWIZZLE)
-        shared = ptx.wgmma(shared, fragments[2], dy, ROW * DY_ROW, DTYPE, True)
+        shared = ptx.wgmma(shared, shared_fragment, dy, ROW * DY_ROW, DTYPE, True)
     ptx.wgmma_commit()
     return own, shared, ahead
 
@@ -315,7 +315,7 @@ def build(plan: Plan, problem: ConvProblem, config: WgradConfig, tensors: ConvTe
     dy_axes = [Axis(size, 1, 1, 1, before, 0) for size, before in late]
     dy, dy_volume = sources_of(plan, [tensors.dy], layer, dy_axes, ["zeros"] * 3)
     result = dw.view(*dw.shape[:2], -1).mT  # [filter, tap, channel]
-    partials = plan.empty(ceil_div(steps.count, steps.per_split), *result.shape, dtype=torch.float32)
+    partials = plan.empty(ceil_div(steps.total, steps.per_split), *result.shape, dtype=torch.float32)
     arguments = x, dy, partials, encode(steps), x_volume, dy_volume, tile
     plan.launch(halo_wgrad_kernel, len(partials) * math.prod(tile.blocks), *arguments, num_warps=8)
     sum_partials(plan, partials, result)

@@ -22,7 +22,7 @@ from triton.experimental.gluon import language as gl
 
 from voxkern.kernels.conv.fusion import Chain
 from voxkern.kernels.conv.sm90 import ptx
-from voxkern.kernels.conv.sm90.filters import copy_filters
+from voxkern.kernels.conv.sm90.filters import copy_filters, load_filters
 from voxkern.kernels.conv.sm90.halo import copy_halo, plan_fetch
 from voxkern.kernels.conv.sm90.main_loop import step
 from voxkern.kernels.conv.sm90.output import Output, new_welford, store_moments, store_tiles
@@ -58,7 +58,7 @@ def wide_kernel(
     source, channel, filter_step = _locate_step(corner, 0, VOLUME, TILE)
     copy_halo(plan_fetch(halos, x, source, channel, True, VOLUME, HALO), VOLUME, HALO)
     if RESIDENT:
-        copy_filters(shared, filters, True, FILTER_BYTES)
+        load_filters(shared, filters, FILTER_BYTES)
     else:
         copy_filters(shared, filters + filter_step * STEP_FILTERS, True, TILE.filter_bytes)
 
@@ -70,7 +70,8 @@ def wide_kernel(
         gl.assume(steps > 0)  # A path around the loop makes ptxas serialise the wgmma (C7515).
         for i in range(steps):
             ptx.wait_for_copies()
-            ptx.fence_async_proxy()
+            if not RESIDENT:
+                ptx.fence_async_proxy()
             ptx.wgmma_wait(0)
             ptx.barrier()  # This stage has landed, and no warp still reads the other.
             halo = halos + stage * HALO.bytes
