@@ -14,7 +14,7 @@ from bench.on_gpu.step import Step
 from bench.on_gpu.supervisor import missing_packages
 from bench.report import table
 from voxkern._errors import ArgumentError
-from voxkern.testing._rehearsal import GPU
+from voxkern.testing import _GPUS
 
 # These are assumptions, in seconds. A real run's log and journal have the times to replace them with.
 _PROCESS = 8  # imports, and starting CUDA
@@ -88,7 +88,7 @@ def main() -> None:
     selection = make_parser().parse_args(["unused", *others])
     selection.only = selection.only or ["key"]
     try:
-        chosen = chosen_steps(selection, GPU)
+        chosen = chosen_steps(selection, _GPUS["sm_90"])
     except ArgumentError as error:
         parser.error(str(error))
     if skipped := [step.name for step in chosen if missing_packages(step)]:

@@ -182,6 +182,7 @@ def test_add_coords_and_its_bound_plan_are_rounded_once(layout, arch):
 def test_ci_emulates_every_kernel():
     """A new kernel needs a form in QUICK or SWEEP, or a test of its own as `add_coords_kernel` has."""
     sources = Path(voxkern.kernels.__file__).parent.rglob("*.py")
+    sources = [path for path in sources if path.parent.name != "sm90"]  # tests/hopper emulates those
     defined = {
         name for path in sources for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.M)
     }

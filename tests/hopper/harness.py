@@ -11,6 +11,7 @@ from tests.harness import DEVICE, emulated, kernels
 from voxkern.kernels.conv import sm90
 from voxkern.passes.conv import ConvPass
 from voxkern.runtime import dispatch
+from voxkern.runtime.plan_cache import forget_plans
 from voxkern.testing import _GPUS
 
 H100 = _GPUS["sm_90"]
@@ -40,6 +41,7 @@ def preferring(*algorithms, programs=5):
                 return algorithm.default_config(pass_, replace(gpu, sm_count=programs))
         return usual(pass_, gpu)
 
+    forget_plans()
     with mock.patch.object(ConvPass, "default_config", default_config):
         yield
 

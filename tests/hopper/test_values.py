@@ -1,5 +1,6 @@
 """The Hopper kernels against the reference, through the public ops, and on random problems."""
 
+import copy
 from dataclasses import replace
 
 import hypothesis
@@ -7,7 +8,7 @@ import pytest
 import torch
 import triton
 from hypothesis import strategies as st
-from torch import bfloat16, float16
+from torch import bfloat16, float16, nn
 
 from tests.compiled.harness import launched_kernels, only_bound_plans
 from tests.harness import DEVICE, assert_accurate, examples, poisoned
@@ -170,3 +171,37 @@ def test_an_epilogue_of_a_2d_layer_sees_the_volumes_own_axes(monkeypatch):
     assert torch.equal(
         output.cpu(), (32 * torch.arange(11)[:, None] + torch.arange(19)).half().expand_as(output)
     )
+
+
+class Stage(nn.Module):
+    """A U-Net's stage, whose norms, concatenation and strided layer the back end hands to the kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv3d(16, 16, 3, padding=1), nn.Conv3d(32, 16, 3, padding=1)
+        self.down, self.up = nn.Conv3d(16, 32, 3, 2, 1), nn.ConvTranspose3d(32, 16, 2, 2)
+        self.norm = nn.InstanceNorm3d(16, affine=True)
+
+    def forward(self, volume):
+        skip = nn.functional.silu(self.norm(self.first(volume)))
+        return self.last(torch.cat([self.up(self.down(skip)), skip], 1)) + volume
+
+
+@pytest.mark.sweep
+def test_a_compiled_model_is_as_accurate_as_with_the_portable_kernels():
+    model, volume = Stage().to(DEVICE, float16), torch.randn(2, 16, 4, 6, 18, device=DEVICE).half()
+
+    def step(model, volume):
+        output = model(volume)
+        weights = [value for name, value in model.named_parameters() if name.endswith("weight")]
+        return [output, *torch.autograd.grad(output, weights, volume)]
+
+    def errors(*algorithms):
+        torch.compiler.reset()
+        with hopper(), preferring(*algorithms), launched_kernels() as launched:
+            results = step(torch.compile(model, backend="voxkern"), volume)
+        assert {KERNELS[algorithm] for algorithm in algorithms} <= set(launched)
+        return torch.stack([(result - right).norm() for result, right in zip(results, exact, strict=True)])
+
+    exact = step(copy.deepcopy(model).double(), volume.double())
+    assert (errors(NARROW, WIDE, WGRAD) <= 2 * errors()).all()

@@ -196,34 +196,24 @@ def hopper_checks(gpu: Gpu) -> list[Check]:
 
     The sizes are ragged, and the programs few, so that each program crosses from one tile into the next.
     """
+
+    def check(name: str, layer: ConvLayer, dtype: torch.dtype, *configs: Config) -> Check:
+        workload = Workload(f"sm90-{name}", "check", layer, dtype, train=name != "causal")
+        return Check(workload, "channels_last", configs=configs)
+
     narrow, wide = ConvLayer((2, 32, 4, 13, 19), 32), ConvLayer((1, 64, 2, 9, 19), 128)
-    diagonal = NarrowConfig(32, 3, 3), WgradConfig(32, 32, 8, 3, True)
+    odd, strided = ConvLayer((1, 48, 3, 9, 19), 48), ConvLayer((1, 32, 5, 19, 38), 64, stride=(2, 2, 2))
     cached = CausalLayer((1, 96, 4, 13, 17), 96, padding=((1, 1),) * 2, padding_mode="replicate", cache=True)
-    fused = FusedLayer(
-        (1, 64, 3, 7, 9), 32, parts=(32, 32), upsample=(1, 2, 2), residual=True, activation="silu"
-    )
-    odd = ConvLayer((1, 48, 3, 9, 19), 48)
-    rows = [
-        ("narrow", narrow, float16, diagonal),
-        ("wide", wide, float16, (WideConfig(64, 2, 4, False), WgradConfig(64, 64, 8, 12, False))),
-        (
-            "strided",
-            replace(narrow, input=(1, 32, 5, 19, 38), filters=64, stride=(2, 2, 2)),
-            float16,
-            (WideConfig(32, 2, 3, True),),
-        ),
-        ("48", odd, bfloat16, (NarrowConfig(48, 2, 2), WgradConfig(48, 48, 8, 6, False))),
-        ("causal", cached, bfloat16, (WideConfig(96, 3, 1, False),)),
-        ("fused", fused, bfloat16, (NarrowConfig(32, 2, 3), diagonal[1])),
-        ("coord", CoordLayer(narrow.input, 32), float16, (NarrowConfig(32, 2, 3),)),
-    ]
+    fused = FusedLayer((1, 64, 3, 7, 9), 32, parts=(32, 32), upsample=(1, 2, 2), residual=True)
+    narrow_wgrad = WgradConfig(32, 32, 8, 3, True)
     checks = [
-        Check(
-            Workload(f"sm90-{name}", "check", layer, dtype, train=name != "causal"),
-            "channels_last",
-            configs=configs,
-        )
-        for name, layer, dtype, configs in rows
+        check("narrow", narrow, float16, NarrowConfig(32, 3, 3), narrow_wgrad),
+        check("wide", wide, float16, WideConfig(64, 2, 4, False), WgradConfig(64, 64, 8, 12, False)),
+        check("strided", strided, float16, WideConfig(32, 2, 3, True)),
+        check("48", odd, bfloat16, NarrowConfig(48, 2, 2), WgradConfig(48, 48, 8, 6, False)),
+        check("causal", cached, bfloat16, WideConfig(96, 3, 1, False)),
+        check("fused", replace(fused, activation="silu"), bfloat16, NarrowConfig(32, 2, 3), narrow_wgrad),
+        check("coord", CoordLayer(narrow.input, 32), float16, NarrowConfig(32, 2, 3)),
     ]
     return [check for check in checks if check.can_run(gpu)]
 

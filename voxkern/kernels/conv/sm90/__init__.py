@@ -40,13 +40,9 @@ class _OnHaloTiles(Algorithm):
         return is_supported(problem)
 
     def can_run(self, problem: ConvProblem, gpu: Gpu) -> bool:
-        is_hopper = gpu.arch == "sm_90" and not gpu.is_interpreted
-        return (
-            is_hopper
-            and self.supports(problem)
-            and _can_import_kernels()
-            and bool(self.candidates(problem, gpu))
-        )
+        if gpu.arch != "sm_90" or gpu.is_interpreted or not self.supports(problem):
+            return False
+        return _can_import_kernels() and bool(self.candidates(problem, gpu))
 
     def fits(self, problem: ConvProblem, config: Any, gpu: Gpu) -> bool:
         from voxkern.kernels.conv.sm90.candidates import fits

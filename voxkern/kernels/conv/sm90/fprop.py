@@ -1,4 +1,4 @@
-"""The launcher and the tuning candidates of the narrow and wide kernels, which compute fprop and dgrad."""
+"""The launcher of the narrow and wide kernels, which compute fprop and dgrad."""
 
 from voxkern.kernels.conv.interface import ConvTensors
 from voxkern.kernels.conv.problem import ConvProblem
@@ -17,10 +17,9 @@ from voxkern.runtime.plan import Plan
 def build(plan: Plan, problem: ConvProblem, config: TileConfig, tensors: ConvTensors) -> None:
     layer, is_dgrad = layer_of(problem), problem.direction == "dgrad"
     tile, work = tile_of(layer, config), work_of(layer, config)
-    axes = [
-        axis._replace(before=axis.before // count)
-        for axis, count in zip(layer.axes, layer.phases, strict=True)
-    ]
+    # The loads count whole elements of padding. What a strided dgrad has left over is its tile's skew.
+    pairs = zip(layer.axes, layer.phases, strict=True)
+    axes = [axis._replace(before=axis.before // phases) for axis, phases in pairs]
     x, volume = sources_of(plan, [tensors.dy] if is_dgrad else tensors.x, layer, axes, layer.padding_modes)
     filters = pack_filters(plan, tensors.weight, layer, tile, is_dgrad)
     if isinstance(config, WideConfig):
@@ -29,7 +28,6 @@ def build(plan: Plan, problem: ConvProblem, config: TileConfig, tensors: ConvTen
         kernel, slots, constants = narrow.narrow_kernel, narrow.workers_per_sample(work), []
     y, epilogues = output_of(plan, tensors, layer, tile, slots)
     programs = work.workers * (layer.filters // config.filters)
-    plan.launch(
-        kernel, programs, x, filters, y, epilogues, encode(work), volume, tile, *constants, num_warps=8
-    )
+    arguments = x, filters, y, epilogues, encode(work), volume, tile, *constants
+    plan.launch(kernel, programs, *arguments, num_warps=8)
     fill_moments(plan, tensors, y.partials)

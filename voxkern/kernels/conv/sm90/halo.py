@@ -118,11 +118,8 @@ def plan_fetch(
     """Locate the halo tile whose first position is `corner` of the padded input, from `channel` on."""
     VECTORS: tl.constexpr = HALO.channels // 8
     thread = ptx.thread_index() % HALO.threads
-    row, column, vector = (
-        thread // HALO.row_threads,
-        thread % HALO.row_threads // VECTORS,
-        thread % HALO.row_threads % VECTORS,
-    )
+    row, in_row = thread // HALO.row_threads, thread % HALO.row_threads
+    column, vector = in_row // VECTORS, in_row % VECTORS
     frames, height, width = decode(x[0].size, gl.int32)
     t_before, h_before, w_before = decode(x[0].before, gl.int32)
     t = source_index(corner.t - t_before, frames, VOLUME.t)

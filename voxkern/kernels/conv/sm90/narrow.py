@@ -52,10 +52,11 @@ def narrow_kernel(
     HALO: tl.constexpr = TILE.halo
     BLOCKS: tl.constexpr = y.layout.filters // TILE.filters
     FILTER_BYTES: tl.constexpr = TILE.steps * TILE.filter_bytes
-    FRAME_REGISTERS: tl.constexpr = TILE.filters // 2  # An accumulator's registers for one output frame.
+    FRAME: tl.constexpr = TILE.filters // 2  # An accumulator's registers for one output frame.
     buffer, shared = ptx.allocate_shared(FILTER_BYTES + 4 * HALO.bytes)
     program, work = program_number(first_program, gl.int32), Work(*decode(work, gl.int32))
     worker, block = program // BLOCKS, program % BLOCKS
+    first_filter = block * TILE.filters
 
     load_filters(shared, filters + block * (FILTER_BYTES // 2), FILTER_BYTES)
     warp_group = ptx.thread_index() // 128
@@ -64,6 +65,7 @@ def narrow_kernel(
 
     # Moving accumulators by plain assignment makes ptxas serialise the wgmma instructions (C7514).
     one = gl.cast(work.frames > 0, gl.float32)
+    # The loop skips leading frames of zeros, as long as they finish no output.
     zero_frames = gl.minimum(decode(x[0].before, gl.int32)[0], 2) if VOLUME.t.padding_mode == "zeros" else 0
     welford = new_welford(TILE)
     share, sample_items = gl.cdiv(work.items, work.workers), work.pairs * work.frames
@@ -73,9 +75,8 @@ def narrow_kernel(
         sample, first_frame, h, w = locate_item(item, work, TILE)
         frames = gl.minimum(work.frames - first_frame, end - item)
         start, stop = gl.maximum(first_frame, zero_frames), first_frame + frames + 2
-        copy_halo(
-            plan_fetch(halos + stage, x, Position(sample, start, h, w), 0, True, VOLUME, HALO), VOLUME, HALO
-        )
+        first_fetch = plan_fetch(halos + stage, x, Position(sample, start, h, w), 0, True, VOLUME, HALO)
+        copy_halo(first_fetch, VOLUME, HALO)
         accs = ptx.new_accumulators(TILE.rows, TILE.n)
         gl.assume(start < stop)  # A path around the loop makes ptxas serialise the wgmma too (C7515).
         for t in range(start, stop):
@@ -90,21 +91,18 @@ def narrow_kernel(
                 accs = step(accs, halo, shared + chunk * TILE.filter_bytes, fetch, None, VOLUME, TILE)
             accs = ptx.drain(accs)
             done = Position(sample, t - 2, h, w)
-            welford = store_tiles(
-                accs, welford, y, epilogues, done, block * TILE.filters, done.t >= first_frame, TILE
-            )
-            accs = [
-                [value * one for value in acc[FRAME_REGISTERS:]] + ptx.zeros(FRAME_REGISTERS) for acc in accs
-            ]
+            is_own = done.t >= first_frame
+            welford = store_tiles(accs, welford, y, epilogues, done, first_filter, is_own, TILE)
+            accs = [[value * one for value in acc[FRAME:]] + ptx.zeros(FRAME) for acc in accs]
         item += frames
         if y.partials is not None:  # noqa: SIM102
             if (item == end) | (item % sample_items == 0):
-                store_moments(
-                    welford, y, sample, worker - sample * sample_items // share, block * TILE.filters, TILE
-                )
+                slot = worker - sample * sample_items // share
+                store_moments(welford, y, sample, slot, first_filter, TILE)
                 welford = new_welford(TILE)
     ptx.keep_alive(buffer)
 
 
 def workers_per_sample(work: Work) -> int:
+    """Return the most shares that can overlap one sample's items."""
     return ceil_div(work.pairs * work.frames - 1, ceil_div(work.items, work.workers)) + 1

@@ -15,14 +15,14 @@ warp group takes all of the other 4, for every second row, and the two add their
 
     accumulator     slices       x         dy        time tap
     own             0 to 7       t + kt    t         kt
-    shared          8 to 11      t + kt    t         kt
+    joint           8 to 11      t + kt    t         kt
 
 A narrow program has up to 32 channels and all three time taps. Its 12 slices are 6 of each of two frames,
 and a third accumulator reuses the first one's fragments. A tenth of its products are wasted:
 
     own             0 to 5, 6 to 7      t + 1, t + 2      t         1, 2
-    shared          8 to 11             t + 2             t         2
-    ahead           0 to 5              t + 1             t + 1     0
+    joint           8 to 11             t + 2             t         2
+    early           0 to 5              t + 1             t + 1     0
 """
 
 import math
@@ -46,6 +46,8 @@ from voxkern.kernels.indexing import Position, decode, encode
 from voxkern.kernels.split_sum import capped_splits, sum_partials
 from voxkern.kernels.tiling import program_number
 from voxkern.runtime.plan import Plan
+
+_OVERHEAD_STEPS = 4  # The assumed cost of a program's start and its stores.
 
 
 class WgradTile(Constant):
@@ -100,9 +102,7 @@ def halo_wgrad_kernel(
 ) -> None:
     """Sum one split of K for one block of the weight, through a ring of stages that are [dy | x] each."""
     STAGES: tl.constexpr = TILE.frames + 1
-    PIECES: tl.constexpr = (
-        TILE.x.rows + 3
-    ) // 4  # The copies follow the early rows, so that they land in time.
+    PIECES: tl.constexpr = (TILE.x.rows + 3) // 4  # The copies follow the early rows, to land in time.
     buffer, shared = ptx.allocate_shared(STAGES * TILE.stage_bytes)
     program, steps = program_number(first_program, gl.int32), Steps(*decode(steps, gl.int32))
     channel, program = program % TILE.blocks[0] * TILE.x.channels, program // TILE.blocks[0]
@@ -113,9 +113,8 @@ def halo_wgrad_kernel(
     count = gl.minimum(steps.per_split, steps.total - split * steps.per_split)
     ahead = _locate_step(split * steps.per_split, steps)
     for stage in gl.static_range(gl.constexpr(TILE.frames)):
-        fetches = _plan_fetches(
-            shared + stage * TILE.stage_bytes, x, dy, ahead, block, True, steps, X, DY, TILE
-        )
+        target = shared + stage * TILE.stage_bytes
+        fetches = _plan_fetches(target, x, dy, ahead, block, True, steps, X, DY, TILE)
         copy_halo(fetches[0], X, TILE.x)
         copy_halo(fetches[1], DY, TILE.dy)
         ahead = _advance(ahead, steps)
@@ -214,42 +213,42 @@ def _start_two_rows(
     X_ROW: tl.constexpr = TILE.x.row_bytes
     DY_ROW: tl.constexpr = TILE.dy.row_bytes
     SWIZZLE: tl.constexpr = 16 * TILE.dy.atom_vectors
-    own, shared, ahead = accs
+    own, joint, early = accs
     warp = ptx.thread_index() // 32
     address = _fragment_address(warp, now, later, TILE)
     fragments = ptx.ldmatrix(address, ROW * X_ROW, True), ptx.ldmatrix(address, (ROW + 1) * X_ROW, True)
     if TILE.slices > 8:
         address = _fragment_address(8 + warp % 4, now, later, TILE) + warp // 4 * X_ROW
-        shared_fragment = ptx.ldmatrix(address, ROW * X_ROW, True)
+        joint_fragment = ptx.ldmatrix(address, ROW * X_ROW, True)
     ptx.wgmma_fence()
     for i in gl.static_range(2):
         own = ptx.wgmma(own, fragments[i], ptx.descriptor(now, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True)
         if TILE.frames == 2:
-            ahead = ptx.wgmma(
-                ahead, fragments[i], ptx.descriptor(later, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True
+            early = ptx.wgmma(
+                early, fragments[i], ptx.descriptor(later, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True
             )
     if TILE.slices > 8:
         dy = ptx.descriptor(now + warp // 4 * DY_ROW, SWIZZLE)
-        shared = ptx.wgmma(shared, shared_fragment, dy, ROW * DY_ROW, DTYPE, True)
+        joint = ptx.wgmma(joint, joint_fragment, dy, ROW * DY_ROW, DTYPE, True)
     ptx.wgmma_commit()
-    return own, shared, ahead
+    return own, joint, early
 
 
 @gluon.jit
 def _store_partials(accs: tl.tuple, partials: tl.tensor, block: tl.tuple, TILE: tl.constexpr) -> None:
     channel, first_filter, time_tap = block
-    own, shared, ahead = accs
+    own, joint, early = accs
     warp = ptx.thread_index() // 32
     partials += first_filter.to(gl.int64) * (TILE.time_taps * 9 * TILE.channels) + channel
     if TILE.frames == 2:
-        _store_slice(ahead, partials, warp, 0, warp < TILE.frame_slices, False, TILE)
+        _store_slice(early, partials, warp, 0, warp < TILE.frame_slices, False, TILE)
         time_tap = 1
     _store_slice(own, partials, warp, time_tap, warp < TILE.slices, False, TILE)
     if TILE.slices > 8:
         index = 8 + warp % 4
-        _store_slice(shared, partials, index, time_tap, (index < TILE.slices) & (warp < 4), False, TILE)
+        _store_slice(joint, partials, index, time_tap, (index < TILE.slices) & (warp < 4), False, TILE)
         ptx.barrier()  # It orders the program's accesses to global memory too.
-        _store_slice(shared, partials, index, time_tap, (index < TILE.slices) & (warp >= 4), True, TILE)
+        _store_slice(joint, partials, index, time_tap, (index < TILE.slices) & (warp >= 4), True, TILE)
 
 
 @gluon.jit
@@ -278,7 +277,7 @@ def _store_slice(
 
 @gluon.constexpr_function
 def _offset_of(register: int, tile: WgradTile) -> int:
-    """Return how far in the partials an accumulator's register lies from its first, at an h tap of 0."""
+    """Return how far in the partials a register lies from its lane's first filter and channel, at kh = 0."""
     dy_row, f = divmod(register // 4 * 8 + register % 2, tile.dy.channels)
     return (f * tile.time_taps * 9 + (2 - dy_row) * 3) * tile.channels + register // 2 % 2 * 8
 
@@ -289,6 +288,7 @@ def wgrad_tile_of(layer: Layer, config: WgradConfig) -> WgradTile:
 
 
 def steps_of(layer: Layer, tile: WgradTile, programs: int) -> Steps:
+    """Count the steps, and split them so that the last of the programs ends soonest."""
     frames, _, width = layer.output_size
     first_frame, rows = 0, data_range(layer.axes[1], layer.padding_modes[1])
     if tile.frames == 2:
@@ -301,7 +301,7 @@ def steps_of(layer: Layer, tile: WgradTile, programs: int) -> Steps:
     blocks = math.prod(tile.blocks)
     weight = torch.empty(layer.filters * layer.time.taps * 9 * layer.channels, device="meta")
     allowed = range(1, capped_splits(weight, min(count, programs)) + 1)
-    splits = min(allowed, key=lambda splits: ceil_div(blocks * splits, programs) * (count / splits + 4))
+    splits = min(allowed, key=lambda n: ceil_div(blocks * n, programs) * (count / n + _OVERHEAD_STEPS))
     return Steps(count, ceil_div(count, splits), first_frame, frames, across, rows.start, down)
 
 

@@ -51,6 +51,7 @@ def wide_kernel(
     buffer, shared = ptx.allocate_shared(FILTER_BYTES + 4 * HALO.bytes)
     program, work = program_number(first_program, gl.int32), Work(*decode(work, gl.int32))
     worker, block = program // BLOCKS, program % BLOCKS
+    first_filter = block * TILE.filters
     filters += block.to(gl.int64) * (TILE.steps * STEP_FILTERS)
     halos, stage = shared + FILTER_BYTES + ptx.thread_index() // 128 * (2 * HALO.bytes), 0
 
@@ -85,13 +86,11 @@ def wide_kernel(
             next_halo = plan_fetch(halos + stage * HALO.bytes, x, source, channel, has_next, VOLUME, HALO)
             next_filters = shared + stage * TILE.filter_bytes, filters + filter_step * STEP_FILTERS, has_next
             accs = step(accs, halo, own_filters, next_halo, None if RESIDENT else next_filters, VOLUME, TILE)
-        welford = store_tiles(
-            ptx.drain(accs), welford, y, epilogues, corner, block * TILE.filters, True, TILE
-        )
+        welford = store_tiles(ptx.drain(accs), welford, y, epilogues, corner, first_filter, True, TILE)
         if y.partials is not None:  # noqa: SIM102
             if following.sample != corner.sample:
                 slot = item % (work.pairs * work.frames) % work.workers
-                store_moments(welford, y, corner.sample, slot, block * TILE.filters, TILE)
+                store_moments(welford, y, corner.sample, slot, first_filter, TILE)
                 welford = new_welford(TILE)
         corner = following
     ptx.keep_alive(buffer)
