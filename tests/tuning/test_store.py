@@ -50,7 +50,7 @@ def test_a_file_of_format_1_opens_whole():
     """The sample is as the first release wrote it. It must never be regenerated."""
     stored = store.read(ROOT / "tests/vectors/tuning-format-1.json")
     records, reasons = stored.records()
-    assert (stored.gpu, len(records), reasons) == (GPU, 4, [])
+    assert (vars(stored.gpu), len(records), reasons) == (vars(GPU), 4, [])
     assert {found.key for found in records} == {
         one.key for one in LAYER.passes(torch.float16, "contiguous", GPU)
     }
