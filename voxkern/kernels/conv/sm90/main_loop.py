@@ -25,16 +25,15 @@ def step(
     """
     BATCHES: tl.constexpr = len(TILE.batches)
     PIECES: tl.constexpr = BATCHES // 2  # The copies follow the early batches, so that they land in time.
-    b = ptx.descriptor(filters, 32)
+    b = ptx.descriptor(ptx.opaque(filters), 32)  # Hoisted, every tap's descriptor would take two registers.
     for i in gl.static_range(BATCHES):
         accs = _start_batch(accs, halo, b, next_halo.data.dtype.element_ty, TILE.batches[i], TILE)
         if i < PIECES:
             copy_halo(next_halo, VOLUME, TILE.halo, i, PIECES)
             if next_filters is not None:
                 copy_filters(*next_filters, TILE.filter_bytes, i, PIECES)
-        ptx.wgmma_wait(
-            1
-        )  # This frees the fragments of the batch before, while the tensor cores run this one.
+        # This frees the fragments of the batch before, while the tensor cores run this one.
+        ptx.wgmma_wait(1)
     return accs
 
 

@@ -59,7 +59,7 @@ def narrow_kernel(
     first_filter = block * TILE.filters
 
     load_filters(shared, filters + block * (FILTER_BYTES // 2), FILTER_BYTES)
-    warp_group = ptx.thread_index() // 128
+    warp_group = ptx.warp_group()
     ptx.sleep(warp_group * _STAGGER_NANOSECONDS)
     halos, stage = shared + FILTER_BYTES + warp_group * (2 * HALO.bytes), 0
 

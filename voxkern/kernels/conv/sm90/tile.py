@@ -147,6 +147,6 @@ def work_of(layer: Layer, config: TileConfig) -> Work:
 def locate_item(item: tl.tensor, work: Work, TILE: tl.constexpr) -> Position:
     """Return the output frame, and the corner of this warp group's tile. It may lie below the frame."""
     pair = item // work.frames
-    tile = pair % work.pairs * 2 + ptx.thread_index() // 128
+    tile = pair % work.pairs * 2 + ptx.warp_group()
     h, w = tile // work.across * (4 * TILE.rows), tile % work.across * 16
     return Position(pair // work.pairs, item % work.frames, h, w)

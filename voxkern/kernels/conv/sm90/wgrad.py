@@ -120,6 +120,7 @@ def halo_wgrad_kernel(
         ahead = _advance(ahead, steps)
 
     accs = ptx.new_accumulators(3, 3 * TILE.dy.channels)
+    joint_row = ptx.warp_group()  # Of every two rows, it adds this one to the joint accumulator.
     now, later, spare = shared, shared + TILE.stage_bytes, shared + TILE.frames * TILE.stage_bytes
     gl.assume(count > 0)  # A path around the loop makes ptxas serialise the wgmma (C7515).
     for i in range(count):
@@ -129,7 +130,7 @@ def halo_wgrad_kernel(
         ptx.barrier()  # The newest stage has landed, and no warp still reads the spare one.
         fetches = _plan_fetches(spare, x, dy, ahead, block, i + 1 < count, steps, X, DY, TILE)
         for pair in gl.static_range(gl.constexpr(TILE.x.rows // 2)):
-            accs = _start_two_rows(accs, now, later, 2 * pair, x[0].data.dtype.element_ty, TILE)
+            accs = _start_two_rows(accs, now, later, joint_row, 2 * pair, x[0].data.dtype.element_ty, TILE)
             if pair < PIECES:
                 copy_halo(fetches[0], X, TILE.x, pair, PIECES)
                 copy_halo(fetches[1], DY, TILE.dy, pair, PIECES)
@@ -206,6 +207,7 @@ def _start_two_rows(
     accs: tl.tuple,
     now: tl.tensor,
     later: tl.tensor,
+    joint_row: tl.tensor,
     ROW: tl.constexpr,
     DTYPE: tl.constexpr,
     TILE: tl.constexpr,
@@ -218,7 +220,7 @@ def _start_two_rows(
     address = _fragment_address(warp, now, later, TILE)
     fragments = ptx.ldmatrix(address, ROW * X_ROW, True), ptx.ldmatrix(address, (ROW + 1) * X_ROW, True)
     if TILE.slices > 8:
-        address = _fragment_address(8 + warp % 4, now, later, TILE) + warp // 4 * X_ROW
+        address = _fragment_address(8 + warp % 4, now, later, TILE) + joint_row * X_ROW
         joint_fragment = ptx.ldmatrix(address, ROW * X_ROW, True)
     ptx.wgmma_fence()
     for i in gl.static_range(2):
@@ -228,7 +230,7 @@ def _start_two_rows(
                 early, fragments[i], ptx.descriptor(later, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True
             )
     if TILE.slices > 8:
-        dy = ptx.descriptor(now + warp // 4 * DY_ROW, SWIZZLE)
+        dy = ptx.descriptor(now + joint_row * DY_ROW, SWIZZLE)
         joint = ptx.wgmma(joint, joint_fragment, dy, ROW * DY_ROW, DTYPE, True)
     ptx.wgmma_commit()
     return own, joint, early

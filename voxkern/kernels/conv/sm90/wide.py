@@ -53,7 +53,7 @@ def wide_kernel(
     worker, block = program // BLOCKS, program % BLOCKS
     first_filter = block * TILE.filters
     filters += block.to(gl.int64) * (TILE.steps * STEP_FILTERS)
-    halos, stage = shared + FILTER_BYTES + ptx.thread_index() // 128 * (2 * HALO.bytes), 0
+    halos, stage = shared + FILTER_BYTES + ptx.warp_group() * (2 * HALO.bytes), 0
 
     corner = locate_item(worker, work, TILE)
     source, channel, filter_step = _locate_step(corner, 0, VOLUME, TILE)
