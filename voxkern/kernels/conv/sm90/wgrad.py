@@ -215,13 +215,15 @@ def _start_two_rows(
     X_ROW: tl.constexpr = TILE.x.row_bytes
     DY_ROW: tl.constexpr = TILE.dy.row_bytes
     SWIZZLE: tl.constexpr = 16 * TILE.dy.atom_vectors
+    # The widest accumulators leave registers for only three fragments, so there the joint product is a batch.
+    JOINT_APART: tl.constexpr = TILE.dy.channels == 64
     own, joint, early = accs
     warp = ptx.thread_index() // 32
     address = _fragment_address(warp, now, later, TILE)
     fragments = ptx.ldmatrix(address, ROW * X_ROW, True), ptx.ldmatrix(address, (ROW + 1) * X_ROW, True)
-    if TILE.slices > 8:
-        address = _fragment_address(8 + warp % 4, now, later, TILE) + joint_row * X_ROW
-        joint_fragment = ptx.ldmatrix(address, ROW * X_ROW, True)
+    joint_address = _fragment_address(8 + warp % 4, now, later, TILE) + joint_row * X_ROW
+    if TILE.slices > 8 and not JOINT_APART:
+        joint_fragment = ptx.ldmatrix(joint_address, ROW * X_ROW, True)
     ptx.wgmma_fence()
     for i in gl.static_range(2):
         own = ptx.wgmma(own, fragments[i], ptx.descriptor(now, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True)
@@ -230,6 +232,11 @@ def _start_two_rows(
                 early, fragments[i], ptx.descriptor(later, SWIZZLE), (ROW + i) * DY_ROW, DTYPE, True
             )
     if TILE.slices > 8:
+        if JOINT_APART:
+            ptx.wgmma_commit()
+            ptx.wgmma_wait(1)
+            joint_fragment = ptx.ldmatrix(joint_address, ROW * X_ROW, True)
+            ptx.wgmma_fence()
         dy = ptx.descriptor(now + joint_row * DY_ROW, SWIZZLE)
         joint = ptx.wgmma(joint, joint_fragment, dy, ROW * DY_ROW, DTYPE, True)
     ptx.wgmma_commit()
