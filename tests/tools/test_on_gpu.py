@@ -287,7 +287,7 @@ def test_a_rehearsal_of_a_layer_with_a_crash_and_a_hang(tmp_path, monkeypatch):
     assert row["ms"] == dict.fromkeys(["eager", "compiled", "diagonal-sum", "voxkern"], 0.05)
     assert len(row["passes"]) == 4
     for tuned in row["passes"].values():
-        assert {"config": tuned["config"], "us": 50} in tuned["candidates"]
+        assert {"algorithm": tuned["algorithm"], "config": tuned["config"], "us": 50} in tuned["candidates"]
 
 
 @pytest.mark.sweep

@@ -1,7 +1,8 @@
-"""Every config that the tuner would try on an H100 compiles, and is right in the interpreter.
+"""Every portable config that the tuner would try on an H100 compiles, and is right in the interpreter.
 
 Each runs once, on a small copy of the first workload that offers it. A compile takes several times as long as
 a run, so the sweep compiles enough of them to have every pair of fields' values, and `exhaustive` the rest.
+The interpreter cannot run the Hopper kernels, so `tests/hopper` takes their configs.
 """
 
 import collections
@@ -41,7 +42,7 @@ def first_offers():
     offers = {}
     for layout, workload in itertools.product(LAYOUTS, catalogue.built_in()):
         for index, pass_ in enumerate(workload.passes(layout, GPU)):
-            for config in pass_.candidates(GPU):
+            for config in filter(pass_.is_portable, pass_.candidates(GPU)):
                 place = workload, layout, index, pass_.name
                 offers.setdefault((kernel_of(pass_), compiled_fields(config)), (place, config))
     return offers
