@@ -25,7 +25,8 @@ def step(
     """
     BATCHES: tl.constexpr = len(TILE.batches)
     PIECES: tl.constexpr = BATCHES // 2  # The copies follow the early batches, so that they land in time.
-    b = ptx.descriptor(ptx.opaque(filters), 32)  # Hoisted, every tap's descriptor would take two registers.
+    # If LLVM hoisted the taps' descriptors out of the loop, each would hold two registers, and spill.
+    b = ptx.descriptor(ptx.opaque(filters), 32)
     for i in gl.static_range(BATCHES):
         accs = _start_batch(accs, halo, b, next_halo.data.dtype.element_ty, TILE.batches[i], TILE)
         if i < PIECES:

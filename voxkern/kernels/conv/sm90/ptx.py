@@ -20,7 +20,10 @@ def thread_index() -> tl.tensor:
 
 @gluon.jit
 def warp_group() -> tl.tensor:
-    """Return 0 or 1. The shuffle shows ptxas that a warp's lanes agree, so it uses uniform registers."""
+    """Return the thread's warp group, 0 or 1.
+
+    The shuffle shows ptxas that a warp's lanes agree, so what depends on this can use uniform registers.
+    """
     TEXT: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
     return gl.inline_asm_elementwise(TEXT, "=r,r", [thread_index() // 128], gl.int32, is_pure=False, pack=1)
 

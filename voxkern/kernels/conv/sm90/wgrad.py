@@ -120,7 +120,8 @@ def halo_wgrad_kernel(
         ahead = _advance(ahead, steps)
 
     accs = ptx.new_accumulators(3, 3 * TILE.dy.channels)
-    joint_row = ptx.warp_group()  # Of every two rows, it adds this one to the joint accumulator.
+    # Warp group 0 adds the even rows to its joint accumulator, and warp group 1 the odd rows.
+    joint_row = ptx.warp_group()
     now, later, spare = shared, shared + TILE.stage_bytes, shared + TILE.frames * TILE.stage_bytes
     gl.assume(count > 0)  # A path around the loop makes ptxas serialise the wgmma (C7515).
     for i in range(count):
@@ -215,7 +216,8 @@ def _start_two_rows(
     X_ROW: tl.constexpr = TILE.x.row_bytes
     DY_ROW: tl.constexpr = TILE.dy.row_bytes
     SWIZZLE: tl.constexpr = 16 * TILE.dy.atom_vectors
-    # The widest accumulators leave registers for only three fragments, so there the joint product is a batch.
+    # Two batches hold their fragments at once, and six of them spill beside the accumulators of 64 filters.
+    # So there the joint product gets a batch of its own, and only three fragments are live.
     JOINT_APART: tl.constexpr = TILE.dy.channels == 64
     own, joint, early = accs
     warp = ptx.thread_index() // 32
