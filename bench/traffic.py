@@ -22,7 +22,7 @@ from torch.utils.flop_counter import flop_registry
 import voxkern
 from bench.autoencoders import AUTOENCODERS, Autoencoder
 from bench.models import MODELS, Model, nnunet
-from voxkern.graph.backend import rewrite
+from bench.uncompiled import run_rewritten
 from voxkern.runtime import launch
 
 _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 3e12, 800e12  # about what an H100 sustains, in half precision
@@ -189,7 +189,7 @@ def decoding(autoencoder: Autoencoder, through_back_end: bool = False) -> list[S
 def _compile(module: torch.nn.Module) -> None:
     """The rewritten graph runs as it is, so without Inductor's fusions."""
     torch.compiler.reset()
-    module.compile(backend=lambda graph, _: rewrite(graph))
+    module.compile(backend=run_rewritten)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ The public API is the `__all__` of this module, `voxkern.nn`, `voxkern.compat.th
 
 from voxkern import compat, nn, testing
 from voxkern.geometry.shapes import conv_output_shape
+from voxkern.graph.export import rewrite
 from voxkern.nn._crop import crop_extent
 from voxkern.nn._patch import patch, unpatch
 from voxkern.ops.causal import causal_conv3d
@@ -51,6 +52,7 @@ __all__ = [
     "mex_offsets_shape",
     "nn",
     "patch",
+    "rewrite",
     "similarity",
     "similarity_mex",
     "testing",

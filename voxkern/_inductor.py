@@ -6,9 +6,10 @@ Each function imports what it needs, since importing the compiler takes seconds.
 import contextlib
 import copy
 import hashlib
+import operator
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -25,6 +26,35 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
     import torch._dynamo as dynamo
 
     return dynamo.config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
+
+
+def raise_default_recompile_limit(limit: int) -> None:
+    """Set the limit for good, unless the user has set one. Dynamo checks it before it calls a back end."""
+    from torch._dynamo import config
+
+    config._config["recompile_limit"].default = limit  # type: ignore[attr-defined]
+
+
+def trace_comparisons_with_text() -> None:
+    """Tell torch 2.11 that a tensor never equals a string, as later versions know. It would break the graph.
+
+    Wan's decoder makes that comparison of its caches, in a loop, and Dynamo leaves such a loop eager.
+    """
+    if torch.__version__ >= "2.12":
+        return
+    from torch._dynamo.variables import BuiltinVariable, ConstantVariable
+
+    builtin: Any = BuiltinVariable
+    insert = builtin._handle_insert_op_in_graph
+
+    def insert_unless_text(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        has_text = any(isinstance(arg, ConstantVariable) and isinstance(arg.value, str) for arg in args)
+        if has_text and self.fn in (operator.eq, operator.ne):
+            return ConstantVariable.create(self.fn is operator.ne)
+        return insert(self, tx, args, kwargs)
+
+    builtin._handle_insert_op_in_graph = insert_unless_text
+    builtin.call_function_handler_cache.clear()
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
@@ -67,11 +97,53 @@ def with_our_additions(
     return settings | added | {_CACHE_KEYS: users(_CACHE_KEYS) | cache_keys}
 
 
-def compile_with_inductor(graph: Any, examples: Sequence[Any], settings: dict[str, Any]) -> Any:
-    """Hand the graph on to Inductor, which a back end has no public way to do."""
-    import torch._inductor as inductor
+def decompositions() -> dict[Any, Any]:
+    """Return the decompositions that Inductor's lowerings rely on, under its current settings."""
+    from torch._inductor.decomposition import select_decomp_table
 
-    return inductor.compile(graph, list(examples), settings)
+    return select_decomp_table()
+
+
+class _Decompositions(dict[Any, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch 2.13 pickles the table for its caches' keys, and silently stops caching if that fails.
+
+        The keys already cover torch's version and voxkern's source, which determine the table.
+        """
+        return dict, ()
+
+
+def compile_with_inductor(
+    graph: Any, examples: Sequence[Any], settings: dict[str, Any], undecomposed: Collection[Any] = ()
+) -> Any:
+    """Hand the graph on to Inductor, which a back end has no public way to do."""
+    from torch._inductor import compile_fx, config
+
+    with config.patch(settings):
+        table = _Decompositions(
+            {op: entry for op, entry in decompositions().items() if op not in undecomposed}
+        )
+    chosen = table if undecomposed else None
+    return compile_fx.compile_fx(graph, list(examples), config_patches=settings, decompositions=chosen)
+
+
+def with_fixed_strides(tensor: Tensor) -> Any:
+    """Trace an op that makes Inductor lay the tensor out in the order that it has now."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(tensor, tensor.stride())
+
+
+def has_dual_level(module: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo's graph uses forward-mode AD, which it does without the Python API's bookkeeping."""
+    return any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in module.graph.nodes)
+
+
+def tracing_again(is_forced: bool) -> contextlib.AbstractContextManager[Any]:
+    """Skip AOTAutograd's cache if `is_forced`. Inductor's own cache still serves the generated code."""
+    from torch._functorch import config
+
+    return config.patch({"enable_autograd_cache": False} if is_forced else {})  # type: ignore[no-any-return]
 
 
 def share_triton_cache_with_inductor(examples: Sequence[Any]) -> None:
@@ -172,7 +244,7 @@ def is_overwritten_after(joint: torch.fx.Graph, input: torch.fx.Node) -> bool:
     )
 
 
-def marked_dynamic(value: Any, with_range: bool = False) -> set[Any]:
+def marked_dynamic(value: Any) -> set[Any]:
     """Return the symbols that the user marked dynamic, in the graph that has this symbolic value."""
     return {
         size.node.expr
@@ -180,7 +252,6 @@ def marked_dynamic(value: Any, with_range: bool = False) -> set[Any]:
         if (constraints := getattr(input.symbolic_context, "constraint_sizes", None))
         for size, constraint in zip(input.fake.shape, constraints, strict=True)
         if isinstance(size, torch.SymInt) and constraint is not None and not constraint.warn_only
-        if not with_range or hasattr(constraint, "vr")
     }
 
 

@@ -6,6 +6,7 @@ compiler's private names.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -35,8 +36,6 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_
 DispatchMode = _python_dispatch.TorchDispatchMode
 # There is no public way to suspend a TorchFunctionMode.
 without_torch_function = torch._C.DisableTorchFunction
-# Dynamo records some of `torch.nn.functional` by the functions that those wrap.
-native_functional = torch._C._nn
 # Dynamo breaks the graph at such a function. `torch.compiler.disable` would import Dynamo with voxkern.
 never_compiled = torch._compile._disable_dynamo
 # Autograd does not track this reshape as a view. torch's own ops use it for their fresh results.
@@ -310,9 +309,72 @@ def nearest_exact_backward(gradient: Tensor, input_shape: Sequence[int]) -> Tens
     return found
 
 
-def faking(example: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Return the mode of one of Dynamo's fake tensors, in which new tensors are fake too."""
-    return example.fake_mode  # type: ignore[attr-defined,no-any-return]
+@contextlib.contextmanager
+def faking(examples: Any) -> Iterator[None]:
+    """Enter the mode of these fake tensors, with the dispatcher that symbolic sizes need and no autocast."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    fakes = (leaf for leaf in _pytree.tree_leaves(examples) if isinstance(leaf, fake_tensor.FakeTensor))
+    mode = next((fake.fake_mode for fake in fakes), contextlib.nullcontext())
+    with mode, enable_python_dispatcher(), torch._C._DisableAutocast():
+        yield
+
+
+def evaluate_size(size: torch.SymInt, symbols: Sequence[Any], values: Sequence[torch.SymInt]) -> Any:
+    """Compute a symbolic size again from the values of its symbols, so that a tracer sees the arithmetic."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), size.node.expr)
+
+
+@contextlib.contextmanager
+def traced_as(kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Run these kernels in place of their ops in a functional trace, unless they return NotImplemented.
+
+    A table of decompositions comes too late: it applies below autograd, where composite ops are already gone.
+    Only the Python dispatcher reads these kernels, so eager calls in other threads are not affected.
+    """
+    keys = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
+    originals = {op: {key: op.py_kernels[key] for key in keys if key in op.py_kernels} for op in kernels}
+
+    def install(op: Any, by_key: dict[Any, Any]) -> None:
+        for key in keys:
+            op.py_kernels.pop(key, None)
+        op.py_kernels.update(by_key)
+        op._dispatch_cache.clear()
+
+    def run(op: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_traced = isinstance(input, functional_tensor.FunctionalTensor)
+        if is_traced and (result := kernels[op](input, *args, **kwargs)) is not NotImplemented:
+            return result
+        current = {key: op.py_kernels[key] for key in keys}
+        install(op, originals[op])
+        try:
+            return op(input, *args, **kwargs)
+        finally:
+            install(op, current)
+
+    try:
+        for op in kernels:
+            install(op, dict.fromkeys(keys, functools.partial(run, op)))
+        yield
+    finally:
+        for op, by_key in originals.items():
+            install(op, by_key)
+
+
+def composite_decompositions() -> dict[Any, Any]:
+    """Return export's decompositions of just the ops that torch composes from others, such as `conv3d`."""
+    table: dict[Any, Any] = torch.export.default_decompositions().materialize()
+    return {op: function for op, function in table.items() if op._can_decompose()}
+
+
+def metadata_being_traced() -> dict[str, Any] | None:
+    """Return what the next node will be tagged with, or None in the dry run that comes before a trace."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return torch.fx.traceback.get_current_meta() if get_proxy_mode() else None
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

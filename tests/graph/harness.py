@@ -6,16 +6,15 @@ from collections import Counter
 from unittest import mock
 
 import torch
-from torch._dynamo.backends.debugging import aot_eager
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor import compile_fx
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from bench.uncompiled import run_rewritten
 from tests.harness import DEVICE
-from voxkern.graph import calls
-from voxkern.graph.backend import rewrite
-from voxkern.graph.nodes import name_of
+from voxkern.graph import calls, layout
+from voxkern.graph.nodes import is_backward, is_view
 
 
 def leaves(*shapes, dtype=torch.float64):
@@ -27,46 +26,70 @@ def on_hidden_tensors(function):
     return lambda *operands: function(*[-one for one in operands])
 
 
-class Rewritten:
-    """A back end that stops short of Inductor, whose C++ takes seconds to build, and that keeps the nodes."""
+class Calling(torch.nn.Module):
+    """A function as a module, which `torch.export` needs."""
 
-    def __init__(self, traces=True):
-        self.nodes, self._traces = [], traces
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *operands):
+        return self.function(*operands)
+
+
+class Rewritten:
+    """A back end that stops short of Inductor, whose C++ takes seconds to build, and that keeps the nodes.
+
+    `names` and `backward_names` count each pass's layers and ops, apart from views and `on_hidden_tensors`.
+    `copies` counts those that the layout added, by reason. `readers` has the functions that read each node.
+    """
+
+    def __init__(self):
+        self.names, self.backward_names, self.copies = Counter(), Counter(), Counter()
+        self.graphs, self.readers, self._layers = 0, {}, []
 
     def __call__(self, module, examples):
-        module = self.kept(rewrite(module))
-        # Not `module.forward`, in which fx writes (-1) ** x without its brackets.
-        return aot_eager(module, examples) if self._traces else torch.fx.Interpreter(module).run
+        with self.watching():
+            return run_rewritten(module, examples)
 
-    def kept(self, module):
-        self.nodes += [node for one in module.modules() for node in one.graph.nodes]
-        return module
+    def watching(self):
+        lay_out = layout.lay_out
 
-    @property
-    def names(self):
-        """How often each function is called, ours by their own names, apart from `on_hidden_tensors`."""
-        called = (node for node in self.nodes if node.op.startswith("call") and name_of(node) != "neg")
-        return Counter(name_of(node) or node.target.__name__ for node in called)
+        def recorded(graph):
+            self.graphs += 1
+            for node in graph.nodes:
+                self.readers[node] = {user.target for user in node.users}
+                name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "neg")
+                is_tensor_op = hasattr(node.target, "tags") and not name.startswith("sym_")
+                if (is_tensor_op or node.target in calls.LAYERS) and not is_view(node) and name != "neg":
+                    name = f"aten.{name}" if is_tensor_op and name.startswith("convolution") else name
+                    (self.backward_names if is_backward(node) else self.names)[name] += 1
+                if node.target in calls.LAYERS:
+                    results = {use.args[1] for use in node.users if use.target is calls.result}
+                    self._layers.append((node.target, {**node.kwargs, "results": results}))
+            self.copies += (found := lay_out(graph))
+            return found
+
+        return mock.patch.object(layout, "lay_out", recorded)
 
     def keywords(self, function=calls.convolution):
-        return [dict(node.kwargs) for node in self.nodes if node.target is function]
+        return [keywords for target, keywords in self._layers if target is function]
 
 
 @contextlib.contextmanager
 def without_generated_code():
     """The real back end, with Inductor's graph passes and its partitioner. Their graphs run as they are."""
+    real = compile_fx.compile_fx
 
     def run_as_is(graph, *_, **__):
-        return make_boxed_func(graph.forward)
+        # Generated code returns no views that autograd knows of.
+        return make_boxed_func(lambda *inputs: tree_map_only(torch.Tensor, torch.detach, graph(*inputs)))
 
-    def inductor(graph, examples, settings):
-        with (
-            torch._inductor.config.patch(settings),
-            torch._functorch.config.patch(enable_autograd_cache=False),
-        ):
-            return compile_fx(graph, examples, inner_compile=run_as_is)
+    def inductor(graph, examples, **keywords):
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            return real(graph, examples, **{"inner_compile": run_as_is} | keywords)
 
-    with mock.patch("torch._inductor.compile", inductor):
+    with mock.patch.object(compile_fx, "compile_fx", inductor):
         yield
 
 
@@ -85,6 +108,11 @@ def observed(run, function, operands):
     return results, gradients, list(function.buffers()) if is_module else []
 
 
+def steps_of(tensor):
+    """Its strides, apart from those of unit axes, which no one can rely on."""
+    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
 def assert_like_eager(function, *operands, backend=None, dynamic=None, **tolerances):
     """Gives the back end, with the nodes that it made."""
     torch.compiler.reset()
@@ -92,8 +120,5 @@ def assert_like_eager(function, *operands, backend=None, dynamic=None, **toleran
     expected = observed(function, function, operands)
     actual = observed(torch.compile(twin, backend=backend, dynamic=dynamic), twin, operands)
     assert_close(actual, expected, **tolerances)
-    for own, eagers in zip(actual[0], expected[0], strict=True):
-        assert [a for a, size in zip(own.stride(), own.shape, strict=True) if size > 1] == [
-            a for a, size in zip(eagers.stride(), own.shape, strict=True) if size > 1
-        ]
+    assert list(map(steps_of, actual[0])) == list(map(steps_of, expected[0]))
     return backend

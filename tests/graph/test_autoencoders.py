@@ -1,6 +1,7 @@
 """diffusers' video autoencoders, small and randomly initialised, beside eager torch."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from bench.autoencoders import AUTOENCODERS
 from tests.graph.harness import Rewritten, leaves, observed
 from tests.harness import DEVICE, SLOWEST, kernels
-from voxkern.graph.nodes import name_of
+from voxkern.graph import calls
 
 pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("graph-models")]
 
@@ -37,8 +38,6 @@ class RoundTrip(torch.nn.Module):
 
 
 def compiled_twin(eager, backend):
-    if torch.__version__ < "2.12" and type(eager.model).__name__.endswith(("Wan", "QwenImage")):
-        pytest.skip("Dynamo breaks the graph where these compare a cache with a string")
     torch.compiler.reset()
     twin = copy.deepcopy(eager)
     for part in twin.model.encoder, twin.model.decoder:
@@ -47,22 +46,23 @@ def compiled_twin(eager, backend):
 
 
 @pytest.mark.parametrize("name", AUTOENCODERS)
-def test_outputs_and_gradients_match_and_no_layer_is_left(name):
+def test_outputs_and_gradients_match_and_no_convolution_or_group_norm_is_left(name):
     eager, clip = RoundTrip(name), leaves((1, 3, *AUTOENCODERS[name].clip))
-    twin = compiled_twin(eager, backend := Rewritten(traces=False))
+    twin = compiled_twin(eager, backend := Rewritten())
     assert_same(name, observed(twin, twin, clip), observed(eager, eager, clip))
-    assert not {"conv3d", "conv2d", "group_norm", "silu", "rsqrt", "interpolate"} & set(backend.names)
+    assert not {"aten.convolution", "native_group_norm", "_unsafe_index"} & set(backend.names)
 
 
 @pytest.mark.parametrize("name", AUTOENCODERS)
 @torch.no_grad()
 def test_without_gradients_no_padding_or_cache_is_built(name):
     eager, clip = RoundTrip(name), leaves((1, 3, *AUTOENCODERS[name].clip))
-    twin = compiled_twin(eager, backend := Rewritten(traces=False))
+    twin = compiled_twin(eager, backend := Rewritten())
     assert_same(name, twin(*clip), eager(*clip))
-    dense = [own["parts"] for own in backend.keywords() if own["window"]["groups"] == 1]
-    built = [part for (part, *_) in dense if name_of(part) in ("pad", "cat", "concatenate")]
-    assert all(any("parts" not in reader.kwargs for reader in part.users) for part in built)
+    assert not {"silu", "rsqrt", "linalg_vector_norm"} & set(backend.names)
+    dense = [conv["parts"][0] for conv in backend.keywords() if conv["settings"].groups == 1]
+    built = [part for part in dense if re.search("aten.cat|pad", str(part.target))]
+    assert all(backend.readers[part] - {calls.convolution} for part in built)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +74,13 @@ def test_a_decoder_runs_through_the_kernels(name):
         latent, _ = eager(*leaves((1, 3, *AUTOENCODERS[name].clip)))
         latent = latent[:, :, :2, :1, :2]
         with kernels():
-            actual = compiled_twin(eager, Rewritten(traces=False)).model.decode(latent).sample
+            actual = compiled_twin(eager, Rewritten()).model.decode(latent).sample
         assert_same(name, actual, eager.model.decode(latent).sample)
 
 
 def test_a_longer_video_compiles_no_more_graphs():
     eager, graphs, counts = RoundTrip("Wan 2.1"), [], []
-    twin = compiled_twin(eager, lambda *all: graphs.append(None) or Rewritten(traces=False)(*all))
+    twin = compiled_twin(eager, lambda *all: graphs.append(None) or Rewritten()(*all))
     with torch.no_grad():
         for frames in 4, 6, 15:
             (latent,) = leaves((1, 4, frames, 2, 3))
@@ -90,11 +90,32 @@ def test_a_longer_video_compiles_no_more_graphs():
     assert counts[1] == counts[2] <= 6  # a second length makes the latent's strides dynamic
 
 
+def test_no_chunk_falls_back_to_eager_at_many_sizes_or_in_tiles():
+    eager, backend, chunks, compiled_chunks = RoundTrip("Wan 2.1"), Rewritten(), [], []
+
+    def counted(*arguments):
+        run = backend(*arguments)
+        return lambda *inputs: compiled_chunks.append(None) or run(*inputs)
+
+    torch.compiler.reset()
+    twin = copy.deepcopy(eager).model
+    twin.decoder.compile(backend=counted)
+    eager.model.decoder.register_forward_hook(lambda *_: chunks.append(None))
+    with torch.no_grad():
+        for shape in (4, 2, 3), (5, 2, 3), (5, 3, 4), (4, 5, 8):
+            for model in (eager.model, twin) if shape[1] == 5 else ():
+                model.enable_tiling(16, 16, 12, 12)
+            (latent,) = leaves((1, 4, *shape))
+            assert_close(twin.decode(latent).sample, eager.model.decode(latent).sample)
+    assert backend.graphs > 8  # Dynamo's own limit
+    assert len(compiled_chunks) == len(chunks)
+
+
 def test_slicing_and_tiling_keep_working():
     eager = RoundTrip("HunyuanVideo")
     eager.model.enable_slicing()
     eager.model.enable_tiling(32, 32, 16, 24, 24, 12)
     (latent,) = leaves((2, 4, 2, 5, 5))
     with torch.no_grad():
-        actual = compiled_twin(eager, Rewritten(traces=False)).model.decode(latent).sample
+        actual = compiled_twin(eager, Rewritten()).model.decode(latent).sample
         assert_close(actual, eager.model.decode(latent).sample)

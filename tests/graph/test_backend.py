@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import compile_fx
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 import voxkern
 from tests.graph.harness import Rewritten, assert_like_eager, leaves, without_generated_code
 from tests.harness import DEVICE, called_ops
-from voxkern.graph import backend as entry
 
 
 class Block(nn.Sequential):
@@ -43,7 +43,7 @@ class Net(nn.Module):
 
 
 SHAPE = (2, 2, 3, 4, 5)
-FUSED = {"convolution": 2, "normalisation": 2, "copied": 1}
+FUSED = {"convolution": 2, "normalisation": 2}
 
 
 @pytest.mark.sweep
@@ -56,12 +56,15 @@ def test_torch_finds_it_by_name_with_no_import():
 def test_inductor_builds_the_rewritten_graph_and_is_given_the_mode_and_the_options():
     model, (x,) = Net(), leaves(SHAPE)
     assert_like_eager(model, x, backend="voxkern")
-    with mock.patch("torch._inductor.compile", side_effect=lambda graph, *_: graph.forward) as inductor:
+    with (
+        without_generated_code(),
+        mock.patch.object(compile_fx, "compile_fx", wraps=compile_fx.compile_fx) as inductor,
+    ):
         for settings in {"mode": "max-autotune"}, {"options": {"epilogue-fusion": False}}:
             torch.compiler.reset()
             model.compile(backend="voxkern", **settings)
             assert "voxkern::fused_conv3d" in called_ops(lambda: model(x))
-    first, second = (call.args[2] for call in inductor.call_args_list)
+    first, second = filter(None, (call.kwargs.get("config_patches") for call in inductor.call_args_list))
     assert first["max_autotune"]
     assert second["epilogue_fusion"] is False
     assert "max_autotune" not in second
@@ -71,28 +74,21 @@ def test_inductor_builds_the_rewritten_graph_and_is_given_the_mode_and_the_optio
 def test_a_patched_model_gives_the_same_graph():
     model, stand_in = Net(), Rewritten()
     voxkern.patch(model)
-    with mock.patch.object(
-        entry._inductor, "compile_with_inductor", lambda graph, *_: stand_in.kept(graph).forward
-    ):
+    with without_generated_code(), stand_in.watching():
         assert_like_eager(model, *leaves(SHAPE), backend="voxkern")
-    moments = {"getitem": 4} if DEVICE == "cuda" else {}  # there a convolution gives them too
-    assert stand_in.names == FUSED | moments
+    assert stand_in.names == FUSED
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("failing", ["voxkern.graph.taps.note", "voxkern.graph.calls._is_mostly_weight"])
+@pytest.mark.parametrize("failing", ["composites.interpolate", "taps._merged", "layout._is_mostly_weight"])
 def test_if_a_rewrite_or_its_trace_fails_inductor_gets_the_graph_unchanged(failing):
     def run(x, w):
         y = checkpoint(F.conv2d, x, w, use_reentrant=False)
         return F.conv2d(F.interpolate(y.relu(), scale_factor=2), w, padding=1)
 
-    def fail(*arguments):
-        # The trial in `recognise` runs without gradients, and should pass.
-        if torch.is_grad_enabled():
-            raise KeyError("planted")
-
+    planted = mock.patch(f"voxkern.graph.{failing}", side_effect=KeyError("planted"))
     operands = leaves((1, 2, 4, 4), (2, 2, 3, 3))
-    with without_generated_code(), mock.patch(failing, fail), pytest.warns(match="planted") as warned:
+    with without_generated_code(), planted, pytest.warns(match="planted") as warned:
         assert_like_eager(run, *operands, backend="voxkern")
     called = called_ops(lambda: torch.compile(run, backend="voxkern")(*operands))
     assert sum("voxkern" in str(one.message) for one in warned) == 1
@@ -101,7 +97,7 @@ def test_if_a_rewrite_or_its_trace_fails_inductor_gets_the_graph_unchanged(faili
 
 def test_a_failure_of_inductors_own_is_raised_with_no_warning():
     torch.compiler.reset()
-    with mock.patch("torch._inductor.compile", side_effect=OSError("no compiler")):  # noqa: SIM117
+    with mock.patch.object(compile_fx, "compile_fx", side_effect=OSError("no compiler")):  # noqa: SIM117
         with pytest.raises(Exception, match="no compiler"):
             torch.compile(Net(), backend="voxkern")(*leaves(SHAPE))
 
@@ -164,7 +160,7 @@ def test_dynamic_shapes_compile_once():
     ):
         with torch.compiler.set_stance(stance):
             assert_close(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in (compiled(x), model(x))))
-    assert set(backend.names) & {*FUSED, "cat", "leaky_relu"} == set(FUSED)
+    assert backend.names == FUSED
 
 
 @pytest.mark.versions

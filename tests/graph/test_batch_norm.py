@@ -54,7 +54,10 @@ def test_it_comes_after_the_folded_inputs_and_before_the_residual(back_end, grou
 
     *operands, variance = leaves((2, 4, 2, 2, 3), (2, 4, 1, 2, 3), (4, 4 // groups, 2, 1, 1), (4,), (4,))
     with back_end():
-        assert assert_like_eager(run, *operands, variance.abs()).names == {"convolution": 1, "copied": 1}
+        backend = assert_like_eager(run, *operands, variance.abs())
+    (conv,) = backend.keywords()
+    assert all(conv[name] for name in ("history", "affine", "residual"))
+    assert not {"cat", "normalisation", "silu"} & set(backend.names)
 
 
 def test_a_frozen_block_passes_gradients_to_a_trained_residual():

@@ -29,12 +29,15 @@ def test_the_norm_takes_the_moments_and_is_a_prologue_where_that_wins(name, wins
     with kernels(), mock.patch.object(ConvPass, "prologue_wins", return_value=wins):
         backend = assert_like_eager(model.to(DEVICE, torch.float64), *leaves((2, 2, 3, 4)))
     first, second = backend.keywords()
-    assert first["gives_moments"]
-    assert first.get("bias_cancels", False) == (name != "group")
+    assert first["results"] == {"moments"}
     assert ("normed" in second) == (wins and name != "batch")  # running statistics keep a norm apart
-    assert ["moments" in one for one in backend.keywords(calls.normalisation)] == [True] * (
+    assert [bool(norm["moments"]) for norm in backend.keywords(calls.normalisation)] == [True] * (
         "normed" not in second
     )
+    last, earliest = backend.keywords(calls.convolution_backward)
+    assert ("normed" in last) == ("normed" in second)
+    assert ("bias" in earliest["results"]) == (name == "group")  # the others take the bias off again
+    assert "leaky_relu_backward" not in backend.backward_names
 
 
 @pytest.mark.parametrize(

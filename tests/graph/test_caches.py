@@ -39,6 +39,6 @@ def test_a_second_process_finds_its_graphs_until_the_source_or_the_back_end_chan
     assert run() == ["miss 8.0 8.0"] * 2
     assert run() == ["hit 8.0 8.0"] * 2
     assert run("torch") == ["miss 8.0 8.0"] * 2
-    source, derivative = package / "ops/library/conv.py", "gradients(needs, grad_output, saved.input, saved.w"
+    source, derivative = package / "ops/library/conv.py", "found = conv3d_backward(grad_output,"
     source.write_text(source.read_text().replace(derivative, derivative.replace("grad_", "2 * grad_")))
     assert run() == ["miss 16.0 16.0"] * 2

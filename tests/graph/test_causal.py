@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing import assert_close
 
 from tests.graph.harness import Rewritten, assert_like_eager, leaves, on_hidden_tensors
 from tests.harness import kernels
@@ -33,18 +34,34 @@ FOLDED = {
     "both ends": lambda x, _: along_time(x[:, :, 0].unsqueeze(2), x, x[..., -1:, :, :]),
     "two modes": lambda x, _: F.pad(x, (1, 0, 0, 0, 2, 0), "circular"),
     "upsampling": lambda x, _: doubled_after_the_first(x),
+    "two pads": lambda x, cache: F.pad(
+        F.pad(along_time(cache, x), (1, 1, 0, 0, 0, 0), "reflect"), (0, 0, 1, 0)
+    ),
     "repeat_interleave": lambda x, _: x.repeat_interleave(2, 3).repeat_interleave(3, dim=2),
 }
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize("name", FOLDED)
-def test_nothing_is_built(name):
+def test_nothing_is_built(name, is_trained):
+    """In training, repeated frames have no backward op of their own, so only the values are checked."""
+
     def run(x, cache, w):
         return F.conv3d(FOLDED[name](x, cache), w, padding=(0, 1, 0))
 
-    with kernels():
+    with kernels(), torch.set_grad_enabled(is_trained):
         names = assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names
-    assert set(names) - {"getitem"} == {"convolution", "copied"}
+    assert names == {"convolution": 1} or (is_trained and "cache" not in name)
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3])
+@torch.no_grad()
+def test_a_short_clip_is_doubled_as_it_is_read(frames):
+    def run(x, w):
+        x = doubled_after_the_first(x) if frames > 1 else along_time(x[:, :, :1], x[:, :, :1], x)
+        return F.conv3d(x, w)
+
+    assert assert_like_eager(run, *leaves((1, 2, frames, 3, 3), WEIGHT)).names == {"convolution": 1}
 
 
 LEFT = {
@@ -58,6 +75,7 @@ LEFT = {
 
 
 @pytest.mark.parametrize("name", LEFT)
+@torch.no_grad()
 def test_others_stay(name):
     backend = assert_like_eager(
         on_hidden_tensors(lambda x, c, w: F.conv3d(LEFT[name](x, c), w[..., :1, :])),
@@ -67,12 +85,40 @@ def test_others_stay(name):
 
 
 @pytest.mark.parametrize(("kept", "cats"), [(2, 0), (4, 1)])
+@torch.no_grad()
 def test_the_next_cache_is_cut_from_the_chunk_if_that_holds_it(kept, cats):
     def run(x, cache, w):
         whole = along_time(cache, x)
         return whole[:, :, -kept:].clone(), F.conv3d(whole, w, padding=(0, 1, 0))
 
     assert assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == cats
+
+
+@pytest.mark.parametrize("is_of_the_whole", [False, True])
+@torch.no_grad()
+def test_a_cache_that_is_kept_as_a_view_costs_a_copy_of_its_frames_alone(is_of_the_whole):
+    def run(x, cache, w):
+        x = x if is_of_the_whole else F.silu(F.normalize(x))
+        whole = along_time(cache, x)
+        return (whole if is_of_the_whole else x)[:, :, -2:].detach(), F.conv3d(whole, w, padding=(0, 1, 0))
+
+    torch.compiler.reset()
+    backend, operands = Rewritten(), leaves(CLIP, CACHE, WEIGHT)
+    actual = torch.compile(run, backend=backend)(*operands)
+    assert_close(actual, run(*operands))
+    assert "cat" not in backend.names
+    assert actual[0].is_contiguous()
+    assert actual[0].untyped_storage().nbytes() == actual[0].nbytes
+    assert backend.copies["of volumes for layers"] == 2  # the clip and the old cache
+
+
+@torch.no_grad()
+def test_a_weight_may_be_computed_after_the_padding():
+    def run(x, cache, w):
+        x = F.pad(along_time(cache, x), (1, 1, 1, 1, 0, 0))
+        return F.conv3d(x, w + (w.flatten(1)[:, :2] @ w.flatten(1)[:2]).view_as(w))
+
+    assert assert_like_eager(run, *leaves(CLIP, CACHE, WEIGHT)).names == {"convolution": 1, "mm": 1, "add": 1}
 
 
 def test_the_next_cache_needs_a_gradient_if_the_last_one_did():
@@ -91,7 +137,7 @@ def test_a_cache_that_is_overwritten_is_read_first():
         cache.copy_(x[:, :, -2:])
         return F.conv3d(whole, w, padding=(0, 1, 0)), cache
 
-    assert assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names["cat"] == 1
+    assert "cat" not in assert_like_eager(on_hidden_tensors(run), *leaves(CLIP, CACHE, WEIGHT)).names
 
 
 STEPS = [
@@ -106,6 +152,7 @@ STEPS = [
         "along_time(clip[:, :, :1], x[:, :, 1:])",
         "along_time(x[:, :, :1], x[:, :, 1:].repeat_interleave(2, 2))",
     ],
+    *["along_time(*x.split(1, 2))", "along_time(x[:, :, -1:], x, x[:, :, :1])", "x[:, :, 0].unsqueeze(2)"],
     *["F.pad(x, (0, 0, 0, 0, 1, 0))", "F.pad(x, (0, 0, 0, 0, 2, 1), 'replicate')"],
 ]
 
@@ -119,8 +166,9 @@ def test_random_edits_along_time_give_eagers_results(seed):
         line = "; ".join([*steps, f"found += [F.conv3d(x, w, padding=({chosen.choice([0, 0, 1])}, 0, 0))]"])
         try:
             exec(line, scope | {"clip": operands[0], "w": operands[1], "found": []})
-        except RuntimeError:  # it cuts too much off
+        except (RuntimeError, IndexError):  # it cuts too much off
             continue
         lines.append(line)
     exec("\n    ".join([*lines, "return found"]), scope)
-    assert_like_eager(on_hidden_tensors(scope["run"]), *operands, backend=Rewritten(traces=False))
+    with torch.set_grad_enabled(seed % 4 == 3):
+        assert_like_eager(on_hidden_tensors(scope["run"]), *operands)

@@ -17,14 +17,47 @@ def test_each_activation_folds_after_a_sum():
         return F.prelu(F.group_norm(x, 1).add(x), slopes)
 
     backend = assert_like_eager(run, *leaves(*SHAPES))
-    assert backend.names == {"convolution": 5, "normalisation": 1, "copied": 1}
-    assert backend.keywords(calls.normalisation)[0]["activation"] == "prelu"
+    assert backend.names == {"convolution": 5, "normalisation": 1}
+    assert backend.keywords(calls.normalisation)[0]["settings"].activation == "prelu"
+    assert backend.keywords(calls.normalisation_backward)[0]["results"] == {"input", "slopes", "residual"}
+    # Only an activation that can change the sign makes the convolution keep its sums.
+    assert [bool(conv["results"] & {"sums"}) for conv in backend.keywords()] == [False] * 2 + [True] * 3
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("activation", [F.relu, F.leaky_relu, F.silu])
+def test_a_norms_backward_pass_takes_the_activations_derivative(activation, in_place):
+    def run(x, w, v):
+        return activation(F.instance_norm(x, weight=v, bias=v) + x.sin(), inplace=in_place)
+
+    backend = assert_like_eager(run, *leaves(*SHAPES))
+    assert set(backend.names) == {"normalisation", "sin"}
+    assert not [name for name in backend.backward_names if name.endswith("_backward") and "norm" not in name]
+
+
+class _OtherDerivative(torch.autograd.Function):
+    """A ReLU whose derivative is a leaky one's."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.ops.aten.leaky_relu_backward(gradient, *ctx.saved_tensors, 0.3, False)
+
+
+@pytest.mark.parametrize("layer", [F.conv2d, lambda x, w: F.group_norm(x, 1)], ids=["convolution", "norm"])
+def test_an_activation_with_a_derivative_of_its_own_keeps_it(layer):
+    backend = assert_like_eager(lambda x, w: _OtherDerivative.apply(layer(x, w)) * 2, *leaves(*SHAPES[:2]))
+    assert backend.backward_names["leaky_relu_backward"] == 1
 
 
 LEFT = {
     "another reader": ("relu", lambda x, w, v: (y := F.conv2d(x, w)).relu() * y),
     "twice": ("silu", lambda x, w, v: F.silu(F.conv2d(x, w).relu())),
-    "prelu of a convolution": ("prelu", lambda x, w, v: F.prelu(F.conv2d(x, w), v)),
+    "prelu of a convolution": ("_prelu_kernel", lambda x, w, v: F.prelu(F.conv2d(x, w), v)),
     "after the activation": ("add", lambda x, w, v: F.conv2d(x, w).relu() + x),
     "a second sum": ("add", lambda x, w, v: F.conv2d(x, w) + x + x),
     "of itself": ("add", lambda x, w, v: (y := F.conv2d(x, w)) + y),

@@ -14,10 +14,7 @@ def test_those_of_a_new_tensor_are_folded_and_its_later_readers_see_them():
         F.leaky_relu(y, 0.2, True)
         return y
 
-    assert assert_like_eager(run, *leaves((2, 2, 3, 3), (2, 2, 1, 1))).names == {
-        "convolution": 1,
-        "copied": 1,
-    }
+    assert assert_like_eager(run, *leaves((2, 2, 3, 3), (2, 2, 1, 1))).names == {"convolution": 1}
 
 
 def earlier_reader(x, w):

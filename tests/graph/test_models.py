@@ -1,5 +1,7 @@
 """Other people's models, small and randomly initialised, beside eager torch."""
 
+import re
+
 import pytest
 import torch
 
@@ -26,8 +28,8 @@ MODELS = {
 def test_a_step_matches_eagers_and_torch_is_left_no_convolution(name):
     pytest.importorskip("monai")
     make, shape = MODELS[name]
-    backend = Rewritten(traces=False)
+    backend = Rewritten()
     assert_like_eager(make().to(DEVICE, torch.float64), *leaves(shape), backend=backend)
     assert backend.names["convolution"]
-    left = {"conv3d", "conv_transpose3d", "instance_norm", "group_norm", "batch_norm", "leaky_relu", "prelu"}
-    assert not left & set(backend.names)
+    left = {*backend.names, *backend.backward_names}
+    assert not [name for name in left if re.search("aten.conv|(batch|group)_norm|relu|upsample", name)]

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import voxkern
-from tests.graph.harness import Rewritten, assert_like_eager, leaves
+from tests.graph.harness import Rewritten, assert_like_eager, leaves, on_hidden_tensors
 from tests.harness import DEVICE
-from voxkern.graph import recognise
+from voxkern.graph import composites
 
 
 def test_every_kind_of_layer_in_every_rank():
@@ -32,36 +32,81 @@ def test_every_kind_of_layer_in_every_rank():
 
     model = Ranks(map(layers, (1, 2, 3))).to(DEVICE, torch.float64)
     names = assert_like_eager(model, *leaves(*[(2, 2, *[3] * rank) for rank in (1, 2, 3)])).names
-    assert names == {
-        **{
-            "convolution": 3,
-            "transposed_convolution": 3,
-            "normalisation": 9,
-            "pooling": 6,
-            "interpolation": 3,
-        },
-        **{"add_": 3, "copied": 3},
-        **({"getitem": 6} if DEVICE == "cuda" else {}),  # there a convolution gives its moments too
-    }
+    assert [names[name] for name in ("convolution", "normalisation", "resampling")] == [6, 9, 9]
 
 
 LEFT = {
-    "not one batch": lambda x, w: F.conv2d(x[0], w),
-    "plain, dense and real": lambda x, w: F.conv2d(x * 1j, w * 1j).abs(),
+    "not one batch": lambda x, w: F.max_pool2d(x[0], 2),
     "empty": lambda x, w: F.conv2d(x[:0], w),
-    "lacks one of its options": lambda x, w: F.interpolate(x, 2, mode="bilinear", antialias=True),
-    "mode must be": lambda x, w: F.interpolate(x, 2, mode="bicubic"),
-    "since it calls unsqueeze_": lambda x, w: F.conv2d(x, w).unsqueeze_(0),
-    "since it calls _vmap": lambda x, w: torch.vmap(lambda one: F.conv2d(one, w))(x[None]),
+    "mode must be": lambda x, w: F.interpolate(x, 2, mode="nearest-exact"),
+    "kernels disagree": lambda x, w: F.interpolate(x.detach()[:1, :, 0], scale_factor=2.3),
 }
 
 
 @pytest.mark.parametrize("reason", LEFT)
-def test_what_is_left_is_logged_with_its_reason(reason, caplog):
+def test_what_is_left_is_logged_once_with_its_reason(reason, caplog):
     with caplog.at_level(logging.INFO, "voxkern"):
         names = assert_like_eager(LEFT[reason], *leaves((2, 2, 3, 3), (2, 2, 2, 2))).names
-    assert not {"convolution", "interpolation"} & set(names)
-    assert reason in caplog.text
+    assert not {"convolution", "normalisation", "resampling"} & set(names)
+    assert caplog.text.count(reason) == 1
+
+
+SPELLINGS = {
+    "no batch": lambda x, w: F.conv2d(x[0], w),
+    "complex": lambda x, w: F.conv2d(x * 1j, w * 1j).abs(),
+    "a shape changed in place": lambda x, w: F.conv2d(x, w).unsqueeze_(0),
+    "vmap": lambda x, w: torch.vmap(lambda one: F.conv2d(one, w))(x[None]),
+    "torch.func.grad": lambda x, w: torch.func.grad(lambda w: F.group_norm(F.conv2d(x, w), 1).sin().sum())(w),
+    "torch.convolution": lambda x, w: torch.convolution(x, w, None, [1], [0], [1], False, [0], 1),
+    "aten": lambda x, w: torch.ops.aten.conv2d.default(x, w),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_convolution_is_taken_however_it_is_called(name):
+    backend = assert_like_eager(SPELLINGS[name], *leaves((2, 2, 3, 3), (2, 2, 2, 2)))
+    assert backend.names["convolution"]
+    assert not [name for name in (*backend.names, *backend.backward_names) if name.startswith("aten.conv")]
+
+
+@pytest.mark.versions
+@torch.inference_mode()
+def test_layers_are_taken_in_inference_mode():
+    def run(x):
+        return F.interpolate(F.avg_pool2d(F.max_pool2d(F.instance_norm(x), 2, 1), 2, 1), scale_factor=2)
+
+    assert assert_like_eager(run, *leaves((2, 2, 4, 4))).names == {"normalisation": 1, "resampling": 3}
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_direct_calls_fuse_with_their_neighbours(rank):
+    conv = getattr(voxkern, f"conv{rank}d")
+
+    def run(x, w):
+        y = conv(F.pad(voxkern.interpolate(x, scale_factor=3), (1, 0)), w)
+        y = F.leaky_relu(voxkern.instance_norm(y))
+        return F.silu(conv(torch.cat([y[:, :1], y[:, 1:].sin()], 1), w[..., :1]) + y)
+
+    backend = assert_like_eager(
+        on_hidden_tensors(run), *leaves((2, 2, *[2] * rank), (2, 2, *[1] * (rank - 1), 2))
+    )
+    assert backend.names == {"convolution": 2, "normalisation": 1, "sin": 1}
+    assert all(layer["settings"].backend == "auto" for layer in backend.keywords())
+
+
+def test_a_direct_calls_own_fusions_are_kept():
+    def run(a, b, cache, w):
+        y = voxkern.causal_conv3d([a, b], w, cache=cache, activation="silu", residual=a.repeat(1, 2, 1, 1, 1))
+        return voxkern.group_norm(y, 2, activation="gelu", residual=y)
+
+    backend = assert_like_eager(run, *leaves(*[(2, 1, 3, 2, 2)] * 2, (2, 2, 1, 2, 2), (2, 2, 2, 1, 1)))
+    assert backend.names == {"convolution": 1, "normalisation": 1, "repeat": 1}
+
+
+def test_a_coordinate_convolution_stays_channels_last():
+    model = nn.Sequential(nn.Conv3d(2, 2, 1), voxkern.nn.CoordConv3d(2, 2, 2), nn.Conv3d(2, 2, 1))
+    backend = assert_like_eager(model.to(DEVICE, torch.float64), *leaves((2, 2, 3, 3, 3)))
+    assert backend.copies["of volumes for layers"] == 2  # the input, and the output's gradient
 
 
 @pytest.mark.parametrize(
@@ -74,37 +119,33 @@ def test_what_is_left_is_logged_with_its_reason(reason, caplog):
 )
 def test_an_accelerator_gets_our_ops_only_if_their_kernels_will_run(choice, lack, reason, caplog):
     def run(x, w):
-        y = F.interpolate(F.instance_norm(F.conv2d(x, w)), scale_factor=2, mode="bilinear")
+        y = F.interpolate(F.group_norm(F.conv2d(x, w), 1), scale_factor=2, mode="bilinear")
         return F.normalize(y)
 
     torch.compiler.reset()
     backend, operands = (
-        Rewritten(traces=False),
-        [one.to("meta") for one in leaves((2, 2, 3, 3), (2, 2, 2, 2))],
+        Rewritten(),
+        [one.detach().to("meta") for one in leaves((2, 2, 3, 3), (2, 2, 2, 2))],
     )
     with (
         caplog.at_level(logging.INFO, "voxkern"),
-        mock.patch.object(recognise, "why_no_kernels", return_value=lack),
+        mock.patch.object(composites, "why_no_kernels", return_value=lack),
         voxkern.backend(choice),
     ):
         torch.compile(run, backend=backend)(*operands)
-    torchs = {"conv2d", "instance_norm", "interpolate", "normalize"}
-    assert set(backend.names) == torchs if reason else not set(backend.names) & torchs
-    assert caplog.text.count(f"to Inductor, since {reason}") == (3 if reason else 0)
+    assert bool({"convolution", "normalisation", "resampling"} & set(backend.names)) == (not reason)
+    assert caplog.text.count(f"to torch, since {reason}") == (4 if reason else 0)
 
 
-def test_the_log_names_the_layer(caplog):
-    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.ReLU()).to(DEVICE, torch.float64)
-    with caplog.at_level(logging.INFO, "voxkern"):
-        assert_like_eager(model, *leaves((1, 2, 3)))
-    assert [message.partition("0")[2].partition(": ")[2] for message in caplog.messages] == [
-        "took conv1d",
-        "folded relu",
-    ]
-
-
-def test_a_fraction_that_doubles_a_length_keeps_torchs_own_kernel():
-    names = assert_like_eager(
-        lambda x: F.interpolate(x, scale_factor=2.3), leaves((1, 2, 3))[0].detach()
-    ).names
-    assert names == {"interpolate": 1}
+def test_the_log_names_each_layer_and_ends_with_a_summary(caplog):
+    model = nn.Sequential(nn.Conv2d(2, 2, 2), nn.ReLU(), nn.GroupNorm(1, 2)).to(DEVICE, torch.float64)
+    with caplog.at_level(logging.INFO, "voxkern"), torch.no_grad():
+        assert_like_eager(model, *leaves((1, 2, 3, 3)))
+    conv, norm, summary = caplog.messages
+    assert conv.endswith(".0: took a convolution, and fused activations (1)")
+    assert norm.endswith(".2: took a norm")
+    assert summary == (
+        "voxkern: rewrote a graph. Convolutions taken: 1 of 1. Norms: 1. Poolings and interpolations: 0. "
+        "Fused: activations (1). Copies added: of volumes for layers (1), of weights (1), "
+        "with eager's strides for outputs (1)."
+    )

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -48,6 +49,53 @@ def one_frame_as_a_clip(x, w):
     clip = x[:, :, None]
     first, rest = clip[:, :, :1], clip[:, :, 1:]
     return F.conv3d(torch.cat([first, first, clip, rest[:, :, -1:]], 2), w[..., None])
+
+
+def tangent(x, w):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x.detach(), x.detach().sin())
+        return forward_ad.unpack_dual(F.group_norm(conv(dual, w.detach()), 1)).tangent
+
+
+@torch.library.custom_op("voxkern_tests::increment_start", mutates_args=["tensor"])
+def increment_start(tensor: torch.Tensor) -> None:
+    tensor.as_strided((3,), (1,)).add_(1)
+
+
+def written_by_another_op(x, w):
+    y = conv(x, w).detach() * 1
+    increment_start(y[1:])
+    return conv(y, w)
+
+
+@torch.compiler.nested_compile_region
+def region(x, w):
+    return F.group_norm(conv(x, w), 2).relu()[:, :, 1:]
+
+
+def branches(x, w):
+    return torch.cond(
+        x.sum() > 0, lambda x, w: F.instance_norm(conv(x, w)).relu(), lambda x, w: conv(x, w).sin(), (x, w)
+    )
+
+
+# These are ops that hold graphs, or that see memory or tangents, so they need the whole back end.
+OPAQUE = {
+    "forward mode": tangent,
+    "a mutating op": written_by_another_op,
+    "a nested region": lambda x, w: region(region(x, w), w) * 2,
+    "branches": branches,
+    "a complex view": lambda x, w: torch.view_as_complex(conv(x, w).view(2, 4, 5, 3, 2)).abs(),
+    "a broadcast output": lambda x, w: conv(x, w)[:1].expand(3, -1, -1, -1),
+    "one output thrice": lambda x, w: (y := conv(x, w), y, y.detach()),
+}
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("name", OPAQUE)
+def test_it_gives_eagers_results_through_inductors_passes(name):
+    with without_generated_code():
+        assert_like_eager(OPAQUE[name], *leaves(IMAGE, FILTERS), backend="voxkern")
 
 
 PROGRAMS = {
@@ -123,15 +171,19 @@ def test_one_graph_serves_a_range_that_the_user_marked(name, dim):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("limits", [{"min": 9, "max": 64}, {}])
+@pytest.mark.parametrize("limits", [{"min": 12, "max": 64}, {}])
 @torch.no_grad()
 def test_inductor_keeps_the_marked_range_of_a_strided_image(limits):
     torch.compiler.reset()
     x, w = leaves((2, 4, 13, 14), FILTERS)
     torch._dynamo.mark_dynamic(x, 3, **limits)
-    compiled = torch.compile(lambda x, w: F.conv2d(x, w, stride=2), backend="voxkern")
-    assert_close(compiled(x, w), F.conv2d(x, w, stride=2))
-    assert ("voxkern::conv3d" in called_ops(lambda: compiled(x, w))) == (not limits)
+
+    def run(x, w):
+        return F.interpolate(F.conv2d(x, w, stride=2), scale_factor=2, mode="bilinear")
+
+    compiled = torch.compile(run, backend="voxkern")
+    assert_close(compiled(x, w), run(x, w))
+    assert {"voxkern::conv3d", "voxkern::interpolate"} <= set(called_ops(lambda: compiled(x, w)))
 
 
 def test_a_window_may_be_computed():
@@ -143,19 +195,19 @@ def test_a_window_may_be_computed():
         assert_like_eager(run, *leaves((6, 2, 3, 4, 5), (2, 2, 2, 1, 1)), dynamic=True)
 
 
-@pytest.mark.xfail(strict=True, reason="the mask follows the strides, which are channels-last")
+@pytest.mark.sweep
+@pytest.mark.versions
 def test_dropout_draws_eagers_mask_with_fallback_random():
     torch.compiler.reset()
     model, results = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Dropout()).to(DEVICE), []
     x = torch.randn(IMAGE, device=DEVICE)
     for run in torch.compile(model, backend="voxkern", options={"fallback_random": True}), model:
         torch.manual_seed(1)
-        with without_generated_code():
-            results.append(run(x))
+        results.append(run(x))
     assert_close(*results)
 
 
-@pytest.mark.xfail(strict=True, reason="the policy names torch's convolution, and the graph calls ours")
+@pytest.mark.versions
 def test_selective_checkpointing_keeps_convolutions():
     torch.compiler.reset()
     block = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3), nn.Tanh()).to(DEVICE)
@@ -177,9 +229,7 @@ def test_selective_checkpointing_keeps_convolutions():
 
 
 @pytest.mark.sweep
-@pytest.mark.xfail(
-    strict=DEVICE == "cpu", reason="the example of a reflected pad is contiguous, unlike eager's result"
-)
+@pytest.mark.versions
 @torch.no_grad()
 def test_a_reflected_channels_last_volume_has_eagers_strides():
     x, w = leaves((2, 3, 4, 4, 5), (4, 3, 3, 3, 3), dtype=torch.float32)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.graph.harness import assert_like_eager, leaves, on_hidden_tensors
+from voxkern.graph import calls
 
 
 @pytest.mark.parametrize("rank", [2, 3])
@@ -25,5 +26,7 @@ def test_they_merge_after_doubling_unless_the_sums_would_be_rounded(rank, factor
 
     operands = leaves((1, 2, *[2] * rank), (3, 2, *[3] * rank), (3,), dtype=dtype)
     tolerances = {"rtol": 0, "atol": 0.1} if dtype == torch.half else {}
-    names = assert_like_eager(on_hidden_tensors(run), *operands, **tolerances).names
-    assert (names["transposed_convolution"], names["interpolation"]) == (is_merged, 0)
+    backend = assert_like_eager(on_hidden_tensors(run), *operands, **tolerances)
+    layers = *backend.keywords(), *backend.keywords(calls.convolution_backward)
+    assert [layer["settings"].transposed for layer in layers] == [is_merged] * 2
+    assert "resampling" not in backend.names

@@ -9,7 +9,7 @@ import triton
 from torch import nn
 
 import voxkern
-from voxkern.graph.backend import rewrite
+from bench.uncompiled import run_rewritten
 from voxkern.kernels.conv.igemm import division
 from voxkern.runtime import dispatch, launch
 from voxkern.runtime.device import Gpu, Target
@@ -176,7 +176,7 @@ def test_a_compiled_model_finds_what_was_tuned_for_its_layers():
         layer = replace(layer, input=(*layer.input[:2], *volume))
         for one in layer.passes(torch.float16, "channels_last", H100):
             remember(one, one.default_config(H100))
-    model = torch.compile(Model().half(), backend=lambda graph, _: rewrite(graph).forward)
+    model = torch.compile(Model().half(), backend=run_rewritten)
     with listing_passes(H100) as listed:
         output = model(torch.empty(2, 1, *volume, dtype=torch.float16))
         output.backward(torch.empty_like(output))

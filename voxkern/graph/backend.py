@@ -1,57 +1,24 @@
-"""Rewrites the graph that Dynamo captured, then hands it to Inductor."""
+"""The `torch.compile` back end: Inductor, with the rewrites as a pass over AOTAutograd's joint graph."""
 
+import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from voxkern import _inductor, _torch
-from voxkern.graph import (
-    batch_norm,
-    blocks,
-    calls,
-    chunks,
-    epilogues,
-    formats,
-    handwritten,
-    in_place,
-    inputs,
-    joint,
-    layout,
-    precompile,
-    recognise,
-    taps,
-)
-from voxkern.graph.nodes import name_of, note
+from voxkern.graph import composites, lowering, overwrites, precompile, report
+from voxkern.graph.rewrites import MATCHED_OPS
 from voxkern.runtime import compile_cache, dispatch
 
-_REWRITES = (
-    recognise.pass_inputs_by_position,
-    recognise.replace_torchs_calls,
-    in_place.drop_identities,
-    in_place.write_out_of_place,
-    handwritten.gather_norms,
-    chunks.join_chunks,
-    batch_norm.fold_into_convolutions,
-    inputs.fold_into_convolutions,
-    epilogues.fold_into_producers,
-    taps.merge_after_doubling,
-    layout.restore_at_borders,
-    blocks.join_norms_and_convolutions,
-)
-# The functions that the rewrites put in a graph. torch caches no graph that calls an unknown one.
-_INSERTED = *calls.LAYERS, formats.copied, formats.laid_out, taps.merged_taps
-_UNFOLLOWED = {
-    # These wrap tensors, or change their shapes or `requires_grad` in place, so the examples would mislead.
-    *("_vmap_increment_nesting", "_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level"),
-    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
-    *("resize_", "resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"),
-    # These read a tensor's whole gradient, which a change of layout would divide between it and its copy.
-    *("register_hook", "_register_hook_trampoline", "grad"),
-}
+# A video decoder has three graphs for each way in which its lengths, sizes and tiles can vary. Dynamo's
+# default of 8 would leave most of them eager.
+_RECOMPILE_LIMIT = 64
+
+_inductor.trace_comparisons_with_text()
 
 
 def compile_graph(
@@ -61,15 +28,20 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     restore = _inductor.back_up_graphs(module)
-    # The inserted functions read these while they are traced. torch 2.11 has no autocast dtype in its key.
-    state = dispatch.current_choice(), *map(torch.get_autocast_dtype, ("cpu", "cuda"))
-    keys = compile_cache.keys_for(_INSERTED, state)
     settings = _inductor.inductor_settings(mode, options)
-    after = joint.after_inductors_passes, precompile.compile_kernels
-    ours = _inductor.with_our_additions(settings, keys, [joint.before_inductors_passes], after)
+    keys = compile_cache.keys_for(dispatch.current_choice())
+    before = lowering.rewrite_for_inductor, overwrites.before_inductors_passes
+    after = overwrites.after_inductors_passes, precompile.compile_kernels
+    ours = _inductor.with_our_additions(settings, keys, before, after)
     _inductor.share_triton_cache_with_inductor(examples)
+    _inductor.raise_default_recompile_limit(_RECOMPILE_LIMIT)
+    # A cached graph is not rewritten again, so it could not be reported to a user who asks for voxkern's log.
+    is_reported = logging.NOTSET < report.logger.level <= logging.INFO
+    # Our ops cannot tell that a graph has opened a level of forward mode, and would drop its tangents.
+    tracing = contextlib.nullcontext() if _inductor.has_dual_level(module) else composites.kept_whole()
     try:
-        compiled = _inductor.compile_with_inductor(rewrite(module), examples, ours)
+        with tracing, _inductor.tracing_again(is_reported):
+            compiled = _inductor.compile_with_inductor(module, examples, ours, MATCHED_OPS)
     except Exception as error:
         if _inductor.restarts_dynamo(error):
             raise
@@ -83,23 +55,6 @@ def compile_graph(
             stacklevel=2,
         )
     return _with_plain_tensors(compiled)
-
-
-def rewrite(module: GraphModule) -> GraphModule:
-    graph = module.graph
-    for node in graph.nodes:
-        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        if node.op.startswith("call") and name in _UNFOLLOWED:
-            note(node, "left the whole graph to Inductor, since it calls %s", name)
-            return module
-    for node in graph.nodes:
-        if name_of(node) == "tag_activation_checkpoint":
-            rewrite(getattr(module, node.args[0].target))
-    for graph_pass in _REWRITES:
-        graph_pass(graph)
-    graph.lint()
-    module.recompile()
-    return module
 
 
 def _with_plain_tensors(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,80 +1,106 @@
-"""Merges the calls of a layer that a model runs on a few samples or frames at a time for torch's sake."""
+"""Merges the calls of a layer that a model runs on a few samples or frames at a time for torch's sake.
 
-import operator
+In training each chunk has a backward call of its own, which reads that chunk, so they are left.
+"""
+
+import itertools
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from voxkern.graph import calls
+from voxkern.graph import calls, report
+from voxkern.graph.epilogues import has_epilogue
 from voxkern.graph.nodes import (
+    add_node,
+    aten,
+    cast,
     concatenated,
-    erase_unread,
-    example,
-    has_constant_window,
-    may_delay,
-    name_of,
-    note,
-    parsed,
+    is_backward,
+    is_cast,
+    layers,
+    operand,
+    options,
     replace,
+    value,
 )
-from voxkern.graph.repeats import time_index
 from voxkern.graph.sizes import holds
+from voxkern.graph.slices import Slice, sliced
+from voxkern.graph.windows import Window
 
 
 def join_chunks(graph: Graph) -> None:
-    for node in graph.nodes:
-        if (layers := concatenated(node, 0)) and _are_alike(layers, calls.normalisation, "input"):
-            is_by_sample = layers[0].kwargs["kind"] == "group"
-            if is_by_sample and (whole := _unsplit([norm.kwargs["input"] for norm in layers], 0, node)):
-                _join(node, layers, input=whole)
-        elif (layers := concatenated(node, 2)) and _are_alike(layers, calls.convolution, "parts"):
-            whole = _unsplit(_without_overlaps(layers), 2, node)
-            if whole:
-                _join(node, layers, parts=[whole])
+    for node in layers(graph, aten.cat.default):
+        if _are_alike(norms := concatenated(node, 0), calls.normalisation, "input"):
+            given = options(norms[0])
+            is_by_sample = given["settings"].kind == "group" and not (given["moments"] or given["residual"])
+            if is_by_sample and (whole := _whole([options(norm)["input"] for norm in norms], 0, 0)):
+                _join(node, norms, input=cast(node, whole, value(node).dtype))
+        elif _are_alike(convs := concatenated(node, 2), calls.convolution, "parts"):
+            chunks = [part for conv in convs for part in options(conv)["parts"]]
+            if len(chunks) == len(convs) and _slides_along_time(convs[0]):
+                halo = value(options(convs[0])["weight"]).shape[2] - 1
+                if whole := _whole(chunks, 2, halo):
+                    _join(node, convs, parts=[cast(node, whole, value(node).dtype)])
 
 
-def _are_alike(layers: list[Node], function: Any, operand: str) -> bool:
-    """Return whether the layers all call `function`, differ only in `operand`, and have one user each."""
-    settings = [(layer.target, len(layer.users), {**layer.kwargs, operand: None}) for layer in layers]
-    return settings[0][:2] == (function, 1) and settings.count(settings[0]) == len(layers)
+def _are_alike(chunks: list[Node], function: Any, varied: str) -> bool:
+    """Return whether the nodes all call `function`, differ only in one operand, and have one user each."""
+    if not chunks or any(chunk.target is not function or len(chunk.users) > 1 for chunk in chunks):
+        return False
+    # Autocast may have cast the parameters for each call.
+    settings = [
+        {name: _uncast(option) for name, option in options(chunk).items() if name != varied}
+        for chunk in chunks
+    ]
+    return settings.count(settings[0]) == len(chunks) and len({value(chunk).dtype for chunk in chunks}) == 1
 
 
-def _without_overlaps(convs: list[Node]) -> list[Any]:
-    """Return the inputs without their overlap in time, or [] unless that is exactly the window's halo."""
-    if not has_constant_window(convs[0]):
-        return []
-    weight, window = example(convs[0].kwargs["weight"]), convs[0].kwargs["window"]
-    inputs: list[Any] = [conv.kwargs["parts"][0] for conv in convs]  # type: ignore[index]
-    _, taps, *rest = calls.geometry_of([example(inputs[0])], weight, window).axes[0]  # type: ignore[arg-type]
-    if weight.dim() != 5 or rest != [1, 1, 0, 0] or isinstance(window["padding"], str):  # type: ignore[index,call-overload]
-        return []
-    chunks = inputs if taps == 1 else inputs[:1]
-    for input in inputs[len(chunks) :]:
-        tail, *fresh = concatenated(input, 2) or [input]
-        is_tail = len(fresh) == 1 and name_of(tail) == "getitem" and tail.args[0] is chunks[-1]
-        if not is_tail or time_index(*tail.args) != slice(1 - taps, None):
-            return []
-        if not holds(example(tail).shape[2] >= taps - 1):
-            return []
-        chunks += fresh
-    return chunks
+def _uncast(option: Any) -> Any:
+    return (operand(option), value(option).dtype) if isinstance(option, Node) and is_cast(option) else option
 
 
-def _unsplit(chunks: list[Any], dim: int, until: Node) -> Any:
-    """Return the tensor that was split into exactly these chunks, or None."""
-    split = chunks[0].args[0] if chunks and chunks[0].args else None
-    if not isinstance(split, Node) or name_of(split) not in ("split", "chunk") or parsed(split, _dim) != dim:
+def _slides_along_time(conv: Node) -> bool:
+    settings = options(conv)["settings"]
+    is_bare = not (
+        has_epilogue(conv) or options(conv).get("history") or settings.upsample or settings.transposed
+    )
+    time = Window.of(conv).sides[0], settings.stride[0], settings.dilation[0]
+    return is_bare and value(conv).dim() == 5 and time == ((0, 0), 1, 1)
+
+
+def _whole(chunks: list[Node], dim: int, overlap: int) -> Node | None:
+    """Return the tensor that these chunks cover in order, if each shares `overlap` with the last."""
+    if any(is_backward(user) for chunk in chunks for user in chunk.users):
         return None
-    in_order = [(operator.getitem, (split, index)) for index in range(len(example(split)))]
-    is_whole = [(chunk.target, chunk.args) for chunk in chunks] == in_order
-    return split.args[0] if is_whole and may_delay(split, until) else None
+    pieces = [_extent(operand(chunk) if is_cast(chunk) else chunk, dim) for chunk in chunks]
+    whole = _adjoined(pieces, overlap)
+    is_covered = whole and holds(whole.start == 0) and holds(whole.stop == value(whole.source).shape[dim])
+    return whole.source if whole and is_covered else None
 
 
-def _dim(input: Node, count: Any, dim: Any = 0) -> Any:
-    return dim
+def _extent(node: Node, dim: int) -> Slice:
+    """Describe the node as a slice of the largest tensor that it is cut from."""
+    if node.target is aten.clone.default:
+        return _extent(operand(node), dim)
+    if piece := sliced(node, dim):
+        outer = _extent(piece.source, dim)
+        return Slice(outer.source, outer.start + piece.start, outer.start + piece.stop)
+    joined = _adjoined([_extent(part, dim) for part in concatenated(node, dim)], 0)
+    return joined or Slice(node, 0, value(node).shape[dim])
 
 
-def _join(node: Node, layers: list[Node], **operand: Any) -> None:
-    replace(node, layers[0].target, **{**layers[0].kwargs, **operand})  # type: ignore[arg-type]
-    erase_unread(*layers)
-    note(node, "joined a layer's %d chunks", len(layers))
+def _adjoined(pieces: list[Slice], overlap: int) -> Slice | None:
+    if len({piece.source for piece in pieces}) != 1:
+        return None
+    are_adjacent = all(
+        holds(last.stop - overlap == piece.start) for last, piece in itertools.pairwise(pieces)
+    )
+    return pieces[0]._replace(stop=pieces[-1].stop) if are_adjacent else None
+
+
+def _join(node: Node, chunks: list[Node], **whole: Any) -> None:
+    layer = add_node(
+        node, chunks[0].target, value(node), (), {**options(chunks[0]), **whole}, origin=chunks[0]
+    )
+    replace(node, layer)
+    report.fused(layer, "chunked calls")

@@ -1,162 +1,228 @@
-"""Recognises a channel RMS norm written as arithmetic, with its casts and gains, and makes it one call."""
+"""Recognises an RMS norm or a group norm that is written as arithmetic, with its casts, gains and bias.
 
-from typing import Any
+In training, the backward pass reads the intermediate values, and autograd mixes its terms with those of the
+input's other readers. So such a norm is then left as it is.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from voxkern.graph import calls
+from voxkern.graph import calls, report
+from voxkern.graph.composites import why_not_ours
 from voxkern.graph.nodes import (
-    CASTS,
-    absorb,
-    erase_unread,
-    example,
-    may_delay,
-    name_of,
-    note,
-    only_reads,
-    parsed,
+    RESHAPES,
+    add_call,
+    add_node,
+    add_traced,
+    arguments,
+    aten,
+    cast,
+    concatenated,
+    inverse,
+    is_backward,
+    is_cast,
+    only_reader,
+    operand,
     replace,
+    unwidened,
+    value,
 )
-from voxkern.graph.recognise import why_not_ours
-from voxkern.graph.saving import may_save, may_save_parameter
-from voxkern.graph.sizes import are_equal, holds, may_guard
+from voxkern.graph.sizes import are_equal, are_provably_equal, holds, may_guard
+from voxkern.graph.slices import sliced
+from voxkern.ops.library.norm import NormSettings
 from voxkern.ops.tensors import kernels_could_take
+from voxkern.portable.formats import accumulator_dtype
+from voxkern.runtime import dispatch
 
 # We compare squared lengths with the square of `normalize`'s eps, which must be a normal float32.
 _MIN_LENGTH_EPS, _MAX_LENGTH_EPS = 1e-12, 1
+_ADD, _MUL = (aten.add.Tensor, aten.add.Scalar), (aten.mul.Tensor, aten.mul.Scalar)
+
+
+class _Norm(NamedTuple):
+    input: Any
+    dim: int  # of the channels
+    eps: float
+    statistic: Any  # The backward pass reads this, if there is one.
+    gains: tuple[Any, ...] = ()
+    eps_is_floor: bool = False
+    groups: int | None = None  # It is None for an RMS norm.
 
 
 def gather_norms(graph: Graph) -> None:
     for node in graph.nodes:
-        name = name_of(node)
-        if only_reads(node) and not _replace_norm(node):
-            if name in CASTS:
-                _drop_widening(node)
-            elif name in ("mul", "add") and len(node.args) == 2 and not node.kwargs:
-                _fold_factor_or_term(node)
-
-
-def _replace_norm(node: Node) -> bool:
-    name = name_of(node)
-    if name in ("normalize", "rms_norm"):
-        found = parsed(node, _normalize if name == "normalize" else _rms_norm)
-    else:
-        found = not node.kwargs and len(node.args) == 2 and _match_rms(name, *node.args)
-        if not found and name == "mul" and _is_call(node, name, 2):
-            found = _match_rms(name, *node.args[::-1])
-    if not found:
-        return False
-    input, dim, first_reader, settings = found
-    volume, dims = example(input), example(input).dim()
-    is_moved = dim in (-1, dims - 1) and name_of(_uncast(input)) in ("movedim", "permute")
-    if dims not in (4, 5) or not (is_moved or dim in (1, 1 - dims)) or not may_guard(volume.shape[dim]):
-        return False
-    tensors = [value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor)]
-    if why_not_ours(volume, *tensors) or not may_delay(first_reader or node.prev, node):
-        return False
-    if name == "normalize":  # The L2 norm is the RMS times sqrt(channels).
-        channels = int(volume.shape[dim])
-        settings |= {"eps": settings["eps"] ** 2 / channels, "gains": (channels**-0.5,)}
-    elif not holds(example(settings["eps"]) >= 0):
-        return False
-    operands = node.all_input_nodes
-    replace(node, calls.normalisation, kind="rms", input=input, dim=-1 if is_moved else 1, **settings)
-    erase_unread(*operands)
-    note(node, "took an RMS norm")
-    return True
-
-
-def _normalize(input: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Any:
-    if p != 2 or not isinstance(eps, float) or not _MIN_LENGTH_EPS <= eps <= _MAX_LENGTH_EPS:
-        return None
-    return input, dim, None, {"weight": None, "bias": None, "eps": eps, "eps_is_floor": True}
-
-
-def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    settings = {"weight": weight, "bias": None, "eps": eps}
-    return (input, -1, None, settings) if eps is not None and len(normalized_shape) == 1 else None
-
-
-def _match_rms(name: str, input: Any, root: Any) -> Any:
-    """Match x * rsqrt(mean(x^2) + eps) or x / sqrt(mean(x^2) + eps). The squared x may be upcast first."""
-    inverse = {"mul": "rsqrt", "truediv": "sqrt", "div": "sqrt"}.get(name)
-    if not (inverse and _is_call(root, inverse, 1) and _is_call(total := root.args[0], "add", 2)):
-        return None
-    mean, eps = total.args
-    if not (_is_number(eps) and isinstance(mean, Node) and name_of(mean) == "mean"):
-        return None
-    square, dim = parsed(mean, _mean) or (mean, None)
-    if not ((_is_call(square, "pow", 2) and square.args[1] == 2) or _is_call(square, "square", 1)):
-        return None
-    squared: Any = square.args[0]
-    if input is not squared and not (name_of(squared) in CASTS and squared.args[0] is input):
-        return None
-    widest = max(squared, input, key=lambda node: example(node).element_size())
-    first_reader = square if squared is input else squared
-    return widest, dim, first_reader, {"weight": None, "bias": None, "eps": eps}
-
-
-def _mean(input: Node, dim: Any, keepdim: bool = False) -> tuple[Node, Any] | None:
-    return (input, dim) if keepdim else None
-
-
-def _is_call(node: Any, name: str, arguments: int) -> bool:
-    return isinstance(node, Node) and (name_of(node), len(node.args), node.kwargs) == (name, arguments, {})
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(example(value), (int, float, torch.SymFloat)) and may_guard(example(value))
-
-
-def _uncast(node: Node) -> Any:
-    """Return the operand of an upcast. Any other node is returned unchanged."""
-    if name_of(node) not in CASTS or not isinstance(operand := example(node.args[0]), Tensor):
-        return node
-    is_wider = operand.is_floating_point() and operand.element_size() < example(node).element_size()
-    return node.args[0] if is_wider and operand.device == example(node).device else node
-
-
-def _drop_widening(cast: Node) -> None:
-    """Remove an upcast and the matching downcast around an op that computes in float32 anyway."""
-    layer: Any = cast.args[0]
-    if layer.target not in (calls.normalisation, calls.interpolation) or len(layer.users) > 1:
-        return
-    wide = layer.kwargs["input"]
-    narrow, result = _uncast(wide), example(cast)
-    is_undone = (example(narrow).dtype, example(narrow).device) == (result.dtype, result.device)
-    if not is_undone or not may_delay(layer, cast):
-        return
-    # A norm saves its input. The upcast was a private copy, but the original may be mutated later.
-    may_read_narrow = layer.target is calls.interpolation or may_save(layer, narrow)
-    if narrow is wide or (
-        example(wide).dtype == torch.float32 and may_read_narrow and may_delay(wide, layer)
-    ):
-        absorb(layer, cast, input=narrow)
-        erase_unread(wide)
-
-
-def _fold_factor_or_term(node: Node) -> None:
-    norm: Any
-    for norm, other in node.args, node.args[::-1]:
-        is_norm = isinstance(norm, Node) and norm.target is calls.normalisation
-        if not is_norm or norm.kwargs["kind"] != "rms":
+        if not (norm := _normalize(node) or _rms(node) or _fused_rms(node) or _grouped(node)):
             continue
-        before, after = example(norm), example(node)
-        is_alike = before.dtype == after.dtype and are_equal(before.shape, after.shape)
-        is_fusable = len(norm.users) == 1 and other is not norm and norm.kwargs["bias"] is None
-        is_vector = is_alike and _is_per_channel(other, norm) and may_save_parameter(node, other)
-        if is_fusable and is_vector and may_delay(norm, node):
-            gains: Any = norm.kwargs.get("gains", ())
-            absorb(norm, node, **{"gains": (*gains, other)} if name_of(node) == "mul" else {"bias": other})
-            return
+        input = unwidened(norm.input)
+        dims = value(input).dim()
+        # The last axis holds the channels only if the model has moved them there.
+        is_moved = norm.dim in (-1, dims - 1) and input.target is aten.permute.default
+        if dims not in (4, 5) or not (is_moved or norm.dim in (1, 1 - dims)) or is_backward(node):
+            continue
+        if reason := why_not_ours(value(input)):
+            report.left(node, "a norm in arithmetic", reason)
+        elif _reaches_backward(norm.statistic, node):
+            report.left(node, "a norm in arithmetic", "its backward pass has no fixed form")
+        elif may_guard(value(input).shape[norm.dim]):
+            _replace(node, norm._replace(input=input, dim=norm.dim % dims))
 
 
-def _is_per_channel(value: Any, norm: Node) -> bool:
-    vector, volume, dim = example(value), example(norm), example(norm.kwargs["dim"])
-    if not isinstance(vector, Tensor):
-        return _is_number(value)
+def _reaches_backward(statistic: Node, output: Node) -> bool:
+    users = [user for user in statistic.users if user is not output]
+    return any(is_backward(user) or (user < output and _reaches_backward(user, output)) for user in users)
+
+
+def _is_number(number: Any) -> bool:
+    return isinstance(value(number), (int, float, torch.SymFloat)) and may_guard(value(number))
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    """Return whether they are one tensor, or differ only by a cast to float32."""
+    return isinstance(first, Node) and isinstance(second, Node) and unwidened(first) is unwidened(second)
+
+
+def _normalize(node: Node) -> _Norm | None:
+    """Match x / max(length(x), eps), as `F.normalize` writes it."""
+    input, divisor = arguments(node, aten.div.Tensor) or (None, None)
+    divisor, *_ = arguments(divisor, aten.expand.default) or [divisor]
+    length, eps = arguments(divisor, aten.clamp_min.default) or (None, None)
+    match arguments(length, aten.linalg_vector_norm.default):
+        case [measured, 2, [dim], True, _] if _are_same(measured, input) and isinstance(eps, float):
+            channels, is_whole = value(input).shape[dim], are_equal(value(node).shape, value(input).shape)
+            if is_whole and _MIN_LENGTH_EPS <= eps <= _MAX_LENGTH_EPS and may_guard(channels) and channels:
+                # The length is the RMS times sqrt(channels).
+                return _Norm(input, dim, eps**2 / int(channels), length, (int(channels) ** -0.5,), True)
+    return None
+
+
+def _rms(node: Node) -> _Norm | None:
+    """Match x * rsqrt(mean(x^2) + eps) or x / sqrt(mean(x^2) + eps)."""
+    factors, quotient = arguments(node, aten.mul.Tensor), arguments(node, aten.div.Tensor)
+    for pair, root in (factors, aten.rsqrt), (factors[::-1], aten.rsqrt), (quotient, aten.sqrt):
+        mean, eps = _under_root(pair[1], root.default) if pair else (None, 0)
+        square, *axes = arguments(mean, aten.mean.dim) or [None]
+        match arguments(square, aten.pow.Tensor_Scalar), axes:
+            case [squared, 2], [[dim], True, None] if _are_same(squared, pair[0]):
+                return _Norm(squared, dim, eps, mean)
+    return None
+
+
+def _under_root(node: Any, root: Any) -> tuple[Any, float]:
+    """Match root(statistic + eps), and return the last two. The statistic is None if they do not match."""
+    (total,) = arguments(node, root) or [None]
+    match arguments(total, *_ADD):
+        case [statistic, eps, 1] if _is_number(eps) and holds(value(eps) >= 0):
+            return statistic, float(value(eps))
+    return None, 0.0
+
+
+def _fused_rms(node: Node) -> _Norm | None:
+    """Match `F.rms_norm` on a GPU. Elsewhere it is traced as arithmetic."""
+    call = operand(node) if node.target is operator.getitem and node.args[1] == 0 else None
+    match arguments(call, aten._fused_rms_norm.default):
+        case [input, [_], weight, float(eps)] if call and eps >= 0:
+            return _Norm(input, -1, eps, call, (weight,) if weight else ())
+    return None
+
+
+def _grouped(node: Node) -> _Norm | None:
+    """Match a group norm that standardises one group at a time and concatenates them, as MAISI's does."""
+    parts = concatenated(operand(node), 1) if node.target in RESHAPES else []
+    found = [_standardised(part) for part in parts]
+    pieces = [match and sliced(unwidened(match.input), 1) for match in found]
+    if not pieces or not pieces[0] or pieces != [(pieces[0].source, at, at + 1) for at in range(len(parts))]:
+        return None
+    by_group, first = pieces[0].source, found[0]
+    if (
+        by_group.target not in RESHAPES
+        or not first
+        or {match and match.eps for match in found} != {first.eps}
+    ):
+        return None
+    shape, groups = value(operand(by_group)).shape, len(parts)
+    is_volume = len(shape) > 2 and are_provably_equal(value(node).shape, shape)
+    if not is_volume or not are_equal(
+        value(by_group).shape, [shape[0], groups, shape[1] // groups, *shape[2:]]
+    ):
+        return None
+    return first._replace(input=operand(by_group), groups=groups)
+
+
+def _standardised(node: Node) -> _Norm | None:
+    """Match (x - mean(x)) / sqrt(var(x) + eps), over all axes but the first two, and perhaps a cast."""
+    difference, root = arguments(operand(node) if is_cast(node) else node, aten.div.Tensor) or (None, None)
+    input, mean, alpha = arguments(difference, aten.sub.Tensor) or (None, None, None)
+    variance, eps = _under_root(root, aten.sqrt.default)
+    if alpha != 1 or not variance or not isinstance(input, Node):
+        return None
+    axes = list(range(2, value(input).dim()))
+    is_mean = arguments(mean, aten.mean.dim) == [input, axes, True, None]
+    is_variance = arguments(variance, aten.var.correction) == [input, axes, 0, True]
+    return _Norm(input, 1, eps, variance) if is_mean and is_variance else None
+
+
+def _replace(node: Node, norm: _Norm) -> None:
+    last, gains, bias = _with_gains(node, norm.dim)
+    dtype = torch.promote_types(value(norm.input).dtype, value(last).dtype)
+    order = [0, norm.dim, *(dim for dim in range(1, value(last).dim()) if dim != norm.dim)]
+    input = _permuted(last, cast(last, norm.input, dtype), order)
+    channels, like = (
+        int(value(input).shape[1]),
+        {"dtype": accumulator_dtype(dtype), "device": value(input).device},
+    )
+    ones = add_call(last, aten.full.default, [channels], 1, **like)
+    operands = dict.fromkeys(("moments", "bias", "slopes", "residual"))
+    operands |= {"input": input, "weight": add_traced(last, _product, ones, [*norm.gains, *gains])}
+    if bias:
+        operands["bias"] = add_traced(last, _product, ones, [bias])
+    sets = ("group", norm.groups) if norm.groups else ("rms", channels)
+    settings = NormSettings(*sets, norm.eps, "none", 0.0, True, dispatch.current_choice(), norm.eps_is_floor)
+    layer = add_node(
+        last, calls.normalisation, torch.empty_like(value(input)), (), {**operands, "settings": settings}
+    )
+    output = _permuted(last, layer, inverse(order))
+    replace(last, cast(last, output, value(last).dtype))
+    report.fused(layer, "norms in arithmetic")
+
+
+def _permuted(before: Node, node: Node, order: list[int]) -> Node:
+    return node if order == sorted(order) else add_call(before, aten.permute.default, node, order)
+
+
+def _with_gains(node: Node, dim: int) -> tuple[Node, list[Any], Any]:
+    """Follow casts, per-channel factors and one term. Return the last node, the factors and the term."""
+    gains, bias = [], None
+    while (reader := only_reader(node)) and not is_backward(reader):
+        found = arguments(reader, *_ADD, *_MUL)
+        others = [other for other in found[:2] if other is not node]
+        if not is_cast(reader):
+            is_affine = bias is None and len(others) == 1 and found[2:] in ([], [1])
+            if not is_affine or not _is_per_channel(others[0], value(node), dim):
+                break
+            if reader.target in _MUL:
+                gains += others
+            else:
+                bias = others[0]
+        node = reader
+    return node, gains, bias
+
+
+def _is_per_channel(number_or_node: Any, volume: Tensor, dim: int) -> bool:
+    if not isinstance(vector := value(number_or_node), Tensor):
+        return _is_number(number_or_node)
     shape = [1] * (volume.dim() - vector.dim()) + list(vector.shape)
-    is_plain = kernels_could_take(volume, vector) and vector.device == volume.device
-    return is_plain and holds(vector.numel() == shape[dim])
+    is_plain = kernels_could_take(vector) and (vector.device == volume.device or vector.dim() == 0)
+    is_vector = len(shape) == volume.dim() and holds(vector.numel() == shape[dim])
+    return is_plain and is_vector and (holds(shape[dim] == 1) or holds(shape[dim] == volume.shape[dim]))
+
+
+def _product(ones: Tensor, factors: Sequence[Any]) -> Tensor:
+    for factor in factors:
+        is_vector = isinstance(factor, Tensor) and factor.dim() > 0
+        ones = ones * (factor.flatten().to(ones.dtype) if is_vector else factor)
+    return ones

@@ -1,152 +1,232 @@
-"""Folds padding, upsampling, frame caches and concatenation into the loads of the next convolution."""
+"""Folds padding, upsampling, frame caches and concatenation into the convolutions that read them.
 
+A fold changes the forward and the backward layers alike. It is made only if nothing else reads the tensor,
+which then need not be built.
+"""
+
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from voxkern.geometry.arguments import per_axis
 from voxkern.geometry.conv import MAX_PARTS
-from voxkern.graph import calls
+from voxkern.graph import adjoints, calls, report
 from voxkern.graph.nodes import (
-    are_numbers,
+    add_call,
+    add_result,
+    arguments,
+    aten,
+    cast,
     concatenated,
     erase_unread,
-    example,
-    has_constant_window,
-    may_delay,
-    name_of,
-    note,
-    parsed,
+    is_cast,
+    is_constant,
+    layers,
+    may_save,
+    operand,
+    options,
+    replace,
+    results,
+    update,
+    value,
 )
-from voxkern.graph.repeats import repeats_of, time_index
-from voxkern.graph.saving import may_save
+from voxkern.graph.repeats import repeats_of
 from voxkern.graph.sizes import holds, is_nonempty, may_guard
+from voxkern.graph.slices import is_suffix, sliced
+from voxkern.graph.windows import Window
+from voxkern.ops.library.conv import ConvSettings
+from voxkern.ops.tensors import kernels_could_take
+
+
+class _Folded(NamedTuple):
+    """What a layer reads in place of one tensor."""
+
+    parts: list[Node]
+    settings: ConvSettings
+    history: Node | None = None
+
+    @property
+    def operands(self) -> dict[str, Node]:
+        """Return them in the order of their concatenation, by the names of their gradients."""
+        parts = {f"inputs[{at}]": part for at, part in enumerate(self.parts)}
+        return {"history": self.history, **parts} if self.history else parts
 
 
 def fold_into_convolutions(graph: Graph) -> None:
-    folds: dict[str, Callable[[Node, Node], dict[str, Any] | None]] = {
-        "padding": _padding,
-        "upsampling or repeated frames": _repeats,
-        "a cache of frames": _frame_cache,
-        "a concatenation": _concatenation,
-    }
-    for node in graph.find_nodes(op="call_function", target=calls.convolution):
-        for title, fold in folds.items() if has_constant_window(node) else ():  # nearest to the layer first
-            (source,) = node.kwargs["parts"]
-            if not (changes := fold(node, source)):
-                continue
-            operands = [*changes["parts"], *filter(None, [changes.get("history")])]
-            if not all(is_nonempty(example(operand)) for operand in operands):
-                continue
-            _slice_the_last_part(source)
-            if not all(reader.target is calls.convolution for reader in source.users):
-                note(node, "left %s to Inductor, since it has another reader", title)
-            elif not may_delay(min(source, *changes["parts"][0].users) if fold is _repeats else source, node):
-                note(node, "left %s to Inductor, since its input may change before the convolution", title)
-            elif not may_save(node, *operands):
-                note(node, "left %s to Inductor, since its input may change before the backward pass", title)
-            else:
-                node.kwargs = {**node.kwargs, **changes}
-                note(node, "folded %s", title)
-                erase_unread(source)
+    for conv in layers(graph, calls.convolution):
+        while (source := _source(conv)) and any(_fold(conv, source, *fold) for fold in _FOLDS.items()):
+            pass
+
+
+def _source(layer: Node) -> Node | None:
+    """Return the one tensor that the layer reads, from before autocast's cast, if it may fold more."""
+    if layer.target not in calls.CONVOLUTIONS:
+        return None
+    (part, *others), settings = options(layer)["parts"], options(layer)["settings"]
+    if others or settings.transposed or not is_constant(settings):
+        return None
+    is_narrowed = is_cast(part) and value(part).element_size() < value(operand(part)).element_size()
+    return operand(part) if is_narrowed else part
+
+
+def _fold(conv: Node, source: Node, title: str, fold: Callable[[Node, Node], _Folded | None]) -> bool:
+    if not (folded := fold(conv, source)):
+        return False
+    operands = list(folded.operands.values())
+    if not all(is_nonempty(fake) and kernels_could_take(fake) for fake in value(operands)):
+        return False
+    _slice_the_last_part(source)
+    readers = [last for use in source.users for last in (use.users if is_cast(use) else [use])]
+    folds = {reader: _source(reader) is source and fold(reader, source) for reader in readers}
+    backward = [reader for reader in folds if reader.target is calls.convolution_backward]
+    if not all(folds.values()):
+        report.left(conv, title, "the tensor has another reader")
+    elif backward and not all(map(may_save, operands)):
+        report.left(conv, title, "an operand may change before the backward pass")
+    elif (gradients := _old_gradients(source, backward, operands)) is None:
+        report.left(conv, title, "the backward pass has no single op that undoes it")
+    else:
+        _apply(folds, dict(zip(folded.operands, gradients, strict=True)), title)  # type: ignore[arg-type]
+        return True
+    return False
+
+
+def _old_gradients(source: Node, backward: list[Node], operands: list[Node]) -> list[Node | None] | None:
+    terms: list[Any] = []
+    for layer in backward:
+        (part,) = options(layer)["parts"]
+        for gradient in results(layer, "inputs[0]"):
+            terms.append(gradient if part is source else adjoints.before_cast(part, gradient))
+    if not terms:
+        return [None] * len(operands)
+    total = adjoints.summed(terms) if all(terms) else None
+    return total and adjoints.of_operands(source, total, operands)  # type: ignore[return-value]
+
+
+def _apply(folds: dict[Node, _Folded], old_gradients: dict[str, Node | None], title: str) -> None:
+    old_parts = [options(layer)["parts"][0] for layer in folds]
+    differentiated = [layer for layer in folds if results(layer, "inputs[0]")]
+    casts: dict[Any, Node] = {}  # The backward pass reads what the forward pass has cast.
+    for layer, folded in sorted(folds.items()):
+        dtype = value(options(layer)["weight"]).dtype
+        for node in folded.operands.values():
+            casts[node, dtype] = casts.get((node, dtype)) or cast(layer, node, dtype)
+        update(layer, parts=[casts[part, dtype] for part in folded.parts], settings=folded.settings)
+        if folded.history:
+            update(layer, history=casts[folded.history, dtype])
+        report.fused(layer, title)
+    news = {}
+    for name, old in old_gradients.items():
+        if old:
+            likes = {layer: value(old).to(value(options(layer)["weight"]).dtype) for layer in differentiated}
+            terms = [
+                cast(old, add_result(layer, name, like), value(old).dtype) for layer, like in likes.items()
+            ]
+            news[old] = functools.reduce(functools.partial(add_call, old, aten.add.Tensor), terms)
+    for old, new in news.items():
+        replace(old, new)
+    erase_unread(*(part for part in old_parts if not part._erased))
 
 
 def _slice_the_last_part(whole: Node) -> None:
-    """Redirect a clone of the concatenation's last frames (a model's next cache) to its last part."""
-    last = (concatenated(whole, 2) or [whole])[-1]
-    for tail in list(whole.users) if last is not whole else ():
-        frames: Any = time_index(*tail.args) if name_of(tail) == "getitem" else None
-        is_suffix = isinstance(frames, slice) and frames == slice(frames.start, None)
-        if not is_suffix or not are_numbers(frames.start):
-            continue
-        is_inside = frames.start < 0 and holds(-frames.start <= example(last).shape[2])
-        is_alike = len({(part.dtype, part.requires_grad) for part in map(example, (last, whole))}) == 1
-        is_cloned = all(name_of(user) == "clone" and may_delay(whole, user) for user in tail.users)
-        if is_inside and is_alike and is_cloned:
-            tail.update_arg(0, last)
-            tail.meta["has_other_strides"] = True
+    """Cut a concatenation's last frames, which are a model's next cache, from its last part."""
+    *earlier, last = concatenated(whole, 2) or [whole]
+    for tail in list(whole.users) if earlier and value(last).dtype == value(whole).dtype else ():
+        piece, count = sliced(tail, 2), value(tail).shape[2] if tail.target is aten.slice.Tensor else None
+        if piece and isinstance(count, int) and is_suffix(piece, 2) and holds(count <= value(last).shape[2]):
+            # The copy keeps an output from aliasing the part, which may be an input.
+            replace(
+                tail, add_call(tail, aten.clone.default, add_call(tail, aten.slice.Tensor, last, 2, -count))
+            )
 
 
-def _add_padding(conv: Node, sides: list[tuple[int, int]], mode: str) -> dict[str, Any] | None:
-    """Return the window with `sides` padded before its own padding, or None if the two cannot be merged."""
-    window = _window_of(conv)
-    if (own_sides := _sides_of(conv)) is None:
+def _is_bare(layer: Node) -> bool:
+    """A layer pads last, so nothing that changes the sizes can go before its upsampling or its cache."""
+    return not (options(layer).get("history") or options(layer)["settings"].upsample)
+
+
+def _padding(layer: Node, source: Node) -> _Folded | None:
+    rank = value(source).dim() - 2
+    if not (_is_bare(layer) and (found := _pad(source) or _wrapped(source))):
         return None
-    pairs, modes = [], []
-    for inner, outer, own_mode in zip(sides, own_sides, _modes_of(conv), strict=True):
-        if any(inner) and any(outer) and (own_mode != mode or mode not in ("zeros", "replicate")):
-            return None
-        pairs.append((inner[0] + outer[0], inner[1] + outer[1]))
-        modes.append(mode if any(inner) else own_mode)
-    return {**window, "padding": pairs, "padding_mode": tuple(modes)} if min(map(min, pairs)) >= 0 else None
-
-
-def _window_of(conv: Node) -> Any:
-    return conv.kwargs["window"]
-
-
-def _sides_of(conv: Node) -> list[tuple[int, int]] | None:
-    padding, rank = _window_of(conv)["padding"], example(conv).dim() - 2
-    if are_numbers(padding):
-        return [(side, side) for side in per_axis("padding", padding, rank, 0)]
-    return list(padding) if isinstance(padding, list) else None
-
-
-def _modes_of(conv: Node) -> tuple[str, ...]:
-    mode = _window_of(conv)["padding_mode"]
-    return (mode,) * (example(conv).dim() - 2) if isinstance(mode, str) else tuple(mode)
-
-
-def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> tuple[Node, Any, str] | None:
-    return (input, pad, mode.replace("constant", "zeros")) if value in (None, 0) else None
-
-
-def _padding(conv: Node, source: Node) -> dict[str, Any] | None:
-    if not (found := name_of(source) == "pad" and parsed(source, _pad)):
-        return None
-    (input, sides, mode), rank = found, example(source).dim() - 2
-    if not isinstance(sides, (list, tuple)):
-        return None
+    input, sides, mode = found
     # Padding that fills up a short cache takes only a few values, so each can be compiled.
-    if concatenated(input, 2) and all(may_guard(example(side)) for side in sides):
-        sides = [int(example(side)) for side in sides]
-    if not are_numbers(sides) or len(sides) > 2 * rank or min(sides, default=0) < 0:
+    if concatenated(input, 2) and all(map(may_guard, value(sides))):
+        sides = list(map(int, value(sides)))
+    if not is_constant(sides) or len(sides) > 2 * rank or min(sides, default=0) < 0:
         return None
     sides = [*sides, *[0] * (2 * rank - len(sides))]
-    window = _add_padding(conv, list(zip(sides[::2], sides[1::2], strict=True))[::-1], mode)
-    return window and {"parts": [input], "window": window}
+    window = Window.of(layer).after(list(zip(sides[::2], sides[1::2], strict=True))[::-1], mode)
+    return window and _Folded([input], window.applied_to(options(layer)["settings"]))
 
 
-def _repeats(conv: Node, source: Node) -> dict[str, Any] | None:
+def _pad(node: Node) -> tuple[Node, list[Any], str] | None:
+    """Return the input, the sides in the order of `F.pad`, and the mode."""
+    if found := arguments(node, *adjoints.EDGE_PADS):
+        return found[0], found[1], adjoints.EDGE_PADS[node.target][0]
+    found = arguments(node, aten.constant_pad_nd.default)
+    return (found[0], found[1], "zeros") if found[2:] == [0] else None
+
+
+def _wrapped(node: Node) -> tuple[Node, list[Any], str] | None:
+    """Match circular padding of one axis: a tensor between its own end and its own start."""
+    for dim in range(2, value(node).dim()):
+        parts = concatenated(node, dim)
+        for at, body in enumerate(parts[:2] if len(parts) > 1 else ()):
+            ends, starts = ([sliced(part, dim) for part in side] for side in (parts[:at], parts[at + 1 :]))
+            if len(starts) > 1 or not all(piece and piece.source is body for piece in (*ends, *starts)):
+                continue
+            if all(is_suffix(end, dim) for end in ends if end) and all(
+                holds(s.start == 0) for s in starts if s
+            ):
+                sides = [
+                    sum(value(part).shape[dim] for part in side) for side in (parts[:at], parts[at + 1 :])
+                ]
+                if all(isinstance(side, int) for side in sides):
+                    return body, [0, 0] * (value(node).dim() - 1 - dim) + sides, "circular"
+    return None
+
+
+def _repeats(layer: Node, source: Node) -> _Folded | None:
+    if not _is_bare(layer):
+        return None
     input, factors, before, after, _ = repeats_of(source)
-    if input is source or example(input).dim() != example(source).dim() or -before >= factors[0]:
+    is_changed = before or after or max(factors) > 1
+    if not is_changed or value(input).dim() != value(source).dim() or -before >= factors[0]:
         return None
-    sides = [(before, after)] + [(0, 0)] * (len(factors) - 1)
-    window = _add_padding(conv, sides, "replicate") if before or after else _window_of(conv)
-    upsample = factors if max(factors) > 1 else None
-    return {"parts": [input], "window": window, "upsample": upsample} if window else None
-
-
-def _frame_cache(conv: Node, source: Node) -> dict[str, Any] | None:
-    parts, sides, window = concatenated(source, 2), _sides_of(conv), _window_of(conv)
-    if len(parts) != 2 or example(source).dim() != 5 or not sides or conv.kwargs.get("upsample"):
+    if not (window := Window.of(layer).after([(before, after)] + [(0, 0)] * (len(factors) - 1), "replicate")):
         return None
-    (before, after), taps = sides[0], example(conv.kwargs["weight"]).shape[2]
-    reach = (taps - 1) * per_axis("dilation", window["dilation"], 3)[0]
-    if after or (before and _modes_of(conv)[0] != "zeros") or not _are_plain(parts, source):
+    by_axis = dict(zip(window.axes, factors, strict=True))
+    upsample = [by_axis.get(axis, 1) for axis in range(3)] if max(factors) > 1 else None
+    return _Folded([input], window.applied_to(options(layer)["settings"])._replace(upsample=upsample))
+
+
+def _frame_cache(layer: Node, source: Node) -> _Folded | None:
+    parts, window, settings = concatenated(source, 2), Window.of(layer), options(layer)["settings"]
+    if len(parts) != 2 or value(source).dim() != 5 or not _is_bare(layer):
         return None
-    if not holds(before + example(parts[0]).shape[2] <= reach):
+    (before, after), taps = window.sides[0], value(options(layer)["weight"]).shape[2]
+    reach = (taps - 1) * settings.dilation[0]
+    if (
+        after
+        or (before and window.modes[0] != "zeros")
+        or not holds(before + value(parts[0]).shape[2] <= reach)
+    ):
         return None
-    window = {**window, "padding_mode": ("zeros", *_modes_of(conv)[1:])}
-    return {"parts": parts[1:], "history": parts[0], "window": window}
+    return _Folded(
+        parts[1:], window._replace(modes=["zeros", *window.modes[1:]]).applied_to(settings), parts[0]
+    )
 
 
-def _concatenation(conv: Node, source: Node) -> dict[str, Any] | None:
-    parts, groups = concatenated(source, 1), _window_of(conv)["groups"]
-    is_fusable = 0 < len(parts) <= MAX_PARTS and groups == 1 and _are_plain(parts, source)
-    return {"parts": parts} if is_fusable else None
+def _concatenation(layer: Node, source: Node) -> _Folded | None:
+    parts, settings = concatenated(source, 1), options(layer)["settings"]
+    return _Folded(parts, settings) if 1 < len(parts) <= MAX_PARTS and settings.groups == 1 else None
 
 
-def _are_plain(parts: list[Node], whole: Node) -> bool:
-    return all(type(example(part)) is type(example(whole)) for part in parts)
+_FOLDS: dict[str, Callable[[Node, Node], _Folded | None]] = {
+    "padding": _padding,
+    "upsampling or repeated frames": _repeats,
+    "frame caches": _frame_cache,
+    "concatenations": _concatenation,
+}

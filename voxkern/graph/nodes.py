@@ -1,153 +1,219 @@
-"""Queries and edits of FX nodes. A node's "example" is the fake tensor of eager torch's result."""
+"""Queries and edits of a functional ATen graph. A node's "value" is the fake tensor of its result."""
 
-import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
-from voxkern import _torch
 from voxkern.graph import calls
 
-logger = logging.getLogger("voxkern")
+aten = torch.ops.aten
 
-CASTS = {"to", "type_as", "float", "half", "bfloat16"}
-DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
-# The values of these ops do not depend on strides. Unless the result aliases an operand, they only read.
-_READERS = {
-    *("add", "sub", "mul", "truediv", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "sin", "cos"),
-    *("cat", "concat", "concatenate", "stack", "pad", "repeat", "repeat_interleave", "clone", "zeros_like"),
-    *CASTS,
-    *("sum", "mean", "normalize", "rms_norm", "layer_norm"),
-    *("relu", "relu6", "leaky_relu", "prelu", "elu", "silu", "gelu", "mish", "hardswish", "sigmoid", "tanh"),
-    *("dropout", "dropout2d", "dropout3d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "linear"),
-    *("scaled_dot_product_attention", "new_zeros", "new_ones", "new_full"),
+# These keep the elements and their order. Only `alias` also keeps the shape.
+RESHAPES = {
+    *(aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
 }
-# These ignore strides too, but may return a view of the whole operand. The other `_VIEWS` may select a part.
-REARRANGEMENTS = {
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("permute", "movedim", "transpose", "contiguous"),
-}
-_VIEWS = {*REARRANGEMENTS, "getitem", "expand", "split", "chunk", "unbind"}
+# This metadata describes a node's own result. The rest, such as a checkpoint's tags, tells where it belongs.
+_OWN_METADATA = {"val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "original_aten", "desc"}
 
 
-def name_of(node: Node) -> str:
-    """Return the name of the torch function or method called, or "" for a user's, which may do anything."""
-    if node.op == "call_method":
-        return str(node.target)
-    name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-    module = getattr(node.target, "__module__", None) or ""
-    # Anyone can add a function of any name to `torch.ops`.
-    is_torchs = module.partition(".")[0] == "torch" and not module.startswith("torch._ops")
-    if name in _READERS or name in _VIEWS:
-        is_torchs = any(
-            node.target is getattr(space, name, None) for space in (torch, F, _torch.native_functional)
-        )
-    return name if is_torchs or node.target is getattr(operator, name, None) else ""
+def value(nodes: Any) -> Any:
+    return map_arg(nodes, lambda node: node.meta.get("val"))
 
 
-def is_known(node: Node) -> bool:
-    return name_of(node) in _READERS or name_of(node) in _VIEWS
+def arguments(node: Any, *targets: Any) -> list[Any]:
+    """Return a call's arguments in the schema's order, with defaults, or [] if it calls no such target."""
+    if not isinstance(node, Node) or node.target not in targets:
+        return []
+    omitted = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
+    return [*node.args, *(node.kwargs.get(parameter.name, parameter.default_value) for parameter in omitted)]
 
 
-def example(value: Any) -> Any:
-    return value.meta.get("example_value") if isinstance(value, Node) else value
+def operand(node: Node) -> Node:
+    """Return the first argument, which is the tensor that a view or a copy is made of."""
+    return node.args[0]  # type: ignore[return-value]
 
 
-def is_ours(node: Node) -> bool:
-    return node.target in calls.LAYERS
+def options(layer: Node) -> dict[str, Any]:
+    return layer.kwargs
 
 
-def is_size(node: Node) -> bool:
-    """Return whether the node is a size, or a number computed from sizes."""
-    if name_of(node) == "size" or (node.target is getattr and node.args[1] == "shape"):
-        return True
-    numbers = torch.Size, int, float, torch.SymInt, torch.SymFloat, torch.SymBool
-    reads_tensor = any(isinstance(example(arg), Tensor) for arg in node.all_input_nodes)
-    return isinstance(example(node), numbers) and not reads_tensor
+def update(layer: Node, **changes: Any) -> None:
+    layer.kwargs = {**layer.kwargs, **changes}
 
 
-def shares_memory(node: Node, other: Node) -> bool:
-    first, second = example(node), example(other)
-    are_dense = all(isinstance(value, Tensor) and value.layout == torch.strided for value in (first, second))
-    return are_dense and first.untyped_storage() is second.untyped_storage()
+def layers(graph: Graph, *functions: Callable[..., Any]) -> list[Node]:
+    return [node for node in graph.nodes if node.target in functions]
 
 
-def only_reads(node: Node) -> bool:
-    """Return whether the node makes a new tensor and mutates nothing but a norm's running statistics."""
-    if is_ours(node):
-        return True
-    is_reader = name_of(node) in _READERS and isinstance(example(node), Tensor)
-    return is_reader and not any(shares_memory(node, arg) for arg in node.all_input_nodes)
-
-
-def is_view(node: Node) -> bool:
-    """Return whether the node is a view of its first argument, which may be a tuple of views."""
-    if name_of(node) not in _VIEWS or not node.args or not isinstance(operand := node.args[0], Node):
-        return False
-    if not isinstance(example(operand), Tensor):
-        return is_view(operand)
-    is_retyped = any(isinstance(arg, torch.dtype) for arg in (*node.args, *node.kwargs.values()))
-    return not is_retyped and all(arg is operand or is_size(arg) for arg in node.all_input_nodes)
-
-
-def may_delay(node: Node, until: Node) -> bool:
-    """Return whether `node` can move to `until`: nothing between mutates, or sets autocast or grad mode."""
-    between = node.next
-    while between is not until:
-        is_operand = between.op in ("placeholder", "get_attr") or name_of(between) == "item"
-        if not (is_operand or is_size(between) or is_view(between) or only_reads(between)):
-            return False
-        if _updates_operand(node, between) or _updates_operand(between, node):
-            return False
-        between = between.next
-    return not _updates_operand(node, until)
-
-
-def _updates_operand(norm: Node, other: Node) -> bool:
-    running: list[Any] = [norm.kwargs.get(name) for name in ("running_mean", "running_var")]
-    is_updated = norm.kwargs.get("kind") != "fixed"
-    return is_updated and any(
-        shares_memory(buffer, operand) for buffer in running for operand in other.all_input_nodes
-    )
-
-
-def parsed(node: Node, signature: Callable[..., Any]) -> Any:
-    """Call `signature` with the node's arguments. Return None if they do not fit it."""
-    try:
-        return signature(*node.args, **node.kwargs)
-    except TypeError:
-        return None
-
-
-def are_numbers(value: Any) -> bool:
-    """Return whether the value, or every item of a list or tuple, is a number and not a symbol."""
-    items = value if isinstance(value, (list, tuple)) else [value]
-    return all(isinstance(item, (int, float)) for item in items)
-
-
-def has_constant_window(conv: Node) -> bool:
-    """Return whether the convolution's stride, padding, dilation and groups are all constants."""
+def is_constant(arguments: Any) -> bool:
     computed: list[Node] = []
-    torch.fx.node.map_arg(conv.kwargs["window"], computed.append)
+    map_arg(arguments, computed.append)
     return not computed
 
 
-def _cat(tensors: Any, dim: Any = 0, axis: Any = None) -> tuple[Any, Any]:
-    return tensors, dim if axis is None else axis
+def mark_backward(graph: Graph) -> None:
+    """Mark the backward pass. AOTAutograd's own tag is missing inside a user's `autograd.Function`."""
+    for node in graph.nodes:
+        is_tagged = node.meta.get("partitioner_tag") == "is_backward"
+        node.meta["voxkern_is_backward"] = is_tagged or any(map(is_backward, node.all_input_nodes))
+
+
+def is_backward(node: Node) -> bool:
+    return bool(node.meta.get("voxkern_is_backward"))
+
+
+def is_trained(graph: Graph) -> bool:
+    """Return whether the graph has a backward pass, and so takes its outputs' gradients as inputs."""
+    return any(map(is_backward, graph.find_nodes(op="placeholder")))
+
+
+def readers(node: Node) -> list[Node]:
+    """Return the users of the node's own value, which leaves out a layer's further results."""
+    return [user for user in node.users if user.target is not calls.result]
+
+
+def only_reader(node: Node) -> Node | None:
+    found = readers(node)
+    return found[0] if len(found) == 1 else None
+
+
+def by_result(op: Node) -> dict[Node, Any]:
+    """Return the nodes that hold an op's results, each with its index among them."""
+    return {user: user.args[1] for user in op.users} if isinstance(value(op), (tuple, list)) else {op: 0}
+
+
+def results(layer: Node, name: str) -> list[Node]:
+    return [user for user in layer.users if user.target is calls.result and user.args[1] == name]
+
+
+def add_result(layer: Node, name: str, like: Tensor) -> Node:
+    """Ask the layer for a further result, which has the shape and the dtype of `like`."""
+    return add_node(layer.next, calls.result, like, (layer, name), origin=layer)
+
+
+def is_view(node: Node) -> bool:
+    """Return whether the node may share the memory of its first argument."""
+    if node.target is operator.getitem:
+        return is_view(operand(node))
+    return node.target in (*RESHAPES, calls.with_eager_strides) or getattr(node.target, "is_view", False)
+
+
+def base(node: Node) -> Node:
+    return base(operand(node)) if is_view(node) else node
+
+
+def aliases(node: Node) -> Iterator[Node]:
+    """Yield the node, and all the views that are taken of it."""
+    yield node
+    for user in node.users:
+        if is_view(user) and operand(user) is node:
+            yield from aliases(user)
+
+
+def is_write(node: Node) -> bool:
+    """Return whether the node mutates a tensor. A functional graph ends with such a write to each input."""
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+
+
+def escapes(node: Node) -> bool:
+    """Return whether the node or a view of it is returned, or is an operand of a write."""
+    return any(user.op == "output" or is_write(user) for alias in aliases(node) for user in alias.users)
+
+
+def may_save(node: Node) -> bool:
+    """Return whether a backward pass may be made to read the node.
+
+    The caller holds the graph's inputs and outputs, and may overwrite them between the two passes.
+    """
+    return base(node).op == "call_function" and not escapes(base(node))
+
+
+def is_cast(node: Node) -> bool:
+    """Return whether the node converts between floating-point dtypes, on one device."""
+    if node.target is not aten._to_copy.default:
+        return False
+    old, new = value([operand(node), node])
+    return bool(old.is_floating_point() and new.is_floating_point() and old.device == new.device)
+
+
+def unwidened(node: Node) -> Node:
+    """Return the half-precision tensor that the node casts to float32, or else the node."""
+    is_widened = is_cast(node) and value(node).dtype == torch.float32
+    return operand(node) if is_widened and value(operand(node)).element_size() == 2 else node
+
+
+def cast(before: Node, node: Node, dtype: torch.dtype) -> Node:
+    source = next((tensor for tensor in (node, unwidened(node)) if value(tensor).dtype == dtype), None)
+    return source or add_call(before, aten._to_copy.default, node, dtype=dtype)
 
 
 def concatenated(node: Node, dim: int) -> list[Node]:
     """Return the parts of a concatenation along `dim`, or [] if the node is anything else."""
-    if name_of(node) not in ("cat", "concat", "concatenate") or not (found := parsed(node, _cat)):
-        return []
-    (parts, cat_dim), dims = found, example(node).dim()
-    is_plain = isinstance(parts, (list, tuple)) and all(example(part).dim() == dims for part in parts)
-    return list(parts) if is_plain and cat_dim in (dim, dim - dims) else []
+    match arguments(node, aten.cat.default):
+        case [parts, along] if along in (dim, dim - value(node).dim()):
+            return list(parts) if all(part.dim() == value(node).dim() for part in value(parts)) else []
+    return []
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """Return the permutation that undoes this one."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def add_node(
+    before: Node, target: Any, fake: Any, args: Any = (), kwargs: Any = None, origin: Node | None = None
+) -> Node:
+    """Insert a call whose value is `fake`. It belongs to the pass and the checkpoint of `origin`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta = _context(origin or before) | {"val": fake}
+    return node
+
+
+def add_call(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    return add_node(before, target, target(*value(args), **value(kwargs)), args, kwargs)
+
+
+def add_traced(before: Node, function: Callable[..., Any], *args: Any, decompositions: Any = None) -> Any:
+    """Insert the ops that `function` calls, and return the nodes of its results.
+
+    It must take every symbolic size from its arguments.
+    """
+    leaves: dict[Node, None] = {}
+    map_arg(args, leaves.setdefault)
+    found: list[Any] = []
+
+    def run(*fakes: Any) -> Any:
+        found.append(function(*map_arg(args, dict(zip(leaves, fakes, strict=True)).get)))
+        return tree_leaves(found)
+
+    # The tracer tells tensors apart by identity, and two nodes may hold one fake tensor.
+    fakes = tree_map_only(Tensor, Tensor.detach, value(list(leaves)))
+    patch = make_fx(run, decompositions)(*fakes).graph
+    patch.eliminate_dead_code()
+    for node in patch.nodes:
+        node.meta = _context(before) | {key: node.meta[key] for key in node.meta.keys() & _OWN_METADATA}
+    inputs = dict(zip(patch.find_nodes(op="placeholder"), leaves, strict=True))
+    with before.graph.inserting_before(before):
+        outputs: Any = before.graph.graph_copy(patch, inputs)
+    return tree_structure(found[0]).unflatten(outputs)
+
+
+def _context(node: Node) -> dict[str, Any]:
+    return {key: entry for key, entry in node.meta.items() if key not in _OWN_METADATA}
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new, lambda user: user is not new)
+    erase_unread(old)
 
 
 def erase_unread(*nodes: Node) -> None:
@@ -155,25 +221,20 @@ def erase_unread(*nodes: Node) -> None:
     pending = set(nodes)
     while pending:
         pending.remove(node := max(pending))
-        is_pure = is_view(node) or (only_reads(node) and node.kwargs.get("running_mean") is None)
-        if is_pure and not node.users:
+        if not node.users and not node.is_impure():
             pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
 
 
-def replace(node: Node, function: Callable[..., Any], **arguments: Any) -> Node:
-    """Retarget the node in place, so that it keeps its example and its users."""
-    node.op, node.target, node.args, node.kwargs = "call_function", function, (), arguments
-    return node
-
-
-def absorb(producer: Node, reader: Node, **changes: Any) -> None:
-    """Replace the producer's only user with the producer's call, updated with `changes`."""
-    replace(reader, producer.target, **{**producer.kwargs, **changes})  # type: ignore[arg-type]
-    reader.meta["nn_module_stack"] = producer.meta.get("nn_module_stack", {})
-    producer.graph.erase_node(producer)
-
-
-def note(node: Node, message: str, *values: Any) -> None:
-    layers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    logger.info(f"voxkern: %s: {message}", layers[-1] if layers else node.name, *values)
+def move_after(node: Node, later: Node) -> bool:
+    """Move the node, with all that depends on it, behind `later`. Return False if that depends on it too."""
+    moved, between = {node: None}, node
+    while between < later:
+        between = between.next
+        if not moved.keys().isdisjoint(between.all_input_nodes):
+            moved[between] = None
+    if later in moved:
+        return False
+    for dependent in reversed(moved) if node < later else ():
+        later.append(dependent)
+    return True

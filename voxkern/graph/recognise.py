@@ -1,225 +1,167 @@
-"""Replaces torch's convolutions, norms, pooling and interpolation with `calls`, if the arguments allow.
+"""Replaces torch's convolutions and voxkern's ops, forward and backward, with the layers of `calls.py`."""
 
-Each parser here has the signature of torch's function, and returns the replacement and its keywords.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
-from voxkern import _torch
 from voxkern._errors import ArgumentError
-from voxkern.geometry.interpolate import is_disputed, is_whole_nearest_exact
-from voxkern.graph import calls
-from voxkern.graph.nodes import example, is_known, note, parsed, replace
-from voxkern.graph.saving import may_save_parameter
-from voxkern.graph.sizes import is_empty_or_data_dependent, may_drop_unit_axes, may_guard
-from voxkern.ops.tensors import kernels_could_take
+from voxkern.geometry.conv import conv_geometry, transposed_geometry
+from voxkern.graph import calls, report
+from voxkern.graph.composites import why_not_ours
+from voxkern.graph.nodes import (
+    RESHAPES,
+    add_call,
+    add_node,
+    add_result,
+    arguments,
+    aten,
+    by_result,
+    erase_unread,
+    is_constant,
+    operand,
+    value,
+)
+from voxkern.graph.sizes import are_provably_equal
+from voxkern.graph.strides import is_predictable
+from voxkern.ops.conv import UNIT_AXES, settings_of
+from voxkern.ops.op import OPS
 from voxkern.runtime import dispatch
-from voxkern.runtime.device import why_no_kernels
-from voxkern.runtime.settings import without_autocast
 
-_Call: TypeAlias = tuple[Callable[..., Any], dict[str, Any]]
-
-
-def _conv(
-    input: Node,
-    weight: Node,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-) -> _Call:
-    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    window["padding_mode"] = "zeros"
-    return calls.convolution, {"parts": [input], "weight": weight, "bias": bias, "window": window}
+_CONV_GRADIENTS = "inputs[0]", "weight", "bias"
+_CONV_OPTIONS = {"grad_output", "weight", "bias", "history", "residual", "activation", "settings"}
 
 
-def _conv_transpose(
-    input: Node,
-    weight: Node,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> _Call:
-    window = {"stride": stride, "padding": padding, "output_padding": output_padding}
-    window |= {"groups": groups, "dilation": dilation}
-    return calls.transposed_convolution, {"input": input, "weight": weight, "bias": bias, "window": window}
+def take_layers(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        op: Any = node.target
+        if op in (aten.convolution.default, aten.convolution_backward.default):
+            _take_torchs_convolution(node)
+        elif op in _TAKERS and is_predictable(node) and not why_not_ours(value(node.all_input_nodes[0])):
+            _TAKERS[op](node, OPS[op.overloadpacket.__name__].parsed(arguments(node, op)))
 
 
-def _norm(kind: str, input: Node, weight: Any, bias: Any, eps: Any, **others: Any) -> _Call:
-    return calls.normalisation, dict(kind=kind, input=input, weight=weight, bias=bias, eps=eps, **others)
-
-
-def _group_norm(input: Node, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> _Call:
-    return _norm("group", input, weight, bias, eps, num_groups=num_groups)
-
-
-def _instance_norm(
-    input: Node,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    use_input_stats: bool = True,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> _Call:
-    running = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
-    return _norm("instance" if use_input_stats else "fixed", input, weight, bias, eps, **running)
-
-
-def _batch_norm(
-    input: Node,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> _Call:
-    running = {"running_mean": running_mean, "running_var": running_var, "momentum": momentum}
-    return _norm("batch" if training else "fixed", input, weight, bias, eps, **running)
-
-
-def _max_pool(
-    input: Node,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> _Call:
-    window = kernel_size, stride, padding, dilation, ceil_mode, return_indices
-    return calls.pooling, {"input": input, "is_max": True, "window": window}
-
-
-def _avg_pool(
-    input: Node,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: Any = None,
-) -> _Call:
-    window = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
-    return calls.pooling, {"input": input, "is_max": False, "window": window}
-
-
-def _interpolate(
-    input: Node,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> _Call | None:
-    if is_whole_nearest_exact(mode, scale_factor):
-        mode = "nearest"
-    factors: Any = torch.fx.node.map_arg(scale_factor, example)
-    lengths = example(input).shape[2:]
-    # A size that cannot be guarded on counts as 0, which `is_disputed` rejects at every fractional factor.
-    if is_disputed([n if may_guard(n) else 0 for n in lengths], factors, recompute_scale_factor):
-        return None
-    given = {"size": size, "scale_factor": scale_factor, "mode": mode, "align_corners": align_corners}
-    return None if recompute_scale_factor or antialias else (calls.interpolation, {"input": input, **given})
-
-
-_BY_RANK: dict[str, Callable[..., _Call]] = {
-    "conv{}d": _conv,
-    "conv_transpose{}d": _conv_transpose,
-    "max_pool{}d": _max_pool,
-    "avg_pool{}d": _avg_pool,
-}
-# Maps torch's function to its parser, and to the numbers of dimensions that a batched input may have.
-_SIGNATURES: dict[Any, tuple[Callable[..., _Call | None], tuple[int, ...]]] = {
-    **{
-        getattr(F, name.format(rank)): (parser, (rank + 2,))
-        for name, parser in _BY_RANK.items()
-        for rank in (1, 2, 3)
-    },
-    F.group_norm: (_group_norm, (3, 4, 5)),
-    F.instance_norm: (_instance_norm, (3, 4, 5)),
-    F.batch_norm: (_batch_norm, (3, 4, 5)),
-    F.interpolate: (_interpolate, (3, 4, 5)),
-}
-
-
-def pass_inputs_by_position(graph: Graph) -> None:
-    """Move a known function's first operand into `args`, where the other rewrites look for it."""
-    for node in graph.nodes:
-        if not node.args and is_known(node):
-            for keyword in node.kwargs.keys() & {"input", "tensor", "tensors"}:
-                others = dict(node.kwargs)
-                node.args, node.kwargs = (others.pop(keyword),), others
-
-
-def replace_torchs_calls(graph: Graph) -> None:
-    for node in graph.nodes:
-        if node.op == "call_function" and node.target in _SIGNATURES:
-            signature, dims = _SIGNATURES[node.target]
-            name = node.target.__name__
-            if free_unbacked_symbols([example(arg) for arg in node.all_input_nodes]):
-                note(node, "left %s to Inductor, since a size or an argument depends on the data", name)
-                continue
-            call = parsed(node, signature)
-            reason = _why_not(node, call, dims) if call else "voxkern's op lacks one of its options"
-            if reason:
-                note(node, "left %s to Inductor, since %s", name, reason)
-            else:
-                note(node, "took %s", name)
-                replace(node, call[0], **call[1])
-
-
-def why_not_ours(volume: Tensor, *others: Tensor) -> str | None:
-    """Return the reason why our ops should not take these tensors, or None if they should."""
-    choice = dispatch.current_choice()
-    if not kernels_could_take(volume, *others):
-        return "its tensors are not plain, dense and real"
-    if any(map(is_empty_or_data_dependent, (volume, *others))):
-        return "it is empty, or its size depends on the data"
-    if volume.is_cpu or dispatch.requires_triton(choice):
-        return None
-    # On an accelerator, our ops' torch fallback would only keep Inductor from fusing.
-    return "the torch back end was asked for" if choice == "torch" else why_no_kernels(volume.device)
-
-
-def _why_not(node: Node, call: _Call, dims: tuple[int, ...]) -> str | None:
-    result = example(node)
-    operands = [value for value in map(example, node.all_input_nodes) if isinstance(value, Tensor)]
-    if not isinstance(result, Tensor) or result.dim() not in dims:
-        return "its result is not one batch of sequences, images or volumes"
-    if reason := why_not_ours(result, *operands):
-        return reason
-    if not may_drop_unit_axes(result):
-        return "torch cannot show that it suits the range of sizes that was marked"
-    if call[0] is calls.normalisation and not may_save_parameter(node, call[1]["bias"]):
-        return "the graph changes its bias in place"
-    if not (result.is_contiguous() or result.movedim(1, -1).is_contiguous()):
-        return "its result has unusual strides"
+def _take_torchs_convolution(node: Node) -> None:
+    is_backward, flat = node.target is aten.convolution_backward.default, arguments(node, node.target)
+    input, weight, bias, *window = flat[is_backward:][:9]
+    stride, padding, dilation, is_transposed, output_padding, groups = window
+    output, rank = value(flat[0] if is_backward else node), value(weight).dim() - 2
+    if reason := why_not_ours(*value([input, weight]), output):
+        return report.left(node, "a convolution", reason)
+    if rank not in UNIT_AXES or not is_constant(window):
+        return report.left(node, "a convolution", "its window is computed, or has over three axes")
+    stride, padding, dilation, output_padding = (
+        list(entries) * (rank // len(entries)) for entries in (stride, padding, dilation, output_padding)
+    )
+    shapes = value(input).shape, value(weight).shape
     try:
-        with _torch.faking(result), torch.no_grad(), without_autocast(result.device):
-            call[0](**torch.fx.node.map_arg(call[1], functools.partial(_fake_operand, dtype=result.dtype)))
-    except (ArgumentError, TypeError) as error:
-        return str(error)
-    return None
+        if is_transposed:
+            geometry = transposed_geometry(*shapes, stride, padding, output_padding, dilation, groups)
+        else:
+            geometry = conv_geometry(*shapes, stride, padding, dilation, groups, "zeros")
+    except ArgumentError as error:
+        return report.left(node, "a convolution", str(error))
+    settings = settings_of(geometry.as_volume(UNIT_AXES[rank]), True, dispatch.current_choice())
+    shared = {"parts": [input], "weight": weight, "settings": settings}
+    if is_backward:
+        return _take(node, calls.convolution_backward, _CONV_GRADIENTS, grad_output=flat[0], **shared)
+    return _take(node, calls.convolution, ["output"], bias=bias, **shared)
 
 
-def _fake_operand(node: Node, dtype: torch.dtype) -> Any:
-    """Return a fake operand of `dtype`. All get one dtype, since the autocast state is not known here."""
-    value = example(node)
-    return torch.empty_like(value, dtype=dtype) if isinstance(value, Tensor) else value
+def _take_convolution(node: Node, call: Any) -> None:
+    options = {name: field for name, field in call._asdict().items() if name in _CONV_OPTIONS}
+    parts = call.inputs if hasattr(call, "inputs") else [call.input]
+    volumes = {name: options[name] for name in ("weight", "residual", "grad_output") if options.get(name)}
+    units = _unit_axes(call.weight, UNIT_AXES)
+    fakes = *value([*parts, *volumes.values()]), _first_volume(node)
+    if options.get("history") or not all(_has_unit_axes(fake, units) for fake in fakes):
+        units = ()
+    options |= {name: _squeezed(node, volume, units) for name, volume in volumes.items()}
+    options["parts"] = [_squeezed(node, part, units) for part in parts]
+    if "grad_output" in options:
+        _take(node, calls.convolution_backward, _CONV_GRADIENTS, units, **options)
+    else:
+        _take(node, calls.convolution, ("output", "sums", "moments"), units, **options)
+
+
+def _take_norm(node: Node, call: Any) -> None:
+    options = call.operands._asdict() | {"settings": call.settings}
+    if arguments(options["bias"], aten.clone.default):  # `composites.py` made this copy.
+        options["bias"] = operand(options["bias"])
+    if hasattr(call, "grad_output"):
+        gradients = "input", "weight", "bias", "slopes", "residual"
+        _take(node, calls.normalisation_backward, gradients, grad_output=call.grad_output, **options)
+    else:
+        _take(node, calls.normalisation, ("output", "moments"), **options)
+
+
+def _take_resampling(node: Node, call: Any) -> None:
+    input, *others, settings = call
+    units = _unit_axes(input, {1: (0, 1), 2: (0,)})
+    units = units if _has_unit_axes(_first_volume(node), units) else ()
+    options = {"op": node.target, "input": _squeezed(node, input, units), "settings": settings}
+    _take(node, calls.resampling, ("output", "argmax"), units, others=others, **options)
+
+
+_TAKERS = {
+    OPS[name].overload: take
+    for take, names in [
+        (_take_convolution, ["conv3d", "continued_conv3d", "fused_conv3d", "conv3d_backward"]),
+        (_take_norm, ["norm", "norm_backward"]),
+        (_take_resampling, ["max_pool", "avg_pool", "interpolate"]),
+        (_take_resampling, ["max_pool_backward", "avg_pool_backward", "interpolate_backward"]),
+    ]
+    for name in names
+}
+
+
+def _first_volume(node: Node) -> Tensor:
+    """Return the first result that is a volume. A gradient that is not wanted is an empty vector."""
+    first: Tensor = max(tree_leaves(value(node)), key=Tensor.dim)
+    return first
+
+
+def _unit_axes(volume: Node, by_rank: Mapping[int, Sequence[int]]) -> Sequence[int]:
+    """Return the spatial axes that a function added to an image or a sequence, to make this volume of it.
+
+    The layer is then taken in the model's own rank, in which its neighbours are too.
+    """
+    source = volume
+    while source.target in RESHAPES and value(operand(source)).dim() < value(source).dim() > 3:
+        source = operand(source)
+    units = by_rank.get(value(source).dim() - 2, ())
+    kept = [size for dim, size in enumerate(value(volume).shape) if dim - 2 not in units]
+    return units if are_provably_equal(kept, value(source).shape) else ()
+
+
+def _has_unit_axes(tensor: Tensor, units: Sequence[int]) -> bool:
+    return tensor.dim() < 5 or are_provably_equal(
+        [tensor.shape[2 + axis] for axis in units], [1] * len(units)
+    )
+
+
+def _squeezed(before: Node, volume: Node, units: Sequence[int]) -> Node:
+    return add_call(before, aten.squeeze.dims, volume, [2 + axis for axis in units]) if units else volume
+
+
+def _take(node: Node, function: Any, names: Sequence[str], units: Sequence[int] = (), **options: Any) -> None:
+    """Replace the node with a layer. `names` are those of the node's results, in order."""
+    layer = add_node(node, function, None, (), options)
+    olds = by_result(node)
+    if names[0] == "output":
+        layer.meta["val"] = _without_units(tree_leaves(value(node))[0], units)
+    for old, index in olds.items():
+        name, fake = names[index], value(old)
+        its_units = units if fake is not None and fake.dim() == 5 and name != "argmax" else ()
+        new = layer if name == "output" else add_result(layer, name, _without_units(fake, its_units))
+        for axis in its_units:
+            new = add_call(node, aten.unsqueeze.default, new, 2 + axis)
+        old.replace_all_uses_with(new)
+    erase_unread(*olds, node)
+
+
+def _without_units(fake: Tensor, units: Sequence[int]) -> Tensor:
+    return torch.squeeze(fake, [2 + axis for axis in units]) if units else fake

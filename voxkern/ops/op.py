@@ -58,7 +58,7 @@ class Op:
         returned = ", ".join(["Tensor"] * (results + extras))
         _library.define(f"{name}({', '.join(arguments)}) -> ({returned})", tags=[torch.Tag.pt2_compliant_tag])
         self.overload = overload = getattr(torch.ops.voxkern, name).default
-        self.runner = runner = Runner(overload, self._parsed, len(self.operands), float64_kernels)
+        self.runner = runner = Runner(overload, self.parsed, len(self.operands), float64_kernels)
         overload.call_site = runner.call_site  # Inductor's generated code finds it here.
         # When Dynamo falls back to calling an op, it would go on to trace the op's own Python.
         run = _torch.hidden_from_dynamo(lambda *flat: runner.run(self._plain(flat)))
@@ -68,10 +68,10 @@ class Op:
         if not self._has_list:
             torch.library.register_vmap(overload, self._vmap, lib=_library)
         if hasattr(declaration, "flops"):
-            _torch.register_flop_formula(overload, lambda *flat, out_val: self._parsed(flat).flops(out_val))
+            _torch.register_flop_formula(overload, lambda *flat, out_val: self.parsed(flat).flops(out_val))
 
     def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> None:
-        saved = self._parsed(arguments).save(output)
+        saved = self.parsed(arguments).save(output)
         tensors = {name: saved.pop(name) for name in list(saved) if isinstance(saved[name], Tensor)}
         ctx.save_for_backward(*tensors.values())
         ctx.save_for_forward(*tensors.values())
@@ -99,7 +99,7 @@ class Op:
     def _fake(self, *flat: Any) -> Any:
         compile_cache.add_source_to_keys()
         _inductor.register_op(self.overload)
-        return self._parsed(flat).fake()
+        return self.parsed(flat).fake()
 
     def _plain(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
         count, plain = len(self.operands), _torch.without_subclass
@@ -107,7 +107,8 @@ class Op:
             return list(map(plain, flat[0])), *map(plain, flat[1:count]), *flat[count:]
         return *map(plain, flat[:count]), *flat[count:]
 
-    def _parsed(self, flat: Sequence[Any]) -> Any:
+    def parsed(self, flat: Sequence[Any]) -> Any:
+        """Return the declaration that holds these arguments."""
         fields = [group(*flat[place]) if group else flat[place] for place, group in self._places]
         return self._declaration(*fields)
 
@@ -142,7 +143,7 @@ class Op:
         return _torch.hidden_from_dynamo(kernel)
 
     def _vmap(self, info: Any, dims: Sequence[Any], *arguments: Any) -> Any:
-        call = self._parsed(arguments)
+        call = self.parsed(arguments)
         operands = dict(zip(self.operands, zip(arguments, dims, strict=False), strict=False))
         mapped = Mapped(
             info.batch_size, operands, lambda fields: self.overload(*flattened(fields, self.are_groups))

@@ -74,6 +74,8 @@ def _squeezed(result: Tensor, dims: list[int], is_saved: bool) -> Tensor:
             result = result.squeeze(dim)
         return result
     shape = [size for dim, size in enumerate(result.shape) if dim not in dims]
+    if not all(isinstance(size, int) for size in shape):
+        result = result.squeeze(dims)  # A reshape would add guards that torch cannot always simplify.
     squeezed: Tensor = _torch.untracked_view(result, shape)
     return squeezed
 

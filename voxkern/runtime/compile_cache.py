@@ -7,9 +7,7 @@ its name. Without these keys it would serve that graph after an upgrade.
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from voxkern import _inductor
 
@@ -28,7 +26,6 @@ def add_source_to_keys() -> None:
     _inductor.add_to_compile_cache_keys({"voxkern": source_digest()})
 
 
-def keys_for(functions: Iterable[Callable[..., Any]], state: object) -> dict[str, str]:
-    """Return keys that let torch cache a graph of these functions, whose traces depend on `state` too."""
-    names = [f"{function.__module__}.{function.__name__}" for function in functions]
-    return {"voxkern": source_digest()} | dict.fromkeys(names, str(state))
+def keys_for(choice: str) -> dict[str, str]:
+    """Return the keys of a graph that is rewritten under this choice of back end."""
+    return {"voxkern": source_digest(), "voxkern.backend": choice}

@@ -17,6 +17,36 @@ from voxkern.portable.activation import activation_gradient
 from voxkern.portable.norm.moments import new_channel_moments
 
 
+def gradients_by_part(
+    needs: set[str],
+    grad_sums: Tensor,
+    inputs: list[Tensor],
+    weight: Tensor,
+    history: Tensor | None,
+    settings: ConvSettings,
+) -> Gradients:
+    """Return the gradients of "inputs[0]" and so on, "weight", "bias" and "history" that `needs` names."""
+    counts = [part.shape[1] for part in inputs]
+    weights = [weight] if len(inputs) == 1 else weight.split(counts, 1)
+    found: Gradients = {}
+    by_part = []
+    for at, part in enumerate(inputs):
+        wanted = needs & {"weight", "history", "bias" if at == 0 else ""}
+        wanted |= {"input"} if f"inputs[{at}]" in needs else set()
+        if not wanted:
+            continue
+        if history is None:
+            by_part.append(gradients(wanted, grad_sums, part, weights[at], settings))
+        else:
+            frames = history.split(counts, 1)[at]
+            by_part.append(cached_gradients(wanted, grad_sums, part, weights[at], frames, settings))
+        found[f"inputs[{at}]"] = by_part[-1].get("input")
+    for name in needs & {"weight", "history"}:
+        pieces = [grads[name] for grads in by_part]
+        found[name] = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+    return found | {"bias": by_part[0]["bias"] if "bias" in needs else None}
+
+
 class _Fused(NamedTuple):
     """The op returns the output, the activation's input sums, and the output's moments for a norm.
 
@@ -63,25 +93,8 @@ class _Fused(NamedTuple):
             terms.append(activation_gradient(grad_output, sums, saved.activation))
         if not terms:
             return {}
-        gradient, counts = sum(terms[1:], terms[0]), [part.shape[1] for part in inputs]
-        weights = [weight] if len(inputs) == 1 else weight.split(counts, 1)
-        found: Gradients = {"residual": gradient}
-        by_part = []
-        for at, part in enumerate(inputs):
-            wanted = needs & {"weight", "history", "bias" if at == 0 else ""}
-            wanted |= {"input"} if f"inputs[{at}]" in needs else set()
-            if not wanted:
-                continue
-            if history is None:
-                by_part.append(gradients(wanted, gradient, part, weights[at], settings))
-            else:
-                frames = history.split(counts, 1)[at]
-                by_part.append(cached_gradients(wanted, gradient, part, weights[at], frames, settings))
-            found[f"inputs[{at}]"] = by_part[-1].get("input")
-        for name in needs & {"weight", "history"}:
-            pieces = [grads[name] for grads in by_part]
-            found[name] = pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
-        return found | {"bias": by_part[0]["bias"] if "bias" in needs else None}
+        gradient = sum(terms[1:], terms[0])
+        return gradients_by_part(needs, gradient, inputs, weight, history, settings) | {"residual": gradient}
 
     def flops(self, results: Any) -> int:
         return self.settings.flops(self.inputs[0], self.weight, results[0])

@@ -57,6 +57,16 @@ def _add_normed(
     return op.settings.add_passes(call, [name], operands, normed=activation, gives_moments=gives_moments)[0]
 
 
+def normed_gradients(
+    needs: set[str], grad_output: Tensor, normed: Normed, weight: Tensor, norm: Norm, settings: ConvSettings
+) -> dict[str, Any]:
+    """Return the convolution's `gradients`. That of "input" belongs to the normalised volume."""
+    found = gradients(needs - {"weight"}, grad_output, normed.input, weight, settings)
+    if "weight" in needs:
+        found["weight"] = normed_weight_gradient(normed, weight.detach(), grad_output, norm, settings)
+    return found
+
+
 class _Forward(NamedTuple):
     """The op returns the output and its moments, which are empty unless asked for."""
 
@@ -88,11 +98,7 @@ class _Forward(NamedTuple):
             volume, _ = norm(operands, saved.norm.settings(settings))
             found = gradients(wanted, grad_output, volume, weight, settings)
         else:
-            found = gradients(wanted - {"weight"}, grad_output, normed.input, weight, settings)
-            if "weight" in needs:
-                found["weight"] = normed_weight_gradient(
-                    normed, weight.detach(), grad_output, saved.norm, settings
-                )
+            found = normed_gradients(wanted, grad_output, normed, weight, saved.norm, settings)
         if of_norm:
             own = norm_gradients(found.pop("input"), operands, saved.norm.settings(settings), of_norm)
             found |= {name if name == "input" else f"norm_{name}": grad for name, grad in own.items()}

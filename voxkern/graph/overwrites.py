@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
 from voxkern import _inductor, _torch
+from voxkern.graph.nodes import is_backward, is_trained
 
 _aten = torch.ops.aten
 _MAYBE_COPIES = _aten.clone.default, _aten.repeat.default, torch.ops.prims.convert_element_type.default
@@ -18,9 +19,8 @@ _HIDDEN_CLONE = torch.ops.prims.clone.default  # Inductor does not recognise thi
 
 def before_inductors_passes(joint: Graph) -> None:
     """Hide the forward pass's plain copies. Those in a checkpoint are tagged, and are computed again."""
-    backward = _backward_nodes(joint)
-    for node in joint.nodes if backward else ():
-        if _is_plain_copy(node) and node not in backward and "recompute" not in node.meta:
+    for node in joint.nodes if is_trained(joint) else ():
+        if _is_plain_copy(node) and not is_backward(node) and "recompute" not in node.meta:
             node.target, node.args, node.kwargs = _HIDDEN_CLONE, node.args[:1], {}
 
 
@@ -29,7 +29,7 @@ def after_inductors_passes(joint: Graph) -> None:
     for node in joint.nodes:
         if node.target is _HIDDEN_CLONE:
             node.target, node.meta["recompute"] = _aten.clone.default, CheckpointPolicy.MUST_SAVE
-    if _backward_nodes(joint):
+    if is_trained(joint):
         _snapshot_overwritten_inputs(joint)
 
 
@@ -41,15 +41,6 @@ def _is_plain_copy(node: Node) -> bool:
     new, old = node.meta["val"], node.all_input_nodes[0].meta["val"]
     has_same_layout = sym_eq((*new.shape, *new.stride()), (*old.shape, *old.stride()))
     return new.dtype == old.dtype and statically_known_true(has_same_layout)
-
-
-def _backward_nodes(joint: Graph) -> set[Node]:
-    """Return the nodes that depend on an output's gradient. An inference graph has none."""
-    found = {input for input in joint.find_nodes(op="placeholder") if input.name.startswith("tangents")}
-    for node in joint.nodes:
-        if not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
 
 
 def _snapshot_overwritten_inputs(joint: Graph) -> None:
