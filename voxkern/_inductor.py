@@ -139,6 +139,18 @@ def has_dual_level(module: torch.fx.GraphModule) -> bool:
     return any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in module.graph.nodes)
 
 
+def specialise_epsilons(module: torch.fx.GraphModule) -> None:
+    """Make a constant of each float that is added under a root, as in a norm that is written by hand.
+
+    With `dynamic=True`, torch would make a tensor of it, and our kernels take it as a number.
+    """
+    for node in module.graph.nodes:
+        if isinstance(number := node.meta.get("example_value"), torch.SymFloat) and number.node.has_hint():
+            roots = [str(root.target) for total in node.users for root in total.users]
+            if any("sqrt" in name for name in roots):
+                float(number)
+
+
 def tracing_again(is_forced: bool) -> contextlib.AbstractContextManager[Any]:
     """Skip AOTAutograd's cache if `is_forced`. Inductor's own cache still serves the generated code."""
     from torch._functorch import config

@@ -19,6 +19,7 @@ import voxkern
 from bench import traffic
 from bench.on_gpu import layers, precompile
 from bench.on_gpu.step import Job, Run
+from bench.uncompiled import run_rewritten
 from voxkern.cli.bench.model import Task
 from voxkern.runtime import compiling, dispatch
 from voxkern.runtime.device import Target
@@ -71,9 +72,10 @@ def counter(sample_every: int) -> Iterator[Callable[[Job], Count]]:
         count.calls += len(calls)
         return real_compile_kernels(calls, target)
 
-    def compile_graph(graph: Any, *_: Any, **__: Any) -> Any:
+    def compile_graph(graph: Any, examples: Any = (), *_: Any, decompositions: Any = None, **__: Any) -> Any:
         count.graphs += 1
-        return graph
+        # Only voxkern's back end brings its own decompositions.
+        return run_rewritten(graph, examples) if decompositions else graph
 
     def step_without_memory(*arguments: Any) -> None:
         clock: list[float] = []  # at the start and the end of each compilation

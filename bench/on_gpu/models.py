@@ -142,6 +142,7 @@ def figures(measured: Mapping[Variant, Result], rounds: int) -> dict[str, Any]:
         "ms_by_kind": by_variant(
             lambda result: {kind: round(ms, 3) for kind, ms in result.ms_by_kind.items()}, profiled
         ),
+        "convolution_share": by_variant(lambda result: result.convolution_share, profiled),
         "launches": by_variant(lambda result: sum(kernel["launches"] for kernel in result.kernels), profiled),
         "kernels": by_variant(lambda result: list(map(_shortened, result.kernels[:_MOST_KERNELS])), profiled),
         "errors": wrong | {variant: result.error for variant, result in measured.items() if result.error},

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,14 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import voxkern
-from tests.graph.harness import Calling, Rewritten, assert_like_eager, leaves, observed
+from tests.graph.harness import (
+    Calling,
+    Rewritten,
+    assert_like_eager,
+    leaves,
+    observed,
+    without_generated_code,
+)
 from tests.harness import DEVICE, SLOWEST, emulated, kernels
 from tests.norm.harness import in_blocks, native_kernels
 from voxkern.graph import calls
@@ -65,6 +73,23 @@ def test_under_autocast_with_float32_gains_it_runs_in_half_precision():
     backend = assert_like_eager(run, *operands, rtol=2e-2, atol=5e-2)
     (norm,) = backend.keywords(calls.normalisation)
     assert (norm["input"].target, norm["settings"].activation) == (calls.convolution, "silu")
+
+
+@pytest.mark.versions
+@torch.no_grad()
+def test_its_eps_is_a_constant_even_if_all_else_is_dynamic():
+    settings = SimpleNamespace(eps=0.1)
+
+    def run(x):
+        return x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + settings.eps)
+
+    (x,) = leaves(SHAPES[0])
+    with without_generated_code(), (backend := Rewritten()).watching():
+        torch.compiler.reset()
+        compiled = torch.compile(run, backend="voxkern", dynamic=True)
+        for settings.eps in 0.1, 0.7:
+            assert_close(compiled(x), run(x))
+    assert [norm["settings"].eps for norm in backend.keywords(calls.normalisation)] == [0.1, 0.7]
 
 
 @pytest.mark.parametrize("affine", [False, True])

@@ -34,6 +34,7 @@ def compile_graph(
     after = overwrites.after_inductors_passes, precompile.compile_kernels
     ours = _inductor.with_our_additions(settings, keys, before, after)
     _inductor.share_triton_cache_with_inductor(examples)
+    _inductor.specialise_epsilons(module)
     _inductor.raise_default_recompile_limit(_RECOMPILE_LIMIT)
     # A cached graph is not rewritten again, so it could not be reported to a user who asks for voxkern's log.
     is_reported = logging.NOTSET < report.logger.level <= logging.INFO

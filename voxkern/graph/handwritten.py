@@ -81,9 +81,15 @@ def _is_number(number: Any) -> bool:
     return isinstance(value(number), (int, float, torch.SymFloat)) and may_guard(value(number))
 
 
-def _are_same(first: Any, second: Any) -> bool:
-    """Return whether they are one tensor, or differ only by a cast to float32."""
-    return isinstance(first, Node) and isinstance(second, Node) and unwidened(first) is unwidened(second)
+def _wider(first: Any, second: Any) -> Node | None:
+    """Return the more precise of two tensors, if they are one tensor or casts of one."""
+    if not (isinstance(first, Node) and isinstance(second, Node)):
+        return None
+    sources = {operand(node) if is_cast(node) else node for node in (first, second)}
+    is_one = len(sources) == 1 or any(
+        is_cast(a) and operand(a) is b for a, b in [(first, second), (second, first)]
+    )
+    return max(first, second, key=lambda node: value(node).element_size()) if is_one else None
 
 
 def _normalize(node: Node) -> _Norm | None:
@@ -92,7 +98,7 @@ def _normalize(node: Node) -> _Norm | None:
     divisor, *_ = arguments(divisor, aten.expand.default) or [divisor]
     length, eps = arguments(divisor, aten.clamp_min.default) or (None, None)
     match arguments(length, aten.linalg_vector_norm.default):
-        case [measured, 2, [dim], True, _] if _are_same(measured, input) and isinstance(eps, float):
+        case [measured, 2, [dim], True, _] if (input := _wider(measured, input)) and isinstance(eps, float):
             channels, is_whole = value(input).shape[dim], are_equal(value(node).shape, value(input).shape)
             if is_whole and _MIN_LENGTH_EPS <= eps <= _MAX_LENGTH_EPS and may_guard(channels) and channels:
                 # The length is the RMS times sqrt(channels).
@@ -107,8 +113,8 @@ def _rms(node: Node) -> _Norm | None:
         mean, eps = _under_root(pair[1], root.default) if pair else (None, 0)
         square, *axes = arguments(mean, aten.mean.dim) or [None]
         match arguments(square, aten.pow.Tensor_Scalar), axes:
-            case [squared, 2], [[dim], True, None] if _are_same(squared, pair[0]):
-                return _Norm(squared, dim, eps, mean)
+            case [squared, 2], [[dim], True, None] if input := _wider(squared, pair[0]):
+                return _Norm(input, dim, eps, mean)
     return None
 
 

@@ -31,7 +31,7 @@ from voxkern.graph.nodes import (
     update,
     value,
 )
-from voxkern.graph.sizes import are_provably_equal
+from voxkern.graph.sizes import are_equal
 from voxkern.graph.strides import has_order, is_dense, is_predictable
 from voxkern.portable.formats import format_of
 from voxkern.runtime import dispatch
@@ -103,7 +103,7 @@ def _restored(mark: Node, copier: _Copier) -> Node:
     if is_dense(old):
         has_its_strides = has_order(new, old.dim_order())
     else:
-        has_its_strides = are_provably_equal(old.stride(), new.stride())
+        has_its_strides = are_equal(old.stride(), new.stride())
     # A fused attention takes its other axes in any order.
     suits_attention = "attention" in reader and new.dim() == 4 and is_dense(new) and new.stride(3) == 1
     if suits_attention or (

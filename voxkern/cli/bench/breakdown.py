@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 # These are matched against an op's name, and the first match counts.
@@ -15,6 +15,7 @@ _PATTERNS = {
     "Copies and padding": "::(cat|to|_to_copy|copy_|clone|contiguous|reshape)$|pad",
 }
 _GENERATED, _OTHER = "Inductor's code", "Other"
+_FORWARD_CONVOLUTION = re.compile("conv(?!ert)(?!.*backward)")
 KINDS = (*_PATTERNS, _GENERATED, _OTHER)
 
 
@@ -38,13 +39,33 @@ def milliseconds_by_kind(events: Iterable[Any], on_gpu: bool) -> dict[str, float
     return {kind: total for kind, total in totals.items() if total > 0}
 
 
+def convolution_share(events: Iterable[Any]) -> float | None:
+    """Return the share of the forward convolutions that voxkern's ops ran, or None if there are none."""
+    outermost = [
+        event.name for event in events if event.device_type.name == "CPU" and _outermost_op(event) is event
+    ]
+    convolutions = [name for name in outermost if _FORWARD_CONVOLUTION.search(name)]
+    return (
+        sum(name.startswith("voxkern::") for name in convolutions) / len(convolutions)
+        if convolutions
+        else None
+    )
+
+
+def _ancestors(event: Any) -> Iterator[Any]:
+    while event is not None:
+        yield event
+        event = event.cpu_parent
+
+
+def _outermost_op(event: Any) -> Any:
+    ops = [ancestor for ancestor in _ancestors(event) if re.match(r"\w+::\w+$", ancestor.name)]
+    return ops[-1] if ops else None
+
+
 def _kind(event: Any) -> str:
     """Classify an event by its outermost op, so that a convolution is charged for its own copies."""
-    names = []
-    while event is not None:
-        names.append(event.name)
-        event = event.cpu_parent
-    op = next((name for name in reversed(names) if re.match(r"\w+::\w+$", name)), None)
-    if op is None or op.startswith("inductor::"):
-        return _GENERATED if any("Compiled" in name for name in names) else _OTHER
-    return next((kind for kind, pattern in _PATTERNS.items() if re.search(pattern, op)), _OTHER)
+    op = _outermost_op(event)
+    if op is None or op.name.startswith("inductor::"):
+        return _GENERATED if any("Compiled" in ancestor.name for ancestor in _ancestors(event)) else _OTHER
+    return next((kind for kind, pattern in _PATTERNS.items() if re.search(pattern, op.name)), _OTHER)

@@ -109,6 +109,7 @@ def _row(result: Result, eager: Result) -> dict[str, Any]:
         "differences": {
             name: gap if math.isfinite(gap) else None for name, gap in result.differences.items()
         },
+        "convolution_share": result.convolution_share,
         "ms_by_kind": result.ms_by_kind,
         "kernels": result.kernels,
         "error": result.error,
@@ -127,6 +128,11 @@ def _print_tables(report: dict[str, Any]) -> None:
         ["Variant", "ms", "Range", "Speed-up", "Peak MiB", "First step, s", "Difference from eager"],
         ([name, *_cells(row)] for name, row in rows.items()),
     )
+    shares = {
+        name: rows[name]["convolution_share"] for name in (Variant.patched, Variant.voxkern) if name in rows
+    }
+    if listed := [f"{share:.0%} in {name}" for name, share in shares.items() if share is not None]:
+        typer.echo(f"Convolutions that ran through voxkern: {', '.join(listed)}.")
     if report["is_random"]:
         typer.echo("The model draws random numbers, as dropout does, and a compiled one draws others.")
     if profiles := {name: row["ms_by_kind"] for name, row in rows.items() if row["ms_by_kind"]}:

@@ -46,6 +46,7 @@ class Result:
     differences: dict[str, float] = field(default_factory=dict)
     ms_by_kind: dict[str, float] = field(default_factory=dict)
     kernels: list[dict[str, Any]] = field(default_factory=list)
+    convolution_share: float | None = None  # of the forward convolutions that voxkern ran
     error: str | None = None
 
 
@@ -117,6 +118,7 @@ class Comparison:
         result, device = self.results[variant], self._task.device
         events = profiled(self._steps[variant], device).events()
         result.ms_by_kind = breakdown.milliseconds_by_kind(events, device.type == "cuda")
+        result.convolution_share = breakdown.convolution_share(events)
         result.kernels = breakdown.by_kernel(events, device.type == "cuda")
 
 
