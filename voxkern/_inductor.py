@@ -29,7 +29,7 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
 
 
 def raise_default_recompile_limit(limit: int) -> None:
-    """Set the limit for good, unless the user has set one. Dynamo checks it before it calls a back end."""
+    """Set that limit in every thread, unless the user sets one."""
     from torch._dynamo import config
 
     config._config["recompile_limit"].default = limit  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Seeded random programs give eager's results, and leave their inputs and buffers as eager does."""
 
+import copy
 import random
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.graph.harness import Rewritten, without_generated_code
+import voxkern
+from tests.graph.harness import Calling, Rewritten, without_generated_code
 from tests.harness import DEVICE
 
 CONV = "F.conv3d({a}, w, v, padding=(0, 1, 0))"
@@ -137,6 +139,18 @@ def test_it_gives_eagers_results(seed):
     with without_generated_code():
         actual = observe(torch.compile(run, backend="voxkern"), is_trained=is_trained)
     assert_close(actual, observe(run, is_trained=is_trained))
+
+
+@seeds(2, 20)
+@torch.no_grad()
+def test_an_exported_program_gives_eagers_results(seed):
+    run = random_program(seed + 100, STEPS, is_trained=False)
+
+    def rewritten(*operands):
+        program = torch.export.export(Calling(run), tuple(copy.deepcopy(operands)))
+        return voxkern.rewrite(program).module()(*operands)
+
+    assert_close(observe(rewritten, is_trained=False), observe(run, is_trained=False))
 
 
 @seeds(2, 20)

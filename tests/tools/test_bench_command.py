@@ -108,6 +108,7 @@ def test_every_variant_is_measured_and_compared(train, compiler):
         assert (
             [one["ms"] for one in row["kernels"]] == sorted(one["ms"] for one in row["kernels"])[::-1] != []
         )
+        assert row["convolution_share"] == (name == "patched")  # nothing is compiled here
         assert list(row["differences"]) == ([] if name == "eager" else ["outputs", "gradients"][: 1 + train])
         assert all(one < 1e-3 for one in row["differences"].values())
 
@@ -119,6 +120,20 @@ def test_the_variants_take_turns_and_a_cpu_is_not_tuned():
     assert "--tune does nothing" in result.stderr
     for text in "a training step on 2x1x4x4x4", "Where the time goes", "draws random numbers":
         assert text in result.stdout
+    assert "Convolutions that ran through voxkern: 100% in patched." in result.stdout
+
+
+def test_the_share_counts_each_forward_convolution_once():
+    x, weight = torch.ones(1, 2, 3, 3, 3), torch.ones(2, 2, 1, 1, 1, requires_grad=True)
+
+    def step():
+        y = voxkern.conv3d(voxkern.conv3d(x, weight), weight, activation="relu")
+        voxkern.conv_transpose3d(torch.conv3d(y.double(), weight.double()).float(), weight).sum().backward()
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    assert breakdown.convolution_share(profile.events()) == 3 / 4
+    assert breakdown.convolution_share([]) is None
 
 
 @pytest.mark.parametrize(

@@ -301,6 +301,7 @@ def test_a_rehearsal_of_models_with_a_missing_package(tmp_path, monkeypatch):
     row = saved["models"]["tiny-train"]
     assert list(row["ms"]) == list(row["peak_gb"]) == list(row["first_step_s"]) == list(Variant)
     assert (len(row["kernels"]), set(row["kernels"]["voxkern"][0])) == (2, {"name", "ms", "launches"})
+    assert sorted(row["convolution_share"].values()) == [0, row["convolution_share"]["voxkern"]] == [0, 1]
     assert row["graph_cache_misses"] == 0  # the jobs compiled exactly what the step looks up
     (tuned,) = saved["model_passes"]["tiny-train"]["passes"].values()
     assert tuned["candidates"]

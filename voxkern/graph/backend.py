@@ -14,10 +14,9 @@ from voxkern.graph import composites, lowering, overwrites, precompile, report
 from voxkern.graph.rewrites import MATCHED_OPS
 from voxkern.runtime import compile_cache, dispatch
 
-# A video decoder has three graphs for each way in which its lengths, sizes and tiles can vary. Dynamo's
-# default of 8 would leave most of them eager.
-_RECOMPILE_LIMIT = 64
-
+# Dynamo must know these before it traces, and `torch.compile` imports this module first. A video decoder has
+# three graphs for each way in which its lengths, sizes and tiles can vary, and the default limit is 8.
+_inductor.raise_default_recompile_limit(64)
 _inductor.trace_comparisons_with_text()
 
 
@@ -35,7 +34,6 @@ def compile_graph(
     ours = _inductor.with_our_additions(settings, keys, before, after)
     _inductor.share_triton_cache_with_inductor(examples)
     _inductor.specialise_epsilons(module)
-    _inductor.raise_default_recompile_limit(_RECOMPILE_LIMIT)
     # A cached graph is not rewritten again, so it could not be reported to a user who asks for voxkern's log.
     is_reported = logging.NOTSET < report.logger.level <= logging.INFO
     # Our ops cannot tell that a graph has opened a level of forward mode, and would drop its tangents.

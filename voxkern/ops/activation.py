@@ -17,8 +17,6 @@ def checked_activation(activation: ActivationLike, takes_prelu: bool = False) ->
     """Parse a name or a module. A PReLU's slopes are its `weight`, which the caller must check."""
     if activation is None:
         return NO_ACTIVATION
-    if isinstance(activation, Activation):  # from a graph rewrite
-        return activation
     if isinstance(activation, str):
         arguments.check_choice("activation", activation, _NAMES)
         return Activation(activation, 0.01 if activation == "leaky_relu" else 0.0)

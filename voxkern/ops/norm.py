@@ -111,16 +111,11 @@ def norm(
     momentum: float = 0.0,
     *,
     channels_last: bool | None = None,
-    slopes: Tensor | None = None,
-    moments: Tensor | None = None,
     eps_is_floor: bool = False,
 ) -> Tensor:
-    """Apply a norm. `kind` is "instance" or a `NormGeometry` kind. The layout defaults to the input's.
-
-    A graph rewrite passes an `Activation` with a PReLU's `slopes`, and may pass the input's `moments`.
-    """
+    """Apply a norm. `kind` is "instance" or a `NormGeometry` kind. The layout defaults to the input's."""
     name, slope = checked_activation(activation, takes_prelu=True)
-    slopes = activation.weight if name == "prelu" and slopes is None else slopes
+    slopes, moments = activation.weight if name == "prelu" else None, None
     eps, momentum = arguments.finite_number("eps", eps), arguments.finite_number("momentum", momentum)
     if eps < 0:
         raise ArgumentError(f"eps must be at least 0, but got {eps}")
