@@ -248,6 +248,11 @@ def back_up_graphs(module: torch.fx.GraphModule) -> Callable[[], None]:
     return restore
 
 
+def is_subgraph(graph: torch.fx.Graph) -> bool:
+    """Whether the graph belongs to an op such as `cond`. AOTAutograd describes only the outer graph."""
+    return "desc" not in graph.output_node().meta
+
+
 def is_overwritten_after(joint: torch.fx.Graph, input: torch.fx.Node) -> bool:
     """Whether AOTAutograd copies an output into this input, as it does for one that needs a gradient."""
     outputs = joint.output_node().meta.get("desc", ())

@@ -320,6 +320,14 @@ def faking(examples: Any) -> Iterator[None]:
         yield
 
 
+def is_integer_arithmetic(size: torch.SymInt) -> bool:
+    """Whether `evaluate_size` can compute the size, which it cannot if that has passed through a float."""
+    nodes, known = [size.node.expr], {"Add", "Mul", "Pow", "FloorDiv", "CleanDiv", "PythonMod", "Max", "Min"}
+    for node in nodes:
+        nodes += node.args
+    return all(node.is_Symbol or node.is_Integer or type(node).__name__ in known for node in nodes)
+
+
 def evaluate_size(size: torch.SymInt, symbols: Sequence[Any], values: Sequence[torch.SymInt]) -> Any:
     """Compute a symbolic size again from the values of its symbols, so that a tracer sees the arithmetic."""
     from torch.utils._sympy.interp import sympy_interp
@@ -368,6 +376,12 @@ def composite_decompositions() -> dict[Any, Any]:
     """Return export's decompositions of just the ops that torch composes from others, such as `conv3d`."""
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     return {op: function for op, function in table.items() if op._can_decompose()}
+
+
+def is_tracing_checkpoint() -> bool:
+    """Whether a checkpoint's mode is on, which is how torch 2.13 tags the ops to compute again."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
 def metadata_being_traced() -> dict[str, Any] | None:

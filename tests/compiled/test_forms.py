@@ -98,7 +98,7 @@ def conv_forms(family, cases):
 
 def all_forms():
     forms = {check.workload.name: Form.reduced(check) for check in standard_checks()}
-    del forms["affine"]  # it has no gradient, and tests/graph/test_batch_norm.py emulates it
+    del forms["affine"]  # no public function runs it, and tests/graph/test_batch_norm.py emulates it
     forms["tf32"] = replace(forms["tf32"], layer=forms["tf32"].layer.with_output(1, (2, 4, 8)))  # short sums
     forms |= conv_forms("form", test_forms.CASES)
     forms |= conv_forms("conv", test_values.CASES)

@@ -86,11 +86,43 @@ def test_it_makes_no_fusion_that_holds_only_at_the_examples_size():
     assert_close(program.module()(x, longer, w), run(x, longer, w))
 
 
-def test_a_training_program_updates_its_buffers_and_has_gradients():
-    model, operands = Net().train(), leaves(SHAPE)
+@pytest.mark.parametrize("is_training", [False, True])
+def test_it_updates_its_buffers_and_has_gradients(is_training):
+    model, operands = Net().train(is_training), leaves(SHAPE)
     with kernels():
         module = voxkern.rewrite(export(copy.deepcopy(model), tuple(operands))).module()
         assert_close(observed(module, module, operands), observed(model, model, operands))
+
+
+def test_a_folded_batch_norm_has_the_gradients_of_its_residual_and_activation():
+    def run(x, w, v):
+        return F.silu(F.batch_norm(F.conv2d(x, w, v), v.detach(), v.detach().abs(), v, v) + x)
+
+    operands = leaves((2, 2, 3, 3), (2, 2, 1, 1), (2,))
+    program = voxkern.rewrite(export(Calling(run), tuple(operands)))
+    assert own_ops(program) == ["affine_conv3d"]
+    assert_close(observed(program.module(), run, operands), observed(run, run, operands))
+
+
+def test_a_copy_of_a_buffer_that_is_then_written_is_kept():
+    def run(x, state):
+        old = state.clone()
+        state.add_(1)
+        return x * old
+
+    (x,), state = leaves(SHAPE), torch.ones(SHAPE, device=DEVICE)
+    output = voxkern.rewrite(export(Calling(run), (x, state.clone()))).module()(x, state)
+    assert_close(torch.autograd.grad(output.sum(), x)[0], torch.ones_like(x))
+
+
+@torch.no_grad()
+def test_a_reshape_does_not_depend_on_the_examples_strides():
+    def run(x, w):
+        return (x.sin().contiguous() * F.conv3d(x, w)).permute(0, 2, 3, 4, 1).reshape(-1, 2) * 2
+
+    x, w = leaves(SHAPE, (2, 2, 1, 1, 1))
+    program = voxkern.rewrite(export(Calling(run), (x.to(memory_format=torch.channels_last_3d), w)))
+    assert_close(program.module()(x, w), run(x, w))
 
 
 @torch.no_grad()

@@ -94,6 +94,14 @@ def test_direct_calls_fuse_with_their_neighbours(rank):
     assert all(layer["settings"].backend == "auto" for layer in backend.keywords())
 
 
+@torch.no_grad()
+def test_a_unit_axis_that_is_padded_is_not_taken_for_an_images():
+    def run(x, w):
+        return voxkern.conv3d(F.pad(x, (1, 1))[:, :, :, None], w[:, :, :, None], None, (1, 3, 1), (0, 1, 0))
+
+    assert_like_eager(run, *leaves((2, 2, 3, 3), (2, 2, 2, 2)))
+
+
 def test_a_direct_calls_own_fusions_are_kept():
     def run(a, b, cache, w):
         y = voxkern.causal_conv3d([a, b], w, cache=cache, activation="silu", residual=a.repeat(1, 2, 1, 1, 1))

@@ -79,12 +79,18 @@ def branches(x, w):
     )
 
 
+def attention(x):
+    return F.scaled_dot_product_attention(*[x.flatten(2).mT[:, None]] * 3)
+
+
 # These are ops that hold graphs, or that see memory or tangents, so they need the whole back end.
 OPAQUE = {
     "forward mode": tangent,
     "a mutating op": written_by_another_op,
     "a nested region": lambda x, w: region(region(x, w), w) * 2,
     "branches": branches,
+    "a conjugate": lambda x, w: torch.view_as_real(torch.complex(x, conv(x, w)).conj().resolve_conj()) * 2,
+    "attention in a checkpoint": lambda x, w: checkpoint(attention, x.detach(), use_reentrant=False),
     "a complex view": lambda x, w: torch.view_as_complex(conv(x, w).view(2, 4, 5, 3, 2)).abs(),
     "a broadcast output": lambda x, w: conv(x, w)[:1].expand(3, -1, -1, -1),
     "one output thrice": lambda x, w: (y := conv(x, w), y, y.detach()),
@@ -184,6 +190,32 @@ def test_inductor_keeps_the_marked_range_of_a_strided_image(limits):
     compiled = torch.compile(run, backend="voxkern")
     assert_close(compiled(x, w), run(x, w))
     assert {"voxkern::conv3d", "voxkern::interpolate"} <= set(called_ops(lambda: compiled(x, w)))
+
+
+GENERATED = {
+    "a slice of unknown length": lambda x, w, n: conv(x, w)[:, :, : n.item()].contiguous().sum(2),
+    "a branch of one channel": lambda x, w, n: torch.cond(
+        n > 0, lambda x, w: conv(x, w), lambda x, w: x * 2, (x[:, :1].clone(), w[:1, :1].clone())
+    ),
+    "3D pooling of images": lambda x, w, n: F.max_pool3d(conv(x, w), 2),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", GENERATED)
+@torch.no_grad()
+def test_inductors_generated_code_keeps_the_strides_that_an_op_sees(name):
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_like_eager(
+            GENERATED[name], *leaves(IMAGE, FILTERS), torch.tensor(2, device=DEVICE), backend="voxkern"
+        )
+
+
+def test_a_dynamic_size_may_pass_through_a_float():
+    def run(x, w):
+        return F.conv2d(F.interpolate(x, scale_factor=0.5), w, stride=2).flatten(2).mT.reshape(-1, 4)
+
+    assert assert_like_eager(run, *leaves((2, 4, 12, 14), (4, 4, 1, 1)), dynamic=True).names["convolution"]
 
 
 def test_a_window_may_be_computed():

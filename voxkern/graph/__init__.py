@@ -1,1 +1,1 @@
-"""The `torch.compile` back end. torch finds `backend.compile_graph` through an entry point."""
+"""Rewrites of functional graphs, for `torch.compile` and for exported programs. Start at `rewrites.py`."""

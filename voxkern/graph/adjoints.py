@@ -67,8 +67,8 @@ def _source(node: Node, adjoint: Node, gradient: Node) -> Any:
             ops.interpolate.default,
             ops.interpolate_backward.default,
         )
-        # With the sizes on both sides, the factors and the mode are all that is left of the settings.
-        is_alike = forward["settings"][1:4] == backward["settings"][1:4]
+        names = "factors", "linear", "align_corners"
+        is_alike = all(getattr(forward["settings"], n) == getattr(backward["settings"], n) for n in names)
         has_its_size = are_equal(value(adjoint).shape, value(forward["input"]).shape)
         return forward["input"] if is_pair and is_alike and has_its_size else None
     return None

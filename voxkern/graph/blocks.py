@@ -2,9 +2,9 @@
 
 from torch.fx import Graph, Node
 
-from voxkern.geometry.activation import NO_ACTIVATION, Activation
+from voxkern.geometry.activation import Activation
 from voxkern.graph import calls, report
-from voxkern.graph.epilogues import has_epilogue
+from voxkern.graph.epilogues import has_epilogue, is_activated
 from voxkern.graph.nodes import (
     add_call,
     add_result,
@@ -36,11 +36,7 @@ def join_norms_and_convolutions(graph: Graph) -> None:
         if conv.target is not calls.convolution or settings.kind == "rms" or options(norm)["moments"]:
             continue
         given = options(conv)
-        if (
-            given["settings"].transposed
-            or given.get("affine")
-            or given.get("activation", NO_ACTIVATION) != NO_ACTIVATION
-        ):
+        if given["settings"].transposed or given.get("affine") or is_activated(conv):
             continue
         if not dispatch.is_surely_torch(given["settings"].backend, value(conv).device):
             update(norm, moments=add_result(conv, "moments", new_channel_moments(value(conv))))
@@ -74,7 +70,8 @@ def _fold_into_next_conv(norm: Node) -> None:
         return
     activation = Activation(settings.activation, settings.slope)
     if all(_takes_prologue(conv, norm) for conv in convs) and _prologue_wins(forward[0], norm, activation):
-        normed = given["moments"], given["weight"], given["bias"], Norm(*settings[:5])
+        fields = Norm(settings.kind, settings.groups, settings.eps, *activation)
+        normed = given["moments"], given["weight"], given["bias"], fields
         for conv in convs:
             update(conv, parts=[given["input"]], normed=normed)
         for moments in pooled:

@@ -155,6 +155,9 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
     heads = query, key, value
     if query.dim() != 4 or why_not_ours(*heads) or all(holds(tensor.stride(-1) == 1) for tensor in heads):
         return NotImplemented
+    # Its op counts as random, which torch refuses in a checkpoint that has no backward pass.
+    if _torch.is_tracing_checkpoint() and not _torch.needs_gradient(*heads):
+        return NotImplemented
     dense = [tensor.clone(memory_format=torch.contiguous_format) for tensor in heads]
     return aten.scaled_dot_product_attention(*dense, *args, **kwargs).contiguous()
 

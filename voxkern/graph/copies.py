@@ -4,14 +4,13 @@
 """
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from voxkern.graph.nodes import (
     RESHAPES,
     add_call,
     arguments,
     aten,
-    base,
     escapes,
     is_cast,
     is_trained,
@@ -29,8 +28,7 @@ def drop_copies(graph: Graph) -> None:
     for node in graph.nodes:
         if source := _copied(node):
             # An output must not come to alias another tensor, nor a saved tensor one that may change.
-            is_private = escapes(node) or (not may_save(source) if has_backward else _is_written(source))
-            if not is_private and not _is_broadcast(source):
+            if not escapes(node) and may_save(source) and not _is_broadcast(source):
                 replace(node, source)
             elif node.target is not aten.clone.default:
                 replace(node, add_call(node, aten.clone.default, source))
@@ -66,12 +64,14 @@ def _viewed(node: Node, drops_detach: bool) -> Node | None:
 
 
 def _is_alike(first: Node, second: Node) -> bool:
-    a, b = value([first, second])
-    return (a.dtype, a.layout) == (b.dtype, b.layout) and are_provably_equal(a.shape, b.shape)
-
-
-def _is_written(node: Node) -> bool:
-    return base(node).op != "call_function" and escapes(base(node))
+    fakes = value([first, second])
+    kinds = {(fake.dtype, fake.layout, fake.is_conj(), fake.is_neg()) for fake in fakes}
+    # A tensor whose size depends on the data keeps its strides, and so its copies.
+    return (
+        len(kinds) == 1
+        and not free_unbacked_symbols(fakes)
+        and are_provably_equal(*(fake.shape for fake in fakes))
+    )
 
 
 def _is_broadcast(node: Node) -> bool:

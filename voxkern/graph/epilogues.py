@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
@@ -49,10 +50,10 @@ def fold_into_producers(graph: Graph) -> None:
 
 
 def has_epilogue(conv: Node) -> bool:
-    return _is_activated(conv) or any(map(options(conv).get, ("residual", "affine")))
+    return is_activated(conv) or any(map(options(conv).get, ("residual", "affine")))
 
 
-def _is_activated(layer: Node) -> bool:
+def is_activated(layer: Node) -> bool:
     if layer.target is calls.normalisation:
         return bool(options(layer)["settings"].activation != "none")
     return bool(options(layer).get("activation", NO_ACTIVATION) != NO_ACTIVATION)
@@ -69,7 +70,7 @@ def _is_open(layer: Node, reader: Node) -> bool:
     # A layer stays in its own pass and its own checkpoint, whose output is what is saved.
     is_beside = is_backward(layer) == is_backward(reader)
     is_beside &= layer.meta.get("ac_graph_id") == reader.meta.get("ac_graph_id")
-    return is_beside and not _is_activated(layer)
+    return is_beside and not is_activated(layer)
 
 
 def _fold_sum(node: Node) -> None:
@@ -161,14 +162,13 @@ def _fold_into_norm(norm: Node, node: Node, activation: Activation, backward: li
         slopes = add_call(node, aten.view.default, node.args[1], [-1])
         if not move_after(norm, slopes):
             return False
-    changes = {
-        "settings": options(norm)["settings"]._replace(activation=activation.name, slope=activation.slope)
-    }
-    changes |= {"slopes": slopes, "residual": options(norm)["residual"]}
+    settings = options(norm)["settings"]._replace(activation=activation.name, slope=activation.slope)
+    changes = {"settings": settings, "slopes": slopes, "residual": options(norm)["residual"]}
     for moments in results(norm, "moments") if operand(node) is norm else ():
         for reader in list(moments.users):
             if reader.target is calls.normalisation_backward:
                 _fold_derivative(norm, node, reader, changes)
+    # A backward layer has its own keywords, so it stays right even if the forward one cannot follow.
     if len(operand(node).users) - len(results(operand(node), "moments")) > 1:
         return False
     update(norm, **changes)
@@ -194,9 +194,7 @@ def _fold_derivative(norm: Node, activation: Node, backward: Node, changes: dict
     update(backward, grad_output=operand(gate), **changes)
     for total in totals:
         gradient = add_result(backward, "slopes", value(changes["slopes"]))
-        replace(
-            total, add_traced(total, lambda sums, like: sums.view(like.shape), gradient, activation.args[1])
-        )
+        replace(total, add_traced(total, Tensor.view_as, gradient, activation.args[1]))
     if gated.users:
         replace(gated, add_result(backward, "residual", value(gated)))
     else:

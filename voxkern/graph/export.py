@@ -38,7 +38,7 @@ def rewrite(program: "ExportedProgram") -> "ExportedProgram":
     with sizes.without_guards():
         rewrite_graph(graph)
     # Nothing checks an input's strides when the program runs, and a view would fail at some.
-    for view in layers(graph, aten.view.default):
+    for view in layers(graph, aten.view.default, aten._unsafe_view.default):
         view.target = aten.reshape.default
     for spec, node in zip(result.graph_signature.output_specs, graph.output_node().args[0], strict=True):
         if isinstance(node, torch.fx.Node):

@@ -116,17 +116,19 @@ def _apply(folds: dict[Node, _Folded], old_gradients: dict[str, Node | None], ti
         if folded.history:
             update(layer, history=casts[folded.history, dtype])
         report.fused(layer, title)
-    news = {}
-    for name, old in old_gradients.items():
-        if old:
-            likes = {layer: value(old).to(value(options(layer)["weight"]).dtype) for layer in differentiated}
-            terms = [
-                cast(old, add_result(layer, name, like), value(old).dtype) for layer, like in likes.items()
-            ]
-            news[old] = functools.reduce(functools.partial(add_call, old, aten.add.Tensor), terms)
+    news = {old: _new_gradient(old, name, differentiated) for name, old in old_gradients.items() if old}
     for old, new in news.items():
         replace(old, new)
-    erase_unread(*(part for part in old_parts if not part._erased))
+    erase_unread(*old_parts)
+
+
+def _new_gradient(old: Node, name: str, backward: list[Node]) -> Node:
+    """Add up what each layer gives for this operand, in the operand's dtype."""
+    terms = []
+    for layer in backward:
+        gradient = add_result(layer, name, value(old).to(value(options(layer)["weight"]).dtype))
+        terms.append(cast(old, gradient, value(old).dtype))
+    return functools.reduce(functools.partial(add_call, old, aten.add.Tensor), terms)
 
 
 def _slice_the_last_part(whole: Node) -> None:
@@ -135,10 +137,9 @@ def _slice_the_last_part(whole: Node) -> None:
     for tail in list(whole.users) if earlier and value(last).dtype == value(whole).dtype else ():
         piece, count = sliced(tail, 2), value(tail).shape[2] if tail.target is aten.slice.Tensor else None
         if piece and isinstance(count, int) and is_suffix(piece, 2) and holds(count <= value(last).shape[2]):
+            frames = add_call(tail, aten.slice.Tensor, last, 2, -count)
             # The copy keeps an output from aliasing the part, which may be an input.
-            replace(
-                tail, add_call(tail, aten.clone.default, add_call(tail, aten.slice.Tensor, last, 2, -count))
-            )
+            replace(tail, add_call(tail, aten.clone.default, frames))
 
 
 def _is_bare(layer: Node) -> bool:
@@ -173,19 +174,21 @@ def _wrapped(node: Node) -> tuple[Node, list[Any], str] | None:
     """Match circular padding of one axis: a tensor between its own end and its own start."""
     for dim in range(2, value(node).dim()):
         parts = concatenated(node, dim)
-        for at, body in enumerate(parts[:2] if len(parts) > 1 else ()):
-            ends, starts = ([sliced(part, dim) for part in side] for side in (parts[:at], parts[at + 1 :]))
-            if len(starts) > 1 or not all(piece and piece.source is body for piece in (*ends, *starts)):
-                continue
-            if all(is_suffix(end, dim) for end in ends if end) and all(
-                holds(s.start == 0) for s in starts if s
-            ):
-                sides = [
-                    sum(value(part).shape[dim] for part in side) for side in (parts[:at], parts[at + 1 :])
-                ]
-                if all(isinstance(side, int) for side in sides):
-                    return body, [0, 0] * (value(node).dim() - 1 - dim) + sides, "circular"
+        for at, body in enumerate(parts[:2]):
+            before, after = _edge(parts[:at], body, dim, is_end=True), _edge(parts[at + 1 :], body, dim)
+            if before is not None and after is not None and before + after:
+                return body, [0, 0] * (value(node).dim() - 1 - dim) + [before, after], "circular"
     return None
+
+
+def _edge(parts: list[Node], body: Node, dim: int, is_end: bool = False) -> int | None:
+    """Return the parts' length, if they are none, or one slice from that end of the body."""
+    if len(parts) != 1:
+        return None if parts else 0
+    piece, length = sliced(parts[0], dim), value(parts[0]).shape[dim]
+    if not piece or piece.source is not body or not isinstance(length, int):
+        return None
+    return length if (is_suffix(piece, dim) if is_end else holds(piece.start == 0)) else None
 
 
 def _repeats(layer: Node, source: Node) -> _Folded | None:
@@ -207,16 +210,12 @@ def _frame_cache(layer: Node, source: Node) -> _Folded | None:
     if len(parts) != 2 or value(source).dim() != 5 or not _is_bare(layer):
         return None
     (before, after), taps = window.sides[0], value(options(layer)["weight"]).shape[2]
-    reach = (taps - 1) * settings.dilation[0]
-    if (
-        after
-        or (before and window.modes[0] != "zeros")
-        or not holds(before + value(parts[0]).shape[2] <= reach)
-    ):
+    has_causal_padding = not after and (not before or window.modes[0] == "zeros")
+    is_within_reach = holds(before + value(parts[0]).shape[2] <= (taps - 1) * settings.dilation[0])
+    if not (has_causal_padding and is_within_reach):
         return None
-    return _Folded(
-        parts[1:], window._replace(modes=["zeros", *window.modes[1:]]).applied_to(settings), parts[0]
-    )
+    window = window._replace(modes=["zeros", *window.modes[1:]])
+    return _Folded(parts[1:], window.applied_to(settings), history=parts[0])
 
 
 def _concatenation(layer: Node, source: Node) -> _Folded | None:

@@ -106,9 +106,8 @@ def _restored(mark: Node, copier: _Copier) -> Node:
         has_its_strides = are_equal(old.stride(), new.stride())
     # A fused attention takes its other axes in any order.
     suits_attention = "attention" in reader and new.dim() == 4 and is_dense(new) and new.stride(3) == 1
-    if suits_attention or (
-        has_its_strides and statically_known_true(old.storage_offset() == new.storage_offset())
-    ):
+    has_its_offset = statically_known_true(old.storage_offset() == new.storage_offset())
+    if suits_attention or (has_its_strides and has_its_offset):
         return node
     return copier.copied(mark, node, old.dim_order(), f"with eager's strides for {reader}")
 

@@ -119,7 +119,7 @@ def aliases(node: Node) -> Iterator[Node]:
 
 
 def is_write(node: Node) -> bool:
-    """Return whether the node mutates a tensor. A functional graph ends with such a write to each input."""
+    """Return whether the node mutates a tensor, as AOTAutograd's last nodes do to changed inputs."""
     return hasattr(node.target, "_schema") and node.target._schema.is_mutable
 
 
@@ -216,12 +216,16 @@ def replace(old: Node, new: Node) -> None:
     erase_unread(old)
 
 
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
 def erase_unread(*nodes: Node) -> None:
     """Erase the nodes that are pure and unused, and then their operands likewise."""
     pending = set(nodes)
     while pending:
         pending.remove(node := max(pending))
-        if not node.users and not node.is_impure():
+        if not (node.users or is_erased(node) or node.is_impure()):
             pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
 

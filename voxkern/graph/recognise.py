@@ -45,10 +45,12 @@ def take_layers(graph: Graph) -> None:
 
 
 def _take_torchs_convolution(node: Node) -> None:
-    is_backward, flat = node.target is aten.convolution_backward.default, arguments(node, node.target)
-    input, weight, bias, *window = flat[is_backward:][:9]
+    if flat := arguments(node, aten.convolution_backward.default):
+        grad_output, input, weight, bias, *window, _ = flat
+    else:
+        grad_output, (input, weight, bias, *window) = None, arguments(node, aten.convolution.default)
     stride, padding, dilation, is_transposed, output_padding, groups = window
-    output, rank = value(flat[0] if is_backward else node), value(weight).dim() - 2
+    output, rank = value(grad_output or node), value(weight).dim() - 2
     if reason := why_not_ours(*value([input, weight]), output):
         return report.left(node, "a convolution", reason)
     if rank not in UNIT_AXES or not is_constant(window):
@@ -66,8 +68,8 @@ def _take_torchs_convolution(node: Node) -> None:
         return report.left(node, "a convolution", str(error))
     settings = settings_of(geometry.as_volume(UNIT_AXES[rank]), True, dispatch.current_choice())
     shared = {"parts": [input], "weight": weight, "settings": settings}
-    if is_backward:
-        return _take(node, calls.convolution_backward, _CONV_GRADIENTS, grad_output=flat[0], **shared)
+    if grad_output:
+        return _take(node, calls.convolution_backward, _CONV_GRADIENTS, grad_output=grad_output, **shared)
     return _take(node, calls.convolution, ["output"], bias=bias, **shared)
 
 
@@ -77,7 +79,8 @@ def _take_convolution(node: Node, call: Any) -> None:
     volumes = {name: options[name] for name in ("weight", "residual", "grad_output") if options.get(name)}
     units = _unit_axes(call.weight, UNIT_AXES)
     fakes = *value([*parts, *volumes.values()]), _first_volume(node)
-    if options.get("history") or not all(_has_unit_axes(fake, units) for fake in fakes):
+    is_padded = any(side != 0 for axis in units for side in call.settings.padding[2 * axis : 2 * axis + 2])
+    if options.get("history") or is_padded or not all(_has_unit_axes(fake, units) for fake in fakes):
         units = ()
     options |= {name: _squeezed(node, volume, units) for name, volume in volumes.items()}
     options["parts"] = [_squeezed(node, part, units) for part in parts]
@@ -138,9 +141,8 @@ def _unit_axes(volume: Node, by_rank: Mapping[int, Sequence[int]]) -> Sequence[i
 
 
 def _has_unit_axes(tensor: Tensor, units: Sequence[int]) -> bool:
-    return tensor.dim() < 5 or are_provably_equal(
-        [tensor.shape[2 + axis] for axis in units], [1] * len(units)
-    )
+    sizes = [tensor.shape[2 + axis] for axis in units if tensor.dim() == 5]
+    return are_provably_equal(sizes, [1] * len(sizes))
 
 
 def _squeezed(before: Node, volume: Node, units: Sequence[int]) -> Node:

@@ -1,7 +1,8 @@
 """Runs the rewrites on a functional ATen graph, with or without its backward pass.
 
 The graph must have been traced under `composites.kept_whole()`, with none of `MATCHED_OPS` decomposed.
-Nothing here needs Dynamo or Inductor, and the result runs as it is.
+Nothing here needs Dynamo or Inductor, and the result runs as it is. Inductor also applies them to each graph
+inside an op, such as a branch of `torch.cond`.
 """
 
 import contextlib

@@ -73,7 +73,9 @@ def compute_from_inputs(graph: Graph) -> None:
                 sources.setdefault(size.node.expr, (input, dim))
     for node in layers(graph, aten.sym_size.int, aten.sym_numel.default):
         symbols = sorted(free_symbols(value(node)), key=str)
-        if operand(node).op == "placeholder" or not symbols or not sources.keys() >= set(symbols):
+        if operand(node).op == "placeholder" or not symbols:
+            continue
+        if not (sources.keys() >= set(symbols) and _torch.is_integer_arithmetic(value(node))):
             continue
         sizes = [
             input if dim is None else add_call(node, aten.sym_size.int, input, dim)

@@ -40,6 +40,8 @@ def mark_visible(graph: Graph) -> None:
         """With `with_base`, mark the tensor that owns the memory and view that again, to keep aliases."""
         if base(node).op != "call_function" or not isinstance(value(base(node)), Tensor):
             return node
+        if free_unbacked_symbols(value(node)):  # Its op's operands are marked, so it cannot change.
+            return node
         if (node, reader) in marks:
             return marks[node, reader]
         if is_view(node) and (with_base or _repeats_elements(node)):
@@ -99,6 +101,8 @@ def _ignores_strides(node: Node) -> bool:
     tags = {*op.tags, *getattr(getattr(getattr(aten, name, None), "default", None), "tags", ())}
     # Random numbers are drawn in the order of memory.
     is_bound = name in _BOUND_NAMES or torch.Tag.nondeterministic_seeded in tags
+    # Some 3D kernels take a 4D tensor in channels-last for a batch of images, and fail.
+    is_bound |= "3d" in name and value(operand(node)).dim() == 4
     return not is_bound and (name in _FREE_NAMES or not _FREE_TAGS.isdisjoint(tags))
 
 

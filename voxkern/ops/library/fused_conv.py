@@ -74,8 +74,7 @@ class _Fused(NamedTuple):
         return call.with_absent(found, (True, *extras.values()))
 
     def save(self, results: tuple[Tensor, ...]) -> Saved:
-        saved = self._asdict() | {f"inputs[{at}]": part for at, part in enumerate(self.inputs)}
-        saved |= {"inputs": len(self.inputs), "sums": None}
+        saved = _with_parts(self) | {"sums": None}
         if self.keeps_sums or self.activation.keeps_sign:  # Otherwise `vjp` computes the sums again.
             sums = None if self.activation == NO_ACTIVATION else results[self.keeps_sums]
             saved |= {"bias": None, "residual": None, "sums": sums}
@@ -83,7 +82,7 @@ class _Fused(NamedTuple):
 
     @staticmethod
     def vjp(saved: Any, needs: set[str], grad_output: Tensor | None, grad_sums: Tensor | None) -> Gradients:
-        inputs = [getattr(saved, f"inputs[{at}]") for at in range(saved.inputs)]
+        inputs = _parts(saved)
         weight, history, settings, sums = saved.weight, saved.history, saved.settings, saved.sums
         terms = [grad_sums] if saved.keeps_sums and grad_sums is not None else []
         if grad_output is not None:
@@ -119,14 +118,34 @@ class _Affine(NamedTuple):
         return _add_fused(self, call, ConvOperands(*self[:6]))[0]
 
     def save(self, output: Tensor) -> Saved:
-        return {}
+        return _with_parts(self)
 
     @staticmethod
-    def vjp(*_: Any) -> Any:
-        raise NotImplementedError("affine_conv3d has no derivative")
+    def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
+        """Only an exported program is differentiated after this fusion, so the sums are not saved."""
+        inputs, weight, history, settings = _parts(saved), saved.weight, saved.history, saved.settings
+        sums = fused_conv3d(inputs, weight, saved.bias, history, None, False, False, NO_ACTIVATION, settings)[
+            0
+        ]
+        scale, shift = saved.affine[..., None, None, None]
+        normed = sums * scale + shift + (0 if saved.residual is None else saved.residual)
+        gradient = activation_gradient(grad_output.to(normed.dtype), normed, saved.activation)
+        found = gradients_by_part(needs, (gradient * scale).to(sums.dtype), inputs, weight, history, settings)
+        affine = torch.stack([term.sum((0, 2, 3, 4)) for term in (gradient * sums, gradient)])
+        return found | {"affine": affine, "residual": gradient.to(sums.dtype)}
 
     def flops(self, output: Tensor) -> int:
         return self.settings.flops(self.inputs[0], self.weight, output)
+
+
+def _with_parts(op: _Fused | _Affine) -> Saved:
+    """Return the op's fields, with each input under a name of its own, since only such tensors are saved."""
+    parts = {f"inputs[{at}]": part for at, part in enumerate(op.inputs)}
+    return op._asdict() | parts | {"inputs": len(parts)}
+
+
+def _parts(saved: Any) -> list[Tensor]:
+    return [getattr(saved, f"inputs[{at}]") for at in range(saved.inputs)]
 
 
 def _add_fused(op: _Fused | _Affine, call: Call, operands: ConvOperands, **extras: bool) -> list[Tensor]:
