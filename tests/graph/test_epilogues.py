@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.graph.harness import assert_like_eager, leaves
+from tests.harness import DEVICE
 from voxkern.graph import calls
 
 SHAPES = (2, 2, 3, 3), (2, 2, 1, 1), (2,)
@@ -33,6 +34,17 @@ def test_a_norms_backward_pass_takes_the_activations_derivative(activation, in_p
     backend = assert_like_eager(run, *leaves(*SHAPES))
     assert set(backend.names) == {"normalisation", "sin"}
     assert not [name for name in backend.backward_names if name.endswith("_backward") and "norm" not in name]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_under_autocast_a_prelus_weight_is_read_and_differentiated_in_float32(count):
+    def run(x, slopes):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return F.prelu(F.instance_norm(x), slopes)
+
+    operands = *leaves(SHAPES[0], dtype=torch.bfloat16), *leaves((count,), dtype=torch.float32)
+    backend = assert_like_eager(run, *operands, rtol=5e-2, atol=5e-2)
+    assert (backend.names, backend.backward_names) == ({"normalisation": 1}, {"normalisation_backward": 1})
 
 
 class _OtherDerivative(torch.autograd.Function):

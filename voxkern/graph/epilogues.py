@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.fx import Graph, Node
 
 from voxkern.geometry.activation import NO_ACTIVATION, Activation
@@ -12,11 +12,12 @@ from voxkern.graph.nodes import (
     RESHAPES,
     add_call,
     add_result,
-    add_traced,
     arguments,
     aten,
+    cast,
     erase_unread,
     is_backward,
+    is_cast,
     may_save,
     move_after,
     only_reader,
@@ -159,7 +160,7 @@ def _fold_into_convolution(conv: Node, node: Node, activation: Activation, backw
 def _fold_into_norm(norm: Node, node: Node, activation: Activation, backward: list[Node]) -> bool:
     slopes = None
     if activation.name == "prelu":
-        slopes = add_call(node, aten.view.default, node.args[1], [-1])
+        slopes = add_call(node, aten.view.default, _parameter(node.args[1]), [-1])
         if not move_after(norm, slopes):
             return False
     settings = options(norm)["settings"]._replace(activation=activation.name, slope=activation.slope)
@@ -193,12 +194,28 @@ def _fold_derivative(norm: Node, activation: Node, backward: Node, changes: dict
     gate.prepend(backward)
     update(backward, grad_output=operand(gate), **changes)
     for total in totals:
-        gradient = add_result(backward, "slopes", value(changes["slopes"]))
-        replace(total, add_traced(total, Tensor.view_as, gradient, activation.args[1]))
+        _replace_slopes_gradient(total, add_result(backward, "slopes", value(changes["slopes"])))
     if gated.users:
         replace(gated, add_result(backward, "residual", value(gated)))
     else:
         erase_unread(gated)
+
+
+def _parameter(slopes: Any) -> Node:
+    """Return a PReLU's weight from before it was reshaped, and from before autocast rounded it."""
+    weight = operand(slopes) if slopes.target in RESHAPES and value(operand(slopes)).dim() <= 1 else slopes
+    is_rounded = is_cast(weight) and value(weight).element_size() == 2
+    return operand(weight) if is_rounded and value(operand(weight)).dtype == torch.float32 else weight
+
+
+def _replace_slopes_gradient(total: Node, gradient: Node) -> None:
+    """Skip the reshape and the cast that lead back to the weight, which would cost a launch."""
+    while (
+        (step := only_reader(total)) and (is_cast(step) or step.target in RESHAPES) and value(step).dim() <= 1
+    ):
+        total = step
+    shape = [1 if are_provably_equal([size], [1]) else -1 for size in value(total).shape]
+    replace(total, cast(total, add_call(total, aten.view.default, gradient, shape), value(total).dtype))
 
 
 def _sums_to(total: Node, slopes: Any) -> bool:
