@@ -35,7 +35,7 @@ class Count:
     kernels: int = 0  # of voxkern's, that no earlier job compiled
     calls: int = 0  # tuning candidates, checks, or a model's distinct passes
     graphs: int = 0  # a training graph counts once, with its backward graph
-    tracing_seconds: float = 0  # in Dynamo and voxkern's rewrites, for a model
+    tracing_seconds: float = 0  # in Dynamo, for a model
     compile_seconds: list[float] = field(default_factory=list)  # of each sampled kernel
     screening_seconds: list[float] = field(default_factory=list)  # of the tuner's look at its machine code
 
@@ -74,15 +74,18 @@ def counter(sample_every: int) -> Iterator[Callable[[Job], Count]]:
 
     def compile_graph(graph: Any, examples: Any = (), *_: Any, decompositions: Any = None, **__: Any) -> Any:
         count.graphs += 1
-        # Only voxkern's back end brings its own decompositions.
-        return run_rewritten(graph, examples) if decompositions else graph
+        if not decompositions:  # Only voxkern's back end brings its own.
+            return graph
+        start, compiled = time.process_time(), run_rewritten(graph, examples)
+        count.tracing_seconds -= time.process_time() - start  # The estimate's factors cover AOTAutograd.
+        return compiled
 
     def step_without_memory(*arguments: Any) -> None:
         clock: list[float] = []  # at the start and the end of each compilation
         for callbacks in callback_handler.start_callbacks, callback_handler.end_callbacks:
             callbacks.append(lambda _: clock.append(time.process_time()))
         traffic.count(lambda: real_step(*arguments))
-        count.tracing_seconds = sum(clock[1::2]) - sum(clock[::2])
+        count.tracing_seconds += sum(clock[1::2]) - sum(clock[::2])
 
     def count_job(job: Job) -> Count:
         nonlocal count

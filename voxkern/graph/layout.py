@@ -73,13 +73,17 @@ class _Copier:
         orders = _order(4, True), _order(5, True)
         return next((self._copies[node, order] for order in orders if (node, order) in self._copies), node)
 
+    def original(self, node: Node) -> Node:
+        """Skip the model's own copies, unless one keeps the backward pass from reading an input."""
+        while node.target is aten.clone.default and (not self._has_backward or may_save(operand(node))):
+            node = operand(node)
+        return node
+
     def copied(self, before: Node, node: Node, order: tuple[int, ...], reason: str) -> Node:
         """Make a new copy. If the node is a cast or a copy itself, do both at once."""
         self.counts[reason] += 1
         dtype = value(node).dtype
-        # A copy of an input may be what keeps the backward pass from reading that input.
-        while node.target is aten.clone.default and (not self._has_backward or may_save(operand(node))):
-            node = operand(node)
+        node = self.original(node)
         node = operand(node) if is_cast(node) else node
         formats = {_order(len(order), is_last): format_of(len(order), is_last) for is_last in (False, True)}
         if order not in formats:
@@ -138,8 +142,9 @@ def _lower(layer: Node, copier: _Copier) -> None:
     channels_last = has_format and not (is_conv and _is_mostly_weight(layer))
 
     def converted(reason: str, node: Node) -> Node:
-        is_volume = isinstance(value(node), Tensor) and value(node).dim() in (4, 5)
-        return copier.in_format(layer, node, channels_last, reason) if is_volume else node
+        if not isinstance(value(node), Tensor) or value(node).dim() not in (4, 5):
+            return node
+        return copier.in_format(layer, copier.original(node), channels_last, reason)
 
     for name, option in given.items():
         reason = "of weights" if name == "weight" else "of volumes for layers"
