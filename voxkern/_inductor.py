@@ -29,7 +29,7 @@ def recompile_limit(limit: int) -> contextlib.AbstractContextManager[Any]:
 
 
 def raise_default_recompile_limit(limit: int) -> None:
-    """Set that limit in every thread, unless the user sets one."""
+    """Change Dynamo's default `recompile_limit`, in every thread. A limit that the user sets still wins."""
     from torch._dynamo import config
 
     config._config["recompile_limit"].default = limit  # type: ignore[attr-defined]

@@ -71,7 +71,7 @@ def assert_refused(function, name, value, **others):
 
 
 def test_the_table_covers_the_public_surface():
-    blocks_and_tools = {"autotune", "backend", "crop_extent", "patch", "unpatch"}
+    blocks_and_tools = {"autotune", "backend", "crop_extent", "patch", "rewrite", "unpatch"}
     for module in voxkern, nn, theano:
         for name in set(module.__all__) - blocks_and_tools:
             of_rank_2 = getattr(module, name.replace("1d", "2d").replace("3d", "2d"), None)

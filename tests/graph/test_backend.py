@@ -102,6 +102,33 @@ def test_a_failure_of_inductors_own_is_raised_with_no_warning():
             torch.compile(Net(), backend="voxkern")(*leaves(SHAPE))
 
 
+@pytest.mark.versions
+def test_a_cache_may_be_compared_with_a_string_in_one_graph():
+    def run(x, caches):
+        for cache in caches:
+            x = x.sin() if cache == "Rep" else x + cache
+        return x
+
+    torch.compiler.reset()
+    x, cache = leaves(SHAPE, SHAPE)
+    compiled = torch.compile(run, backend=Rewritten(), fullgraph=True)
+    assert_close(compiled(x, ["Rep", cache]), x.sin() + cache)
+
+
+@pytest.mark.versions
+def test_more_than_eight_graphs_are_compiled_unless_the_user_set_a_limit():
+    def graphs():
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: x * 2, backend=(backend := Rewritten()), dynamic=False)
+        for length in range(10):
+            compiled(torch.ones(length))
+        return backend.graphs
+
+    assert graphs() == 10
+    with torch._dynamo.config.patch(recompile_limit=3):
+        assert graphs() == 3
+
+
 def test_a_users_own_joint_pass_still_runs():
     torch.compiler.reset()
     seen = []

@@ -30,10 +30,9 @@ def rewrite(program: "ExportedProgram") -> "ExportedProgram":
         del table[aten.scaled_dot_product_attention.default]
         result: ExportedProgram = program.run_decompositions(table)
     graph = result.graph
+    # These checks repeat what tracing found, and each would keep its tensor from being fused away.
     for check in layers(graph, aten._assert_tensor_metadata.default):
-        if (
-            operand(check).op != "placeholder"
-        ):  # It repeats what tracing found, and would keep the tensor alive.
+        if operand(check).op != "placeholder":
             graph.erase_node(check)
     with sizes.without_guards():
         rewrite_graph(graph)
