@@ -59,7 +59,9 @@ def test_without_gradients_no_padding_or_cache_is_built(name):
     eager, clip = RoundTrip(name), leaves((1, 3, *AUTOENCODERS[name].clip))
     twin = compiled_twin(eager, backend := Rewritten())
     assert_same(name, twin(*clip), eager(*clip))
-    assert not {"silu", "rsqrt", "linalg_vector_norm"} & set(backend.names)
+    assert not {"silu", "rsqrt"} & set(backend.names)
+    # Mochi normalises its attention's queries and keys, which are no volumes.
+    assert ("linalg_vector_norm" in backend.names) == (name == "Mochi")
     dense = [conv["parts"][0] for conv in backend.keywords() if conv["settings"].groups == 1]
     built = [part for part in dense if re.search("aten.cat|pad", str(part.target))]
     assert all(backend.readers[part] - {calls.convolution} for part in built)

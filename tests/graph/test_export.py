@@ -67,7 +67,7 @@ def test_it_has_the_fusions_and_survives_saving(is_patched):
 @torch.no_grad()
 def test_it_keeps_dynamic_sizes_and_takes_any_strides():
     model, (x,) = Net(), leaves(SHAPE)
-    sizes = {0: Dim("batch", min=1, max=8), 3: Dim("height", min=2, max=64)}
+    sizes = {0: Dim("batch", min=1, max=8), 3: Dim.DYNAMIC}
     program = reloaded(voxkern.rewrite(export(model, (x,), dynamic_shapes=[sizes])))
     assert own_ops(program) == ["conv3d", "norm", "max_pool", "affine_conv3d"]
     for x in leaves((1, 2, 3, 2, 5), (5, 2, 3, 9, 5)):
@@ -174,7 +174,7 @@ from torch._subclasses.functional_tensor import dispatch_functionalize
 F = torch.nn.functional
 x, w = torch.randn(1, 2, 4, 4), torch.randn(2, 2, 3, 3)
 run = lambda x, w: F.instance_norm(F.conv2d(F.pad(x, (1, 1)), w)).relu_()
-with composites.kept_whole():
+with composites.kept_whole(), torch._dispatch.python.enable_python_dispatcher():
     module = make_fx(dispatch_functionalize(run), tracing_mode="fake")(x, w)
 rewrites.rewrite_graph(module.graph)
 module.recompile()

@@ -30,6 +30,7 @@ from voxkern.runtime.device import why_no_kernels
 
 
 def kept_whole() -> contextlib.AbstractContextManager[None]:
+    """Apply these kernels to a functional trace that runs under the Python dispatcher, as torch's own do."""
     return _torch.traced_as(_KERNELS)
 
 
