@@ -194,6 +194,9 @@ def test_inductor_keeps_the_marked_range_of_a_strided_image(limits):
 
 GENERATED = {
     "a slice of unknown length": lambda x, w, n: conv(x, w)[:, :, : n.item()].contiguous().sum(2),
+    "such a slice of a view": lambda x, w, n: conv(x, w)[1][:, : n.item()].contiguous().sum(1),
+    "such a slice of other strides": lambda x, w, n: (conv(x, w).mT * 2)[:, :, : n.item()].sum(2),
+    "such a slice of a sum": lambda x, w, n: (x + conv(x, w).tanh() * conv(-x, w))[:, :, : n.item()].sum(2),
     "a branch of one channel": lambda x, w, n: torch.cond(
         n > 0, lambda x, w: conv(x, w), lambda x, w: x * 2, (x[:, :1].clone(), w[:1, :1].clone())
     ),

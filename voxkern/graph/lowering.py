@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from voxkern import _inductor
-from voxkern.graph.nodes import add_traced, aten, by_result, erase_unread, inverse, layers, value
+from voxkern.graph.nodes import add_traced, base, by_result, erase_unread, inverse, is_view, operand, value
 from voxkern.graph.rewrites import MATCHED_OPS, evaluating, rewrite_graph
 from voxkern.graph.sizes import are_equal
 from voxkern.graph.strides import has_order, is_dense
@@ -25,8 +25,8 @@ def rewrite_for_inductor(graph: Graph) -> None:
     with evaluating(graph):
         for node in [node for node in graph.nodes if node.target in table and node not in decomposed]:
             _decompose(node, table)
-        for copy in [node for node in layers(graph, aten.clone.default) if node not in decomposed]:
-            _fix_strides(copy)
+        for owner in dict.fromkeys(base(operand(node)) for node in graph.nodes if _relies_on_strides(node)):
+            _fix_strides(owner)
         if _inductor.is_subgraph(graph):
             for node, old in zip(tree_leaves(output.args), old_outputs, strict=True):
                 _restore_unit_strides(output, node, old)
@@ -55,13 +55,23 @@ def _in_order(result: Any, order: Any) -> Any:
     return result.permute(order).contiguous().permute(inverse(order))
 
 
-def _fix_strides(copy: Node) -> None:
-    """Inductor lays a copy out as it likes, which would move a dropout's mask, or a data-dependent slice."""
-    for user in list(copy.users):
-        is_random = torch.Tag.nondeterministic_seeded in getattr(user.target, "tags", ())
-        is_data_dependent = isinstance(value(user), Tensor) and free_unbacked_symbols(value(user))
-        if is_data_dependent or (is_random and "attention" not in str(user.target)):
-            user.replace_input_with(copy, add_traced(user, _inductor.with_fixed_strides, copy))
+def _relies_on_strides(node: Node) -> bool:
+    """Return whether the node is a random op, or a slice whose bounds depend on the data."""
+    if not node.args or not isinstance(node.args[0], Node) or not isinstance(value(node.args[0]), Tensor):
+        return False
+    if is_view(node):
+        return bool(free_unbacked_symbols(value(node)))
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random and "attention" not in str(node.target)
+
+
+def _fix_strides(node: Node) -> None:
+    """Inductor lays a tensor out as it likes, which would move a dropout's mask, or a slice's elements."""
+    fake, users = value(node), list(node.users)
+    if node.op == "call_function" and not free_unbacked_symbols(fake) and is_dense(fake):
+        fixed = add_traced(min(users), _inductor.with_fixed_strides, node)
+        for user in users:
+            user.replace_input_with(node, fixed)
 
 
 def _restore_unit_strides(output: Node, node: Any, old: Any) -> None:
