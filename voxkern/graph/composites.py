@@ -3,7 +3,8 @@
 torch would take most of them apart before any graph pass, and differently on each device: an instance norm
 becomes a batch norm of a reshaped copy, and upsampling becomes indexing. The dispatcher calls these kernels
 however the model spelled its call. Each has the op's signature, and gives the dtype and the strides of eager
-torch's result, or NotImplemented to leave the call to torch.
+torch's result, or NotImplemented to leave the call to torch. Padding, linear layers and attention stay
+torch's ops, and are only traced in a form that suits channels-last.
 """
 
 import contextlib
@@ -87,8 +88,8 @@ def _running_norm(kind: str, input: Tensor, *args: Any) -> Tensor:
     return _norm(kind, input, weight, bias, eps, 1, mean, variance, momentum)
 
 
-def _window(rank: int, *lists: Sequence[int]) -> list[Any]:
-    """torch repeats a single entry for each axis, and takes no stride to mean the kernel's size."""
+def for_each_axis(rank: int, *lists: Sequence[int]) -> list[Any]:
+    """Expand ATen's lists, where one entry stands for every axis. An empty one, for a default, gives None."""
     return [list(entries) * (rank // len(entries)) if entries else None for entries in lists]
 
 
@@ -96,7 +97,7 @@ def _max_pool(
     input: Tensor, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil: bool = False
 ) -> Any:
     rank = input.dim() - 2
-    size, stride, padding, dilation = _window(rank, size, stride, padding, dilation)
+    size, stride, padding, dilation = for_each_axis(rank, size, stride, padding, dilation)
     return pool.max_pool(rank, _dense(input), size, stride, padding, dilation, ceil, False)
 
 
@@ -110,7 +111,7 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Tensor:
     rank = input.dim() - 2
-    size, stride, padding = _window(rank, size, stride, padding)
+    size, stride, padding = for_each_axis(rank, size, stride, padding)
     return pool.avg_pool(rank, _dense(input, rank < 3), size, stride, padding, ceil, counts_padding, divisor)
 
 
@@ -144,7 +145,7 @@ def _pad(input: Tensor, sides: Sequence[int], mode: str = "constant", fill: floa
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """Choose the product with a fused bias, for a volume whose channels the model has moved last.
 
-    torch would choose by eager's strides. In channels-last this copy is dropped, as is the one below.
+    torch would choose by eager's strides. The rewrites drop the copy, since the volume is then contiguous.
     """
     if input.dim() not in (4, 5) or why_not_ours(input, weight) or input.is_contiguous():
         return NotImplemented

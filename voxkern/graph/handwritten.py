@@ -177,11 +177,8 @@ def _replace(node: Node, norm: _Norm) -> None:
     dtype = torch.promote_types(value(norm.input).dtype, value(last).dtype)
     order = [0, norm.dim, *(dim for dim in range(1, value(last).dim()) if dim != norm.dim)]
     input = _permuted(last, cast(last, norm.input, dtype), order)
-    channels, like = (
-        int(value(input).shape[1]),
-        {"dtype": accumulator_dtype(dtype), "device": value(input).device},
-    )
-    ones = add_call(last, aten.full.default, [channels], 1, **like)
+    channels, device = int(value(input).shape[1]), value(input).device
+    ones = add_call(last, aten.full.default, [channels], 1, dtype=accumulator_dtype(dtype), device=device)
     operands = dict.fromkeys(("moments", "bias", "slopes", "residual"))
     operands |= {"input": input, "weight": add_traced(last, _product, ones, [*norm.gains, *gains])}
     if bias:

@@ -42,6 +42,7 @@ def operand(node: Node) -> Node:
 
 
 def options(layer: Node) -> dict[str, Any]:
+    """Return the keywords of a call of `calls.py`, without FX's type for them."""
     return layer.kwargs
 
 
@@ -50,6 +51,7 @@ def update(layer: Node, **changes: Any) -> None:
 
 
 def layers(graph: Graph, *functions: Callable[..., Any]) -> list[Node]:
+    """Return the calls of these functions or ops, in the graph's order."""
     return [node for node in graph.nodes if node.target in functions]
 
 
@@ -216,16 +218,12 @@ def replace(old: Node, new: Node) -> None:
     erase_unread(old)
 
 
-def is_erased(node: Node) -> bool:
-    return node._erased
-
-
 def erase_unread(*nodes: Node) -> None:
     """Erase the nodes that are pure and unused, and then their operands likewise."""
     pending = set(nodes)
     while pending:
         pending.remove(node := max(pending))
-        if not (node.users or is_erased(node) or node.is_impure()):
+        if not (node.users or node._erased or node.is_impure()):
             pending.update(node.all_input_nodes)
             node.graph.erase_node(node)
 

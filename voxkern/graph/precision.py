@@ -40,7 +40,7 @@ def _narrow(layer: Node) -> None:
     outputs = [layer] if has_own_value else [*results(layer, "input"), *results(layer, "residual")]
     if not all(is_cast(use) and value(use).dtype == dtype for output in outputs for use in readers(output)):
         return
-    # The casts were private copies.
+    # Without its cast, the backward pass would read the original, which the caller may overwrite.
     saved = [node for node in narrow.values() if not is_backward(node)]
     if not has_own_value and not all(map(may_save, saved)):
         return

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from voxkern._errors import ArgumentError
 from voxkern.geometry.conv import conv_geometry, transposed_geometry
 from voxkern.graph import calls, report
-from voxkern.graph.composites import why_not_ours
+from voxkern.graph.composites import for_each_axis, why_not_ours
 from voxkern.graph.nodes import (
     RESHAPES,
     add_call,
@@ -55,9 +55,7 @@ def _take_torchs_convolution(node: Node) -> None:
         return report.left(node, "a convolution", reason)
     if rank not in UNIT_AXES or not is_constant(window):
         return report.left(node, "a convolution", "its window is computed, or has over three axes")
-    stride, padding, dilation, output_padding = (
-        list(entries) * (rank // len(entries)) for entries in (stride, padding, dilation, output_padding)
-    )
+    stride, padding, dilation, output_padding = for_each_axis(rank, stride, padding, dilation, output_padding)
     shapes = value(input).shape, value(weight).shape
     try:
         if is_transposed:

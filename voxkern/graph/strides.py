@@ -22,7 +22,7 @@ _FREE_NAMES = {
     *("stack", "roll", "rev", "fill", "zero", "masked_fill", "convert_element_type", "baddbmm", "hardswish"),
     *("_unsafe_view", "_unsafe_index", "_prelu_kernel", "_fused_rms_norm", "_softmax_backward_data"),
     *("zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"),
-    *("new_empty_strided", "replication_pad1d", "select", "slice", "squeeze"),
+    *("new_empty_strided", "replication_pad1d", "select", "slice"),
 }
 # These have one of the tags, but their kernels need a contiguous operand.
 _BOUND_NAMES = {"native_group_norm", "_embedding_bag"}

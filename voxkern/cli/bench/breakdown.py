@@ -41,15 +41,14 @@ def milliseconds_by_kind(events: Iterable[Any], on_gpu: bool) -> dict[str, float
 
 def convolution_share(events: Iterable[Any]) -> float | None:
     """Return the share of the forward convolutions that voxkern's ops ran, or None if there are none."""
-    outermost = [
-        event.name for event in events if event.device_type.name == "CPU" and _outermost_op(event) is event
+    are_ours = [
+        event.name.startswith("voxkern::")
+        for event in events
+        if event.device_type.name == "CPU"
+        and _FORWARD_CONVOLUTION.search(event.name)
+        and _outermost_op(event) is event
     ]
-    convolutions = [name for name in outermost if _FORWARD_CONVOLUTION.search(name)]
-    return (
-        sum(name.startswith("voxkern::") for name in convolutions) / len(convolutions)
-        if convolutions
-        else None
-    )
+    return sum(are_ours) / len(are_ours) if are_ours else None
 
 
 def _ancestors(event: Any) -> Iterator[Any]:

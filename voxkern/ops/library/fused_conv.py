@@ -124,9 +124,8 @@ class _Affine(NamedTuple):
     def vjp(saved: Any, needs: set[str], grad_output: Tensor) -> Gradients:
         """Only an exported program is differentiated after this fusion, so the sums are not saved."""
         inputs, weight, history, settings = _parts(saved), saved.weight, saved.history, saved.settings
-        sums = fused_conv3d(inputs, weight, saved.bias, history, None, False, False, NO_ACTIVATION, settings)[
-            0
-        ]
+        operands = inputs, weight, saved.bias, history, None
+        sums = fused_conv3d(*operands, False, False, NO_ACTIVATION, settings)[0]
         scale, shift = saved.affine[..., None, None, None]
         normed = sums * scale + shift + (0 if saved.residual is None else saved.residual)
         gradient = activation_gradient(grad_output.to(normed.dtype), normed, saved.activation)
