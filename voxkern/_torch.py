@@ -36,6 +36,15 @@ PLAIN_TENSORS = (Tensor, torch.nn.Parameter, fake_tensor.FakeTensor, functional_
 DispatchMode = _python_dispatch.TorchDispatchMode
 # There is no public way to suspend a TorchFunctionMode.
 without_torch_function = torch._C.DisableTorchFunction
+# Whether subclasses get their turn at a function. Their own `__torch_function__` turns that off.
+calls_subclasses = torch._C._is_torch_function_enabled
+# A subclass with this as its `__torch_function__` is treated as a plain tensor.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+# This exchanges two tensors' contents. The public `swap_tensors` refuses one that has weak references.
+swap_contents = torch._C._swap_tensor_impl
+FakeMode = fake_tensor.FakeTensorMode
+# Ops that torch composes from others reach a dispatch mode whole only if autograd is skipped.
+composites_kept_whole = torch._C._AutoDispatchBelowAutograd
 # Dynamo breaks the graph at such a function. `torch.compiler.disable` would import Dynamo with voxkern.
 never_compiled = torch._compile._disable_dynamo
 # Autograd does not track this reshape as a view. torch's own ops use it for their fresh results.
@@ -71,7 +80,12 @@ def is_wrapper(tensor: Tensor) -> bool:
     # Dynamo takes only traceable wrappers, and in torch 2.11 it misjudges the last test.
     if torch.compiler.is_dynamo_compiling():
         return hasattr(tensor, "__tensor_flatten__")
-    return kind not in PLAIN_TENSORS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_wrapper_class(kind)
+
+
+def is_wrapper_class(kind: type[Tensor]) -> bool:
+    is_plain = kind in PLAIN_TENSORS or hasattr(kind, "stands_for_plain")  # A fused call's placeholders do.
+    return not is_plain and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def without_subclass(value: Any) -> Any:
@@ -252,12 +266,17 @@ def unobserved() -> Iterator[None]:
 @contextlib.contextmanager
 def as_numbers() -> Iterator[None]:
     """Read sizes as plain ints. `jit.trace` would make tensors of them, and a subclass may hide them."""
+    with _without_jit_trace(), torch._C.DisableTorchFunctionSubclass():
+        yield
+
+
+@contextlib.contextmanager
+def _without_jit_trace() -> Iterator[None]:
     state = torch._C._get_tracing_state() if torch.jit.is_tracing() else None  # type: ignore[attr-defined]
     if state:
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
-        with torch._C.DisableTorchFunctionSubclass():
-            yield
+        yield
     finally:
         if state:
             torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
@@ -295,10 +314,25 @@ def copied_padding(layer: Any) -> list[int]:
     return layer._reversed_padding_repeated_twice  # type: ignore[no-any-return]
 
 
-def has_hooks(layer: torch.nn.Module) -> bool:
-    """Whether any hook applies to the layer. The public API can add and remove hooks, but not list them."""
-    own = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    return bool(own[0] or own[1] or own[2] or own[3] or torch.nn.modules.module._has_any_global_hook())
+def has_global_hooks() -> bool:
+    """Whether any hook applies to every module. The public API can add and remove hooks, but not list them."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def modules_with_hooks(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, bool, bool]]:
+    """Yield each module with forward hooks, and whether it has some before and some after its call.
+
+    Every fused call does this, and `model.modules()` takes five times as long.
+    """
+    modules: list[Any] = [model]
+    seen = {id(model), id(None)}
+    for module in modules:
+        if module._forward_pre_hooks or module._forward_hooks:
+            yield module, bool(module._forward_pre_hooks), bool(module._forward_hooks)
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
 
 
 def nearest_exact_backward(gradient: Tensor, input_shape: Sequence[int]) -> Tensor:
@@ -450,3 +484,73 @@ def fast_allocator(device: torch.device) -> Callable[..., Tensor]:
     if allocator is None or torch.are_deterministic_algorithms_enabled():
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return allocator  # type: ignore[no-any-return]
+
+
+def without_memory(kind: type[Tensor], layout: Sequence[Any], reports_queries: bool = False) -> Tensor:
+    """Make a tensor of a shape, strides, offset, dtype and device, whose class implements every op.
+
+    With `reports_queries`, even C++ that reads its sizes calls `__torch_dispatch__`.
+    """
+    shape, strides, offset, dtype, device = layout
+    policy = "sizes" if reports_queries else None
+    tensor = Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, None, dtype, torch.strided, device, False, False, policy
+    )
+    if reports_queries:
+        _refuse_addresses(tensor)
+    return tensor
+
+
+def _refuse_addresses(tensor: Tensor) -> None:
+    """Make C++ raise where it would get a null pointer. Only torch's GPU builds can give a reason."""
+    if refuse := getattr(torch._C, "_set_storage_access_error_msg", None):
+        refuse(tensor, "voxkern has not computed this tensor yet: call its `data_ptr()` from Python first")
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def stream_id(device: torch.device) -> int:
+    """Identify the current stream. On a GPU, `current_stream` takes thirty times as long."""
+    if device.type == "cuda":
+        return torch._C._cuda_getCurrentRawStream(device.index)
+    return id(torch.cpu.current_stream())
+
+
+def layout_settings() -> tuple[Any, ...]:
+    """Return the settings that decide the dtypes and the strides of eager results."""
+    libraries = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    if not torch._C._is_any_autocast_enabled():
+        return libraries
+    return *libraries, *[torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")]
+
+
+@contextlib.contextmanager
+def untransformed() -> Iterator[None]:
+    """Hide work from `torch.func` and `jit.trace`, since it was asked for before they began."""
+    with torch._C._DisableFuncTorch(), _without_jit_trace():
+        yield
+
+
+@contextlib.contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """Keep fake tensors from logging each error that they raise."""
+    previous, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = previous
+
+
+def is_mutable(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def is_composite(op: Any, device: torch.device) -> bool:
+    """Whether eager torch composes the op from others on this device."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel(device.type.upper())
+
+
+def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run eager's composition. `op.decompose` prefers the compiler's, whose strides and aliases may differ."""
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -47,12 +47,7 @@ def compile_graph(
         restore()
         # This comes before the warning, since an error of the model's own or of Inductor's is raised again.
         compiled = _inductor.compile_with_inductor(module, examples, settings)
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        warnings.warn(
-            f"voxkern: a rewrite failed ({cause}), so Inductor compiled this graph unchanged. "
-            "Its results are right, but it gains no speed. Please report this.",
-            stacklevel=2,
-        )
+        warnings.warn(report.failure(error, "Inductor compiled this graph unchanged"), stacklevel=2)
     return _with_plain_tensors(compiled)
 
 

@@ -32,7 +32,7 @@ from voxkern.runtime.device import why_no_kernels
 
 def kept_whole() -> contextlib.AbstractContextManager[None]:
     """Apply these kernels to a functional trace that runs under the Python dispatcher, as torch's own do."""
-    return _torch.traced_as(_KERNELS)
+    return _torch.traced_as(KERNELS)
 
 
 def why_not_ours(volume: Tensor, *others: Tensor) -> str | None:
@@ -168,7 +168,7 @@ def _layer(name: str, dims: Sequence[int], function: Any, *first: str) -> Callab
     return functools.partial(_checked, name, dims, functools.partial(function, *first))
 
 
-_KERNELS: dict[Any, Callable[..., Any]] = {
+KERNELS: dict[Any, Callable[..., Any]] = {
     aten.group_norm.default: _layer("a group norm", (3, 4, 5), _group_norm),
     aten.instance_norm.default: _layer("an instance norm", (3, 4, 5), _running_norm, "instance"),
     aten.batch_norm.default: _layer("a batch norm", (3, 4, 5), _running_norm, "batch"),

@@ -17,7 +17,7 @@ def rewrite(program: "ExportedProgram") -> "ExportedProgram":
     saved, loaded wherever voxkern has been imported, and given to AOTInductor.
     """
     # These take seconds to import.
-    from voxkern.graph import composites, sizes
+    from voxkern.graph import composites, sizes, strides
     from voxkern.graph.nodes import aten, layers, operand
     from voxkern.graph.rewrites import rewrite_graph
 
@@ -36,9 +36,7 @@ def rewrite(program: "ExportedProgram") -> "ExportedProgram":
             graph.erase_node(check)
     with sizes.without_guards():
         rewrite_graph(graph)
-    # Nothing checks an input's strides when the program runs, and a view would fail at some.
-    for view in layers(graph, aten.view.default, aten._unsafe_view.default):
-        view.target = aten.reshape.default
+    strides.allow_any(graph)
     for spec, node in zip(result.graph_signature.output_specs, graph.output_node().args[0], strict=True):
         if isinstance(node, torch.fx.Node):
             spec.arg.name = node.name

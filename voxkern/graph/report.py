@@ -48,5 +48,13 @@ def layers_taken(graph: Graph) -> str:
     )
 
 
+def failure(error: Exception, outcome: str) -> str:
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    return (
+        f"voxkern: a rewrite failed ({cause}), so {outcome}. "
+        "The results are right, but they come no faster. Please report this."
+    )
+
+
 def listed(counts: Counter[str]) -> str:
     return ", ".join(f"{kind} ({count})" for kind, count in counts.most_common()) or "none"

@@ -6,6 +6,7 @@ inside an op, such as a branch of `torch.cond`.
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -43,9 +44,6 @@ MATCHED_OPS = {
     *(aten.mean.dim, aten.var.correction, aten.pow.Tensor_Scalar),
 }
 _REWRITES = (
-    mark_backward,
-    sizes.compute_from_inputs,
-    strides.mark_visible,
     recognise.take_layers,
     copies.drop_copies,
     handwritten.gather_norms,
@@ -63,10 +61,11 @@ _REWRITES = (
 )
 
 
-def rewrite_graph(graph: Graph) -> None:
+def rewrite_graph(graph: Graph, keeps_output_strides: bool = True) -> None:
+    mark_strides = functools.partial(strides.mark_visible, marks_outputs=keeps_output_strides)
     with evaluating(graph):
         graph.eliminate_dead_code()
-        for graph_pass in _REWRITES:
+        for graph_pass in mark_backward, sizes.compute_from_inputs, mark_strides, *_REWRITES:
             graph_pass(graph)
             graph.eliminate_dead_code()
         summary = report.layers_taken(graph) if report.logger.isEnabledFor(logging.INFO) else ""

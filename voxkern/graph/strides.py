@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from voxkern.graph import calls
-from voxkern.graph.nodes import add_node, aten, base, is_view, is_write, operand, value
+from voxkern.graph.nodes import add_node, aten, base, is_view, is_write, layers, operand, value
 
 # These ops give the same values at any strides, and so do their backward ops. Views do too.
 _FREE_TAGS = {torch.Tag.core, torch.Tag.pointwise, torch.Tag.reduction}
@@ -33,7 +33,7 @@ _ADDRESSING_NAMES = {
 }
 
 
-def mark_visible(graph: Graph) -> None:
+def mark_visible(graph: Graph, marks_outputs: bool) -> None:
     marks: dict[tuple[Node, str], Node] = {}
 
     def marked(node: Node, reader: str, with_base: bool) -> Node:
@@ -58,8 +58,14 @@ def mark_visible(graph: Graph) -> None:
         sees_memory = _sees_memory(node)
         for input in node.all_input_nodes if sees_memory or not _ignores_strides(node) else ():
             node.replace_input_with(input, marked(input, _name(node), sees_memory))
-    for node in output.all_input_nodes:
+    for node in output.all_input_nodes if marks_outputs else ():
         output.replace_input_with(node, marked(node, "outputs", sharers[base(node)] > 1))
+
+
+def allow_any(graph: Graph) -> None:
+    """Prepare a graph to run with nothing to check its strides. A view would fail at some."""
+    for view in layers(graph, aten.view.default, aten._unsafe_view.default):
+        view.target = aten.reshape.default
 
 
 def _repeats_elements(view: Node) -> bool:

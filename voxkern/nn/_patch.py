@@ -1,5 +1,6 @@
 """`patch`, `unpatch`, and the report of which layers were patched. The mechanism is in `_switch`."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from types import MethodType
@@ -10,7 +11,7 @@ from torch import nn
 from voxkern.distributed import torch_convolution
 from voxkern.geometry import arguments
 from voxkern.geometry.interpolate import LINEAR_MODES, is_whole_nearest_exact
-from voxkern.nn import _routes, _switch, _video_layers
+from voxkern.nn import _fused, _routes, _switch
 from voxkern.nn._torch_layers import Kind, kind_of
 
 _MAX_NAMES_SHOWN = 3
@@ -21,7 +22,8 @@ class PatchReport:
     """The result of `patch`. Both dicts are keyed by the layer's name in the model."""
 
     patched: dict[str, str] = field(default_factory=dict)  # the op that now runs the layer
-    left: dict[str, str] = field(default_factory=dict)  # Why it was not patched, or still copies its input.
+    left: dict[str, str] = field(default_factory=dict)  # why it was not patched
+    fused: list[str] = field(default_factory=list)  # the methods that are fused without gradients
 
     def __repr__(self) -> str:
         lines = [f"voxkern patched {len(self.patched)} layers and left {len(self.left)}."]
@@ -31,10 +33,11 @@ class PatchReport:
                 names = [name or "the model itself" for name, own in layers.items() if own == text]
                 shown = ", ".join(names[:_MAX_NAMES_SHOWN]) + ", ..." * (count > _MAX_NAMES_SHOWN)
                 lines.append(f"{count:5}  {text} ({shown})")
+        lines += [f"Fused without gradients: {', '.join(self.fused)}"] if self.fused else []
         return "\n".join(lines)
 
 
-def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
+def patch(model: nn.Module, *, channels_last: bool = False, fuse: bool = False) -> PatchReport:
     """Run the model's convolution, pooling, norm and upsampling layers on voxkern, in place.
 
     No module is replaced and no parameter is touched, so optimisers, checkpoints, hooks and `isinstance` see
@@ -42,28 +45,33 @@ def patch(model: nn.Module, *, channels_last: bool = False) -> PatchReport:
 
     Results have torch's strides. With `channels_last`, convolutions give channels-last images and volumes,
     and the other layers keep that format. This saves a copy in each layer, but `view` may refuse them.
+
+    With `fuse`, a call without gradients gets the compile back end's fusions, with no compiler, and its
+    results have torch's strides. That covers the model's `forward`, `encode` and `decode`.
     """
     _check_is_module(model)
-    channels_last = arguments.flag("channels_last", channels_last)
+    channels_last, fuse = arguments.flag("channels_last", channels_last), arguments.flag("fuse", fuse)
     torch_convolution.refuse_spatial_shards()  # An unpatched layer may be the first to get a shard.
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__
         kind = kind_of(type(layer))
-        is_causal = _video_layers.is_recognised(layer) and not _is_shadowed(layer, "forward")
-        reason = _why_not(layer, kind, is_causal)
+        reason = _why_not(layer, kind)
         if reason is not None:
             report.left[name] = f"{class_name}: {reason}"
-        elif is_causal:
-            report.patched[name] = f"{class_name} runs causal_conv3d"
         elif kind is not None:
             report.patched[name] = f"{class_name} runs {kind.op_name}"
-            if type(layer).forward is not kind.owner.forward:
-                report.patched[name] += ", wherever its own forward calls torch's"
-        if not is_causal and _video_layers.pads_by_copying(layer):
-            report.left.setdefault(name, f"{class_name}: it is not recognised, so it still copies its input")
-        if name in report.patched:
+            for method in "forward", kind.method:
+                if getattr(type(layer), method) is not getattr(kind.owner, method):
+                    report.patched[name] += f", wherever its own {method} calls torch's"
+                    break
             _routes.mark(layer, channels_last)
+        _unfuse(layer)
+    sections = _fused.find_sections(model) if fuse else {}
+    for name, module in model.named_modules():
+        if module in sections:
+            _fuse(module, sections[module])
+            report.fused.extend(f"{name}.{method}".removeprefix(".") for method in sections[module])
     return report
 
 
@@ -72,6 +80,22 @@ def unpatch(model: nn.Module) -> None:
     _check_is_module(model)
     for layer in model.modules():
         vars(layer).pop(_switch.MARK, None)
+        _unfuse(layer)
+
+
+def _fuse(module: nn.Module, sections: dict[str, bool]) -> None:
+    module_class = torch.nn.utils.parametrize.type_before_parametrizations(module)
+    vars(module)[_fused.MARK] = _routes.FusedMark(module_class, sections)
+    for name in sections:
+        if _is_shadowed(module, name):  # An offloading hook holds the method as it was before the switch.
+            vars(module)[name] = functools.partial(_fused.run_section, module, name, vars(module)[name])
+
+
+def _unfuse(module: nn.Module) -> None:
+    mark = vars(module).pop(_fused.MARK, None)
+    for name in mark.sections if mark else ():
+        if getattr(own := vars(module).get(name), "func", None) is _fused.run_section:
+            vars(module)[name] = own.args[-1]  # type: ignore[union-attr]
 
 
 def _check_is_module(model: object) -> None:
@@ -90,13 +114,13 @@ def _is_shadowed(layer: nn.Module, method: str) -> bool:
     return method in vars(layer)
 
 
-def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None:
+def _why_not(layer: nn.Module, kind: Kind | None) -> str | None:
     """Return why the layer cannot be patched, or None if it can or if it is not worth reporting."""
     name = getattr(layer, "original_name", type(layer).__name__)
     if any(parent.__module__ == "voxkern.nn" for parent in type(layer).__mro__):
         return "it is voxkern's already" if kind else None
     if kind is None:
-        if is_causal or not ("Conv" in name or "pool" in name.lower()):
+        if not ("Conv" in name or "pool" in name.lower()):
             return None
         if isinstance(layer, torch.jit.ScriptModule):
             return f"it is TorchScript, of a {name}"
@@ -105,8 +129,9 @@ def _why_not(layer: nn.Module, kind: Kind | None, is_causal: bool) -> str | None
         return None if any(layer.children()) else "it is not derived from a layer of torch's"
     own = getattr(type(layer), kind.method)
     names = getattr(getattr(own, "__code__", None), "co_names", ())
-    wraps_upsampling = kind.owner is nn.Upsample and "super" in names  # Models do this to cast the input.
-    if own is not getattr(kind.owner, kind.method) and not wraps_upsampling:
+    # Models wrap upsampling to cast its input, and ComfyUI wraps convolutions to trim their weights.
+    wraps_torchs = "super" in names and (kind.owner is nn.Upsample or kind.method == "_conv_forward")
+    if own is not getattr(kind.owner, kind.method) and not wraps_torchs:
         return f"its class has a {kind.method} of its own"
     if (
         isinstance(layer, nn.Upsample)

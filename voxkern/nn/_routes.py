@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from voxkern.nn import _switch, _torch_layers, _video_layers
+from voxkern.nn import _fused, _switch, _torch_layers
 
 _RELEASED_METHODS = {"conv": "_conv_forward", "replicate": "_replicate_for_data_parallel"}
 
@@ -18,7 +18,6 @@ class Mark:
         self._layer_class, self.channels_last = layer_class, channels_last
         if kind := _torch_layers.kind_of(layer_class):
             kind.install()
-        _video_layers.install(layer_class)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mark, (self._layer_class, self.channels_last)
@@ -26,6 +25,18 @@ class Mark:
 
 def mark(layer: nn.Module, channels_last: bool = False) -> None:
     vars(layer)[_switch.MARK] = Mark(nn.utils.parametrize.type_before_parametrizations(layer), channels_last)
+
+
+class FusedMark:
+    """Marks a module whose methods are fused, and installs their switches as `Mark` does."""
+
+    def __init__(self, module_class: type[nn.Module], sections: dict[str, bool]) -> None:
+        self._module_class, self.sections = module_class, sections  # as `_fused.find_sections` gives them
+        for name in sections:
+            _fused.install(module_class, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FusedMark, (self._module_class, self.sections)
 
 
 class Route:

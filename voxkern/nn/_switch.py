@@ -55,13 +55,13 @@ def _is_on_gpu_without_kernels(arguments: tuple[Any, ...]) -> bool:
     return False
 
 
-def install(owner: type, name: str, run: Callable[..., Any]) -> None:
+def install(owner: type, name: str, run: Callable[..., Any], mark: str = MARK) -> None:
     """Wrap `owner`'s method in a switch, so that marked layers call `run(original, layer, *arguments)`."""
-    original, mark = vars(owner)[name], MARK
+    original = vars(owner)[name]
     if original in _switches:
         return
 
-    def switch(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def switch(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if getattr(self, mark, None) is not None:
             return run(original, self, *arguments, **keywords)
         return original(self, *arguments, **keywords)
@@ -72,5 +72,5 @@ def install(owner: type, name: str, run: Callable[..., Any]) -> None:
     method: Any = FunctionType(code, original.__globals__, closure=switch.__closure__)
     functools.update_wrapper(method, original).__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
     _switches.append(method)
-    setattr(owner, MARK, None)  # torch.compile only guards an attribute that exists
+    setattr(owner, mark, None)  # torch.compile only guards an attribute that exists
     setattr(owner, name, method)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from voxkern import _torch
+from voxkern.deferred import thread
 from voxkern.nn import _functional, _functional_norms, _switch
 from voxkern.nn._switch import wants_channels_last
 from voxkern.ops.tensors import are_plain
@@ -138,23 +139,23 @@ _KINDS = [
     Kind(_torch.BatchNormModule, "forward", _batch_norm),
     Kind(nn.Upsample, "forward", _interpolate),
 ]
-CONV3D = _KINDS[2]
 
 
 def kind_of(layer_class: type) -> Kind | None:
     return next((kind for kind in _KINDS if issubclass(layer_class, kind.owner)), None)
 
 
-def _is_for_our_back_end() -> bool:
+def _is_for_the_rewrites() -> bool:
+    """Whether a fused call or our back end will take torch's own call, and fuse more than a layer can."""
     if not torch.compiler.is_dynamo_compiling():
-        return False
+        return bool(thread.recorder and thread.recorder.is_recording and not torch.is_grad_enabled())
     from voxkern.nn._in_graph import is_for_our_back_end
 
     return bool(is_for_our_back_end())
 
 
 def _run(function: Any, original: Any, layer: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    if _is_for_our_back_end() or _switch.runs_own_method(layer, *arguments, *keywords.values()):
+    if _is_for_the_rewrites() or _switch.runs_own_method(layer, *arguments, *keywords.values()):
         return original(layer, *arguments, **keywords)
     result = _functional.attempt(function, layer, *arguments, **keywords)
     if result is not None:

@@ -66,6 +66,17 @@ def stand_in(name: str, target: Target) -> Iterator[None]:
         _state.stand_in = previous
 
 
+@contextlib.contextmanager
+def choosing(choice: str) -> Iterator[None]:
+    """Go back to what `current_choice` once gave, perhaps in another thread."""
+    previous = _state.backend, _state.stand_in
+    _state.backend, _, _state.stand_in = choice.partition("@")
+    try:
+        yield
+    finally:
+        _state.backend, _state.stand_in = previous
+
+
 def current_choice() -> str:
     """Return the back end's name, followed by "@" and a stand-in's if there is one."""
     if _state.backend not in _BACKENDS:

@@ -1,0 +1,68 @@
+"""The torch functions that may be deferred. Any other gets real tensors and runs at once.
+
+Attention and matrix products are left out. They gain nothing, they read global flags that a model may set
+around them, and a linear layer's weight would have to be copied.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxkern.ops.op import OPS
+
+
+def _named(*names: str, spaces: tuple[Any, ...] = (torch, F, Tensor)) -> set[Any]:
+    return {getattr(space, name) for name in names for space in spaces if hasattr(space, name)}
+
+
+def _for_each_rank(*names: str) -> list[str]:
+    return [f"{name}{rank}d" for name in names for rank in (1, 2, 3)]
+
+
+def _ours(*names: str) -> set[Any]:
+    return {OPS[name].overload for name in names}
+
+
+CONVOLUTIONS = _named(*_for_each_rank("conv", "conv_transpose"))
+CONVOLUTIONS |= _ours("conv3d", "continued_conv3d", "fused_conv3d")
+# These are deferred even if all their operands are real, since a fusion may begin with them.
+STARTERS = CONVOLUTIONS | _ours("norm", "max_pool", "avg_pool", "interpolate")
+STARTERS |= _named(
+    *("cat", "concat", "concatenate", "pad", "interpolate", "normalize"),
+    *("group_norm", "instance_norm", "batch_norm", *_for_each_rank("max_pool", "avg_pool")),
+)
+ARITHMETIC = _named(
+    *("add", "sub", "mul", "div", "pow", "clamp", "clamp_min", "add_", "sub_", "mul_", "div_", "clamp_"),
+    *("__rsub__", "__rdiv__", "__pow__", "__idiv__"),
+)
+DEFERRED = STARTERS | ARITHMETIC
+DEFERRED |= _named(
+    # Activations, and the parts of norms that are written by hand.
+    *("relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "silu", "gelu", "elu", "elu_", "mish", "relu6"),
+    *("sigmoid", "tanh", "hardtanh", "hardswish", "softmax", "layer_norm", "rms_norm"),
+    *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std"),
+    # Copies. A dropout is deferred only when it does nothing.
+    *("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "zeros_like"),
+    *("stack", "repeat", "repeat_interleave", "flip", "roll", "dropout", *_for_each_rank("dropout")),
+    # Views.
+    *("__getitem__", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach"),
+    *("permute", "transpose", "movedim", "expand", "expand_as", "narrow", "select", "split", "chunk", "unbind"),
+)
+
+# These read only their first argument's layout.
+QUERIES = _named(
+    *("size", "dim", "stride", "numel", "storage_offset", "element_size", "__len__", "__hash__"),
+    *("is_contiguous", "is_floating_point", "is_complex"),
+    spaces=(torch, Tensor),
+)
+QUERIES |= {
+    getattr(Tensor, name).__get__
+    for name in (
+        *("shape", "ndim", "dtype", "itemsize", "layout", "device", "is_cuda", "is_cpu", "is_meta"),
+        *("is_nested", "is_sparse", "requires_grad", "grad_fn", "grad", "is_leaf"),
+    )
+}
+# So do these, if the other operand is text. Wan's decoder compares each of its caches with "Rep".
+COMPARISONS = {Tensor.__eq__, Tensor.__ne__}

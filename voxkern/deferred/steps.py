@@ -1,0 +1,201 @@
+"""Traces one torch call on fake tensors, which gives its results' layouts and its functional ATen graph."""
+
+import collections
+import functools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from voxkern import _torch
+from voxkern.deferred import functions
+from voxkern.graph import composites
+from voxkern.graph.nodes import aten, is_cast, value
+from voxkern.ops.tensors import kernels_could_take
+
+fake_mode = _torch.FakeMode()
+tracing_lock = threading.RLock()  # Neither the fake mode nor `make_fx` may be used by two threads at once.
+
+_MAX_STEPS = 2**13
+_MAX_NUMBERS = 16  # that one arithmetic function may be given, for each layout of its operands
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        offset: Any = tensor.storage_offset()
+        return cls(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, tensor.device)
+
+    def empty(self) -> Tensor:
+        base = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        if not self.offset:
+            return base
+        length = self.offset + base.untyped_storage().nbytes() // base.itemsize
+        return base.new_empty(length).as_strided(self.shape, self.strides, self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A call, for operands of certain layouts. At most one of `returns`, `views` and `writes` is set."""
+
+    graph: Graph  # It has an input for each operand that is read, and gives a list.
+    reads: dict[int, torch.dtype]  # those operands' positions, each with the precision that is needed of it
+    results: list[Layout]
+    is_tuple: bool
+    nbytes: int
+    returns: int | None  # the position of the operand that is itself the result
+    views: bool  # whether the results are views of the first operand
+    writes: bool  # whether the first operand is changed in place, and returned
+
+
+_steps: collections.OrderedDict[Any, Step | None] = collections.OrderedDict()
+_numbers_seen: collections.Counter[Any] = collections.Counter()
+
+
+def find_step(key: tuple[Any, ...], layouts: Sequence[Any], call: Callable[..., Any]) -> Step | None:
+    """Return the step of `call(*operands)`, or None if it cannot be deferred. `key[0]` is its function."""
+    try:
+        return _steps[key]
+    except KeyError:
+        pass
+    with tracing_lock, _torch.unobserved():
+        if len(_steps) >= _MAX_STEPS:
+            _steps.popitem(last=False)
+        # A number that changes on every call, such as a time step, would make a new graph each time.
+        if key[0] in functions.ARITHMETIC and len(layouts) == 1 and _has_many_numbers(key[0], *layouts):
+            return None
+        return _steps.setdefault(key, _trace(key[0], [Layout(*layout) for layout in layouts], call))
+
+
+def _has_many_numbers(*kind: Any) -> bool:
+    if len(_numbers_seen) >= _MAX_STEPS:
+        _numbers_seen.clear()
+    _numbers_seen[kind] += 1
+    return _numbers_seen[kind] > _MAX_NUMBERS
+
+
+def _trace(function: Any, layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
+    with fake_mode, _torch.quiet_fakes():
+        operands = [layout.empty() for layout in layouts]
+        if not kernels_could_take(*operands) or composites.why_not_ours(*operands):
+            return None
+        try:
+            with _torch.composites_kept_whole(), _Tracer(operands) as tracer:
+                found = call(*operands)
+            results = list(found) if type(found) is tuple else [found]
+            tracer.graph.output([tracer.nodes[id(result)] for result in results])
+        except Exception:  # The call runs eagerly instead, and any error is then torch's own.
+            return None
+    if not kernels_could_take(*results) or any(result.device != layouts[0].device for result in results):
+        return None
+    returns = next((at for at, operand in enumerate(operands) if operand is found), None)
+    shared = {at for at, operand in enumerate(operands) for result in results if _overlap(operand, result)}
+    is_fresh = not shared and not any(_overlap(results[0], other) for other in results[1:])
+    views = returns is None and shared == {0} and all(_overlap(operands[0], result) for result in results)
+    if not (is_fresh or views or returns is not None) or (tracer.writes and returns != 0):
+        return None
+    graph, reads = tracer.graph, {}
+    graph.eliminate_dead_code()
+    for at, input in enumerate(graph.find_nodes(op="placeholder")):
+        if input.users:
+            reads[at] = _needed_precision(input)
+        else:
+            graph.erase_node(input)
+    nbytes = results[0].numel() * results[0].itemsize * is_fresh
+    effects = None if tracer.writes else returns, views, tracer.writes
+    return Step(graph, reads, list(map(Layout.of, results)), type(found) is tuple, nbytes, *effects)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def _needed_precision(input: Node) -> torch.dtype:
+    """Return half precision for an operand that is only read through autocast's cast."""
+    own, read = value([input, min(input.users)])
+    is_narrowed = len(input.users) == 1 and is_cast(min(input.users)) and read.itemsize == 2
+    dtype: torch.dtype = read.dtype if is_narrowed and own.dtype == torch.float32 else own.dtype
+    return dtype
+
+
+class _Tracer(_torch.DispatchMode):
+    """Builds the graph of one call, and raises if it is random or changes anything but its first operand.
+
+    `make_fx` and functionalisation would take ten times as long, and change torch's state in every thread.
+    """
+
+    def __init__(self, operands: list[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.writes, self._first = Graph(), False, operands[0]
+        self.nodes: dict[int, Node] = {}  # by the id of a fake tensor, which the node keeps alive
+        for operand in operands:
+            self._note(self.graph.placeholder("operand"), operand)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace == "prim":  # A fake tensor's device is read through an op.
+            return op(*args, **kwargs)
+        if _torch.is_composite(op, self._first.device):
+            # Autocast still applies to the ops that a composite calls, as it does in eager torch.
+            with self, torch.overrides.enable_reentrant_dispatch():
+                found = composites.KERNELS[op](*args, **kwargs) if op in composites.KERNELS else NotImplemented
+                return _torch.run_composite(op, args, kwargs) if found is NotImplemented else found
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise NotImplementedError("random numbers must be drawn in the model's order")
+        if op is aten.convolution.default and len({arg.dtype for arg in args[:3] if arg is not None}) > 1:
+            raise TypeError("a fake convolution accepts mixed dtypes, which a real one refuses")
+        return self._write(op, args, kwargs) if _torch.is_mutable(op) else self._add(op, args, kwargs)
+
+    def _write(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+        """Add an in-place op's functional twin. From then on, its node stands for the operand."""
+        if args[0] is not self._first:
+            raise NotImplementedError("only a call's first operand may be changed")
+        op(*args, **kwargs)  # This checks the shapes and the dtypes.
+        name, _, overload = op.__name__.partition(".")
+        found = self._add(getattr(getattr(aten, name.removesuffix("_")), overload), args, kwargs)
+        if found.dtype != self._first.dtype:
+            found = self._add(aten._to_copy.default, (found,), {"dtype": self._first.dtype})
+        self.writes = True
+        self._note(self.nodes[id(found)], self._first)
+        return self._first
+
+    def _add(self, op: Any, args: Any, kwargs: Any) -> Any:
+        found = op(*args, **kwargs)
+        node = self.graph.call_function(op, *map_aggregate((args, kwargs), self._node_of))
+        self._note(node, found)
+        for index, member in enumerate(found) if isinstance(found, (tuple, list)) else ():
+            self._note(self.graph.call_function(operator.getitem, (node, index)), member)
+        return found
+
+    def _node_of(self, argument: Any) -> Any:
+        return self.nodes[id(argument)] if isinstance(argument, Tensor) else argument
+
+    def _note(self, node: Node, fake: Any) -> None:
+        node.meta["val"], self.nodes[id(fake)] = fake, node
+
+
+@functools.lru_cache(_MAX_STEPS)
+def twin(layout: Layout) -> Tensor:
+    """Return a tensor with no memory, which answers questions about the layout."""
+    with torch.inference_mode(False):
+        return _torch.without_memory(_Twin, layout)
+
+
+class _Twin(Tensor):
+    __torch_function__ = _torch.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *_: Any) -> Any:  # type: ignore[override]
+        raise AssertionError(f"{op} is not a question about a layout")

@@ -1,0 +1,108 @@
+"""The methods of a model that `patch(fuse=True)` runs under a recorder, and the switches that do so."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from voxkern import _torch
+from voxkern.deferred import thread
+from voxkern.nn import _switch
+from voxkern.nn._torch_layers import kind_of
+
+MARK = "_voxkern_fused"  # Pickled models hold this name.
+_PARTS = {"encode": "encoder", "decode": "decoder"}  # An autoencoder's methods, and the modules they loop over.
+
+
+def find_sections(model: nn.Module) -> dict[nn.Module, dict[str, bool]]:
+    """Return the methods to switch in each module, with whether their own calls are recorded.
+
+    An autoencoder's loop over chunks or tiles is not recorded, so that each turn gives the same graph. It
+    runs under the recorder so that caches need not be given eager's strides between turns.
+    """
+    sections = {module: dict.fromkeys(("forward", *_PARTS), True) for module in _roots(model)}
+    for module in model.modules():
+        for method, name in _PARTS.items():
+            part = dict(module.named_children()).get(name)
+            if part and _owner(type(module), method) and _owner(type(part), "forward"):
+                sections.setdefault(module, {})[method] = False
+                sections.setdefault(part, {})["forward"] = True
+    return {
+        module: switched
+        for module, methods in sections.items()
+        if (switched := {name: flag for name, flag in methods.items() if _owner(type(module), name)})
+    }
+
+
+def _roots(model: nn.Module) -> Iterator[nn.Module]:
+    yield model
+    if type(model).__dict__.get("forward") is None and not _owner(type(model), "forward"):
+        for child in model.children():
+            yield from _roots(child)
+
+
+def _owner(module_class: type, name: str) -> type | None:
+    """Return the class that defines the method, or None if there is none that may be switched."""
+    owner = next((base for base in module_class.__mro__ if name in vars(base)), nn.Module)
+    kind = kind_of(owner)
+    is_lone_layer = kind is not None and kind.owner is owner  # It has nothing to fuse with.
+    is_generated = issubclass(module_class, (torch.jit.ScriptModule, torch.fx.GraphModule))
+    if owner is nn.Module or is_lone_layer or is_generated:
+        return None
+    return owner if inspect.isfunction(vars(owner)[name]) else None
+
+
+def install(module_class: type, name: str) -> None:
+    if owner := _owner(module_class, name):
+        _switch.install(owner, name, functools.partial(_run_method, name), MARK)
+
+
+def _run_method(name: str, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return original(module, *args, **kwargs)
+    return run_section(module, name, functools.partial(original, module), *args, **kwargs)
+
+
+def run_section(module: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of the module's methods, fused if it is marked. Pickled models may hold this function's name."""
+    mark = vars(module).get(MARK)
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or not mark or name not in mark.sections:
+        return method(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        if thread.recorder is None and _may_record():
+            from voxkern.deferred.recorder import Recorder
+
+            stack.enter_context(Recorder().running())
+            stack.enter_context(_real_tensors_for_hooks(module))
+        if thread.recorder:
+            stack.enter_context(thread.recorder.section(mark.sections[name]))
+        return method(*args, **kwargs)
+
+
+def _may_record() -> bool:
+    """Whether nothing watches every layer or every call, as a FLOP counter or a tracer does."""
+    from voxkern.deferred.state import is_observed
+
+    return not (is_observed() or _torch.has_function_modes() or _torch.has_global_hooks())
+
+
+@contextlib.contextmanager
+def _real_tensors_for_hooks(model: nn.Module) -> Iterator[None]:
+    """Put a hook before the user's own, so that those see eager's types."""
+    with contextlib.ExitStack() as handles:
+        for module, has_pre_hooks, has_hooks in _torch.modules_with_hooks(model):
+            if has_pre_hooks:
+                handles.enter_context(module.register_forward_pre_hook(_realise, prepend=True, with_kwargs=True))
+            if has_hooks:
+                handles.enter_context(module.register_forward_hook(_realise, prepend=True, with_kwargs=True))
+        yield
+
+
+def _realise(module: nn.Module, *seen: Any) -> None:
+    from voxkern.deferred.placeholders import realise_within
+
+    realise_within(seen)
