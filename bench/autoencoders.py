@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 
 class Autoencoder(NamedTuple):
     kind: str  # its class's name, after "AutoencoderKL"
@@ -16,6 +18,12 @@ class Autoencoder(NamedTuple):
         settings = self.full | (self.small if is_small else {})
         return getattr(diffusers, f"AutoencoderKL{self.kind}")(**settings).eval()
 
+    def hollow(self) -> Any:
+        """Return the full model in bfloat16, with uninitialised weights whose memory is never touched."""
+        with torch.device("meta"):
+            model = self.make().bfloat16()
+        return model.to_empty(device="cpu")
+
 
 _WAN = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1}
 _WAN |= {"temperal_downsample": [False, True]}
@@ -26,6 +34,7 @@ _LTX = {"latent_channels": 4, "block_out_channels": (8, 8, 16, 16), "decoder_blo
 _LTX |= {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5, "patch_size": 2}
 _MOCHI = {"encoder_block_out_channels": (32,) * 4, "decoder_block_out_channels": (32,) * 4}
 _COSMOS = {"encoder_block_out_channels": (4, 4, 8, 8), "decode_block_out_channels": (4, 8, 8, 8)}
+_HUNYUAN_15 = {"latent_channels": 4, "block_out_channels": (8, 8, 16, 16, 16), "layers_per_block": 1}
 
 AUTOENCODERS = {
     "Wan 2.1": Autoencoder("Wan", (1, 16, 21, 60, 104), (9, 8, 12), _WAN, {}),
@@ -38,4 +47,6 @@ AUTOENCODERS = {
         "Mochi", (1, 12, 7, 60, 106), (7, 16, 16), _MOCHI | {"layers_per_block": (1,) * 5}, {}
     ),
     "Cosmos": Autoencoder("Cosmos", (1, 16, 8, 60, 104), (9, 16, 24), _COSMOS | {"num_layers": 1}, {}),
+    "HunyuanVideo 1.5": Autoencoder("HunyuanVideo15", (1, 32, 5, 30, 53), (5, 32, 48), _HUNYUAN_15, {}),
+    "MagVit": Autoencoder("Magvit", (1, 16, 13, 48, 84), (9, 16, 24), _GROUPED, {}),
 }

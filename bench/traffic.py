@@ -23,10 +23,13 @@ import voxkern
 from bench.autoencoders import AUTOENCODERS, Autoencoder
 from bench.models import MODELS, Model, nnunet
 from bench.uncompiled import run_rewritten
+from voxkern import _torch
+from voxkern.deferred import state
 from voxkern.runtime import launch
 
 _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 3e12, 800e12  # about what an H100 sustains, in half precision
 _PRODUCTS = "igemm.fprop", "igemm.wgrad", "conv.pointwise", "conv.depthwise"  # kernels' modules
+_WAYS = "torch", "back end", "fused"
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _OVERWRITE = {"copy_", "zero_", "fill_", "new_zeros", "new_ones", "zeros_like", "ones_like"}
 # By a part of the name of an op, or of a kernel and its module. The first match counts.
@@ -64,6 +67,9 @@ def count(run: Callable[[], object]) -> list[Step]:
         voxkern.testing.compile_for("sm_90"),
         mock.patch.object(launch, "start", counter.launch),
         mock.patch("voxkern.runtime.compiling.compile_ahead", lambda *_: None),  # noqa: PT008, a Mock holds tensors
+        # A fused call leaves a dispatch mode every op as it comes, and hides its graphs from a later one.
+        mock.patch.object(state, "has_dispatch_modes", bool),
+        mock.patch.object(state, "unobserved", _torch.without_torch_function),
         counter,
     ):
         run()
@@ -110,6 +116,9 @@ class _Counter(TorchDispatchMode):
             return op(*arguments, **keywords)
         if name in _FREE:
             return self._held(op(*arguments, **keywords))
+        if name == "equal":  # A fused call checks that a filter which it reads again has not changed.
+            self._note(name, arguments)
+            return True
         if op._schema.is_mutable:
             result = keywords.get("out", arguments[0])
         else:
@@ -174,13 +183,15 @@ def training_step(model: Model, through_back_end: bool = False, **patch: bool) -
     return count(run)
 
 
-def decoding(autoencoder: Autoencoder, through_back_end: bool = False) -> list[Step]:
-    """In bfloat16, with the model's own chunks and its default tiling."""
-    with torch.device("meta"):
-        network = autoencoder.make()
-    network.to_empty(device="cpu").bfloat16()
-    if through_back_end:
+def decoding(autoencoder: Autoencoder, way: str = "torch", stores_fp8: bool = False) -> list[Step]:
+    """In bfloat16, with the model's own chunks and its default tiling. `way` is one of `_WAYS`."""
+    network = autoencoder.hollow()
+    if stores_fp8:
+        network.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
+    if way == "back end":
         _compile(network.decoder)
+    elif way == "fused":
+        voxkern.patch(network, fuse=True)
     latent = torch.empty(autoencoder.latent, dtype=torch.bfloat16)
     with torch.no_grad():
         return count(lambda: network.decode(latent))
@@ -237,8 +248,11 @@ def main() -> None:
     print("\n| torch → back end | Input | GB | ms | Peak GB | Share of the time in products |")
     for name, model in MODELS.items():
         _print_row(name, model.shape, training_step(model), training_step(model, through_back_end=True))
+    print(f"\n| {' → '.join(_WAYS)} | Latent | GB | ms | Peak GB | Share of the time in products |")
     for name, one in AUTOENCODERS.items():
-        _print_row(name, one.latent, decoding(one), decoding(one, through_back_end=True))
+        _print_row(name, one.latent, *(decoding(one, way) for way in _WAYS))
+    wan = AUTOENCODERS["Wan 2.1"]
+    _print_row("Wan 2.1, stored in FP8", wan.latent, *(decoding(wan, way, True) for way in _WAYS[::2]))
 
 
 def _print_row(name: str, shape: Sequence[int], *runs: list[Step]) -> None:

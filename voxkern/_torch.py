@@ -42,6 +42,8 @@ calls_subclasses = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # This exchanges two tensors' contents. The public `swap_tensors` refuses one that has weak references.
 swap_contents = torch._C._swap_tensor_impl
+# This checks a condition on its own device, with no wait. It has no public name.
+assert_async = torch._assert_async
 FakeMode = fake_tensor.FakeTensorMode
 # Ops that torch composes from others reach a dispatch mode whole only if autograd is skipped.
 composites_kept_whole = torch._C._AutoDispatchBelowAutograd
@@ -509,11 +511,11 @@ def _refuse_addresses(tensor: Tensor) -> None:
         torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
-def stream_id(device: torch.device) -> int:
-    """Identify the current stream. On a GPU, `current_stream` takes thirty times as long."""
+def stream_reader(device: torch.device) -> Callable[[], Any]:
+    """Return a function that identifies the current stream, far faster than `torch.cuda.current_stream`."""
     if device.type == "cuda":
-        return torch._C._cuda_getCurrentRawStream(device.index)
-    return id(torch.cpu.current_stream())
+        return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return torch.cpu.current_stream
 
 
 def layout_settings() -> tuple[Any, ...]:

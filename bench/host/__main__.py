@@ -1,8 +1,10 @@
 """The meter's commands. Each prints a Markdown table."""
 
+import copy
 import functools
 import os
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ import triton
 import typer
 
 import voxkern
+from bench.autoencoders import AUTOENCODERS
 from bench.host.calls import public_calls
 from bench.host.null_gpu import in_bare_launches, null_gpu, without_data
 from bench.unet import PlainConvUNet
@@ -66,6 +69,44 @@ def step(length: int = 128, rounds: int = 30) -> None:
                 [title, str(launches.value), f"{bare_launches:,.0f}", f"{bare_launches * unit * 1e3:.1f}"]
             )
     _print_table(["Way in", "Launches", "Bare launches' time", "ms"], rows, unit)
+
+
+@app.command()
+@torch.no_grad()
+def fused(rounds: int = 10) -> None:
+    """Time Wan 2.1's decoder and nnU-Net's inference, fused and layer by layer."""
+    rows = []
+    with null_gpu() as launches:
+        for title, (call, shapes, chunks) in _inference_cases().items():
+            first_calls = []
+            with without_data():
+                for shape in shapes:
+                    step = functools.partial(call, torch.empty(shape, dtype=torch.bfloat16))
+                    first_calls.append(f"{timeit.timeit(step, number=1):.1f}")
+                launches.value = 0
+                step()
+            count = launches.value
+            (bare_launches,), unit = in_bare_launches([step], rounds)
+            each = [f"{count / chunks:.0f}", f"{bare_launches / chunks:,.0f}"]
+            rows.append([title, *each, f"{bare_launches / chunks * unit * 1e3:.1f}", *first_calls])
+    headings = ["Launches", "Bare launches' time", "ms", "First call, s", "At a new size, s"]
+    _print_table(["Call", *headings], rows, unit)
+
+
+def _inference_cases() -> dict[str, tuple[Callable[..., Any], list[tuple[int, ...]], int]]:
+    """Return {title: (call, its input's shape at first and at last, its chunks)}."""
+    wan, unet = AUTOENCODERS["Wan 2.1"], PlainConvUNet().eval()
+    models = [wan.hollow(), unet, copy.deepcopy(unet)]
+    for model, fuse in zip(models, [True, True, False], strict=True):
+        voxkern.patch(model, channels_last=True, fuse=fuse)
+    latents = [(*wan.latent[:3], 104, 60), wan.latent]
+    volumes: list[tuple[int, ...]] = [(1, 1, 96, 160, 160), (1, 1, 128, 128, 128)]
+    autocast = torch.autocast("cpu", torch.float16)
+    return {
+        "Wan 2.1, for each chunk": (models[0].decode, latents, wan.latent[2]),
+        "nnU-Net": (autocast(models[1]), volumes, 1),
+        "nnU-Net, with `channels_last=True` alone": (autocast(models[2]), volumes, 1),
+    }
 
 
 @app.command()

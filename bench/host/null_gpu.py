@@ -58,13 +58,21 @@ def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.empty(shape, dtype=parts[0].dtype, memory_format=memory_format)
 
 
+def _attention(query: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(query), torch.empty(query.shape[:-1])
+
+
 @contextlib.contextmanager
 def without_data() -> Iterator[None]:
     """Stub the torch ops that would pass over a volume or a weight, which a GPU would only launch."""
     stubs: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(["copy_", "zero_", "add_.Tensor", "leaky_relu_"], lambda self, *_, **__: self),
-        **dict.fromkeys(["add.Tensor", "leaky_relu_backward"], lambda self, *_, **__: torch.empty_like(self)),
+        **dict.fromkeys(
+            ["add.Tensor", "mul.Tensor", "clamp", "leaky_relu_backward"],
+            lambda self, *_, **__: torch.empty_like(self),
+        ),
         "cat": _cat,
+        "_scaled_dot_product_flash_attention_for_cpu": _attention,
     }
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # torch warns that its kernels are overridden.

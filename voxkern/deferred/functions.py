@@ -27,10 +27,11 @@ def _ours(*names: str) -> set[Any]:
 
 CONVOLUTIONS = _named(*_for_each_rank("conv", "conv_transpose"))
 CONVOLUTIONS |= _ours("conv3d", "continued_conv3d", "fused_conv3d")
+CONCATENATIONS = _named("cat", "concat", "concatenate")
 # These are deferred even if all their operands are real, since a fusion may begin with them.
-STARTERS = CONVOLUTIONS | _ours("norm", "max_pool", "avg_pool", "interpolate")
+STARTERS = CONVOLUTIONS | CONCATENATIONS | _ours("norm", "max_pool", "avg_pool", "interpolate")
 STARTERS |= _named(
-    *("cat", "concat", "concatenate", "pad", "interpolate", "normalize"),
+    *("pad", "interpolate", "normalize"),
     *("group_norm", "instance_norm", "batch_norm", *_for_each_rank("max_pool", "avg_pool")),
 )
 ARITHMETIC = _named(
@@ -53,7 +54,7 @@ DEFERRED |= _named(
 
 # These read only their first argument's layout.
 QUERIES = _named(
-    *("size", "dim", "stride", "numel", "storage_offset", "element_size", "__len__", "__hash__"),
+    *("size", "dim", "stride", "numel", "storage_offset", "element_size", "__len__"),
     *("is_contiguous", "is_floating_point", "is_complex"),
     spaces=(torch, Tensor),
 )
@@ -64,5 +65,5 @@ QUERIES |= {
         *("is_nested", "is_sparse", "requires_grad", "grad_fn", "grad", "is_leaf"),
     )
 }
-# So do these, if the other operand is text. Wan's decoder compares each of its caches with "Rep".
+# A tensor never equals text. Wan's decoder compares each of its caches with "Rep".
 COMPARISONS = {Tensor.__eq__, Tensor.__ne__}

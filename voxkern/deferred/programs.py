@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from voxkern import _torch
 from voxkern.deferred.steps import Layout, Step, fake_mode, tracing_lock
 from voxkern.graph import precompile, report, strides
-from voxkern.graph.nodes import arguments, aten
+from voxkern.graph.nodes import aliases, arguments, aten, base, operand
 from voxkern.graph.rewrites import rewrite_graph
 from voxkern.ops.op import OPS
 
@@ -35,7 +36,7 @@ _site_numbers = itertools.count()
 @functools.lru_cache(_MAX_PROGRAMS)
 def program_for(entries: tuple[Entry, ...], outputs: tuple[int, ...], state: Hashable) -> Program:
     """Return the function that computes these slots, with whichever strides cost least."""
-    with tracing_lock:
+    with tracing_lock, _torch.unobserved():
         graph = _joined(entries, outputs)
         try:
             rewrite_graph(graph, keeps_output_strides=False)
@@ -75,8 +76,18 @@ def _add(graph: Graph, layout: Layout, target: Any, *args: Any, **kwargs: Any) -
     return node
 
 
+def _delay_kept_copies(graph: Graph) -> None:
+    """Copy out a model's next cache only after the convolution has run, which frees its last one."""
+    for node in graph.output_node().all_input_nodes:
+        if node.target is aten.clone.default and len(node.users) == 1:
+            last = max(user for alias in aliases(base(operand(node))) for user in alias.users)
+            if last is not node and last.op != "output":
+                last.append(node)
+
+
 def _function_of(graph: Graph) -> Program:
     strides.allow_any(graph)
+    _delay_kept_copies(graph)
     runners = {op.overload: op.runner for op in OPS.values()}
     for node in graph.nodes:
         if runner := runners.get(node.target):

@@ -20,7 +20,7 @@ from voxkern.deferred.placeholders import (
     references,
 )
 from voxkern.deferred.state import State, current_stream, is_observed, read_state
-from voxkern.deferred.steps import find_step, twin
+from voxkern.deferred.steps import new_step, steps, twin
 from voxkern.deferred.tape import Tape, Value, layout_of
 from voxkern.ops.tensors import kernels_could_take
 
@@ -29,6 +29,7 @@ _SEQUENCES = {tuple, list, torch.Size}
 _USUAL_CLASSES = {Tensor, Placeholder, torch.nn.Parameter}
 _OPERAND = b"operand"  # This stands for a tensor in a call's template. No deferred function takes bytes.
 _MAX_VIEW_DEPTH = 32
+_UNKNOWN: Any = object()
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
@@ -36,7 +37,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         self.is_recording = False
         self._tape: Tape | None = None
         self._streams: list[Any] = []  # on which calls may have been launched late
-        self._stream_id: int | None = None
+        self._stream_id: Any = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -64,21 +65,18 @@ class Recorder(torch.overrides.TorchFunctionMode):
             if is_recorded and not outer and self._tape:
                 self._tape.flush()
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
-            return function(*args, **kwargs)
-        return self._call(function, types, args, kwargs)
-
     @_torch.hidden_from_dynamo
-    def _call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if args and (function in QUERIES or (function in COMPARISONS and type(args[1]) is str)):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tape = kwargs or {}, self._tape
+        if function in QUERIES and args:
             if not (reference := references.get(id(args[0]))):
                 return function(*args, **kwargs)
-            if reference.real is None and function is not Tensor.__hash__:
+            if reference.real is None:
                 return function(twin(reference.value.layout), *args[1:], **kwargs)
-        if self._tape and _torch.stream_id(self._tape.state.device) != self._stream_id:
-            self._order_streams(self._tape)
+        elif function in COMPARISONS and type(args[-1]) is str and type(args[0]) is Placeholder:
+            return function is Tensor.__ne__
+        if tape and tape.read_stream_id() != self._stream_id:
+            self._order_streams(tape)
         if self.is_recording and function in DEFERRED and not is_observed():
             if _USUAL_CLASSES.issuperset(types) or not _torch.calls_subclasses():
                 found = self._defer(function, args, kwargs)
@@ -86,13 +84,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 found = self._call_subclass(function, types, args, kwargs)
             if found is not NotImplemented:
                 return found
-        if references:
-            realise_within((args, kwargs))
+        if tape:
+            tape.filters = {}  # The call may write to a weight.
+        realise_within((args, kwargs))
         return function(*args, **kwargs)
 
     def _order_streams(self, tape: Tape) -> None:
         """Make a new current stream wait for deferred calls. The model's own wait came before they ran."""
-        current, self._stream_id = current_stream(tape.state.device), _torch.stream_id(tape.state.device)
+        current, self._stream_id = current_stream(tape.state.device), tape.read_stream_id()
         for stream in self._streams:
             if stream != current:
                 current.wait_stream(stream)
@@ -111,13 +110,14 @@ class Recorder(torch.overrides.TorchFunctionMode):
         tensors: list[Any] = []
         template = _template(args, tensors), _template(tuple(kwargs.values()), tensors) if kwargs else ()
         operands, layouts, tape, has_values = [], [], self._tape, False
+        real_count = tape and tape.real_count
         for tensor in tensors:
             reference = references.get(id(tensor))
             if reference and (value := reference.value).tape is tape and not (value.base or value).is_real:
                 operands.append(value)
                 layouts.append(value.layout)
                 has_values = True
-            elif isinstance(tensor, Tensor) and _may_copy(realised(tensor) if reference else tensor):
+            elif isinstance(tensor, Tensor) and kernels_could_take(realised(tensor)):
                 operands.append(tensor)
                 layouts.append(layout_of(tensor))
             else:
@@ -127,7 +127,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return NotImplemented
         state = read_state(layouts[0][4])
         key = function, repr(template), *kwargs, state, _torch.layout_settings(), *layouts
-        step = find_step(key, layouts, functools.partial(_call_with, function, template, kwargs))
+        if (step := steps.get(key, _UNKNOWN)) is _UNKNOWN:
+            step = new_step(key, function, layouts, functools.partial(_call_with, function, template, kwargs))
         if step is None:
             return NotImplemented
         if step.returns is not None:
@@ -147,9 +148,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         else:
             with tape.lock:
                 # Another thread may have asked for an operand meanwhile.
-                if any(type(operand) is Value and (operand.base or operand).is_real for operand in operands):
+                if tape.real_count != real_count:
                     return NotImplemented
-                results = tape.record(step, operands, function in STARTERS)
+                results = tape.record(function, step, operands)
         if step.writes:
             return tensors[0]
         return tuple(map(new_placeholder, results)) if step.is_tuple else new_placeholder(results[0])
@@ -184,10 +185,6 @@ def _call_with(function: Any, template: Any, keywords: Any, *operands: Tensor) -
     remaining = iter(operands)
     args, values = torch.fx.node.map_aggregate(template, lambda x: next(remaining) if x is _OPERAND else x)
     return function(*args, **dict(zip(keywords, values, strict=True)))
-
-
-def _may_copy(tensor: Tensor) -> bool:
-    return kernels_could_take(tensor)
 
 
 def _may_overwrite(target: Value | Tensor, others: list[Any]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
+from voxkern._torch import has_dispatch_modes, unobserved
 from voxkern.runtime import dispatch
 from voxkern.runtime.settings import tf32_allowed, without_autocast
 
@@ -27,7 +28,7 @@ def read_state(device: torch.device) -> tuple[Any, ...]:
 
 def is_observed() -> bool:
     """Whether autograd, a transform, a tracer or a dispatch mode must see each op when it is called."""
-    return bool(torch.is_grad_enabled() or _torch.is_transformed() or is_tracing() or _torch.has_dispatch_modes())
+    return bool(torch.is_grad_enabled() or _torch.is_transformed() or is_tracing() or has_dispatch_modes())
 
 
 def current_stream(device: torch.device) -> Any:
@@ -40,7 +41,7 @@ def restored(state: State, stream: Any) -> Iterator[None]:
     module, current = torch.get_device_module(state.device), current_stream(state.device)
     is_precision_changed = state.conv_precision != _torch.fp32_precision("cuda", "conv")
     with (
-        _torch.unobserved(),
+        unobserved(),
         _torch.untransformed(),
         torch.inference_mode(state.is_inference),
         torch.no_grad(),

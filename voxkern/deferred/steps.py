@@ -60,23 +60,19 @@ class Step:
     writes: bool  # whether the first operand is changed in place, and returned
 
 
-_steps: collections.OrderedDict[Any, Step | None] = collections.OrderedDict()
+steps: dict[Any, Step | None] = {}  # None is for a call that cannot be deferred.
 _numbers_seen: collections.Counter[Any] = collections.Counter()
 
 
-def find_step(key: tuple[Any, ...], layouts: Sequence[Any], call: Callable[..., Any]) -> Step | None:
-    """Return the step of `call(*operands)`, or None if it cannot be deferred. `key[0]` is its function."""
-    try:
-        return _steps[key]
-    except KeyError:
-        pass
+def new_step(key: Any, function: Any, layouts: Sequence[Any], call: Callable[..., Any]) -> Step | None:
+    """Trace `call(*operands)`, and keep its step under `key`."""
     with tracing_lock, _torch.unobserved():
-        if len(_steps) >= _MAX_STEPS:
-            _steps.popitem(last=False)
+        if len(steps) >= _MAX_STEPS:
+            del steps[next(iter(steps))]
         # A number that changes on every call, such as a time step, would make a new graph each time.
-        if key[0] in functions.ARITHMETIC and len(layouts) == 1 and _has_many_numbers(key[0], *layouts):
+        if function in functions.ARITHMETIC and len(layouts) == 1 and _has_many_numbers(function, *layouts):
             return None
-        return _steps.setdefault(key, _trace(key[0], [Layout(*layout) for layout in layouts], call))
+        return steps.setdefault(key, _trace([Layout(*layout) for layout in layouts], call))
 
 
 def _has_many_numbers(*kind: Any) -> bool:
@@ -86,7 +82,7 @@ def _has_many_numbers(*kind: Any) -> bool:
     return _numbers_seen[kind] > _MAX_NUMBERS
 
 
-def _trace(function: Any, layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
+def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
     with fake_mode, _torch.quiet_fakes():
         operands = [layout.empty() for layout in layouts]
         if not kernels_could_take(*operands) or composites.why_not_ours(*operands):

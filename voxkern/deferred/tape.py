@@ -1,8 +1,6 @@
 """The list of calls that have not run yet, and the values that they will give.
 
-No value shares memory with a real tensor until it is handed out. A real operand is copied when its call is
-recorded, so no later write can reach the call, whatever makes it. For a convolution's operands, that copy is
-the conversion to channels-last which the kernels need anyway.
+No value shares memory with a real tensor until it is handed out, and `snapshots.py` copies real operands.
 """
 
 import threading
@@ -14,15 +12,17 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern.deferred.functions import CONCATENATIONS, CONVOLUTIONS, STARTERS
 from voxkern.deferred.programs import Entry, Input, program_for
+from voxkern.deferred.snapshots import Filter, take_snapshot, version_of
 from voxkern.deferred.state import State, current_stream, restored
 from voxkern.deferred.steps import Layout, Step
-from voxkern.portable.formats import format_of
 from voxkern.runtime import dispatch
 
 _MAX_ENTRIES = 4096
-# Copies of real operands may take this share of the largest result so far, or else these bytes.
-_SHARE_FOR_COPIES, _MIN_BYTES_FOR_COPIES = 0.25, 2**20
+# A tape ends after the convolution at which its snapshots exceed this share of the largest result so far.
+_SHARE_FOR_SNAPSHOTS = 0.25
+_MIN_LARGEST = 2**22  # bytes
 
 
 class Value:
@@ -53,9 +53,11 @@ class Tape:
 
     def __init__(self, state: State) -> None:
         self.state, self.lock = state, threading.RLock()
-        self.stream, self.stream_id = current_stream(state.device), _torch.stream_id(state.device)
+        self.stream, self.read_stream_id = current_stream(state.device), _torch.stream_reader(state.device)
+        self.stream_id = self.read_stream_id()
         self._runs_kernels = not dispatch.is_surely_torch(state.backend, state.device)
-        self._largest = 0
+        self._largest = _MIN_LARGEST
+        self.real_count = 0  # how many values have been handed out
         self._clear()
 
     def _clear(self) -> None:
@@ -63,27 +65,38 @@ class Tape:
         self._inputs: dict[int, Tensor] = {}
         self._values: list[weakref.ref[Value]] = []  # Only those that the model still holds are computed.
         self._views: dict[Entry, int] = {}
-        self._filters: dict[Any, int] = {}  # the slots of the last convolution's real operands
-        self._slot_count = self._copied_bytes = 0
+        self.filters: dict[int, Filter] = {}  # of the last convolution, by their positions among its operands
+        self._slot_count = self._snapshot_bytes = 0
+        self._is_full = False
 
-    def record(self, step: Step, operands: Sequence[Value | Tensor], is_layer: bool) -> list[Value]:
+    def record(self, function: Any, step: Step, operands: Sequence[Any]) -> list[Value]:
         """Add a step that is no view, and return its results. The caller holds the lock."""
-        limit = max(self._largest * _SHARE_FOR_COPIES, _MIN_BYTES_FOR_COPIES)
-        if self._copied_bytes > limit or len(self._entries) > _MAX_ENTRIES:
-            self.flush()
-        sources = tuple(
-            [
-                self._place(operand) if type(operand := operands[at]) is Value else self._copy(operand, dtype, is_layer)
-                for at, dtype in step.reads.items()
-            ]
-        )
-        self._entries.append((step, sources))
-        self._largest = max(self._largest, step.nbytes)
-        results: Any = operands[:1] if step.writes else [Value(self, layout) for layout in step.results]
+        is_convolution = function in CONVOLUTIONS
+        if self._is_full and not (function in CONCATENATIONS or (is_convolution and self._repeats(operands))):
+            self.flush()  # A layer's chunks, and their concatenation, stay together.
+        sources = []
+        for at, dtype in step.reads.items():
+            if type(operand := operands[at]) is Value:
+                sources.append(self._place(operand))
+            elif is_convolution and at:
+                sources.append(self._place_filter(at, operand, dtype))
+            else:
+                sources.append(self._place_snapshot(operand, dtype, function in STARTERS))
+        self._entries.append((step, tuple(sources)))
+        results = [operands[0]] if step.writes else [Value(self, layout) for layout in step.results]
         for result in results:
             self._assign_slot(result)
             result.tensor = None
+        if step.nbytes > self._largest:
+            self._largest = step.nbytes
+        limit = self._largest * (_SHARE_FOR_SNAPSHOTS if is_convolution else 2)
+        self._is_full |= self._snapshot_bytes > limit
+        if len(self._entries) > _MAX_ENTRIES:
+            self.flush()
         return results
+
+    def _repeats(self, operands: Sequence[Any]) -> bool:
+        return 1 in self.filters and self.filters[1].original is operands[1]
 
     def _assign_slot(self, value: Value) -> None:
         if value.slot is None:
@@ -109,16 +122,19 @@ class Tape:
         self._entries.append(Input(layout_of(tensor), eagers))
         self._inputs[self._slot_count] = tensor
 
-    def _copy(self, tensor: Any, dtype: torch.dtype, is_layer: bool) -> int:
-        eagers = layout_of(tensor)
-        converts = is_layer and self._runs_kernels and len(eagers[0]) in (4, 5)
-        memory_format = format_of(len(eagers[0]), True) if converts else torch.preserve_format
-        copy = tensor.to(dtype, False, True, memory_format=memory_format)
+    def _place_snapshot(self, tensor: Tensor, dtype: torch.dtype, is_for_layer: bool) -> int:
+        snapshot = take_snapshot(tensor, dtype, is_for_layer and self._runs_kernels)
         # A model's input is not counted, or a large one would end the tape at once.
-        self._copied_bytes += copy.nbytes if self._entries else 0
-        self._add_input(copy, eagers)
+        self._snapshot_bytes += snapshot.nbytes if self._entries else 0
+        self._add_input(snapshot, layout_of(tensor))
         self._slot_count += 1
         return self._slot_count - 1
+
+    def _place_filter(self, at: int, tensor: Tensor, dtype: torch.dtype) -> int:
+        if not (at in self.filters and self.filters[at].is_current(tensor, dtype)):
+            slot = self._place_snapshot(tensor, dtype, True)
+            self.filters[at] = Filter(tensor, version_of(tensor), self._inputs[slot], slot)
+        return self.filters[at].slot
 
     def flush(self) -> None:
         """Compute the values that the model still holds."""
@@ -144,6 +160,7 @@ class Tape:
             with restored(self.state, self.stream):
                 if not base.is_real:
                     base.tensor, base.is_real = _laid_out(_computed(base), base.layout), True
+                    self.real_count += 1
                 owner = _computed(base)
                 return owner.as_strided(*value.layout[:3]) if value.view else owner.detach()
 

@@ -38,8 +38,10 @@ def join_chunks(graph: Graph) -> None:
         elif _are_alike(convs := concatenated(node, 2), calls.convolution, "parts"):
             chunks = [part for conv in convs for part in options(conv)["parts"]]
             if len(chunks) == len(convs) and _slides_along_time(convs[0]):
-                halo = value(options(convs[0])["weight"]).shape[2] - 1
-                if whole := _whole(chunks, 2, halo):
+                taps, stride = value(options(convs[0])["weight"]).shape[2], options(convs[0])["settings"].stride[0]
+                # Each chunk must end with a whole window, and the next begin one stride after that window.
+                are_whole = all(holds((value(chunk).shape[2] - taps) % stride == 0) for chunk in chunks)
+                if are_whole and (whole := _whole(chunks, 2, taps - stride, unread=stride - 1)):
                     _join(node, convs, parts=[cast(node, whole, value(node).dtype)])
 
 
@@ -64,17 +66,20 @@ def _slides_along_time(conv: Node) -> bool:
     is_bare = not (
         has_epilogue(conv) or options(conv).get("history") or settings.upsample or settings.transposed
     )
-    time = Window.of(conv).sides[0], settings.stride[0], settings.dilation[0]
-    return is_bare and value(conv).dim() == 5 and time == ((0, 0), 1, 1)
+    time = Window.of(conv).sides[0], settings.dilation[0]
+    return is_bare and value(conv).dim() == 5 and time == ((0, 0), 1)
 
 
-def _whole(chunks: list[Node], dim: int, overlap: int) -> Node | None:
-    """Return the tensor that these chunks cover in order, if each shares `overlap` with the last."""
+def _whole(chunks: list[Node], dim: int, overlap: int, unread: int = 0) -> Node | None:
+    """Return the tensor that these chunks cover in order, if each shares `overlap` with the last.
+
+    Up to `unread` entries may be left at its end.
+    """
     if any(is_backward(user) for chunk in chunks for user in chunk.users):
         return None
     pieces = [_extent(operand(chunk) if is_cast(chunk) else chunk, dim) for chunk in chunks]
     whole = _adjoined(pieces, overlap)
-    is_covered = whole and holds(whole.start == 0) and holds(whole.stop == value(whole.source).shape[dim])
+    is_covered = whole and holds(whole.start == 0) and holds(whole.stop + unread >= value(whole.source).shape[dim])
     return whole.source if whole and is_covered else None
 
 

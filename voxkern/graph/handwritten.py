@@ -4,6 +4,7 @@ In training, the backward pass reads the intermediate values, and autograd mixes
 input's other readers. So such a norm is then left as it is.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -177,12 +178,11 @@ def _replace(node: Node, norm: _Norm) -> None:
     dtype = torch.promote_types(value(norm.input).dtype, value(last).dtype)
     order = [0, norm.dim, *(dim for dim in range(1, value(last).dim()) if dim != norm.dim)]
     input = _permuted(last, cast(last, norm.input, dtype), order)
-    channels, device = int(value(input).shape[1]), value(input).device
-    ones = add_call(last, aten.full.default, [channels], 1, dtype=accumulator_dtype(dtype), device=device)
+    channels = int(value(input).shape[1])
     operands = dict.fromkeys(("moments", "bias", "slopes", "residual"))
-    operands |= {"input": input, "weight": add_traced(last, _product, ones, [*norm.gains, *gains])}
+    operands |= {"input": input, "weight": _vector(last, [*norm.gains, *gains], value(input))}
     if bias:
-        operands["bias"] = add_traced(last, _product, ones, [bias])
+        operands["bias"] = _vector(last, [bias], value(input))
     sets = ("group", norm.groups) if norm.groups else ("rms", channels)
     settings = NormSettings(*sets, norm.eps, "none", 0.0, True, dispatch.current_choice(), norm.eps_is_floor)
     layer = add_node(
@@ -224,8 +224,22 @@ def _is_per_channel(number_or_node: Any, volume: Tensor, dim: int) -> bool:
     return is_plain and is_vector and (holds(shape[dim] == 1) or holds(shape[dim] == volume.shape[dim]))
 
 
-def _product(ones: Tensor, factors: Sequence[Any]) -> Tensor:
+def _vector(before: Node, factors: Sequence[Any], input: Tensor) -> Node:
+    """Return the product of numbers and per-channel tensors, in as few launches as it can be."""
+    tensors = [factor for factor in factors if isinstance(factor, Node)]
+    number, channels = math.prod(factor for factor in factors if factor not in tensors), int(input.shape[1])
+    # Models multiply `normalize` by sqrt(channels), which undoes our own factor up to rounding.
+    if len(tensors) == 1 and math.isclose(number, 1, rel_tol=1e-15):
+        gain = value(tensors[0])
+        if isinstance(gain, Tensor) and gain.dim() and gain.dtype == input.dtype and gain.numel() == channels:
+            return add_traced(before, Tensor.flatten, tensors[0])
+    like = {"dtype": accumulator_dtype(input.dtype), "device": input.device}
+    product: Node = add_call(before, aten.full.default, [channels], number, **like)
+    return add_traced(before, _product, product, tensors) if tensors else product
+
+
+def _product(product: Tensor, factors: Sequence[Any]) -> Tensor:
     for factor in factors:
         is_vector = isinstance(factor, Tensor) and factor.dim() > 0
-        ones = ones * (factor.flatten().to(ones.dtype) if is_vector else factor)
-    return ones
+        product = product * (factor.flatten().to(product.dtype) if is_vector else factor)
+    return product

@@ -76,7 +76,7 @@ def _fold(conv: Node, source: Node, title: str, fold: Callable[[Node, Node], _Fo
     operands = list(folded.operands.values())
     if not all(is_nonempty(fake) and kernels_could_take(fake) for fake in value(operands)):
         return False
-    _slice_the_last_part(source)
+    _cut_tails_from_operands(source)
     readers = [last for use in source.users for last in (use.users if is_cast(use) else [use])]
     folds = {reader: _source(reader) is source and fold(reader, source) for reader in readers}
     backward = [reader for reader in folds if reader.target is calls.convolution_backward]
@@ -131,15 +131,34 @@ def _new_gradient(old: Node, name: str, backward: list[Node]) -> Node:
     return functools.reduce(functools.partial(add_call, old, aten.add.Tensor), terms)
 
 
-def _slice_the_last_part(whole: Node) -> None:
-    """Cut a concatenation's last frames, which are a model's next cache, from its last part."""
-    *earlier, last = concatenated(whole, 2) or [whole]
-    for tail in list(whole.users) if earlier and value(last).dtype == value(whole).dtype else ():
-        piece, count = sliced(tail, 2), value(tail).shape[2] if tail.target is aten.slice.Tensor else None
-        if piece and isinstance(count, int) and is_suffix(piece, 2) and holds(count <= value(last).shape[2]):
-            frames = add_call(tail, aten.slice.Tensor, last, 2, -count)
-            # The copy keeps an output from aliasing the part, which may be an input.
-            replace(tail, add_call(tail, aten.clone.default, frames))
+def _cut_tails_from_operands(whole: Node) -> None:
+    """Build the last frames of a concatenation or a padding, a model's next cache, from its operands."""
+    for tail in list(whole.users):
+        piece = sliced(tail, 2) if tail.target is aten.slice.Tensor else None
+        count = piece and is_suffix(piece, 2) and value(tail).shape[2]
+        if type(count) is int and (frames := _last_frames(tail, whole, count)):
+            replace(tail, frames)
+
+
+def _last_frames(before: Node, whole: Node, count: Any) -> Node | None:
+    """Return a new tensor, so that an output does not come to alias an operand, which may be an input."""
+    parts = concatenated(whole, 2)
+    padded, sides, _ = _pad(whole) or (None, [], "")
+    is_repeated = whole.target is aten.replication_pad3d.default and sides == [0, 0, 0, 0, sides[4], 0]
+    if is_repeated and is_constant(sides):
+        parts = [add_call(before, aten.slice.Tensor, padded, 2, 0, 1)] * sides[4] + [padded]
+    if not parts or any(value(part).dtype != value(whole).dtype for part in parts):
+        return None
+    kept: list[Node] = []
+    for part in reversed(parts):
+        if holds(count <= (length := value(part).shape[2])):
+            kept.insert(0, add_call(before, aten.slice.Tensor, part, 2, -count))
+            return add_call(before, aten.cat.default, kept, 2) if kept[1:] else add_call(before, aten.clone.default, kept[0])
+        if not holds(count > length):
+            break
+        kept.insert(0, part)
+        count -= length
+    return None
 
 
 def _is_bare(layer: Node) -> bool:
