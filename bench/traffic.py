@@ -250,7 +250,9 @@ def main() -> None:
         _print_row(name, model.shape, training_step(model), training_step(model, through_back_end=True))
     print(f"\n| {' → '.join(_WAYS)} | Latent | GB | ms | Peak GB | Share of the time in products |")
     for name, one in AUTOENCODERS.items():
-        _print_row(name, one.latent, *(decoding(one, way) for way in _WAYS))
+        # Dynamo would unroll the loop in which this model builds its mask, once for each latent voxel.
+        ways = _WAYS[::2] if name == "HunyuanVideo 1.5" else _WAYS
+        _print_row(name, one.latent, *(decoding(one, way) for way in ways))
     wan = AUTOENCODERS["Wan 2.1"]
     _print_row("Wan 2.1, stored in FP8", wan.latent, *(decoding(wan, way, True) for way in _WAYS[::2]))
 

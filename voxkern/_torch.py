@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
@@ -268,17 +269,12 @@ def unobserved() -> Iterator[None]:
 @contextlib.contextmanager
 def as_numbers() -> Iterator[None]:
     """Read sizes as plain ints. `jit.trace` would make tensors of them, and a subclass may hide them."""
-    with _without_jit_trace(), torch._C.DisableTorchFunctionSubclass():
-        yield
-
-
-@contextlib.contextmanager
-def _without_jit_trace() -> Iterator[None]:
     state = torch._C._get_tracing_state() if torch.jit.is_tracing() else None  # type: ignore[attr-defined]
     if state:
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
-        yield
+        with torch._C.DisableTorchFunctionSubclass():
+            yield
     finally:
         if state:
             torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
@@ -316,25 +312,39 @@ def copied_padding(layer: Any) -> list[int]:
     return layer._reversed_padding_repeated_twice  # type: ignore[no-any-return]
 
 
+def has_hooks(layer: torch.nn.Module) -> bool:
+    """Whether any hook applies to the layer. The public API can add and remove hooks, but not list them."""
+    own = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return bool(own[0] or own[1] or own[2] or own[3] or has_global_hooks())
+
+
 def has_global_hooks() -> bool:
-    """Whether any hook applies to every module. The public API can add and remove hooks, but not list them."""
     return bool(torch.nn.modules.module._has_any_global_hook())
 
 
-def modules_with_hooks(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, bool, bool]]:
-    """Yield each module with forward hooks, and whether it has some before and some after its call.
+def hooked_modules(model: torch.nn.Module) -> list[torch.nn.Module] | None:
+    """Return the modules that have forward hooks, or None if one of the model's parts is compiled.
 
-    Every fused call does this, and `model.modules()` takes five times as long.
+    Every fused call does this, and `model.modules()` alone takes five times as long.
     """
     modules: list[Any] = [model]
     seen = {id(model), id(None)}
     for module in modules:
-        if module._forward_pre_hooks or module._forward_hooks:
-            yield module, bool(module._forward_pre_hooks), bool(module._forward_hooks)
+        if module._compiled_call_impl or "_orig_mod" in module._modules:
+            return None
         for child in module._modules.values():
             if id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
+    return [module for module in modules if module._forward_pre_hooks or module._forward_hooks]
+
+
+def hook_first(module: torch.nn.Module, hook: Callable[..., None]) -> Iterator[Any]:
+    """Put the hook before the module's forward hooks of each kind that it has, and yield the handles."""
+    if module._forward_pre_hooks:
+        yield module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    if module._forward_hooks:
+        yield module.register_forward_hook(hook, prepend=True, with_kwargs=True)
 
 
 def nearest_exact_backward(gradient: Tensor, input_shape: Sequence[int]) -> Tensor:
@@ -523,14 +533,14 @@ def layout_settings() -> tuple[Any, ...]:
     libraries = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
     if not torch._C._is_any_autocast_enabled():
         return libraries
-    return *libraries, *[torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")]
+    return *libraries, *[
+        torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")
+    ]
 
 
-@contextlib.contextmanager
-def untransformed() -> Iterator[None]:
-    """Hide work from `torch.func` and `jit.trace`, since it was asked for before they began."""
-    with torch._C._DisableFuncTorch(), _without_jit_trace():
-        yield
+def untransformed() -> contextlib.AbstractContextManager[Any]:
+    """Hide work from `torch.func`, for work that was asked for before a transform began."""
+    return pyfunctorch.temporarily_clear_interpreter_stack()
 
 
 @contextlib.contextmanager
@@ -554,5 +564,5 @@ def is_composite(op: Any, device: torch.device) -> bool:
 
 
 def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
-    """Run eager's composition. `op.decompose` prefers the compiler's, whose strides and aliases may differ."""
+    """Run eager's composition. `op.decompose` prefers the compiler's, whose aliases may differ."""
     return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)

@@ -87,5 +87,40 @@ def _bound_plans(run: Run, target: Target) -> str:
     return "the same bits"
 
 
+class _ChunksOnTwoStreams(torch.nn.Module):
+    """It reads a weight twice, and then a result on another stream, which a fused call does its own way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv3d(8, 8, (1, 1, 3)), torch.nn.GroupNorm(2, 8)
+
+    def forward(self, volume: torch.Tensor) -> list[torch.Tensor]:
+        hidden = self.norm(volume).relu()
+        hidden = torch.cat([self.conv(frame) for frame in hidden.split(1, 2)], 2)
+        module = torch.get_device_module(volume.device)
+        main, side = module.current_stream(), module.Stream()
+        side.wait_stream(main)
+        with module.stream(side):
+            read = hidden.sin()
+        main.wait_stream(side)
+        return [hidden, read]
+
+
+@torch.no_grad()
+def _fused_call(run: Run, target: Target) -> str:
+    """Check a fused call's values and strides against eager's, on its first run and with bound plans."""
+    model = _ChunksOnTwoStreams().to(target.device, torch.float16)
+    volume = torch.randn(1, 8, 2, 4, 8, dtype=torch.float16, device=target.device)
+    expected = model(volume)
+    voxkern.patch(model, fuse=True)
+    with voxkern.backend("triton"):
+        for _ in range(2):
+            for ours, eagers in zip(model(volume), expected, strict=True):
+                if ours.stride()[1:] != eagers.stride()[1:] or not torch.allclose(ours, eagers, atol=1e-2):
+                    raise StepFailedError("a result's values or strides differ from eager's")
+    return "eager's values and strides"
+
+
+FUSED_CALL_STEP = Step("check a fused call", _fused_call)
 BOUND_PLANS_STEP = Step("check bound plans", _bound_plans)
 TRIALS_STEP = Step("check trials", _trials)

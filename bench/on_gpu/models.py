@@ -17,7 +17,7 @@ from bench.on_gpu.rows import ModelRow
 from bench.on_gpu.step import Job, Run, Step, StepFailedError
 from voxkern import _inductor
 from voxkern.cli.bench.model import Task
-from voxkern.cli.bench.variants import RECOMPILE_LIMIT, Comparison, Result, Variant, prepare
+from voxkern.cli.bench.variants import RECOMPILE_LIMIT, Comparison, Result, Variant, prepare, variants_for
 from voxkern.runtime import dispatch
 from voxkern.runtime.device import Target
 from voxkern.runtime.plan_cache import forget_plans
@@ -34,7 +34,8 @@ _MOST_KERNELS, _MOST_NAME_CHARACTERS = 25, 160
 def model_step(row: ModelRow) -> Step:
     jobs = [
         Job(f"{row.name} {variant}", functools.partial(_compile, row, variant))
-        for variant in (Variant.voxkern, *_PEERS, Variant.patched)
+        for variant in (Variant.voxkern, *_PEERS, Variant.patched, Variant.fused)
+        if variant in variants_for(row.train)
     ]
     # The profiler slows every later launch of its process.
     work = functools.partial(_measure, row)
@@ -58,7 +59,8 @@ def _use_shipped_configs(run: Run) -> None:
 def list_passes(row: ModelRow, variant: Variant, target: Target) -> list[ListedPass]:
     """Compile and run one step of the variant, but list voxkern's passes instead of running them."""
     model, task = _build(row, target)
-    prepare(Variant.patched, model, task)  # as a comparison does first, since it changes what Dynamo traces
+    # A comparison patches a model first, which changes what Dynamo traces.
+    prepare(Variant.patched if row.train else Variant.fused, model, task)
     step, resolve = prepare(variant, model, task), dispatch.resolve
     with listing_passes(target.gpu) as listed:
         lister = dispatch.current_target()
@@ -100,13 +102,13 @@ def _measure(row: ModelRow, run: Run, target: Target) -> str:
 
     _use_shipped_configs(run)
     model, task = _build(row, target)
-    comparison = Comparison(task, list(Variant), tune=False)
+    comparison = Comparison(task, variants_for(row.train), tune=False)
     comparison.run(model, row.rounds)
     for variant, result in comparison.results.items():
         print(variant, result)  # only the log has the times of a wrong result
     ms = save()["ms"]  # before the profiler can crash
     best_peer = sorted((peer for peer in _PEERS if peer in ms), key=ms.get)[:1]
-    comparison.profile([Variant.voxkern, *best_peer])
+    comparison.profile([Variant.voxkern, Variant.fused, *best_peer])
     saved = save()
 
     found = ", ".join(f"{variant} {one:.1f} ms" for variant, one in saved["ms"].items())

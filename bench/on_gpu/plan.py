@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.on_gpu import rows
-from bench.on_gpu.checks import BOUND_PLANS_STEP, TRIALS_STEP, check_steps
+from bench.on_gpu.checks import BOUND_PLANS_STEP, FUSED_CALL_STEP, TRIALS_STEP, check_steps
 from bench.on_gpu.layers import layer_steps
 from bench.on_gpu.model_tuning import tuning_steps
 from bench.on_gpu.models import model_step
@@ -42,7 +42,12 @@ def plan(
     checks = [check for check in standard_checks() if check.layout in layouts]
     hopper = [check for check in hopper_checks(gpu) if check.layout in layouts]
     return {
-        "first-checks": [*check_steps(checks[:_FIRST_CHECKS]), BOUND_PLANS_STEP, *check_steps(hopper)],
+        "first-checks": [
+            *check_steps(checks[:_FIRST_CHECKS]),
+            BOUND_PLANS_STEP,
+            FUSED_CALL_STEP,
+            *check_steps(hopper),
+        ],
         "headline": [model_step(row) for row in models[: len(rows.HEADLINE)]],
         "key-layers": layers(key),
         "other-models": [model_step(row) for row in models[len(rows.HEADLINE) :]],

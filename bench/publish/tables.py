@@ -7,6 +7,11 @@ from bench.publish.rows import CUDA_GRAPHS, TORCH_VARIANTS, Results, Row
 from bench.report import table
 
 _HEADLINES = {"nnunet-train": "nnU-Net's training step", "wan-decode": "Wan 2.1's video decoder"}
+_WAYS = {
+    "voxkern": ", with the back end",
+    "voxkern" + CUDA_GRAPHS: ", the back end in CUDA graphs",
+    "fused": ", with `patch(fuse=True)`",
+}
 # The table of layers has these and every row that loses. The chart has them all.
 _FEATURED_LAYERS = {
     *("nnunet-32", "nnunet-64-32", "nnunet-down", "nnunet-128", "odd-size", "mednext-k3", "wan-96"),
@@ -19,12 +24,14 @@ def headline(results: Results) -> str:
     lines = []
     for row in results.models:
         ms = row.figures()
-        for variant in _our_variants(row) if row.name in _HEADLINES else []:
+        for variant, way in _WAYS.items() if row.name in _HEADLINES else ():
+            if variant != "voxkern" and variant not in ms:
+                continue
             compiled = [ms[name] for name in row.peers(variant) if name.startswith("compiled")]
-            title = _HEADLINES[row.name] + ", the back end in CUDA graphs" * variant.endswith(CUDA_GRAPHS)
+            title = _HEADLINES[row.name] + way
             times = map(_number, (ms.get("eager"), min(compiled, default=None), ms.get(variant)))
             lines.append([title, *times, _speed_up(row, variant)])
-    headings = [f"{results.gpu}, ms", "Eager torch", "Best compiled torch", "The back end", "Speed-up"]
+    headings = [f"{results.gpu}, ms", "Eager torch", "Best compiled torch", "voxkern", "Speed-up"]
     return table(headings, lines) if lines else ""
 
 

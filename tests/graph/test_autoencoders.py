@@ -8,14 +8,16 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from bench.autoencoders import AUTOENCODERS
+from bench import autoencoders
 from tests.graph.harness import Rewritten, leaves, observed
 from tests.harness import DEVICE, SLOWEST, kernels
 from voxkern.graph import calls
 
 pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("graph-models")]
 
-ALIKE = ("Wan 2.2", "Qwen-Image", "Mochi")  # their kinds of layer are among the others'
+# HunyuanVideo 1.5's flags are NumPy's, at which Dynamo breaks the graph. `patch(fuse=True)` is tested on it.
+AUTOENCODERS = {name: one for name, one in autoencoders.AUTOENCODERS.items() if name != "HunyuanVideo 1.5"}
+ALIKE = ("Wan 2.2", "Qwen-Image", "Mochi", "MagVit")  # their kinds of layer are among the others'
 
 
 def assert_same(name, actual, expected):

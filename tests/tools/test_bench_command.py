@@ -98,19 +98,24 @@ def bench(function, *options, shape=SHAPE, code=0):
 def test_every_variant_is_measured_and_compared(train, compiler):
     report = bench("unet", "--json", *["--train"] * train)
     assert [call.kwargs["backend"] for call in compiler.call_args_list] == ["inductor", compile_graph]
-    assert list(report["variants"]) == ["eager", "compiled", "patched", "voxkern"]
+    assert list(report["variants"]) == ["eager", "compiled", "patched", *["fused"] * (not train), "voxkern"]
     assert not report["is_random"]
     for name, row in report["variants"].items():
         assert len(row["rounds_ms"]) == 2
         assert row["speed_up"] == pytest.approx(report["variants"]["eager"]["ms"] / row["ms"])
         assert row["peak_bytes"] >= 2 * 3 * 4**3 * 4  # the logits
-        assert {"Convolutions", "Norms", "Activations"} <= set(row["ms_by_kind"])
+        assert {"Convolutions", "Norms"} <= set(row["ms_by_kind"])
+        assert ("Activations" in row["ms_by_kind"]) == (name != "fused")
         assert (
             [one["ms"] for one in row["kernels"]] == sorted(one["ms"] for one in row["kernels"])[::-1] != []
         )
-        assert row["convolution_share"] == (name == "patched")  # nothing is compiled here
+        assert row["convolution_share"] == (name in ("patched", "fused"))  # nothing is compiled here
         assert list(row["differences"]) == ([] if name == "eager" else ["outputs", "gradients"][: 1 + train])
         assert all(one < 1e-3 for one in row["differences"].values())
+
+
+def test_fused_is_refused_for_training():
+    assert "cannot go with --train" in bench("unet", "--variant=fused", "--train", code=2).stderr
 
 
 def test_the_variants_take_turns_and_a_cpu_is_not_tuned():

@@ -27,6 +27,8 @@ def _ours(*names: str) -> set[Any]:
 
 CONVOLUTIONS = _named(*_for_each_rank("conv", "conv_transpose"))
 CONVOLUTIONS |= _ours("conv3d", "continued_conv3d", "fused_conv3d")
+# Models call these on one chunk after another, and the rewrites merge such calls.
+CHUNKED = CONVOLUTIONS | _named("group_norm")
 CONCATENATIONS = _named("cat", "concat", "concatenate")
 # These are deferred even if all their operands are real, since a fusion may begin with them.
 STARTERS = CONVOLUTIONS | CONCATENATIONS | _ours("norm", "max_pool", "avg_pool", "interpolate")
@@ -49,7 +51,18 @@ DEFERRED |= _named(
     *("stack", "repeat", "repeat_interleave", "flip", "roll", "dropout", *_for_each_rank("dropout")),
     # Views.
     *("__getitem__", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach"),
-    *("permute", "transpose", "movedim", "expand", "expand_as", "narrow", "select", "split", "chunk", "unbind"),
+    *(
+        "permute",
+        "transpose",
+        "movedim",
+        "expand",
+        "expand_as",
+        "narrow",
+        "select",
+        "split",
+        "chunk",
+        "unbind",
+    ),
 )
 
 # These read only their first argument's layout.

@@ -55,13 +55,15 @@ class Placeholder(Tensor):
             return new_placeholder(value, getattr(kind, "final", kind))
 
     @classmethod
+    @_torch.hidden_from_dynamo
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Serve another thread."""
         realise_within((args, kwargs))
         return function(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @_torch.hidden_from_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Serve TorchScript or an extension, which comes here even to read a size."""
         args, kwargs = tree_map_only(Placeholder, _given_memory, (args, kwargs or {}))
         return op(*args, **kwargs)
@@ -74,7 +76,11 @@ def _class_for(final: type[Tensor]) -> type[Tensor]:
 
 def _of_tape(tape: Tape) -> Iterator[tuple[Tensor, _Reference]]:
     for reference in list(references.values()):
-        if reference.value.tape is tape and not reference.value.is_lost and (tensor := reference()) is not None:
+        if (
+            reference.value.tape is tape
+            and not reference.value.is_lost
+            and (tensor := reference()) is not None
+        ):
             yield tensor, reference
 
 
@@ -87,22 +93,31 @@ def _given_memory(tensor: Tensor) -> Tensor:
     with (tape := own.value.tape).lock, _torch.without_torch_function():
         for placeholder, reference in [(tensor, own), *_of_tape(tape)] if own.real is None else ():
             if reference.real is None:
-                placeholder.data = reference.real = tape.real(reference.value)
+                reference.real = tape.real(reference.value)  # It comes first, since the next line reads it.
+                placeholder.data = reference.real
     return own.real  # type: ignore[return-value]
 
 
 def realised(tensor: Tensor) -> Tensor:
-    """Turn a placeholder into an ordinary tensor, in place. Any other tensor is left as it is."""
+    """Turn a placeholder, and all that share its memory, into ordinary tensors. Any other tensor stays."""
     if reference := references.get(id(tensor)):
-        with reference.value.tape.lock, _torch.without_torch_function():
-            if references.get(id(tensor)) is reference:
-                real, placeholder_class = reference.real, type(tensor)
-                husk = reference.value.tape.real(reference.value) if real is None else real.detach()
-                _torch.swap_contents(tensor, husk)
-                tensor.__class__, husk.__class__ = placeholder_class.final, placeholder_class  # type: ignore[attr-defined]
-                del references[id(tensor)]
-                _register(husk, reference.value, real)  # C++ may still hold what is now the husk.
+        value = reference.value
+        value.tape.make_real(value)
+        for alias, own in _of_tape(value.tape):
+            if (own.value.base or own.value) is (value.base or value):
+                _turn(alias, own)
     return tensor
+
+
+def _turn(tensor: Tensor, reference: _Reference) -> None:
+    value, real = reference.value, reference.real
+    with value.tape.lock, _torch.without_torch_function():
+        if references.get(id(tensor)) is reference:  # Otherwise another thread has just done this.
+            husk, old_class = value.tape.real(value) if real is None else real.detach(), type(tensor)
+            _torch.swap_contents(tensor, husk)
+            tensor.__class__, husk.__class__ = old_class.final, old_class  # type: ignore[attr-defined]
+            del references[id(tensor)]
+            _register(husk, value, real)  # C++ may still hold what is now the husk.
 
 
 def realise_within(nested: Any) -> None:
@@ -116,5 +131,5 @@ def realise_within(nested: Any) -> None:
 
 def realise_all(tape: Tape) -> None:
     tape.flush()
-    for tensor, _ in _of_tape(tape):
-        realised(tensor)
+    for tensor, reference in _of_tape(tape):
+        _turn(tensor, reference)

@@ -67,6 +67,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     @_torch.hidden_from_dynamo
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # The model calls a compiled function.
+            return function(*args, **(kwargs or {}))
         kwargs, tape = kwargs or {}, self._tape
         if function in QUERIES and args:
             if not (reference := references.get(id(args[0]))):
@@ -85,7 +87,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             if found is not NotImplemented:
                 return found
         if tape:
-            tape.filters = {}  # The call may write to a weight.
+            tape.shared = {}  # The call may write to a weight.
         realise_within((args, kwargs))
         return function(*args, **kwargs)
 
@@ -97,7 +99,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
                 current.wait_stream(stream)
 
     def _call_subclass(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Let a subclass go first, as it would in eager torch. Its own call of the function comes back here."""
+        """Let a subclass go first, as in eager torch. Its own call of the function comes back here."""
         finals = tuple(dict.fromkeys(getattr(kind, "final", kind) for kind in types))
         subclass, *others = [kind for kind in finals if kind is not Tensor]
         if others or not issubclass(subclass, Tensor) or _torch.is_wrapper_class(subclass):
@@ -109,7 +111,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         """Return the call's placeholders, or NotImplemented if it must run now."""
         tensors: list[Any] = []
         template = _template(args, tensors), _template(tuple(kwargs.values()), tensors) if kwargs else ()
-        operands, layouts, tape, has_values = [], [], self._tape, False
+        operands: list[Any] = []
+        layouts: list[Any] = []
+        tape, has_values = self._tape, False
         real_count = tape and tape.real_count
         for tensor in tensors:
             reference = references.get(id(tensor))
@@ -123,7 +127,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
             else:
                 return NotImplemented
         is_convolution = function in CONVOLUTIONS
-        if not (has_values or (function in STARTERS and layouts and (is_convolution or len(layouts[0][0]) > 3))):
+        if not (
+            has_values or (function in STARTERS and layouts and (is_convolution or len(layouts[0][0]) > 3))
+        ):
             return NotImplemented
         state = read_state(layouts[0][4])
         key = function, repr(template), *kwargs, state, _torch.layout_settings(), *layouts

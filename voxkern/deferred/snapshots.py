@@ -21,8 +21,8 @@ def take_snapshot(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Te
     return tensor.to(dtype, False, True, memory_format=memory_format)
 
 
-class Filter(NamedTuple):
-    """A convolution's weight or bias. Its calls on chunks can be merged only if they read one snapshot."""
+class SharedSnapshot(NamedTuple):
+    """A layer's weight or bias. Its calls on chunks can be merged only if they read one snapshot."""
 
     original: Tensor
     version: int | None

@@ -146,7 +146,9 @@ class _Tracer(_torch.DispatchMode):
         if _torch.is_composite(op, self._first.device):
             # Autocast still applies to the ops that a composite calls, as it does in eager torch.
             with self, torch.overrides.enable_reentrant_dispatch():
-                found = composites.KERNELS[op](*args, **kwargs) if op in composites.KERNELS else NotImplemented
+                found = (
+                    composites.KERNELS[op](*args, **kwargs) if op in composites.KERNELS else NotImplemented
+                )
                 return _torch.run_composite(op, args, kwargs) if found is NotImplemented else found
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotImplementedError("random numbers must be drawn in the model's order")
@@ -154,7 +156,7 @@ class _Tracer(_torch.DispatchMode):
             raise TypeError("a fake convolution accepts mixed dtypes, which a real one refuses")
         return self._write(op, args, kwargs) if _torch.is_mutable(op) else self._add(op, args, kwargs)
 
-    def _write(self, op: Any, args: Any, kwargs: Any) -> Tensor:
+    def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Add an in-place op's functional twin. From then on, its node stands for the operand."""
         if args[0] is not self._first:
             raise NotImplementedError("only a call's first operand may be changed")
@@ -193,5 +195,5 @@ class _Twin(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, *_: Any) -> Any:
         raise AssertionError(f"{op} is not a question about a layout")

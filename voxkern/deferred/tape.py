@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
-from voxkern.deferred.functions import CONCATENATIONS, CONVOLUTIONS, STARTERS
+from voxkern.deferred.functions import CHUNKED, CONCATENATIONS, CONVOLUTIONS, STARTERS
 from voxkern.deferred.programs import Entry, Input, program_for
-from voxkern.deferred.snapshots import Filter, take_snapshot, version_of
+from voxkern.deferred.snapshots import SharedSnapshot, take_snapshot, version_of
 from voxkern.deferred.state import State, current_stream, restored
 from voxkern.deferred.steps import Layout, Step
 from voxkern.runtime import dispatch
@@ -65,21 +65,23 @@ class Tape:
         self._inputs: dict[int, Tensor] = {}
         self._values: list[weakref.ref[Value]] = []  # Only those that the model still holds are computed.
         self._views: dict[Entry, int] = {}
-        self.filters: dict[int, Filter] = {}  # of the last convolution, by their positions among its operands
+        self.shared: dict[
+            int, SharedSnapshot
+        ] = {}  # of the last layer, by their positions among its operands
         self._slot_count = self._snapshot_bytes = 0
         self._is_full = False
 
     def record(self, function: Any, step: Step, operands: Sequence[Any]) -> list[Value]:
         """Add a step that is no view, and return its results. The caller holds the lock."""
-        is_convolution = function in CONVOLUTIONS
-        if self._is_full and not (function in CONCATENATIONS or (is_convolution and self._repeats(operands))):
+        is_chunked = function in CHUNKED
+        if self._is_full and not (function in CONCATENATIONS or (is_chunked and self._repeats(operands))):
             self.flush()  # A layer's chunks, and their concatenation, stay together.
         sources = []
         for at, dtype in step.reads.items():
             if type(operand := operands[at]) is Value:
                 sources.append(self._place(operand))
-            elif is_convolution and at:
-                sources.append(self._place_filter(at, operand, dtype))
+            elif is_chunked and at:
+                sources.append(self._place_shared(at, operand, dtype))
             else:
                 sources.append(self._place_snapshot(operand, dtype, function in STARTERS))
         self._entries.append((step, tuple(sources)))
@@ -89,14 +91,14 @@ class Tape:
             result.tensor = None
         if step.nbytes > self._largest:
             self._largest = step.nbytes
-        limit = self._largest * (_SHARE_FOR_SNAPSHOTS if is_convolution else 2)
+        limit = self._largest * (_SHARE_FOR_SNAPSHOTS if function in CONVOLUTIONS else 2)
         self._is_full |= self._snapshot_bytes > limit
         if len(self._entries) > _MAX_ENTRIES:
             self.flush()
         return results
 
     def _repeats(self, operands: Sequence[Any]) -> bool:
-        return 1 in self.filters and self.filters[1].original is operands[1]
+        return any(shared.original is operand for shared in self.shared.values() for operand in operands)
 
     def _assign_slot(self, value: Value) -> None:
         if value.slot is None:
@@ -105,7 +107,7 @@ class Tape:
         self._slot_count += 1
 
     def _place(self, value: Value) -> int:
-        """Return the value's slot. A view, or a value from an earlier flush, is added when it is first read."""
+        """Return the value's slot. A view, or the result of an earlier flush, is added when first read."""
         if value.view:
             step, parent, index = value.view
             if (entry := (step, (self._place(parent),))) not in self._views:
@@ -130,11 +132,11 @@ class Tape:
         self._slot_count += 1
         return self._slot_count - 1
 
-    def _place_filter(self, at: int, tensor: Tensor, dtype: torch.dtype) -> int:
-        if not (at in self.filters and self.filters[at].is_current(tensor, dtype)):
+    def _place_shared(self, at: int, tensor: Tensor, dtype: torch.dtype) -> int:
+        if not (at in self.shared and self.shared[at].is_current(tensor, dtype)):
             slot = self._place_snapshot(tensor, dtype, True)
-            self.filters[at] = Filter(tensor, version_of(tensor), self._inputs[slot], slot)
-        return self.filters[at].slot
+            self.shared[at] = SharedSnapshot(tensor, version_of(tensor), self._inputs[slot], slot)
+        return self.shared[at].slot
 
     def flush(self) -> None:
         """Compute the values that the model still holds."""
@@ -151,18 +153,23 @@ class Tape:
                 for value, tensor in zip(pending.values(), tensors, strict=True):
                     value.tensor = tensor
 
-    def real(self, value: Value) -> Tensor:
-        """Return a new tensor object for the value, with eager's strides and eager's aliases."""
+    def make_real(self, value: Value) -> None:
+        """Give the value's memory eager's strides. From then on, the model may write to it unseen."""
         base = value.base or value
         with self.lock:
             if base.slot is not None:
                 self.flush()
-            with restored(self.state, self.stream):
-                if not base.is_real:
+            if not base.is_real:
+                with restored(self.state, self.stream):
                     base.tensor, base.is_real = _laid_out(_computed(base), base.layout), True
-                    self.real_count += 1
-                owner = _computed(base)
-                return owner.as_strided(*value.layout[:3]) if value.view else owner.detach()
+                self.real_count += 1
+
+    def real(self, value: Value) -> Tensor:
+        """Return a new tensor object for the value, which shares its memory as eager's does."""
+        self.make_real(value)
+        owner = _computed(value.base or value)
+        with restored(self.state, self.stream):
+            return owner.as_strided(*value.layout[:3]) if value.view else owner.detach()
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -232,7 +232,8 @@ def _vector(before: Node, factors: Sequence[Any], input: Tensor) -> Node:
     if len(tensors) == 1 and math.isclose(number, 1, rel_tol=1e-15):
         gain = value(tensors[0])
         if isinstance(gain, Tensor) and gain.dim() and gain.dtype == input.dtype and gain.numel() == channels:
-            return add_traced(before, Tensor.flatten, tensors[0])
+            flat: Node = add_traced(before, Tensor.flatten, tensors[0])
+            return flat
     like = {"dtype": accumulator_dtype(input.dtype), "device": input.device}
     product: Node = add_call(before, aten.full.default, [channels], number, **like)
     return add_traced(before, _product, product, tensors) if tensors else product

@@ -143,17 +143,20 @@ def _cut_tails_from_operands(whole: Node) -> None:
 def _last_frames(before: Node, whole: Node, count: Any) -> Node | None:
     """Return a new tensor, so that an output does not come to alias an operand, which may be an input."""
     parts = concatenated(whole, 2)
-    padded, sides, _ = _pad(whole) or (None, [], "")
-    is_repeated = whole.target is aten.replication_pad3d.default and sides == [0, 0, 0, 0, sides[4], 0]
-    if is_repeated and is_constant(sides):
-        parts = [add_call(before, aten.slice.Tensor, padded, 2, 0, 1)] * sides[4] + [padded]
+    match arguments(whole, aten.replication_pad3d.default):
+        case [clip, [0, 0, 0, 0, int(repeats), 0]] if repeats > 0:
+            parts = [*[add_call(before, aten.slice.Tensor, clip, 2, 0, 1)] * repeats, clip]
     if not parts or any(value(part).dtype != value(whole).dtype for part in parts):
         return None
     kept: list[Node] = []
     for part in reversed(parts):
         if holds(count <= (length := value(part).shape[2])):
             kept.insert(0, add_call(before, aten.slice.Tensor, part, 2, -count))
-            return add_call(before, aten.cat.default, kept, 2) if kept[1:] else add_call(before, aten.clone.default, kept[0])
+            return (
+                add_call(before, aten.cat.default, kept, 2)
+                if kept[1:]
+                else add_call(before, aten.clone.default, kept[0])
+            )
         if not holds(count > length):
             break
         kept.insert(0, part)

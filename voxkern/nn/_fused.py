@@ -1,6 +1,5 @@
 """The methods of a model that `patch(fuse=True)` runs under a recorder, and the switches that do so."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from voxkern import _torch
-from voxkern.deferred import thread
 from voxkern.nn import _switch
 from voxkern.nn._torch_layers import kind_of
 
 MARK = "_voxkern_fused"  # Pickled models hold this name.
-_PARTS = {"encode": "encoder", "decode": "decoder"}  # An autoencoder's methods, and the modules they loop over.
+_PARTS = {
+    "encode": "encoder",
+    "decode": "decoder",
+}  # An autoencoder's methods, and the modules they loop over.
 
 
 def find_sections(model: nn.Module) -> dict[nn.Module, dict[str, bool]]:
@@ -67,42 +67,13 @@ def _run_method(name: str, original: Any, module: nn.Module, /, *args: Any, **kw
     return run_section(module, name, functools.partial(original, module), *args, **kwargs)
 
 
-def run_section(module: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call one of the module's methods, fused if it is marked. Pickled models may hold this function's name."""
+def run_section(
+    module: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call one of the module's methods, fused if it is marked. Pickled models may hold this name."""
     mark = vars(module).get(MARK)
     if torch.compiler.is_compiling() or torch.is_grad_enabled() or not mark or name not in mark.sections:
         return method(*args, **kwargs)
-    with contextlib.ExitStack() as stack:
-        if thread.recorder is None and _may_record():
-            from voxkern.deferred.recorder import Recorder
+    from voxkern.deferred.calls import call_fused  # The rewrites take seconds to import.
 
-            stack.enter_context(Recorder().running())
-            stack.enter_context(_real_tensors_for_hooks(module))
-        if thread.recorder:
-            stack.enter_context(thread.recorder.section(mark.sections[name]))
-        return method(*args, **kwargs)
-
-
-def _may_record() -> bool:
-    """Whether nothing watches every layer or every call, as a FLOP counter or a tracer does."""
-    from voxkern.deferred.state import is_observed
-
-    return not (is_observed() or _torch.has_function_modes() or _torch.has_global_hooks())
-
-
-@contextlib.contextmanager
-def _real_tensors_for_hooks(model: nn.Module) -> Iterator[None]:
-    """Put a hook before the user's own, so that those see eager's types."""
-    with contextlib.ExitStack() as handles:
-        for module, has_pre_hooks, has_hooks in _torch.modules_with_hooks(model):
-            if has_pre_hooks:
-                handles.enter_context(module.register_forward_pre_hook(_realise, prepend=True, with_kwargs=True))
-            if has_hooks:
-                handles.enter_context(module.register_forward_hook(_realise, prepend=True, with_kwargs=True))
-        yield
-
-
-def _realise(module: nn.Module, *seen: Any) -> None:
-    from voxkern.deferred.placeholders import realise_within
-
-    realise_within(seen)
+    return call_fused(module, mark.sections[name], functools.partial(method, *args, **kwargs))

@@ -15,13 +15,13 @@ from voxkern._errors import ArgumentError
 from voxkern.cli import output
 from voxkern.cli.bench.breakdown import KINDS
 from voxkern.cli.bench.model import Task, build, parse_shape, shapes_text
-from voxkern.cli.bench.variants import Comparison, Result, Variant
+from voxkern.cli.bench.variants import Comparison, Result, Variant, variants_for
 from voxkern.cli.output import AsJson, Exit
 from voxkern.runtime import device, dispatch
 
 Dtype = enum.StrEnum("Dtype", "float32 float16 bfloat16 float64")
 Half = enum.StrEnum("Half", "float16 bfloat16")
-_DEFAULT_VARIANTS = Variant.compiled, Variant.patched, Variant.voxkern
+_DEFAULT_VARIANTS = Variant.compiled, Variant.patched, Variant.fused, Variant.voxkern
 
 
 def bench(
@@ -49,12 +49,14 @@ def bench(
     cpu: Annotated[bool, typer.Option("--cpu", help="Leave the GPU unused.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time your model in eager torch, compiled torch, patched, and with the voxkern back end.
+    """Time your model in eager torch, compiled torch, patched, fused, and with the voxkern back end.
 
     Example: `voxkern bench my_package.models:unet --input 2,1,128,128,128 --train --autocast float16`
     """
     if not input:
         output.fail(Exit.BAD_INPUT, "give the input's shape, as in --input 2,1,128,128,128", as_json)
+    if train and Variant.fused in (variant or ()):
+        output.fail(Exit.BAD_INPUT, "--variant fused is for inference, so it cannot go with --train", as_json)
     gpu = None if cpu else device.current_gpu()
     try:
         task = Task(
@@ -73,7 +75,9 @@ def bench(
         output.say("--tune does nothing here, since the kernels have no GPU to run on")
         tune = False
 
-    chosen = [kind for kind in Variant if kind in (Variant.eager, *(variant or _DEFAULT_VARIANTS))]
+    chosen = [
+        kind for kind in variants_for(train) if kind in (Variant.eager, *(variant or _DEFAULT_VARIANTS))
+    ]
     comparison = Comparison(task, chosen, tune)
     with contextlib.redirect_stdout(sys.stderr):
         comparison.run(built, rounds)
@@ -128,9 +132,8 @@ def _print_tables(report: dict[str, Any]) -> None:
         ["Variant", "ms", "Range", "Speed-up", "Peak MiB", "First step, s", "Difference from eager"],
         ([name, *_cells(row)] for name, row in rows.items()),
     )
-    shares = {
-        name: rows[name]["convolution_share"] for name in (Variant.patched, Variant.voxkern) if name in rows
-    }
+    ours = Variant.patched, Variant.fused, Variant.voxkern
+    shares = {name: rows[name]["convolution_share"] for name in ours if name in rows}
     if listed := [f"{share:.0%} in {name}" for name, share in shares.items() if share is not None]:
         typer.echo(f"Convolutions that ran through voxkern: {', '.join(listed)}.")
     if report["is_random"]:

@@ -33,7 +33,13 @@ class Variant(enum.StrEnum):
     compiled = "compiled"
     compiled_channels_last = "compiled-channels-last"
     patched = "patched"
+    fused = "fused"
     voxkern = "voxkern"
+
+
+def variants_for(train: bool) -> list[Variant]:
+    """With gradients, `fused` would only repeat `patched`."""
+    return [variant for variant in Variant if not (train and variant is Variant.fused)]
 
 
 @dataclass
@@ -142,8 +148,8 @@ def prepare(variant: Variant, model: nn.Module, task: Task) -> Step:
     if variant is Variant.compiled_channels_last:
         task = replace(task, channels_last=True)
         task.lay_out_weights(clone)
-    if variant is Variant.patched:
-        voxkern.patch(clone, channels_last=task.channels_last)
+    if variant in (Variant.patched, Variant.fused):
+        voxkern.patch(clone, channels_last=task.channels_last, fuse=variant is Variant.fused)
     elif variant is not Variant.eager:
         # Compile statically, or the second back end would inherit the sizes that the first saw change.
         back_end = compile_graph if variant is Variant.voxkern else "inductor"
