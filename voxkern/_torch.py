@@ -366,6 +366,13 @@ def faking(examples: Any) -> Iterator[None]:
         yield
 
 
+def without_fx_sources() -> contextlib.AbstractContextManager[None]:
+    """Keep new GraphModules from generating their Python, which torch would never free."""
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
+
+    return _use_lazy_graph_module(True)
+
+
 def is_integer_arithmetic(size: torch.SymInt) -> bool:
     """Whether `evaluate_size` can compute the size, which it cannot if that has passed through a float."""
     nodes, known = [size.node.expr], {"Add", "Mul", "Pow", "FloorDiv", "CleanDiv", "PythonMod", "Max", "Min"}
@@ -557,12 +564,11 @@ def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
-def is_composite(op: Any, device: torch.device) -> bool:
-    """Whether eager torch composes the op from others on this device."""
+def composition(op: Any, device: torch.device) -> Callable[..., Any] | None:
+    """Return the function by which eager torch composes the op from others on this device, if it does.
+
+    `op.decompose` prefers the compiler's, whose strides and aliases may differ.
+    """
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return has_kernel("CompositeImplicitAutograd") and not has_kernel(device.type.upper())
-
-
-def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
-    """Run eager's composition. `op.decompose` prefers the compiler's, whose aliases may differ."""
-    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel(device.type.upper())
+    return functools.partial(op._op_dk, torch.DispatchKey.CompositeImplicitAutograd) if is_composite else None

@@ -14,7 +14,7 @@ from bench import models, traffic
 from bench.autoencoders import AUTOENCODERS
 from tests.deferred.harness import Body, appearance, assert_like_eager, fused, volume, watching
 from tests.graph.test_autoencoders import assert_same
-from tests.harness import DEVICE, called_ops, kernels
+from tests.harness import DEVICE, SLOWEST, called_ops, kernels
 from tests.nn.test_patch_models import MODELS
 from voxkern.graph import calls
 
@@ -31,7 +31,18 @@ TILES = {
     "MagVit": (16, 16, None, 8, 8),
 }
 SETTINGS = ["plain", "tiling", "slicing", "FP8", "leaf_level", "block_level", "accelerate", "hooks"]
-QUICK = [("Wan 2.1", "plain"), ("Wan 2.1", "FP8"), ("MagVit", "plain")]
+UNSUPPORTED = [("Cosmos", "tiling"), ("MagVit", "slicing")]  # by the stock models
+
+
+def cases(settings, quick):
+    """`make test` has the quick ones. The sweep has each model plain, and a third of the rest."""
+    return [
+        pytest.param(name, setting, marks=() if (name, setting) in quick else SLOWEST[: 1 + is_rare])
+        for row, name in enumerate(AUTOENCODERS)
+        for column, setting in enumerate(settings)
+        for is_rare in [setting != "plain" and (row + column) % 3 != 1]
+        if (name, setting) not in UNSUPPORTED
+    ]
 
 
 def autoencoder(name):
@@ -66,15 +77,7 @@ def round_trip(model, clip):
     return latent, model.decode(latent).sample
 
 
-@pytest.mark.parametrize(
-    ("name", "setting"),
-    [
-        pytest.param(name, setting, marks=[pytest.mark.sweep] * ((name, setting) not in QUICK))
-        for name in AUTOENCODERS
-        for setting in SETTINGS
-        if (name, setting) not in [("Cosmos", "tiling"), ("MagVit", "slicing")]  # Stock fails at these.
-    ],
-)
+@pytest.mark.parametrize(("name", "setting"), cases(SETTINGS, [("Wan 2.1", "FP8"), ("MagVit", "plain")]))
 @torch.no_grad()
 def test_an_autoencoder_gives_stocks_results_and_no_convolution_is_left(name, setting):
     clip, found = volume(1 + (setting == "slicing"), 3, *AUTOENCODERS[name].clip), []
@@ -91,10 +94,7 @@ def test_an_autoencoder_gives_stocks_results_and_no_convolution_is_left(name, se
     assert "aten.convolution" not in graphs.names
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name != "MagVit")) for name in AUTOENCODERS]
-)
-@pytest.mark.parametrize("setting", ["plain", "FP8", "leaf_level"])
+@pytest.mark.parametrize(("name", "setting"), cases(["plain", "FP8", "leaf_level"], [("MagVit", "plain")]))
 @torch.no_grad()
 def test_a_decoder_builds_no_padding_and_concatenates_no_cache(name, setting):
     model = autoencoder(name)
@@ -108,7 +108,8 @@ def test_a_decoder_builds_no_padding_and_concatenates_no_cache(name, setting):
     parts = [conv["parts"][0] for conv in dense if conv["weight"].meta["val"].shape[2:].numel() > 1]
     built = [part for part in parts if re.search("aten.cat|pad|slice", str(part.target))]
     assert len(built) <= 2 * (name == "Cosmos")  # Its upsampling has two readers.
-    assert not {"silu", "rsqrt"} & set(graphs.names)
+    # Mochi's chunked norms follow linear layers, whose results are real, so those chunks are not merged.
+    assert {"silu", "rsqrt"} & set(graphs.names) == ({"silu"} if name == "Mochi" else set())
     assert graphs.keywords(calls.normalisation)
 
 

@@ -48,7 +48,7 @@ DEFERRED |= _named(
     *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std"),
     # Copies. A dropout is deferred only when it does nothing.
     *("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "zeros_like"),
-    *("stack", "repeat", "repeat_interleave", "flip", "roll", "dropout", *_for_each_rank("dropout")),
+    *("stack", "repeat", "repeat_interleave", "flip", "dropout", *_for_each_rank("dropout")),
     # Views.
     *("__getitem__", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach"),
     *(

@@ -3,6 +3,7 @@
 import collections
 import functools
 import operator
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,10 +21,12 @@ from voxkern.graph.nodes import aten, is_cast, value
 from voxkern.ops.tensors import kernels_could_take
 
 fake_mode = _torch.FakeMode()
+fake_mode.cache_enabled = False  # That cache has no bound, and `steps` does its job.
 tracing_lock = threading.RLock()  # Neither the fake mode nor `make_fx` may be used by two threads at once.
 
 _MAX_STEPS = 2**13
 _MAX_NUMBERS = 16  # that one arithmetic function may be given, for each layout of its operands
+_TORCHS_LAYERS = re.compile("pool|upsample|batch_norm|group_norm")
 
 
 class Layout(NamedTuple):
@@ -143,15 +146,23 @@ class _Tracer(_torch.DispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # A fake tensor's device is read through an op.
             return op(*args, **kwargs)
-        if _torch.is_composite(op, self._first.device):
-            # Autocast still applies to the ops that a composite calls, as it does in eager torch.
-            with self, torch.overrides.enable_reentrant_dispatch():
-                found = (
-                    composites.KERNELS[op](*args, **kwargs) if op in composites.KERNELS else NotImplemented
-                )
-                return _torch.run_composite(op, args, kwargs) if found is NotImplemented else found
+        composition = _torch.composition(op, self._first.device)
+        # Autocast still applies to the ops that a composite calls, as it does in eager torch.
+        with torch.overrides.enable_reentrant_dispatch():
+            if op in composites.KERNELS:
+                # torch's own call raises eager's errors, and tells whether autocast widens the op.
+                dtype = (composition or op)(*args, **kwargs).dtype
+                with self:
+                    found = composites.KERNELS[op](args[0].to(dtype), *args[1:], **kwargs)
+                if found is not NotImplemented:
+                    return found
+            if composition:
+                with self:
+                    return composition(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotImplementedError("random numbers must be drawn in the model's order")
+        if op.namespace == "aten" and _TORCHS_LAYERS.search(op.__name__):
+            raise NotImplementedError("its fake strides may not be its real ones, and it fuses with nothing")
         if op is aten.convolution.default and len({arg.dtype for arg in args[:3] if arg is not None}) > 1:
             raise TypeError("a fake convolution accepts mixed dtypes, which a real one refuses")
         return self._write(op, args, kwargs) if _torch.is_mutable(op) else self._add(op, args, kwargs)

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
+from voxkern import _torch
 from voxkern.graph import calls
 
 aten = torch.ops.aten
@@ -199,7 +200,8 @@ def add_traced(before: Node, function: Callable[..., Any], *args: Any, decomposi
 
     # The tracer tells tensors apart by identity, and two nodes may hold one fake tensor.
     fakes = tree_map_only(Tensor, Tensor.detach, value(list(leaves)))
-    patch = make_fx(run, decompositions)(*fakes).graph
+    with _torch.without_fx_sources():
+        patch = make_fx(run, decompositions)(*fakes).graph
     patch.eliminate_dead_code()
     for node in patch.nodes:
         node.meta = _context(before) | {key: node.meta[key] for key in node.meta.keys() & _OWN_METADATA}
