@@ -520,6 +520,12 @@ def without_memory(kind: type[Tensor], layout: Sequence[Any], reports_queries: b
     return tensor
 
 
+def plain_alias(tensor: Tensor) -> Tensor:
+    """Return a plain tensor on the same memory, without asking the tensor's class."""
+    with without_torch_function(), torch._C._DisableTorchDispatch():
+        return tensor.detach()
+
+
 def _refuse_addresses(tensor: Tensor) -> None:
     """Make C++ raise where it would get a null pointer. Only torch's GPU builds can give a reason."""
     if refuse := getattr(torch._C, "_set_storage_access_error_msg", None):

@@ -1,6 +1,7 @@
 """Which calls are fused, under which settings, and what happens when one fails."""
 
 import copy
+import enum
 import gc
 import io
 import pickle
@@ -8,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -425,6 +427,17 @@ def test_frame_by_frame_calls_of_a_layer_become_one_with_its_cache(stride, frame
     if stride == 1 or frames > stride:  # A lone window that leaves frames unread is a slice of the padding.
         assert [bool(conv.get("history")) for conv in graphs.keywords(calls.convolution)] == [False, True]
         assert "replication_pad3d" not in graphs.names
+
+
+def test_numpys_numbers_and_enumerations_are_constants():
+    def run(model, x):
+        x = F.interpolate(
+            model.norm(x), scale_factor=np.float32(2), mode=enum.StrEnum("Mode", "nearest").nearest
+        )
+        return F.leaky_relu(F.conv3d(x, model.conv.weight, None, (np.int64(2),) * 3), np.float64(0.1))
+
+    graphs = assert_like_eager(run)
+    assert (graphs.graphs, graphs.names.keys()) == (1, {"normalisation", "convolution"})
 
 
 def test_voxkerns_own_layers_fuse_too():

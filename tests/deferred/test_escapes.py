@@ -130,6 +130,10 @@ READS = {
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "save": saved,
     "a subclass": lambda x: x.as_subclass(Marked).relu() + x,
+    "its class, for another tensor": lambda x: [
+        use(torch.ones(2, 2).as_subclass(type(x)))
+        for use in (torch.sin, SCRIPTS.centred, lambda y: y.as_subclass(Marked))
+    ],
     "a parameter": lambda x: nn.Parameter(x, requires_grad=False).data,
     "TorchScript": SCRIPTS.centred,
     "TorchScript that returns it": SCRIPTS.same,

@@ -48,11 +48,11 @@ class Placeholder(Tensor):
 
     def as_subclass(self, kind: type[Tensor]) -> Tensor:  # type: ignore[override]
         """This is how a subclass such as MONAI's MetaTensor wraps each result."""
-        value = references[id(self)].value
-        if (value.base or value).is_real or not issubclass(kind, Tensor):
+        reference, kind = references.get(id(self)), final_class(kind)
+        if not reference or ((value := reference.value).base or value).is_real:
             return realised(self).as_subclass(kind)
         with torch.inference_mode(value.tape.state.is_inference):
-            return new_placeholder(value, getattr(kind, "final", kind))
+            return new_placeholder(value, kind)
 
     @classmethod
     @_torch.hidden_from_dynamo
@@ -69,6 +69,10 @@ class Placeholder(Tensor):
         return op(*args, **kwargs)
 
 
+def final_class(kind: Any) -> Any:
+    return kind.final if issubclass(kind, Placeholder) else kind
+
+
 @functools.cache
 def _class_for(final: type[Tensor]) -> type[Tensor]:
     return Placeholder if final is Tensor else type(final.__name__, (Placeholder, final), {"final": final})
@@ -76,11 +80,8 @@ def _class_for(final: type[Tensor]) -> type[Tensor]:
 
 def _of_tape(tape: Tape) -> Iterator[tuple[Tensor, _Reference]]:
     for reference in list(references.values()):
-        if (
-            reference.value.tape is tape
-            and not reference.value.is_lost
-            and (tensor := reference()) is not None
-        ):
+        tensor, value = reference(), reference.value
+        if tensor is not None and value.tape is tape and not value.is_lost:
             yield tensor, reference
 
 
@@ -89,7 +90,8 @@ def _given_memory(tensor: Tensor) -> Tensor:
 
     The caller may go on to take the address of any of its arguments, so all placeholders get their memory.
     """
-    own = references[id(tensor)]
+    if not (own := references.get(id(tensor))):
+        return _torch.plain_alias(tensor)
     with (tape := own.value.tape).lock, _torch.without_torch_function():
         for placeholder, reference in [(tensor, own), *_of_tape(tape)] if own.real is None else ():
             if reference.real is None:
@@ -106,6 +108,9 @@ def realised(tensor: Tensor) -> Tensor:
         for alias, own in _of_tape(value.tape):
             if (own.value.base or own.value) is (value.base or value):
                 _turn(alias, own)
+    elif isinstance(tensor, Placeholder):  # The model gave real memory this class, by `as_subclass(type(x))`.
+        _torch.swap_contents(tensor, _torch.plain_alias(tensor))
+        tensor.__class__ = tensor.final
     return tensor
 
 
@@ -121,7 +126,7 @@ def _turn(tensor: Tensor, reference: _Reference) -> None:
 
 
 def realise_within(nested: Any) -> None:
-    """Realise the placeholders in nested sequences, dicts and slices."""
+    """Realise the placeholders in nested tuples, lists and dicts."""
     if isinstance(nested, Placeholder):
         realised(nested)
     elif isinstance(nested, (tuple, list, dict)):

@@ -1,10 +1,12 @@
 """The function mode that sees a fused model's torch calls, and either defers each or runs it at once."""
 
 import contextlib
+import enum
 import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from voxkern.deferred import thread
 from voxkern.deferred.functions import COMPARISONS, CONVOLUTIONS, DEFERRED, QUERIES, STARTERS
 from voxkern.deferred.placeholders import (
     Placeholder,
+    final_class,
     new_placeholder,
     realise_all,
     realise_within,
@@ -100,7 +103,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     def _call_subclass(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Let a subclass go first, as in eager torch. Its own call of the function comes back here."""
-        finals = tuple(dict.fromkeys(getattr(kind, "final", kind) for kind in types))
+        finals = tuple(dict.fromkeys(map(final_class, types)))
         subclass, *others = [kind for kind in finals if kind is not Tensor]
         if others or not issubclass(subclass, Tensor) or _torch.is_wrapper_class(subclass):
             return NotImplemented
@@ -181,6 +184,8 @@ def _template(arguments: Any, tensors: list[Any]) -> Any:
             members.append(_template(argument, tensors))
         elif kind is slice:
             members.append(slice(*_template((argument.start, argument.stop, argument.step), tensors)))
+        elif kind not in _USUAL_CLASSES and isinstance(argument, np.generic | enum.Enum):
+            members.append(argument.item() if isinstance(argument, np.generic) else argument)
         else:
             tensors.append(argument)
             members.append(_OPERAND)

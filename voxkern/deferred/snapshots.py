@@ -18,7 +18,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 def take_snapshot(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
     is_converted = channels_last and tensor.dim() in (4, 5)
     memory_format = format_of(tensor.dim(), True) if is_converted else torch.preserve_format
-    return tensor.to(dtype, False, True, memory_format=memory_format)
+    return Tensor.to(tensor, dtype, copy=True, memory_format=memory_format)  # A subclass may override `to`.
 
 
 class SharedSnapshot(NamedTuple):

@@ -65,9 +65,8 @@ class Tape:
         self._inputs: dict[int, Tensor] = {}
         self._values: list[weakref.ref[Value]] = []  # Only those that the model still holds are computed.
         self._views: dict[Entry, int] = {}
-        self.shared: dict[
-            int, SharedSnapshot
-        ] = {}  # of the last layer, by their positions among its operands
+        # These are of the last layer's parameters, by their positions among its operands.
+        self.shared: dict[int, SharedSnapshot] = {}
         self._slot_count = self._snapshot_bytes = 0
         self._is_full = False
 

@@ -48,7 +48,7 @@ class Runner:
             build = functools.partial(self.build, arguments, target, Settings(*settings))
             return run_first_call(build, operands, target, key)
         if site:
-            plans[site, settings] = cached
+            plans.add((site, settings), cached, is_new=False)
         return cached.run(operands)
 
     def call_site(self, site: str | None, *arguments: Any) -> Any:

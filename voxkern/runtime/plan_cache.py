@@ -40,9 +40,9 @@ class PlanCache(dict[Hashable, CachedPlan]):
     def __init__(self) -> None:
         self._steps = 0
 
-    def add(self, key: Hashable, cached: CachedPlan) -> None:
-        """Add a plan. A full cache starts again empty, which costs each live call one more build."""
-        steps = len(cached.plan.steps) + len(cached.plan.slots)
+    def add(self, key: Hashable, cached: CachedPlan, is_new: bool = True) -> None:
+        """Add a plan, or one more key for it. A full cache starts again empty, so live calls build again."""
+        steps = len(cached.plan.steps) + len(cached.plan.slots) if is_new else 1
         if self._steps + steps > _MAX_STEPS:
             self.clear()
             self._steps = 0
