@@ -46,8 +46,6 @@ swap_contents = torch._C._swap_tensor_impl
 # This checks a condition on its own device, with no wait. It has no public name.
 assert_async = torch._assert_async
 FakeMode = fake_tensor.FakeTensorMode
-# Ops that torch composes from others reach a dispatch mode whole only if autograd is skipped.
-composites_kept_whole = torch._C._AutoDispatchBelowAutograd
 # Dynamo breaks the graph at such a function. `torch.compiler.disable` would import Dynamo with voxkern.
 never_compiled = torch._compile._disable_dynamo
 # Autograd does not track this reshape as a view. torch's own ops use it for their fresh results.

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import voxkern
-from tests.deferred.harness import assert_like_eager, volume
-from voxkern.deferred import steps
+from tests.deferred.harness import Body, assert_like_eager, fused, volume
+from voxkern.deferred import functions, steps
+from voxkern.deferred.placeholders import Placeholder
 
 # Each takes a volume of 4 channels, and a weight for it.
 CALLS = {
@@ -78,3 +79,42 @@ def test_a_gpus_autocast_gives_a_step_eagers_dtype(call, dtype):
         torch.set_autocast_enabled("cuda", False)
     assert (step.results[0].shape, step.results[0].dtype) == (expected.shape, expected.dtype)
     assert list(step.reads.values()) == ([torch.float16] * 2 if call == "conv" else [dtype])
+
+
+# Any that is not here takes the tensor alone. "x" stands for a volume of (2, 2, 3, 4, 5).
+ARGUMENTS = {
+    (2,): "pow clamp clamp_ clamp_min __rsub__ __rdiv__ __pow__ __idiv__ softmax __getitem__ unsqueeze split "
+    "chunk repeat_interleave",
+    ("x",): "add sub mul div add_ sub_ mul_ div_ to type_as view_as expand_as",
+    (0, 1): "transpose movedim select",
+    (0, 1, 1): "narrow",
+    (0, (1, 2)): "unflatten",
+    ((5,),): "layer_norm rms_norm",
+    ((1,),): "flip",
+    ((2, 2, 3, 4, 5),): "view reshape expand repeat",
+    ((4, 3, 2, 1, 0),): "permute",
+    (0.5, False): "dropout dropout3d",
+}
+
+
+@torch.no_grad()
+def test_each_listed_function_is_really_deferred():
+    def run(model, x):
+        left = set()
+        for function in functions.DEFERRED - functions.STARTERS:
+            name = {"TensorBase.pow": "pow"}.get(function.__qualname__, function.__name__)
+            rest = next((rest for rest, names in ARGUMENTS.items() if name in names.split()), ())
+            y = model.conv(x)
+            arguments = {
+                "stack": [[y, y]],
+                "linear": [y, x[0, 0, 0]],
+                "prelu": [y, model.norm.weight],
+                "__getitem__": [y, 1],
+                "dropout1d": [y[0, 0], 0.5, False],
+                "dropout2d": [y[0], 0.5, False],
+            }.get(name, [y, *[x if one == "x" else one for one in rest]])
+            function(*arguments)
+            left |= {name} if type(y) is not Placeholder else set()
+        return left
+
+    assert not fused(Body(run))(volume())

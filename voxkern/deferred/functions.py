@@ -1,7 +1,6 @@
 """The torch functions that may be deferred. Any other gets real tensors and runs at once.
 
-Attention and matrix products are left out. They gain nothing, they read global flags that a model may set
-around them, and a linear layer's weight would have to be copied.
+Attention is left out. It fuses with nothing, and reads global flags that models set around it.
 """
 
 from typing import Any
@@ -14,7 +13,9 @@ from voxkern.ops.op import OPS
 
 
 def _named(*names: str, spaces: tuple[Any, ...] = (torch, F, Tensor)) -> set[Any]:
-    return {getattr(space, name) for name in names for space in spaces if hasattr(space, name)}
+    return {
+        getattr(space, name) for name in names for space in spaces if callable(getattr(space, name, None))
+    }
 
 
 def _for_each_rank(*names: str) -> list[str]:
@@ -44,7 +45,7 @@ DEFERRED = STARTERS | ARITHMETIC
 DEFERRED |= _named(
     # Activations, and the parts of norms that are written by hand.
     *("relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "silu", "gelu", "elu", "elu_", "mish", "relu6"),
-    *("sigmoid", "tanh", "hardtanh", "hardswish", "softmax", "layer_norm", "rms_norm"),
+    *("sigmoid", "tanh", "hardtanh", "hardswish", "softmax", "linear", "layer_norm", "rms_norm"),
     *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std"),
     # Copies. A dropout is deferred only when it does nothing.
     *("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "zeros_like"),

@@ -17,13 +17,16 @@ class State(NamedTuple):
     device: torch.device
     is_inference: bool
     backend: str
-    conv_precision: str
+    uses_tf32: tuple[bool, bool]  # in convolutions, and in matrix products
 
 
 def read_state(device: torch.device) -> tuple[Any, ...]:
     """Return the fields of `State`. Every call reads them, and a plain tuple is faster to make."""
-    precision = _torch.fp32_precision("cuda", "conv")
-    return device, torch.is_inference_mode_enabled(), dispatch.current_choice(), precision
+    return device, torch.is_inference_mode_enabled(), dispatch.current_choice(), _uses_tf32()
+
+
+def _uses_tf32() -> tuple[bool, bool]:
+    return _torch.fp32_precision("cuda", "conv") == "tf32", _torch.fp32_precision("cuda", "matmul") == "tf32"
 
 
 def is_observed() -> bool:
@@ -39,7 +42,6 @@ def current_stream(device: torch.device) -> Any:
 def restored(state: State, stream: Any) -> Iterator[None]:
     """Run the block under this state and on this stream, which the current stream then waits for."""
     module, current = torch.get_device_module(state.device), current_stream(state.device)
-    is_precision_changed = state.conv_precision != _torch.fp32_precision("cuda", "conv")
     with (
         unobserved(),
         _torch.untransformed(),
@@ -47,7 +49,7 @@ def restored(state: State, stream: Any) -> Iterator[None]:
         torch.no_grad(),
         without_autocast(state.device),  # The steps have autocast's casts already.
         dispatch.choosing(state.backend),
-        tf32_allowed(state.conv_precision == "tf32") if is_precision_changed else contextlib.nullcontext(),
+        tf32_allowed(*state.uses_tf32) if state.uses_tf32 != _uses_tf32() else contextlib.nullcontext(),
         module.stream(stream if stream != current else None),
     ):
         yield

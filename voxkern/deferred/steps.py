@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 
 from voxkern import _torch
 from voxkern.deferred import functions
-from voxkern.graph import composites
+from voxkern.graph import composites, report
 from voxkern.graph.nodes import aten, is_cast, value
 from voxkern.ops.tensors import kernels_could_take
 
@@ -86,16 +86,19 @@ def _has_many_numbers(*kind: Any) -> bool:
 
 
 def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
-    with fake_mode, _torch.quiet_fakes():
+    # In inference mode, the ops that torch composes from others reach the tracer whole.
+    with fake_mode, torch.inference_mode(), _torch.quiet_fakes():
         operands = [layout.empty() for layout in layouts]
-        if not kernels_could_take(*operands) or composites.why_not_ours(*operands):
+        # A model may concatenate an empty tensor, so only the largest operand must suit our ops.
+        if not kernels_could_take(*operands) or composites.why_not_ours(max(operands, key=Tensor.numel)):
             return None
         try:
-            with _torch.composites_kept_whole(), _Tracer(operands) as tracer:
+            with _Tracer(operands) as tracer:
                 found = call(*operands)
             results = list(found) if type(found) is tuple else [found]
             tracer.graph.output([tracer.nodes[id(result)] for result in results])
-        except Exception:  # The call runs eagerly instead, and any error is then torch's own.
+        except Exception as error:  # The call runs eagerly instead, and any error is then torch's own.
+            report.logger.info("voxkern: a call was not deferred, since %s", error)
             return None
     if not kernels_could_take(*results) or any(result.device != layouts[0].device for result in results):
         return None
@@ -146,6 +149,8 @@ class _Tracer(_torch.DispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # A fake tensor's device is read through an op.
             return op(*args, **kwargs)
+        if op is aten.linear.default and args[0].dim() < 4:
+            raise NotImplementedError("only on a volume is a linear layer worth a snapshot of its weight")
         composition = _torch.composition(op, self._first.device)
         # Autocast still applies to the ops that a composite calls, as it does in eager torch.
         with torch.overrides.enable_reentrant_dispatch():
