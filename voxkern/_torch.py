@@ -43,8 +43,6 @@ calls_subclasses = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 # This exchanges two tensors' contents. The public `swap_tensors` refuses one that has weak references.
 swap_contents = torch._C._swap_tensor_impl
-# This checks a condition on its own device, with no wait. It has no public name.
-assert_async = torch._assert_async
 FakeMode = fake_tensor.FakeTensorMode
 # Dynamo breaks the graph at such a function. `torch.compiler.disable` would import Dynamo with voxkern.
 never_compiled = torch._compile._disable_dynamo
@@ -100,6 +98,11 @@ def without_subclass(value: Any) -> Any:
 def running_node() -> Any:
     """Return the autograd node whose backward is running in this thread. A Function's node is its `ctx`."""
     return torch._C._current_autograd_node()
+
+
+def is_in_autograd_function() -> bool:
+    """Whether a Function's `forward` is running. It turns forward mode off, as inference mode does too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def enclosing_function_forwards() -> Iterator[dict[str, Any]]:
@@ -566,6 +569,26 @@ def quiet_fakes() -> Iterator[None]:
 
 def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+def eager_strides(op: Any, args: Any, kwargs: Any) -> tuple[int, ...] | None:
+    """Return the strides that eager's C++ gives a reshape or a pointwise op, if it can tell without data.
+
+    Fake tensors have rules of their own for both, in Python, and so have meta tensors for pointwise ops.
+    """
+    key = torch.DispatchKey.CompositeExplicitAutogradNonFunctional
+    if torch.Tag.pointwise in op.tags and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        op = functools.partial(op._op_dk, key)
+    elif op is not torch.ops.aten.view.default:
+        return None
+
+    def hollow(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    with unobserved():
+        args, kwargs = _pytree.tree_map_only(Tensor, hollow, (args, kwargs))
+        strides: tuple[int, ...] = op(*args, **kwargs).stride()
+    return strides
 
 
 def composition(op: Any, device: torch.device) -> Callable[..., Any] | None:

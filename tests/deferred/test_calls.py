@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import voxkern
@@ -22,7 +23,7 @@ from bench.on_gpu.checks import FUSED_CALL_STEP
 from bench.on_gpu.step import StepFailedError
 from tests.deferred.harness import Body, assert_like_eager, fused, volume, watching
 from tests.harness import DEVICE, called_ops, kernels, python
-from voxkern.deferred import placeholders, programs, steps, tape
+from voxkern.deferred import placeholders, programs, snapshots, state, steps, tape
 from voxkern.graph import calls
 from voxkern.runtime import dispatch
 
@@ -438,6 +439,85 @@ def test_numpys_numbers_and_enumerations_are_constants():
 
     graphs = assert_like_eager(run)
     assert (graphs.graphs, graphs.names.keys()) == (1, {"normalisation", "convolution"})
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 2, 3, 4, 5), (2, 2, 3, 2, 2, 5)], ids=str)
+def test_a_norm_in_training_updates_its_running_statistics(shape):
+    def run(model, x):
+        y = model.conv(x)
+        return F.batch_norm(
+            y.view(shape) if shape[2:] else y.mean((2, 3, 4)), *model.buffers(), training=True
+        )
+
+    model = Body(run)
+    model.register_buffer("mean", volume(2))
+    model.register_buffer("variance", volume(2).abs())
+    assert_like_eager(model)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradients_inside_a_fused_call_reach_through_a_function(reentrant):
+    def run(model, x):
+        x = model.norm(x)
+        with torch.enable_grad():
+            y = checkpoint(model.conv, x.requires_grad_(), use_reentrant=reentrant)
+            (y.square().sum() + x.sum()).backward()
+        return x.grad, torch.zeros_like(model.conv(x.detach()), requires_grad=True)
+
+    assert_like_eager(run)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+@torch.no_grad()
+def test_a_gpu_reports_an_unseen_change_of_a_shared_weight_at_the_end(changes):
+    def run(model, x):
+        first = model.conv(x)
+        with torch._C.DisableTorchFunction():
+            model.conv.weight.data.mul_(2 if changes else 1)
+        return model.conv(model.conv(first))
+
+    model, x = Body(run), volume()
+    with mock.patch.object(snapshots, "_answers_at_once", return_value=False):
+        if changes:
+            with pytest.raises(RuntimeError, match="weight changed between two of its calls"):
+                fused(model)(x)
+        else:
+            assert_close(fused(model)(x), model(x))
+
+
+@torch.no_grad()
+def test_nothing_is_deferred_in_a_capture_that_began_inside():
+    def run(model, x):
+        before = type(model.conv(x))
+        with mock.patch.object(state, "is_capturing", return_value=True):
+            return before, type(model.conv(x))
+
+    assert fused(Body(run))(volume()) == (placeholders.Placeholder, torch.Tensor)
+
+
+def test_a_growing_output_and_a_broadcast_operand_are_not_copied_whole():
+    def run(model, x):
+        output = x.repeat(1, 1, 5, 1, 1)
+        return torch.cat([output, model.conv(x) + x[:1, :, :1].expand_as(x)], 2)
+
+    with mock.patch.object(
+        tape, "take_snapshot", lambda *given: kept.append(snapshots.take_snapshot(*given)) or kept[-1]
+    ):
+        kept = []
+        assert_like_eager(run, x := volume())
+    assert [snapshot.untyped_storage().nbytes() // 8 for snapshot in kept] == [x.numel(), 108, 2, 40]
+
+
+@torch.no_grad()
+def test_a_handwritten_norm_in_half_precision_takes_a_strided_gain_and_a_bias_on_the_kernels():
+    def run(model, x, gain):
+        return F.normalize(x.float()).to(x.dtype) * 2**0.5 * gain[:, :1, None, None] + gain[:, 1:, None, None]
+
+    x, gain = volume(dtype=torch.bfloat16), volume(2, 2, dtype=torch.bfloat16)
+    with kernels(), watching() as graphs:
+        found = fused(Body(lambda model, x, gain: run(model, F.pad(x, (0, 0)), gain)))(x, gain)
+    assert graphs.names["normalisation"] == 1
+    assert_close(found, run(None, x.double(), gain.double()).to(x.dtype))
 
 
 def test_voxkerns_own_layers_fuse_too():

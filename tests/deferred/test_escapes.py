@@ -79,7 +79,7 @@ def test_a_write_comes_after_the_calls_before_it(write, target, context):
         return before, model.conv(hidden) + x
 
     if DEVICE != "cpu" and target == "weight" and write in ("no torch function", "another thread"):
-        pytest.skip("a GPU asserts that this does not happen, which would end the process")
+        pytest.skip("on a GPU this raises, as test_calls.py checks")
     assert_like_eager(run, context=context)
 
 

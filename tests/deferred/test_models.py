@@ -187,6 +187,22 @@ def test_a_network_in_sliding_windows_and_on_monais_tensors(name):
     )
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("batch", [1, 2])
+def test_an_image_autoencoder_has_eagers_strides(batch):
+    """At a batch of 1, they depend on that axis's stride after the attention."""
+    blocks = {
+        f"{way}_block_types": [f"{way.title()}{part}Block2D"] * 2
+        for way, part in [("down", "Encoder"), ("up", "Decoder")]
+    }
+    model = pytest.importorskip("diffusers").AutoencoderKL(
+        block_out_channels=(8, 8), norm_num_groups=2, **blocks
+    )
+    assert_like_eager(
+        model.to(DEVICE).eval(), volume(batch, 3, 16, 16, dtype=torch.float32), rtol=1e-3, atol=1e-4
+    )
+
+
 class Trimming(nn.Conv3d):
     """Like ComfyUI's layers, it casts its weight on each call, and trims it for a clip of one frame."""
 

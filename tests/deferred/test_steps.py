@@ -49,7 +49,7 @@ CALLS = {
 )
 def test_a_call_gives_eagers_strides_in_each_format(call):
     def run(model, x, w):
-        return CALLS[call](torch.cat([x]).permute(order).contiguous().permute(inverse), w)
+        return CALLS[call](F.pad(x, (0, 0)).permute(order).contiguous().permute(inverse), w)
 
     orders = [(0, 1, 2, 3, 4), (0, 2, 3, 4, 1), (0, 2, 1, 3, 4)]
     for order, shape, is_last in itertools.product(orders, [(2, 4, 3, 4, 5), (1, 4, 1, 4, 5)], [False, True]):
@@ -101,7 +101,7 @@ ARGUMENTS = {
 def test_each_listed_function_is_really_deferred():
     def run(model, x):
         left = set()
-        for function in functions.DEFERRED - functions.STARTERS:
+        for function in functions.DEFERRED - functions.STARTERS - functions.CONCATENATIONS:
             name = {"TensorBase.pow": "pow"}.get(function.__qualname__, function.__name__)
             rest = next((rest for rest, names in ARGUMENTS.items() if name in names.split()), ())
             y = model.conv(x)

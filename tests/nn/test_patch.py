@@ -202,16 +202,16 @@ def test_subclasses_keep_their_behaviour_and_the_report_gives_reasons():
         model.add_module(name, layer)
     report = voxkern.patch(model)
     output = model(input)
-    assert len(ours_in(model, input)) == 3
+    assert len(ours_in(model, input)) == 4
     voxkern.unpatch(model)
     assert_close(output, model(input))
     assert str(report).splitlines() == [
-        "voxkern patched 2 layers and left 6.",
+        "voxkern patched 3 layers and left 5.",
         "Patched:",
         "    1  LazyConv1d runs conv1d (lazy)",
         "    1  Doubled runs conv1d, wherever its own forward calls torch's (doubled)",
+        "    1  Standardised runs conv1d, wherever its own _conv_forward calls torch's (standardised)",
         "Left:",
-        "    1  Standardised: its class has a _conv_forward of its own (standardised)",
         "    1  Cropped: its class has a forward of its own (cropped)",
         "    1  MaxPool1d: something else has replaced its forward; patch the model before that (wrapped)",
         "    1  Conv1d: it is voxkern's already (ours)",

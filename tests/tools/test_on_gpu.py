@@ -21,7 +21,7 @@ from bench.on_gpu.step import Job, Run, Step
 from bench.on_gpu.worker import Outcome
 from tests.harness import DEVICE, python
 from tests.tools import rehearsal
-from voxkern.cli.bench.variants import Result, Variant
+from voxkern.cli.bench.variants import Result, Variant, variants_for
 from voxkern.runtime.device import Gpu
 from voxkern.testing._rehearsal import GPU, rehearse
 from voxkern.workloads.checks import standard_checks
@@ -60,7 +60,7 @@ def test_the_key_rows_come_first_and_every_check_follows():
 
 def test_options_choose_the_steps():
     names = step_names("--workload=max-pool", "--layout=contiguous", "--only=key")
-    assert [name.split()[0] for name in names] == ["check", "check", "check", "tune", "tune", "bench"]
+    assert [name.split()[0] for name in names] == [*["check"] * 4, "tune", "tune", "bench"]
     assert step_names("--workload=wan-96", "--only=bench*last") == ["bench wan-96 channels_last"]
     with pytest.raises(ValueError, match="The stages are first-checks, headline"):
         step_names("--workload=wan-96", "--only=model*")
@@ -188,11 +188,11 @@ def test_a_models_wrong_variant_has_no_time(peers, ours, timed):
     differences = [{}, *({"outputs": difference} for difference in (*peers, 0, ours))]
     measured = {
         variant: Result([0.002], 1.0, 10**9, found)
-        for variant, found in zip(Variant, differences, strict=True)
+        for variant, found in zip(variants_for(train=True), differences, strict=True)
     }
     row = models.figures(measured, rounds=1)
     assert list(row["ms"].values()) == [2] * timed
-    assert set(row["errors"]) == set(Variant) - set(row["ms"])
+    assert set(row["errors"]) == set(measured) - set(row["ms"])
 
 
 @pytest.mark.sweep
@@ -203,6 +203,7 @@ def test_wans_row_compiles_only_the_decoder_and_lists_its_passes(monkeypatch):
     with rehearse(lambda _: 50.0) as target:
         assert not models.list_passes(row._replace(dtype=torch.float32), Variant.compiled, target)
         assert models.list_passes(row._replace(dtype=torch.float32), Variant.patched, target)
+        assert models.list_passes(row._replace(dtype=torch.float32), Variant.fused, target)
     (call,) = compiler.call_args_list
     assert type(call.args[0].__self__).__name__ == "WanDecoder3d"
 

@@ -84,7 +84,7 @@ def test_a_full_run_with_gaps_and_several_commits(checkout):
     ):
         assert line in page
     assert "unlisted-win" not in page
-    assert "training step | 60 | 40 | 20 | 2.00x over compiled-channels-last |" in readme
+    assert "training step, with the back end | 60 | 40 | 20 | 2.00x over compiled-channels-last |" in readme
     assert "CUDA graphs | 60 | 30 | 10 | 3.00x over compiled-cuda-graphs |" in readme
 
 

@@ -32,7 +32,7 @@ CONVOLUTIONS |= _ours("conv3d", "continued_conv3d", "fused_conv3d")
 CHUNKED = CONVOLUTIONS | _named("group_norm")
 CONCATENATIONS = _named("cat", "concat", "concatenate")
 # These are deferred even if all their operands are real, since a fusion may begin with them.
-STARTERS = CONVOLUTIONS | CONCATENATIONS | _ours("norm", "max_pool", "avg_pool", "interpolate")
+STARTERS = CONVOLUTIONS | _ours("norm", "max_pool", "avg_pool", "interpolate")
 STARTERS |= _named(
     *("pad", "interpolate", "normalize"),
     *("group_norm", "instance_norm", "batch_norm", *_for_each_rank("max_pool", "avg_pool")),
@@ -41,7 +41,7 @@ ARITHMETIC = _named(
     *("add", "sub", "mul", "div", "pow", "clamp", "clamp_min", "add_", "sub_", "mul_", "div_", "clamp_"),
     *("__rsub__", "__rdiv__", "__pow__", "__idiv__"),
 )
-DEFERRED = STARTERS | ARITHMETIC
+DEFERRED = STARTERS | CONCATENATIONS | ARITHMETIC
 DEFERRED |= _named(
     # Activations, and the parts of norms that are written by hand.
     *("relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "silu", "gelu", "elu", "elu_", "mish", "relu6"),

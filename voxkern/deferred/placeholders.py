@@ -50,7 +50,8 @@ class Placeholder(Tensor):
         """This is how a subclass such as MONAI's MetaTensor wraps each result."""
         reference, kind = references.get(id(self)), final_class(kind)
         if not reference or ((value := reference.value).base or value).is_real:
-            return realised(self).as_subclass(kind)
+            alias: Tensor = realised(self).as_subclass(kind)
+            return alias
         with torch.inference_mode(value.tape.state.is_inference):
             return new_placeholder(value, kind)
 
@@ -65,6 +66,9 @@ class Placeholder(Tensor):
     @_torch.hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Serve TorchScript or an extension, which comes here even to read a size."""
+        # torch's own argument parser asks this, to tell whether a tensor could be a number.
+        if op is torch.ops.aten.dim.default and (own := references.get(id(args[0]))) and own.real is None:
+            return len(own.value.layout.shape)
         args, kwargs = tree_map_only(Placeholder, _given_memory, (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -110,7 +114,7 @@ def realised(tensor: Tensor) -> Tensor:
                 _turn(alias, own)
     elif isinstance(tensor, Placeholder):  # The model gave real memory this class, by `as_subclass(type(x))`.
         _torch.swap_contents(tensor, _torch.plain_alias(tensor))
-        tensor.__class__ = tensor.final
+        tensor.__class__ = final_class(type(tensor))
     return tensor
 
 

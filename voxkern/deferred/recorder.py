@@ -1,18 +1,18 @@
 """The function mode that sees a fused model's torch calls, and either defers each or runs it at once."""
 
 import contextlib
-import enum
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from voxkern import _torch
 from voxkern.deferred import thread
-from voxkern.deferred.functions import COMPARISONS, CONVOLUTIONS, DEFERRED, QUERIES, STARTERS
+from voxkern.deferred.arguments import call_with, template_of
+from voxkern.deferred.functions import COMPARISONS, CONCATENATIONS, CONVOLUTIONS, DEFERRED, QUERIES, STARTERS
 from voxkern.deferred.placeholders import (
     Placeholder,
     final_class,
@@ -22,25 +22,26 @@ from voxkern.deferred.placeholders import (
     realised,
     references,
 )
-from voxkern.deferred.state import State, current_stream, is_observed, read_state
+from voxkern.deferred.state import State, current_stream, is_capturing, is_observed, read_state, restored
 from voxkern.deferred.steps import new_step, steps, twin
 from voxkern.deferred.tape import Tape, Value, layout_of
 from voxkern.ops.tensors import kernels_could_take
 
-_CONSTANTS = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
-_SEQUENCES = {tuple, list, torch.Size}
 _USUAL_CLASSES = {Tensor, Placeholder, torch.nn.Parameter}
-_OPERAND = b"operand"  # This stands for a tensor in a call's template. No deferred function takes bytes.
-_MAX_VIEW_DEPTH = 32
+_MAX_CACHE_PER_CHUNK = 4
 _UNKNOWN: Any = object()
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
-        self.is_recording = False
+        self._is_recording = False
         self._tape: Tape | None = None
         self._streams: list[Any] = []  # on which calls may have been launched late
         self._stream_id: Any = None
+        self._was_capturing = is_capturing()
+
+    def is_deferring(self) -> bool:
+        return self._is_recording and not is_observed()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -52,19 +53,19 @@ class Recorder(torch.overrides.TorchFunctionMode):
         finally:
             thread.recorder = None
             if self._tape:
-                realise_all(self._tape)
+                self._finish(self._tape)
                 self._order_streams(self._tape)
 
     @contextlib.contextmanager
     def section(self, is_recorded: bool) -> Iterator[None]:
         """Record the block's calls, or do not. A graph ends where recording does."""
-        outer, self.is_recording = self.is_recording, is_recorded
+        outer, self._is_recording = self._is_recording, is_recorded
         try:
             if outer and not is_recorded and self._tape:
                 self._tape.flush()
             yield
         finally:
-            self.is_recording = outer
+            self._is_recording = outer
             if is_recorded and not outer and self._tape:
                 self._tape.flush()
 
@@ -82,7 +83,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return function is Tensor.__ne__
         if tape and tape.read_stream_id() != self._stream_id:
             self._order_streams(tape)
-        if self.is_recording and function in DEFERRED and not is_observed():
+        if function in DEFERRED and self.is_deferring():
             if _USUAL_CLASSES.issuperset(types) or not _torch.calls_subclasses():
                 found = self._defer(function, args, kwargs)
             else:
@@ -90,14 +91,21 @@ class Recorder(torch.overrides.TorchFunctionMode):
             if found is not NotImplemented:
                 return found
         if tape:
-            tape.shared = {}  # The call may write to a weight.
+            tape.shared.forget()  # The call may write to a weight.
         realise_within((args, kwargs))
         return function(*args, **kwargs)
+
+    @staticmethod
+    def _finish(tape: Tape) -> None:
+        realise_all(tape)
+        with restored(tape.state, tape.stream):
+            tape.shared.check()
 
     def _order_streams(self, tape: Tape) -> None:
         """Make a new current stream wait for deferred calls. The model's own wait came before they ran."""
         current, self._stream_id = current_stream(tape.state.device), tape.read_stream_id()
-        for stream in self._streams:
+        # A capture may not wait for work outside it, and `torch.cuda.graph` has done so before it began.
+        for stream in self._streams if is_capturing() == self._was_capturing else ():
             if stream != current:
                 current.wait_stream(stream)
 
@@ -113,93 +121,69 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _defer(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Return the call's placeholders, or NotImplemented if it must run now."""
         tensors: list[Any] = []
-        template = _template(args, tensors), _template(tuple(kwargs.values()), tensors) if kwargs else ()
-        operands: list[Any] = []
-        layouts: list[Any] = []
-        tape, has_values = self._tape, False
-        real_count = tape and tape.real_count
-        for tensor in tensors:
-            reference = references.get(id(tensor))
-            if reference and (value := reference.value).tape is tape and not (value.base or value).is_real:
-                operands.append(value)
-                layouts.append(value.layout)
-                has_values = True
-            elif isinstance(tensor, Tensor) and kernels_could_take(realised(tensor)):
-                operands.append(tensor)
-                layouts.append(layout_of(tensor))
-            else:
-                return NotImplemented
-        is_convolution = function in CONVOLUTIONS
-        if not (
-            has_values or (function in STARTERS and layouts and (is_convolution or len(layouts[0][0]) > 3))
-        ):
+        template = template_of(args, tensors), template_of(tuple(kwargs.values()), tensors) if kwargs else ()
+        real_count = self._tape and self._tape.real_count
+        operands, layouts = self._operands(tensors)
+        if not (operands and _is_worth_deferring(function, operands)):
             return NotImplemented
-        state = read_state(layouts[0][4])
-        key = function, repr(template), *kwargs, state, _torch.layout_settings(), *layouts
+        # In text, 1, 1.0 and True differ, and slices can be hashed.
+        state, constants = read_state(layouts[0][-1]), repr(template)
+        key = function, constants, *kwargs, state, _torch.layout_settings(), *layouts
         if (step := steps.get(key, _UNKNOWN)) is _UNKNOWN:
-            step = new_step(key, function, layouts, functools.partial(_call_with, function, template, kwargs))
+            call = functools.partial(call_with, function, template, kwargs)
+            step = new_step(key, function, constants, layouts, call)
         if step is None:
             return NotImplemented
         if step.returns is not None:
             return tensors[step.returns]
-        if not tape or state != tape.state or self._stream_id != tape.stream_id:
-            if tape and not is_convolution:
+        if not (tape := self._tape) or state != tape.state or self._stream_id != tape.stream_id:
+            is_started = self._start_tape(function, State(*state))
+            return self._defer(function, args, kwargs) if is_started else NotImplemented
+        with tape.lock:
+            # Another thread may have been handed an operand meanwhile.
+            if tape.real_count != real_count or not (results := tape.record(function, step, operands)):
                 return NotImplemented
-            self._start_tape(State(*state))
-            return self._defer(function, args, kwargs)
-        first = operands[0]
-        if step.views:
-            if type(first) is not Value or first.depth == _MAX_VIEW_DEPTH:
-                return NotImplemented
-            results = [Value(tape, layout, (step, first, index)) for index, layout in enumerate(step.results)]
-        elif step.writes and not _may_overwrite(first, operands[1:]):
-            return NotImplemented
-        else:
-            with tape.lock:
-                # Another thread may have asked for an operand meanwhile.
-                if tape.real_count != real_count:
-                    return NotImplemented
-                results = tape.record(function, step, operands)
         if step.writes:
             return tensors[0]
         return tuple(map(new_placeholder, results)) if step.is_tuple else new_placeholder(results[0])
 
-    def _start_tape(self, state: State) -> None:
+    def _operands(self, tensors: list[Any]) -> tuple[list[Value | Tensor], list[Any]]:
+        """Return the tape's values or the real tensors, with their layouts, or none if any is neither."""
+        operands: list[Value | Tensor] = []
+        layouts: list[Any] = []
+        for tensor in tensors:
+            value = (reference := references.get(id(tensor))) and reference.value
+            if value and value.tape is self._tape and not (value.base or value).is_real:
+                operands.append(value)
+                layouts.append(value.layout)
+            elif isinstance(tensor, Tensor) and kernels_could_take(realised(tensor)):
+                operands.append(tensor)
+                layouts.append(layout_of(tensor))
+            else:
+                return [], []
+        return operands, layouts
+
+    def _start_tape(self, function: Any, state: State) -> bool:
+        """Only a convolution is worth ending a tape for. A capture that began inside could end unseen."""
+        if (self._tape and function not in CONVOLUTIONS) or state.is_capturing != self._was_capturing:
+            return False
         if self._tape:
-            realise_all(self._tape)
-            self._streams = self._streams if state.device == self._tape.state.device else []
+            self._finish(self._tape)
+            if state.device != self._tape.state.device:
+                self._streams.clear()
         self._tape = Tape(state)
         self._stream_id = self._tape.stream_id
-        self._streams += [self._tape.stream] * (self._tape.stream not in self._streams)
+        if self._tape.stream not in self._streams:
+            self._streams.append(self._tape.stream)
+        return True
 
 
-def _template(arguments: Any, tensors: list[Any]) -> Any:
-    """Return the arguments with a mark for each that is no constant, and append those to `tensors`."""
-    members = []
-    for argument in arguments:
-        kind = type(argument)
-        if kind in _CONSTANTS:
-            members.append(argument)
-        elif kind in _SEQUENCES:
-            members.append(_template(argument, tensors))
-        elif kind is slice:
-            members.append(slice(*_template((argument.start, argument.stop, argument.step), tensors)))
-        elif kind not in _USUAL_CLASSES and isinstance(argument, np.generic | enum.Enum):
-            members.append(argument.item() if isinstance(argument, np.generic) else argument)
-        else:
-            tensors.append(argument)
-            members.append(_OPERAND)
-    return members if type(arguments) is list else tuple(members)
-
-
-def _call_with(function: Any, template: Any, keywords: Any, *operands: Tensor) -> Any:
-    remaining = iter(operands)
-    args, values = torch.fx.node.map_aggregate(template, lambda x: next(remaining) if x is _OPERAND else x)
-    return function(*args, **dict(zip(keywords, values, strict=True)))
-
-
-def _may_overwrite(target: Value | Tensor, others: list[Any]) -> bool:
-    """Whether a new value can stand in for the target. torch checks any overlap with a view of it."""
-    if type(target) is not Value or target.view:
-        return False
-    return not any(type(other) is Value and other.base is target for other in others)
+def _is_worth_deferring(function: Any, operands: list[Any]) -> bool:
+    if function in CONCATENATIONS:
+        # A growing output would be copied once more. A cache is at most a few times its chunk.
+        pending = sum(math.prod(operand.layout.shape) for operand in operands if type(operand) is Value)
+        real = sum(operand.numel() for operand in operands if type(operand) is not Value)
+        return bool(pending and real <= _MAX_CACHE_PER_CHUNK * pending)
+    if Value in map(type, operands):
+        return True
+    return function in CONVOLUTIONS or (function in STARTERS and operands[0].dim() in (4, 5))

@@ -16,13 +16,18 @@ from voxkern.runtime.settings import tf32_allowed, without_autocast
 class State(NamedTuple):
     device: torch.device
     is_inference: bool
+    is_capturing: bool  # a CUDA graph
     backend: str
     uses_tf32: tuple[bool, bool]  # in convolutions, and in matrix products
 
 
 def read_state(device: torch.device) -> tuple[Any, ...]:
     """Return the fields of `State`. Every call reads them, and a plain tuple is faster to make."""
-    return device, torch.is_inference_mode_enabled(), dispatch.current_choice(), _uses_tf32()
+    return device, torch.is_inference_mode_enabled(), is_capturing(), dispatch.current_choice(), _uses_tf32()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _uses_tf32() -> tuple[bool, bool]:
@@ -31,7 +36,8 @@ def _uses_tf32() -> tuple[bool, bool]:
 
 def is_observed() -> bool:
     """Whether autograd, a transform, a tracer or a dispatch mode must see each op when it is called."""
-    return bool(torch.is_grad_enabled() or _torch.is_transformed() or is_tracing() or has_dispatch_modes())
+    is_recorded = torch.is_grad_enabled() or _torch.is_in_autograd_function()
+    return bool(is_recorded or _torch.is_transformed() or is_tracing() or has_dispatch_modes())
 
 
 def current_stream(device: torch.device) -> Any:

@@ -1,6 +1,5 @@
 """Traces one torch call on fake tensors, which gives its results' layouts and its functional ATen graph."""
 
-import collections
 import functools
 import operator
 import re
@@ -26,6 +25,7 @@ tracing_lock = threading.RLock()  # Neither the fake mode nor `make_fx` may be u
 
 _MAX_STEPS = 2**13
 _MAX_NUMBERS = 16  # that one arithmetic function may be given, for each layout of its operands
+_CURRENT_GPU = re.compile("'cuda'(?!, index)")  # It may be another GPU at the next call.
 _TORCHS_LAYERS = re.compile("pool|upsample|batch_norm|group_norm")
 
 
@@ -64,25 +64,25 @@ class Step:
 
 
 steps: dict[Any, Step | None] = {}  # None is for a call that cannot be deferred.
-_numbers_seen: collections.Counter[Any] = collections.Counter()
+_constants_seen: dict[Any, set[str]] = {}
 
 
-def new_step(key: Any, function: Any, layouts: Sequence[Any], call: Callable[..., Any]) -> Step | None:
-    """Trace `call(*operands)`, and keep its step under `key`."""
+def new_step(key: Any, function: Any, constants: str, layouts: Sequence[Any], call: Any) -> Step | None:
+    """Trace `call(*operands)`, and keep its step under `key`. `constants` is its other arguments, as text."""
     with tracing_lock, _torch.unobserved():
-        if len(steps) >= _MAX_STEPS:
-            del steps[next(iter(steps))]
+        for cache in steps, _constants_seen:
+            if len(cache) >= _MAX_STEPS:
+                del cache[next(iter(cache))]
         # A number that changes on every call, such as a time step, would make a new graph each time.
-        if function in functions.ARITHMETIC and len(layouts) == 1 and _has_many_numbers(function, *layouts):
-            return None
-        return steps.setdefault(key, _trace([Layout(*layout) for layout in layouts], call))
-
-
-def _has_many_numbers(*kind: Any) -> bool:
-    if len(_numbers_seen) >= _MAX_STEPS:
-        _numbers_seen.clear()
-    _numbers_seen[kind] += 1
-    return _numbers_seen[kind] > _MAX_NUMBERS
+        if function in functions.ARITHMETIC:
+            seen = _constants_seen.setdefault((function, *layouts), set())
+            if constants not in seen and len(seen) == _MAX_NUMBERS:
+                return None
+            seen.add(constants)
+        step = (
+            None if _CURRENT_GPU.search(constants) else _trace([Layout(*fields) for fields in layouts], call)
+        )
+        return steps.setdefault(key, step)
 
 
 def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
@@ -100,7 +100,9 @@ def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
         except Exception as error:  # The call runs eagerly instead, and any error is then torch's own.
             report.logger.info("voxkern: a call was not deferred, since %s", error)
             return None
-    if not kernels_could_take(*results) or any(result.device != layouts[0].device for result in results):
+    if not kernels_could_take(*results) or any(
+        one.device != layouts[0].device or one.requires_grad for one in results
+    ):
         return None
     returns = next((at for at, operand in enumerate(operands) if operand is found), None)
     shared = {at for at, operand in enumerate(operands) for result in results if _overlap(operand, result)}
@@ -116,8 +118,8 @@ def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
         else:
             graph.erase_node(input)
     nbytes = results[0].numel() * results[0].itemsize * is_fresh
-    effects = None if tracer.writes else returns, views, tracer.writes
-    return Step(graph, reads, list(map(Layout.of, results)), type(found) is tuple, nbytes, *effects)
+    returns, is_tuple = None if tracer.writes else returns, type(found) is tuple
+    return Step(graph, reads, list(map(Layout.of, results)), is_tuple, nbytes, returns, views, tracer.writes)
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:
@@ -167,26 +169,35 @@ class _Tracer(_torch.DispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise NotImplementedError("random numbers must be drawn in the model's order")
         if op.namespace == "aten" and _TORCHS_LAYERS.search(op.__name__):
-            raise NotImplementedError("its fake strides may not be its real ones, and it fuses with nothing")
+            raise NotImplementedError(
+                "torch's kernel may change its operands unseen, or choose other strides"
+            )
         if op is aten.convolution.default and len({arg.dtype for arg in args[:3] if arg is not None}) > 1:
             raise TypeError("a fake convolution accepts mixed dtypes, which a real one refuses")
         return self._write(op, args, kwargs) if _torch.is_mutable(op) else self._add(op, args, kwargs)
 
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Add an in-place op's functional twin. From then on, its node stands for the operand."""
-        if args[0] is not self._first:
-            raise NotImplementedError("only a call's first operand may be changed")
+        """Add an in-place op's functional twin. From then on, its node stands for the tensor."""
+        target = args[0]
+        fakes = [fake for fake in value(list(self.nodes.values())) if isinstance(fake, Tensor)]
+        is_later_operand = self.nodes[id(target)].op == "placeholder" and target is not self._first
+        if is_later_operand or any(fake is not target and _overlap(fake, target) for fake in fakes):
+            raise NotImplementedError("it changes a tensor that has views, or an operand after its first")
         op(*args, **kwargs)  # This checks the shapes and the dtypes.
         name, _, overload = op.__name__.partition(".")
         found = self._add(getattr(getattr(aten, name.removesuffix("_")), overload), args, kwargs)
-        if found.dtype != self._first.dtype:
-            found = self._add(aten._to_copy.default, (found,), {"dtype": self._first.dtype})
-        self.writes = True
-        self._note(self.nodes[id(found)], self._first)
-        return self._first
+        if found.dtype != target.dtype:
+            found = self._add(aten._to_copy.default, (found,), {"dtype": target.dtype})
+        self.writes |= target is self._first
+        self._note(self.nodes.pop(id(found)), target)
+        return target
 
     def _add(self, op: Any, args: Any, kwargs: Any) -> Any:
         found = op(*args, **kwargs)
+        # The strides of axes of length 1 decide later layers' formats, and a fake op may choose others.
+        if strides := _torch.eager_strides(op, args, kwargs):
+            owner = found if op.is_view else found.new_empty(found.numel())
+            found = owner.as_strided(found.shape, strides)
         node = self.graph.call_function(op, *map_aggregate((args, kwargs), self._node_of))
         self._note(node, found)
         for index, member in enumerate(found) if isinstance(found, (tuple, list)) else ():

@@ -14,12 +14,12 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern.deferred.functions import CHUNKED, CONCATENATIONS, CONVOLUTIONS, STARTERS
 from voxkern.deferred.programs import Entry, Input, program_for
-from voxkern.deferred.snapshots import SharedSnapshot, take_snapshot, version_of
+from voxkern.deferred.snapshots import SharedSnapshots, take_snapshot
 from voxkern.deferred.state import State, current_stream, restored
 from voxkern.deferred.steps import Layout, Step
 from voxkern.runtime import dispatch
 
-_MAX_ENTRIES = 4096
+_MAX_ENTRIES, _MAX_VIEW_DEPTH = 4096, 32
 # A tape ends after the convolution at which its snapshots exceed this share of the largest result so far.
 _SHARE_FOR_SNAPSHOTS = 0.25
 _MIN_LARGEST = 2**22  # bytes
@@ -58,6 +58,7 @@ class Tape:
         self._runs_kernels = not dispatch.is_surely_torch(state.backend, state.device)
         self._largest = _MIN_LARGEST
         self.real_count = 0  # how many values have been handed out
+        self.shared = SharedSnapshots()
         self._clear()
 
     def _clear(self) -> None:
@@ -65,15 +66,23 @@ class Tape:
         self._inputs: dict[int, Tensor] = {}
         self._values: list[weakref.ref[Value]] = []  # Only those that the model still holds are computed.
         self._views: dict[Entry, int] = {}
-        # These are of the last layer's parameters, by their positions among its operands.
-        self.shared: dict[int, SharedSnapshot] = {}
+        self.shared.forget()
         self._slot_count = self._snapshot_bytes = 0
         self._is_full = False
 
     def record(self, function: Any, step: Step, operands: Sequence[Any]) -> list[Value]:
-        """Add a step that is no view, and return its results. The caller holds the lock."""
+        """Return the step's results, or none if it cannot be deferred. The caller holds the lock."""
+        first = operands[0]
+        if step.views:
+            is_pending = type(first) is Value and first.depth < _MAX_VIEW_DEPTH
+            layouts = step.results if is_pending else ()
+            return [Value(self, layout, (step, first, index)) for index, layout in enumerate(layouts)]
+        if step.writes and not _may_overwrite(first, operands[1:]):
+            return []
         is_chunked = function in CHUNKED
-        if self._is_full and not (function in CONCATENATIONS or (is_chunked and self._repeats(operands))):
+        if self._is_full and not (
+            function in CONCATENATIONS or (is_chunked and self.shared.has_any(operands))
+        ):
             self.flush()  # A layer's chunks, and their concatenation, stay together.
         sources = []
         for at, dtype in step.reads.items():
@@ -84,7 +93,7 @@ class Tape:
             else:
                 sources.append(self._place_snapshot(operand, dtype, function in STARTERS))
         self._entries.append((step, tuple(sources)))
-        results = [operands[0]] if step.writes else [Value(self, layout) for layout in step.results]
+        results = [first] if step.writes else [Value(self, layout) for layout in step.results]
         for result in results:
             self._assign_slot(result)
             result.tensor = None
@@ -95,9 +104,6 @@ class Tape:
         if len(self._entries) > _MAX_ENTRIES:
             self.flush()
         return results
-
-    def _repeats(self, operands: Sequence[Any]) -> bool:
-        return any(shared.original is operand for shared in self.shared.values() for operand in operands)
 
     def _assign_slot(self, value: Value) -> None:
         if value.slot is None:
@@ -132,10 +138,11 @@ class Tape:
         return self._slot_count - 1
 
     def _place_shared(self, at: int, tensor: Tensor, dtype: torch.dtype) -> int:
-        if not (at in self.shared and self.shared[at].is_current(tensor, dtype)):
+        if (slot := self.shared.slot_of(at, tensor, dtype)) is None:
             slot = self._place_snapshot(tensor, dtype, True)
-            self.shared[at] = SharedSnapshot(tensor, version_of(tensor), self._inputs[slot], slot)
-        return self.shared[at].slot
+            if not self.state.is_capturing:  # A capture could not wait for the comparisons.
+                self.shared.keep(at, tensor, self._inputs[slot], slot)
+        return slot
 
     def flush(self) -> None:
         """Compute the values that the model still holds."""
@@ -172,8 +179,15 @@ class Tape:
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
-    """Return the fields of a real tensor's `Layout`. Its offset does not count, since no view is taken."""
+    """Return a `Layout`'s fields, in a tuple that is faster to make. A step reads a copy, so at offset 0."""
     return tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device
+
+
+def _may_overwrite(target: Value | Tensor, others: Sequence[Any]) -> bool:
+    """Whether a new value can stand in for the target. Eager torch must check any overlap with its views."""
+    if type(target) is not Value or target.view:
+        return False
+    return not any(type(other) is Value and other.base is target for other in others)
 
 
 def _computed(value: Value) -> Tensor:

@@ -12,10 +12,8 @@ from voxkern.nn import _switch
 from voxkern.nn._torch_layers import kind_of
 
 MARK = "_voxkern_fused"  # Pickled models hold this name.
-_PARTS = {
-    "encode": "encoder",
-    "decode": "decoder",
-}  # An autoencoder's methods, and the modules they loop over.
+# These are an autoencoder's methods, and the modules that they loop over.
+_PARTS = {"encode": "encoder", "decode": "decoder"}
 
 
 def find_sections(model: nn.Module) -> dict[nn.Module, dict[str, bool]]:
@@ -39,8 +37,9 @@ def find_sections(model: nn.Module) -> dict[nn.Module, dict[str, bool]]:
 
 
 def _roots(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the model, and the members of a container that cannot be called, such as a ModuleDict."""
     yield model
-    if type(model).__dict__.get("forward") is None and not _owner(type(model), "forward"):
+    if type(model).forward is nn.Module.forward:
         for child in model.children():
             yield from _roots(child)
 

@@ -148,7 +148,7 @@ def kind_of(layer_class: type) -> Kind | None:
 def _is_for_the_rewrites() -> bool:
     """Whether a fused call or our back end will take torch's own call, and fuse more than a layer can."""
     if not torch.compiler.is_dynamo_compiling():
-        return bool(thread.recorder and thread.recorder.is_recording and not torch.is_grad_enabled())
+        return bool(thread.recorder and thread.recorder.is_deferring())
     from voxkern.nn._in_graph import is_for_our_back_end
 
     return bool(is_for_our_back_end())
