@@ -520,6 +520,16 @@ def test_a_handwritten_norm_in_half_precision_takes_a_strided_gain_and_a_bias_on
     assert_close(found, run(None, x.double(), gain.double()).to(x.dtype))
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's kernels convert every weight")
+def test_on_a_cpu_a_layer_that_is_mostly_weight_runs_at_once_with_no_snapshot():
+    def run(model, x, weight):
+        return F.conv3d(F.group_norm(x, 1), weight).relu()
+
+    assert assert_like_eager(run, volume(1, 128, 3, 3, 3), volume(128, 128, 3, 3, 3)).names == {
+        "normalisation": 1
+    }
+
+
 def test_voxkerns_own_layers_fuse_too():
     def run(model, x):
         y, cache = model.causal(voxkern.group_norm(model.conv(x), 1), return_cache=True)

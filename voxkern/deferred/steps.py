@@ -16,8 +16,10 @@ from torch.fx.node import map_aggregate
 from voxkern import _torch
 from voxkern.deferred import functions
 from voxkern.graph import composites, report
+from voxkern.graph.layout import is_mostly_weight
 from voxkern.graph.nodes import aten, is_cast, value
 from voxkern.ops.tensors import kernels_could_take
+from voxkern.runtime import dispatch
 
 fake_mode = _torch.FakeMode()
 fake_mode.cache_enabled = False  # That cache has no bound, and `steps` does its job.
@@ -134,6 +136,19 @@ def _needed_precision(input: Node) -> torch.dtype:
     return dtype
 
 
+def _check_weighted(op: Any, args: Any) -> None:
+    """Raise if this convolution or linear layer should run at once."""
+    input, weight = args[:2]
+    if len({arg.dtype for arg in args[:3] if arg is not None}) > 1:
+        raise TypeError("its dtypes differ, which only a real op refuses")
+    if op is aten.linear.default:
+        is_cheaper_at_once = input.dim() < 4 or weight.numel() > input.numel()
+    else:
+        is_cheaper_at_once = is_mostly_weight(weight, op(*args), dispatch.current_choice())
+    if is_cheaper_at_once:
+        raise NotImplementedError("it is not worth a snapshot of its weight")
+
+
 class _Tracer(_torch.DispatchMode):
     """Builds the graph of one call, and raises if it is random or changes anything but its first operand.
 
@@ -151,8 +166,8 @@ class _Tracer(_torch.DispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim":  # A fake tensor's device is read through an op.
             return op(*args, **kwargs)
-        if op is aten.linear.default and args[0].dim() < 4:
-            raise NotImplementedError("only on a volume is a linear layer worth a snapshot of its weight")
+        if op in (aten.linear.default, aten.convolution.default):
+            _check_weighted(op, args)
         composition = _torch.composition(op, self._first.device)
         # Autocast still applies to the ops that a composite calls, as it does in eager torch.
         with torch.overrides.enable_reentrant_dispatch():
@@ -172,8 +187,6 @@ class _Tracer(_torch.DispatchMode):
             raise NotImplementedError(
                 "torch's kernel may change its operands unseen, or choose other strides"
             )
-        if op is aten.convolution.default and len({arg.dtype for arg in args[:3] if arg is not None}) > 1:
-            raise TypeError("a fake convolution accepts mixed dtypes, which a real one refuses")
         return self._write(op, args, kwargs) if _torch.is_mutable(op) else self._add(op, args, kwargs)
 
     def _write(self, op: Any, args: Any, kwargs: Any) -> Any:

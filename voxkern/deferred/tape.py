@@ -17,7 +17,6 @@ from voxkern.deferred.programs import Entry, Input, program_for
 from voxkern.deferred.snapshots import SharedSnapshots, take_snapshot
 from voxkern.deferred.state import State, current_stream, restored
 from voxkern.deferred.steps import Layout, Step
-from voxkern.runtime import dispatch
 
 _MAX_ENTRIES, _MAX_VIEW_DEPTH = 4096, 32
 # A tape ends after the convolution at which its snapshots exceed this share of the largest result so far.
@@ -55,7 +54,6 @@ class Tape:
         self.state, self.lock = state, threading.RLock()
         self.stream, self.read_stream_id = current_stream(state.device), _torch.stream_reader(state.device)
         self.stream_id = self.read_stream_id()
-        self._runs_kernels = not dispatch.is_surely_torch(state.backend, state.device)
         self._largest = _MIN_LARGEST
         self.real_count = 0  # how many values have been handed out
         self.shared = SharedSnapshots()
@@ -130,7 +128,7 @@ class Tape:
         self._inputs[self._slot_count] = tensor
 
     def _place_snapshot(self, tensor: Tensor, dtype: torch.dtype, is_for_layer: bool) -> int:
-        snapshot = take_snapshot(tensor, dtype, is_for_layer and self._runs_kernels)
+        snapshot = take_snapshot(tensor, dtype, is_for_layer)
         # A model's input is not counted, or a large one would end the tape at once.
         self._snapshot_bytes += snapshot.nbytes if self._entries else 0
         self._add_input(snapshot, layout_of(tensor))

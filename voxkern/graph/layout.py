@@ -139,7 +139,10 @@ def _evaluate(node: Node, copier: _Copier) -> None:
 def _lower(layer: Node, copier: _Copier) -> None:
     given, is_conv = options(layer), layer.target in calls.CONVOLUTIONS
     has_format = value(given["weight" if is_conv else "input"]).dim() in (4, 5)
-    channels_last = has_format and not (is_conv and _is_mostly_weight(layer))
+    channels_last = has_format
+    if is_conv:
+        weight, output = value([given["weight"], given.get("grad_output", layer)])
+        channels_last &= not is_mostly_weight(weight, output, given["settings"].backend)
 
     def converted(reason: str, node: Node) -> Node:
         if not isinstance(value(node), Tensor) or value(node).dim() not in (4, 5):
@@ -160,10 +163,9 @@ def _lower(layer: Node, copier: _Copier) -> None:
     erase_unread(*olds, layer)
 
 
-def _is_mostly_weight(conv: Node) -> bool:
+def is_mostly_weight(weight: Tensor, output: Tensor, backend: str) -> bool:
     """Return whether converting this CPU weight's layout would cost more than converting the volumes."""
-    weight, output = value([options(conv)["weight"], options(conv).get("grad_output", conv)])
     is_large = statically_known_true(weight.numel() >= _MIN_LARGE_WEIGHT)
     dominates = statically_known_true(weight.numel() > 4 * math.prod(output.shape))
-    is_torchs = weight.is_cpu and dispatch.is_surely_torch(options(conv)["settings"].backend, weight.device)
+    is_torchs = weight.is_cpu and dispatch.is_surely_torch(backend, weight.device)
     return is_large and dominates and is_torchs and weight.is_contiguous()
