@@ -61,6 +61,7 @@ def is_fused(run):
     return graphs.graphs > 0
 
 
+@pytest.mark.versions
 def test_a_block_is_one_graph_of_two_ops_on_the_kernels():
     model, x = Body(block), volume(1, 2, 2, 3, 2)
     with torch.no_grad(), watching() as graphs:
@@ -181,6 +182,17 @@ def test_an_autoencoders_chunks_share_graphs_and_keep_their_caches_channels_last
     assert assert_like_eager(model).names["convolution"]
 
 
+@torch.no_grad()
+def test_channels_last_does_not_show_in_an_autoencoders_own_layers():
+    class Projecting(Autoencoder):
+        def decode(self, z):
+            return self.encoder.conv(super().decode(z))
+
+    model, z = Projecting(), volume()
+    voxkern.patch(ours := copy.deepcopy(model), channels_last=True, fuse=True)
+    assert_close(ours.decode(z), model.decode(z), check_stride=True)
+
+
 def test_what_the_model_keeps_is_real_afterwards_even_if_it_raises():
     def run(model, x):
         model.kept = [model.conv(x)]
@@ -296,6 +308,7 @@ def test_each_call_keeps_the_back_end_and_the_precision_that_it_was_made_under()
     assert seen == expected != [before] == [settings()]
 
 
+@pytest.mark.versions
 def test_threads_share_a_model():
     model = Autoencoder()
     ours, inputs = fused(model), [volume(1, 2, 3, 4, 3 + at % 3) for at in range(12)]
@@ -456,6 +469,7 @@ def test_a_norm_in_training_updates_its_running_statistics(shape):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.versions
 def test_gradients_inside_a_fused_call_reach_through_a_function(reentrant):
     def run(model, x):
         x = model.norm(x)

@@ -71,6 +71,7 @@ WRITES = {
 @in_both_modes
 @pytest.mark.parametrize("target", ["input", "weight", "placeholder"])
 @pytest.mark.parametrize("write", WRITES)
+@pytest.mark.versions
 def test_a_write_comes_after_the_calls_before_it(write, target, context):
     def run(model, x):
         hidden = model.norm(x)
@@ -155,6 +156,7 @@ READS = {
 
 @in_both_modes
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.versions
 def test_whatever_is_handed_a_placeholder_gets_a_real_tensor(read, context):
     def run(model, x):
         hidden = model.conv(x)

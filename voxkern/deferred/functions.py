@@ -13,9 +13,8 @@ from voxkern.ops.op import OPS
 
 
 def _named(*names: str, spaces: tuple[Any, ...] = (torch, F, Tensor)) -> set[Any]:
-    return {
-        getattr(space, name) for name in names for space in spaces if callable(getattr(space, name, None))
-    }
+    found = [getattr(space, name, None) for name in names for space in spaces]
+    return {function for function in found if callable(function)}
 
 
 def _for_each_rank(*names: str) -> list[str]:
@@ -52,18 +51,8 @@ DEFERRED |= _named(
     *("stack", "repeat", "repeat_interleave", "flip", "dropout", *_for_each_rank("dropout")),
     # Views.
     *("__getitem__", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "detach"),
-    *(
-        "permute",
-        "transpose",
-        "movedim",
-        "expand",
-        "expand_as",
-        "narrow",
-        "select",
-        "split",
-        "chunk",
-        "unbind",
-    ),
+    *("permute", "transpose", "movedim", "expand", "expand_as"),
+    *("narrow", "select", "split", "chunk", "unbind"),
 )
 
 # These read only their first argument's layout.

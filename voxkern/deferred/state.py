@@ -8,7 +8,7 @@ import torch
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from voxkern import _torch
-from voxkern._torch import has_dispatch_modes, unobserved
+from voxkern._torch import has_dispatch_modes, unobserved  # bench/traffic.py replaces these two.
 from voxkern.runtime import dispatch
 from voxkern.runtime.settings import tf32_allowed, without_autocast
 

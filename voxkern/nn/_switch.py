@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from voxkern import _torch
+from voxkern.deferred import thread
 from voxkern.distributed.shards import is_sharded
 from voxkern.ops.tensors import wants_torchs_ops
 from voxkern.runtime import device, dispatch
@@ -26,9 +27,9 @@ def unswitched(method: Any) -> Any:
 
 
 def wants_channels_last(layer: Any) -> bool:
-    """Whether a patched layer was patched with `channels_last=True`."""
+    """Whether a patched layer was patched with `channels_last=True`. A fused call gives eager's strides."""
     wanted: bool = getattr(layer, MARK).channels_last
-    return wanted
+    return wanted and (torch.compiler.is_compiling() or thread.recorder is None)
 
 
 def runs_own_method(layer: Any, *arguments: Any) -> bool:
