@@ -80,7 +80,7 @@ def test_a_patched_model_gives_the_same_graph():
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("failing", ["composites.interpolate", "taps._merged", "layout._is_mostly_weight"])
+@pytest.mark.parametrize("failing", ["composites.interpolate", "taps._merged", "layout.is_mostly_weight"])
 def test_if_a_rewrite_or_its_trace_fails_inductor_gets_the_graph_unchanged(failing):
     def run(x, w):
         y = checkpoint(F.conv2d, x, w, use_reentrant=False)

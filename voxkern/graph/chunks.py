@@ -38,10 +38,8 @@ def join_chunks(graph: Graph) -> None:
         elif _are_alike(convs := concatenated(node, 2), calls.convolution, "parts"):
             chunks = [part for conv in convs for part in options(conv)["parts"]]
             if len(chunks) == len(convs) and _slides_along_time(convs[0]):
-                taps, stride = (
-                    value(options(convs[0])["weight"]).shape[2],
-                    options(convs[0])["settings"].stride[0],
-                )
+                given = options(convs[0])
+                taps, stride = value(given["weight"]).shape[2], given["settings"].stride[0]
                 # Each chunk must end with a whole window, and the next begin one stride after that window.
                 are_whole = all(holds((value(chunk).shape[2] - taps) % stride == 0) for chunk in chunks)
                 if are_whole and (whole := _whole(chunks, 2, taps - stride, unread=stride - 1)):
@@ -82,10 +80,9 @@ def _whole(chunks: list[Node], dim: int, overlap: int, unread: int = 0) -> Node 
         return None
     pieces = [_extent(operand(chunk) if is_cast(chunk) else chunk, dim) for chunk in chunks]
     whole = _adjoined(pieces, overlap)
-    is_covered = (
-        whole and holds(whole.start == 0) and holds(whole.stop + unread >= value(whole.source).shape[dim])
-    )
-    return whole.source if whole and is_covered else None
+    if not whole or not holds(whole.start == 0):
+        return None
+    return whole.source if holds(whole.stop + unread >= value(whole.source).shape[dim]) else None
 
 
 def _extent(node: Node, dim: int) -> Slice:

@@ -151,12 +151,9 @@ def _last_frames(before: Node, whole: Node, count: Any) -> Node | None:
     kept: list[Node] = []
     for part in reversed(parts):
         if holds(count <= (length := value(part).shape[2])):
-            kept.insert(0, add_call(before, aten.slice.Tensor, part, 2, -count))
-            return (
-                add_call(before, aten.cat.default, kept, 2)
-                if kept[1:]
-                else add_call(before, aten.clone.default, kept[0])
-            )
+            first = add_call(before, aten.slice.Tensor, part, 2, -count)
+            call = (aten.cat.default, [first, *kept], 2) if kept else (aten.clone.default, first)
+            return add_call(before, *call)
         if not holds(count > length):
             break
         kept.insert(0, part)

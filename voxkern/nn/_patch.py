@@ -130,7 +130,8 @@ def _why_not(layer: nn.Module, kind: Kind | None) -> str | None:
     own = getattr(type(layer), kind.method)
     names = getattr(getattr(own, "__code__", None), "co_names", ())
     # Models wrap upsampling to cast its input, and ComfyUI wraps convolutions to trim their weights.
-    wraps_torchs = "super" in names and (kind.owner is nn.Upsample or kind.method == "_conv_forward")
+    wraps_upsampling = kind.owner is nn.Upsample and "super" in names
+    wraps_torchs = wraps_upsampling or (kind.method == "_conv_forward" and kind.method in names)
     if own is not getattr(kind.owner, kind.method) and not wraps_torchs:
         return f"its class has a {kind.method} of its own"
     if (
