@@ -490,6 +490,22 @@ def check_dtensor_convolutions(check: Callable[[Any], None]) -> None:
     handlers[torch.ops.aten.convolution.default] = checked
 
 
+def override_dtensor_op(op: Any, function: Callable[..., Any]) -> None:
+    """From now on, run `function` for the op on DTensors. If it returns None, DTensor's own rule runs."""
+    handlers = sys.modules["torch.distributed.tensor"].DTensor._op_dispatcher._custom_op_handlers
+
+    def handle(op: Any, arguments: Any, keywords: Any) -> Any:
+        if (result := function(*arguments, **keywords)) is not None:
+            return result
+        handlers.pop(op, None)
+        try:
+            return op(*arguments, **keywords)
+        finally:
+            handlers[op] = handle
+
+    handlers.setdefault(op, handle)
+
+
 def is_watching_ops() -> bool:
     """Whether the profiler or a dispatch mode is on. Both see only the ops that go through the dispatcher."""
     return torch._C._autograd._profiler_enabled() or has_dispatch_modes()

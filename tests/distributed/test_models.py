@@ -1,6 +1,7 @@
 """Patched models on a sharded volume, beside stock torch on the whole one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -63,6 +64,24 @@ def models(mesh, back_end):
 def test_a_u_nets_step_and_wans_decoder(count, back_end):
     pytest.importorskip("diffusers")
     on_ranks(count, models, back_end)
+
+
+def padding(mesh):
+    voxkern.patch(nn.Identity())
+    for dim, length in (3, 7), (3, 2), (2, 4), (0, 4):
+        for sides in (1, 0, 1, 1, 2, 0), (0, 0, 4, 0, 0, 3), (0, 1, -1, 2, 1, -1):
+            shape = [3, 2, 4, 3, 2]
+            shape[dim] = length
+            assert_like_one_process(
+                partial(nn.functional.pad, pad=sides), [torch.randn(shape)], [], mesh, [dim]
+            )
+    volume = torch.randn(1, 2, 6, 3)
+    filled = nn.functional.pad(sharded(volume, mesh, [2]), (0, 0, 1, 1), value=3)
+    assert_close(whole(filled), nn.functional.pad(volume, (0, 0, 1, 1), value=3))
+
+
+def test_torchs_zero_padding_keeps_a_volume_sharded():
+    on_ranks(3, padding)
 
 
 def data_parallel(_):

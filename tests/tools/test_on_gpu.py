@@ -271,7 +271,7 @@ def test_a_rehearsal_of_a_layer_with_a_crash_and_a_hang(tmp_path, monkeypatch):
     failures = [step["found"].split()[0] for step in earlier.values() if step["status"] != "done"]
     assert (code, failures) == (1, ["crashed", "hung"]), (first / "log.txt").read_text()
     assert "crashed its process" in (first / "report.md").read_text()
-    assert [name.split()[0] for name in earlier] == ["check"] * 3 + ["tune"] * 4 + ["bench", "check"]
+    assert [name.split()[0] for name in earlier] == ["check"] * 4 + ["tune"] * 4 + ["bench", "check"]
 
     for file in first.iterdir():
         file.chmod(0o444)
@@ -300,7 +300,7 @@ def test_a_rehearsal_of_models_with_a_missing_package(tmp_path, monkeypatch):
     assert (code, steps["model absent-train"]["status"], ": failed in" in log) == (0, "skipped", False), log
     saved = json.loads((folder / "rehearsal.json").read_text())
     row = saved["models"]["tiny-train"]
-    assert list(row["ms"]) == list(row["peak_gb"]) == list(row["first_step_s"]) == list(Variant)
+    assert list(row["ms"]) == list(row["peak_gb"]) == list(row["first_step_s"]) == variants_for(train=True)
     assert (len(row["kernels"]), set(row["kernels"]["voxkern"][0])) == (2, {"name", "ms", "launches"})
     assert sorted(row["convolution_share"].values()) == [0, row["convolution_share"]["voxkern"]] == [0, 1]
     assert row["graph_cache_misses"] == 0  # the jobs compiled exactly what the step looks up

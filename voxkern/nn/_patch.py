@@ -8,7 +8,7 @@ from types import MethodType
 import torch
 from torch import nn
 
-from voxkern.distributed import torch_convolution
+from voxkern.distributed import torch_convolution, torch_padding
 from voxkern.geometry import arguments
 from voxkern.geometry.interpolate import LINEAR_MODES, is_whole_nearest_exact
 from voxkern.nn import _fused, _routes, _switch
@@ -52,6 +52,7 @@ def patch(model: nn.Module, *, channels_last: bool = False, fuse: bool = False) 
     _check_is_module(model)
     channels_last, fuse = arguments.flag("channels_last", channels_last), arguments.flag("fuse", fuse)
     torch_convolution.refuse_spatial_shards()  # An unpatched layer may be the first to get a shard.
+    torch_padding.keep_shards()
     report = PatchReport()
     for name, layer in model.named_modules():
         class_name = torch.nn.utils.parametrize.type_before_parametrizations(layer).__name__

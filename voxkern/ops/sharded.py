@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
+from voxkern.distributed import torch_padding
 from voxkern.distributed.shards import Shards, refuse
 from voxkern.distributed.strips import Reach, chunk
 from voxkern.distributed.windows import Section, cut, windowed
@@ -42,6 +43,7 @@ def convolve(
     settings: ConvSettings,
 ) -> Tensor:
     shards = Shards(*parts, history, residual)
+    torch_padding.keep_shards()  # The model may have been patched before DTensor was imported.
     at, volumes = shards.dim - 2, parts if history is None else [*parts, history]
     weight, bias = shards.parameters(weight, bias)
     if settings.upsample and settings.upsample[at] > 1:  # a shard's first window may start within the repeats
