@@ -80,6 +80,7 @@ def padding(mesh):
     assert_close(whole(filled), nn.functional.pad(volume, (0, 0, 1, 1), value=3))
 
 
+@pytest.mark.versions
 def test_torchs_zero_padding_keeps_a_volume_sharded():
     on_ranks(3, padding)
 

@@ -24,12 +24,13 @@ def keep_shards() -> None:
 
 def _padded(volume: Any, sides: list[int], fill: float = 0) -> Any:
     """Return None to leave the call to DTensor. The backward pass comes here too, with negative sides."""
-    dim = _spatial_shard(volume)
-    if fill or dim is None or len(sides) > 2 * (volume.dim() - 2):
+    if fill or not _is_shardable(volume) or len(sides) > 2 * (volume.dim() - 2):
         return None
-    at, size = 2 * (volume.dim() - 1 - dim), volume.shape[dim]
-    before, after = sides[at : at + 2] or (0, 0)
-    if not (before or after) or size + min(before, 0) + min(after, 0) < 1:
+    shards = Shards(volume)
+    sides = [*sides, *[0] * (2 * (volume.dim() - 2) - len(sides))]
+    at, size = 2 * (volume.dim() - 1 - shards.dim), volume.shape[shards.dim]
+    before, after = sides[at : at + 2]
+    if size + min(before, 0) + min(after, 0) < 1:
         return None
 
     def inputs_of(outputs: range) -> range:
@@ -38,16 +39,13 @@ def _padded(volume: Any, sides: list[int], fill: float = 0) -> Any:
     def pad(section: Section) -> Tensor:
         return F.pad(section.inputs[0], [*sides[:at], *section.padding, *sides[at + 2 :]])
 
-    shards, reach = Shards(volume), Reach(size, before + size + after, inputs_of)
+    reach = Reach(size, before + size + after, inputs_of)
     with torch.no_grad():  # Autograd has already recorded the op.
         return shards.joined(windowed(shards, [volume], reach, pad).contiguous(), reach.output_size, False)
 
 
-def _spatial_shard(volume: Any) -> int | None:
-    """Return the one spatial axis that a volume is sharded on, if nothing else but its batch is split."""
-    if volume.dim() not in (4, 5) or not volume.numel():
-        return None
-    match [split for split in volume.placements if not (split.is_replicate() or split.is_shard(0))]:
-        case [split] if split.is_shard() and split.dim > 1:
-            return int(split.dim)
-    return None
+def _is_shardable(volume: Any) -> bool:
+    """Whether it is a batch of images or volumes, split along at most the batch and one spatial axis."""
+    splits = [split for split in volume.placements if not (split.is_replicate() or split.is_shard(0))]
+    is_spatial = len(splits) <= 1 and all(split.is_shard() and split.dim > 1 for split in splits)
+    return bool(is_spatial and volume.dim() in (4, 5) and volume.numel())
