@@ -203,6 +203,18 @@ def test_an_image_autoencoder_has_eagers_strides(batch):
     )
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("setting", ["FP8", "leaf_level", "block_level", "accelerate"])
+@torch.no_grad()
+def test_offloading_may_come_after_patch(setting):
+    stock, ours, latent = autoencoder("Wan 2.1"), fused(autoencoder("Wan 2.1")), volume(1, 4, 2, 2, 3)
+    for model in stock, ours:
+        set_up(model, "Wan 2.1", setting, [])
+    with watching() as graphs:
+        assert_close(ours.decode(latent).sample, stock.decode(latent).sample)
+    assert any(conv.get("history") for conv in graphs.keywords())
+
+
 class Trimming(nn.Conv3d):
     """Like ComfyUI's layers, it casts its weight on each call, and trims it for a clip of one frame."""
 
