@@ -326,7 +326,7 @@ def has_global_hooks() -> bool:
 def hooked_modules(model: torch.nn.Module) -> list[torch.nn.Module] | None:
     """Return the modules that have forward hooks, or None if one of the model's parts is compiled.
 
-    Every fused call does this, and `model.modules()` alone takes five times as long.
+    Every fused call does this, so it avoids `model.modules()`, which builds a name for each module.
     """
     modules: list[Any] = [model]
     seen = {id(model), id(None)}

@@ -119,6 +119,7 @@ def realised(tensor: Tensor) -> Tensor:
 
 
 def _turn(tensor: Tensor, reference: _Reference) -> None:
+    """Swap the placeholder's contents with a real tensor's. That other object, the husk, is left over."""
     value, real = reference.value, reference.real
     with value.tape.lock, _torch.without_torch_function():
         if references.get(id(tensor)) is reference:  # Otherwise another thread has just done this.

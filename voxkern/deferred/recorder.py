@@ -97,6 +97,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
     @staticmethod
     def _finish(tape: Tape) -> None:
+        """Turn the tape's placeholders into ordinary tensors, and raise if a shared weight had changed."""
         realise_all(tape)
         with restored(tape.state, tape.stream):
             tape.shared.check()
@@ -164,7 +165,11 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return operands, layouts
 
     def _start_tape(self, function: Any, state: State) -> bool:
-        """Only a convolution is worth ending a tape for. A capture that began inside could end unseen."""
+        """Start a tape for this state and the current stream, or return False if the call should run now.
+
+        Only a convolution is worth ending the last tape for. No tape starts in a CUDA graph's capture that
+        the model began, since that capture could end before the tape has run.
+        """
         if (self._tape and function not in CONVOLUTIONS) or state.is_capturing != self._was_capturing:
             return False
         if self._tape:

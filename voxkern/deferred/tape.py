@@ -21,6 +21,7 @@ from voxkern.deferred.steps import Layout, Step
 _MAX_ENTRIES, _MAX_VIEW_DEPTH = 4096, 32
 # A tape ends after the convolution at which its snapshots exceed this share of the largest result so far.
 _SHARE_FOR_SNAPSHOTS = 0.25
+_SHARE_AFTER_OTHER_CALLS = 2  # This limit is higher, since ending a tape elsewhere may split a norm.
 _MIN_LARGEST = 2**22  # bytes
 
 
@@ -78,10 +79,11 @@ class Tape:
         if step.writes and not _may_overwrite(first, operands[1:]):
             return []
         is_chunked = function in CHUNKED
+        # A full tape still takes a layer's remaining chunks and their concatenation, so that those can merge.
         if self._is_full and not (
             function in CONCATENATIONS or (is_chunked and self.shared.has_any(operands))
         ):
-            self.flush()  # A layer's chunks, and their concatenation, stay together.
+            self.flush()
         sources = []
         for at, dtype in step.reads.items():
             if type(operand := operands[at]) is Value:
@@ -97,8 +99,8 @@ class Tape:
             result.tensor = None
         if step.nbytes > self._largest:
             self._largest = step.nbytes
-        limit = self._largest * (_SHARE_FOR_SNAPSHOTS if function in CONVOLUTIONS else 2)
-        self._is_full |= self._snapshot_bytes > limit
+        share = _SHARE_FOR_SNAPSHOTS if function in CONVOLUTIONS else _SHARE_AFTER_OTHER_CALLS
+        self._is_full |= self._snapshot_bytes > self._largest * share
         if len(self._entries) > _MAX_ENTRIES:
             self.flush()
         return results

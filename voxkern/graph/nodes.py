@@ -123,7 +123,7 @@ def aliases(node: Node) -> Iterator[Node]:
 
 def is_write(node: Node) -> bool:
     """Return whether the node mutates a tensor, as AOTAutograd's last nodes do to changed inputs."""
-    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+    return hasattr(node.target, "_schema") and _torch.is_mutable(node.target)
 
 
 def escapes(node: Node) -> bool:
