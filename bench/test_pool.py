@@ -42,10 +42,9 @@ def test_pool(benchmark: BenchmarkFixture, workload: Workload[LAYER_TYPE], layou
 
     expected = run(layer.in_peer)
     allowed = [inexact_allowance(right, workload.dtype, tf32=False) for right in expected]
-    inputs, outputs = map(math.prod, layer.shapes)
     directions = 2 if workload.train else 1
-    flops = directions * outputs * layer.geometry.taps
-    bytes_moved = directions * (inputs + outputs) * workload.dtype.itemsize
+    flops = directions * math.prod(layer.geometry.output_shape) * layer.geometry.taps
+    bytes_moved = directions * (operands[0].nbytes + expected[0].nbytes)
     with running(layer, variant) as op:
         errors = [largest_error(*pair) for pair in zip(run(op), expected, strict=True)]
         agrees = all(error <= most for error, most in zip(errors, allowed, strict=True))
@@ -60,7 +59,7 @@ def reduced(workload: Workload[LAYER_TYPE]) -> Workload[LAYER_TYPE]:
     shape, least = list(layer.input), [1, layer.input[1], 2, 2, 2]
     if isinstance(layer, PoolLayer):
         least[2:] = (axis.span for axis in layer.geometry.axes)
-    while max(map(math.prod, layer.shapes)) > _MOST_CPU_ELEMENTS:
+    while max(map(math.prod, (layer.input, layer.geometry.output_shape))) > _MOST_CPU_ELEMENTS:
         dims = [dim for dim, size in enumerate(shape) if size // 2 >= least[dim]]
         if not dims:
             break

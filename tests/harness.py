@@ -19,6 +19,7 @@ from voxkern.ops.runner import Runner
 from voxkern.portable import conv as portable
 from voxkern.portable import coords as portable_coords
 from voxkern.portable import interpolate as portable_interpolate
+from voxkern.portable import interpolate_argmax as portable_argmax
 from voxkern.portable import pool as portable_pool
 from voxkern.portable.norm import passes as portable_norm
 from voxkern.portable.simnets import passes as portable_simnets
@@ -108,6 +109,7 @@ def _without_fallback(back_end):
             avg_backward=fell_back,
         ),
         mock.patch.multiple(portable_interpolate, forward=fell_back, backward=fell_back),
+        mock.patch.multiple(portable_argmax, forward=fell_back),
         mock.patch.multiple(portable_norm, forward=fell_back, backward=fell_back),
         mock.patch.multiple(portable_simnets, forward=fell_back, backward=fell_back),
     ):

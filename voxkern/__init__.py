@@ -11,7 +11,7 @@ from voxkern.nn._patch import patch, unpatch
 from voxkern.ops.causal import causal_conv3d
 from voxkern.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from voxkern.ops.coords import add_coords, coord_conv1d, coord_conv2d, coord_conv3d
-from voxkern.ops.interpolate import interpolate
+from voxkern.ops.interpolate import interpolate, interpolate_argmax
 from voxkern.ops.mixture import similarity_mex
 from voxkern.ops.norm import batch_norm, channel_rms_norm, group_norm, instance_norm
 from voxkern.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
@@ -45,6 +45,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "interpolate",
+    "interpolate_argmax",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

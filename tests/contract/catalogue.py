@@ -68,6 +68,14 @@ class Resized(torch.nn.Module):
         return voxkern.interpolate(input, **self.options)
 
 
+class Labelled(torch.nn.Module):
+    """The labels scale a function of the input, since the suites need a derivative."""
+
+    def forward(self, input):
+        labels = voxkern.interpolate_argmax(input, (7, 9), mode="bilinear", dtype=torch.uint8)
+        return (input[:, :, :1, :1] * labels.unsqueeze(1)).contiguous()
+
+
 _BLOCKS = {"blocks": (2, 2, 2), "strides": (2, 1, 1), "use_unshared_regions": False}
 
 
@@ -124,6 +132,7 @@ FAMILIES = [
         "interpolate": (2, lambda: Resized(scale_factor=(1.5, 2), mode="bilinear")),
         "interpolate-nearest": (3, lambda: Resized(size=(3, 8, 7))),
     },
+    {"interpolate_argmax": (2, Labelled)},
     {"add_coords": (2, lambda: nn.AddCoords(radius=True))},
     {
         "mex": (2, lambda: nn.Mex(4, **_BLOCKS, normalize_offsets=True, learn_epsilon=True)),

@@ -26,6 +26,7 @@ GOOD = {
     voxkern.max_pool2d: {"input": IMAGE, "kernel_size": 2},
     voxkern.avg_pool2d: {"input": IMAGE, "kernel_size": 2},
     voxkern.interpolate: {"input": IMAGE, "scale_factor": 2},
+    voxkern.interpolate_argmax: {"input": IMAGE, "scale_factor": 2},
     voxkern.instance_norm: {"input": IMAGE, "running_mean": torch.ones(2), "running_var": torch.ones(2)},
     voxkern.group_norm: {"input": IMAGE, "num_groups": 2},
     voxkern.batch_norm: {"input": IMAGE, "running_mean": torch.ones(2), "running_var": torch.ones(2)},

@@ -129,6 +129,8 @@ def test_an_exported_program_trains_and_refuses_tangents(name):
         sample(name, batch=4, size=7),
     )
     assert_close(results_of(exported, exported, other), results_of(layer, layer, other))
+    if name == "interpolate_argmax":  # Labels have no tangent to lose.
+        return
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         exported(forward_ad.make_dual(input, input.cos()))
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):

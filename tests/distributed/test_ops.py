@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
 import voxkern
@@ -125,6 +125,19 @@ def kernels_but_for_plans():
 @pytest.mark.sweep
 def test_every_op_through_the_kernels():
     on_ranks(2, every_op, [((3,), (2, 2, 3, 5, 3))], kernels_but_for_plans)
+
+
+def labels(mesh):
+    x, options = torch.randn(2, 5, 7, 3, 4), {"size": (11, 8, 2), "mode": "trilinear", "dtype": torch.uint8}
+    for dim in 2, 3, 4:
+        found = voxkern.interpolate_argmax(distribute_tensor(x, mesh, [Shard(dim)]), **options)
+        assert found.placements == (Shard(dim - 1),)
+        assert_close(found.full_tensor(), voxkern.interpolate_argmax(x, **options))
+
+
+@pytest.mark.sweep
+def test_labels_stay_sharded():
+    on_ranks(3, labels)
 
 
 def random_layer(chosen):

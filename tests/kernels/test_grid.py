@@ -19,7 +19,9 @@ from voxkern.runtime import launch, plan, plan_cache
 def test_a_grid_in_parts_gives_the_same_bits_and_so_does_its_cached_plan(name, back_end):
     layer, _ = layer_and_input(name, torch.float32)
     input = sample(
-        name, torch.float32, batch=100 if name in ("add_coords", "interpolate") or "pool" in name else 24
+        name,
+        torch.float32,
+        batch=100 if name.startswith(("add_coords", "interpolate")) or "pool" in name else 24,
     )
     with back_end(), poisoned():
         whole = results_of(layer, layer, input)

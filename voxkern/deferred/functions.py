@@ -45,7 +45,7 @@ DEFERRED |= _named(
     # Activations, and the parts of norms that are written by hand.
     *("relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "silu", "gelu", "elu", "elu_", "mish", "relu6"),
     *("sigmoid", "tanh", "hardtanh", "hardswish", "softmax", "linear", "layer_norm", "rms_norm"),
-    *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std"),
+    *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std", "argmax"),
     # Copies. A dropout is deferred only when it does nothing.
     *("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "zeros_like"),
     *("stack", "repeat", "repeat_interleave", "flip", "dropout", *_for_each_rank("dropout")),

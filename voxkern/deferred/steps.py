@@ -99,7 +99,8 @@ def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
             report.logger.info("voxkern: a call was not deferred, since %s", error)
             return None
     is_unusual = any(result.device != layouts[0].device or result.requires_grad for result in results)
-    if is_unusual or not kernels_could_take(*results):
+    # Labels are deferred too, so that an argmax joins its interpolation.
+    if is_unusual or not kernels_could_take(*(result for result in results if result.dtype != torch.int64)):
         return None
     returns = next((at for at, operand in enumerate(operands) if operand is found), None)
     shared = {at for at, operand in enumerate(operands) for result in results if overlap(operand, result)}

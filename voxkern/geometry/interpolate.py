@@ -10,6 +10,7 @@ from voxkern.geometry import arguments
 
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
 MAX_REPEATS = 16  # torch's "nearest" picks the wrong elements for some larger factors
+_MAX_FLOAT32_LENGTH = 2**24
 
 
 def is_whole_nearest_exact(mode: str, scale_factor: Any) -> bool:
@@ -81,6 +82,12 @@ class InterpolationGeometry(NamedTuple):
             ScaledAxis(old, new, 1 / factor if factor else (old - ends) / (new - ends) if new > ends else 0.0)
             for old, new, factor in zip(self.input_shape[2:], self.size, self.used_factors, strict=True)
         ]
+
+    def position_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype of positions in an input of this dtype. torch's are float32 in nearest mode."""
+        longest = max(max(axis[:2]) for axis in self.axes)
+        is_wide = longest > _MAX_FLOAT32_LENGTH or (self.linear and dtype == torch.float64)
+        return torch.float64 if is_wide else torch.float32
 
     def whole_factor(self, at: int) -> int | None:
         """Return axis `at`'s integer upsampling factor, or None if its sizes or scale do not give one."""

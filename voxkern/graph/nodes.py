@@ -147,6 +147,10 @@ def is_cast(node: Node) -> bool:
     return bool(old.is_floating_point() and new.is_floating_point() and old.device == new.device)
 
 
+def is_interpolation(node: Node) -> bool:
+    return node.target is calls.resampling and options(node)["op"] is torch.ops.voxkern.interpolate.default
+
+
 def unwidened(node: Node) -> Node:
     """Return the half-precision tensor that the node casts to float32, or else the node."""
     is_widened = is_cast(node) and value(node).dtype == torch.float32

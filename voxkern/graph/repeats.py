@@ -8,8 +8,16 @@ import torch
 from torch.fx import Node
 
 from voxkern.geometry.interpolate import MAX_REPEATS
-from voxkern.graph import calls
-from voxkern.graph.nodes import RESHAPES, arguments, aten, concatenated, operand, options, value
+from voxkern.graph.nodes import (
+    RESHAPES,
+    arguments,
+    aten,
+    concatenated,
+    is_interpolation,
+    operand,
+    options,
+    value,
+)
 from voxkern.graph.sizes import are_provably_equal, holds
 from voxkern.graph.slices import is_suffix, sliced
 
@@ -53,7 +61,7 @@ def _has_one_frame(node: Node) -> bool:
 def _trace(node: Node) -> Repeats:
     """Trace the node back to its source. A 4D node may be a volume's single frame, without its time axis."""
     found = None
-    if node.target is calls.resampling and options(node)["op"] is torch.ops.voxkern.interpolate.default:
+    if is_interpolation(node):
         found = _upsampled(options(node)["input"], _whole_factors(node))
     elif node.target is aten.clone.default:
         found = _trace(operand(node))

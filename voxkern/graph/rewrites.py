@@ -23,6 +23,7 @@ from voxkern.graph import (
     epilogues,
     handwritten,
     inputs,
+    labels,
     layout,
     precision,
     recognise,
@@ -55,6 +56,7 @@ _REWRITES = (
     # The folds have brought more casts together, and those may have hidden a norm from a convolution.
     copies.drop_copies,
     precision.drop_casts,
+    labels.join_argmaxes,
     taps.merge_after_doubling,
     blocks.join_norms_and_convolutions,
     blocks.zero_cancelled_biases,

@@ -12,6 +12,8 @@ field that is itself a NamedTuple stands for its own fields. Its methods are:
     flops(results)               optional
     composed()                   the results from torch's own functions; a backward op needs none
 
+An op whose results are integers has no `save`, `vjp` or `jvp`.
+
 The first field may be a list of tensors, whose gradients are named "field[0]" and so on. Such an op has only
 reverse mode, so its caller composes the result from other ops under `torch.func` and for tracers.
 """
@@ -54,14 +56,14 @@ def define(
     """
     op = OPS[name] = Op(name, declaration, results, extras, float64_kernels)
     overload, are_groups, tensors = op.overload, op.are_groups, len(op.operands)
-    composed = getattr(declaration, "composed", None)
+    composed, has_derivatives = getattr(declaration, "composed", None), op.has_derivatives
 
     def call(*fields: Any) -> Any:
         arguments = flattened(fields, are_groups)
         if composed and need_torchs_ops(*arguments[:tensors]):
             check_is_allowed()
             return composed(declaration(*fields))  # type: ignore[call-arg]
-        if _torch.is_transformed():
+        if has_derivatives and _torch.is_transformed():
             from voxkern.ops.transformable import call_transformed
 
             return call_transformed(name, *arguments)

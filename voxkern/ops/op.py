@@ -24,6 +24,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     list[int] | None: "SymInt[]?",
     list[float]: "float[]",
     list[bool]: "bool[3]",
+    torch.dtype: "ScalarType",
     torch.dtype | None: "ScalarType?",
     str | None: "str?",
     **{kind: kind.__name__ for kind in (bool, int, float, str)},
@@ -54,6 +55,7 @@ class Op:
         self.are_groups = tuple(group is not None for _, group in self._places)
         self.operands = [argument.split()[1] for argument in arguments if argument.startswith("Tensor")]
         self._has_list = arguments[0].startswith("Tensor[]")
+        self.has_derivatives = hasattr(declaration, "vjp")
 
         returned = ", ".join(["Tensor"] * (results + extras))
         _library.define(f"{name}({', '.join(arguments)}) -> ({returned})", tags=[torch.Tag.pt2_compliant_tag])
@@ -63,7 +65,8 @@ class Op:
         # When Dynamo falls back to calling an op, it would go on to trace the op's own Python.
         run = _torch.hidden_from_dynamo(lambda *flat: runner.run(self._plain(flat)))
         _library.impl(overload, run, "CompositeExplicitAutograd")
-        _library.impl(overload, self._autograd_kernel(name), "Autograd", with_keyset=True)
+        autograd = self._autograd_kernel(name) if self.has_derivatives else torch.library.fallthrough_kernel
+        _library.impl(overload, autograd, "Autograd", with_keyset=self.has_derivatives)
         torch.library.register_fake(overload, self._fake, lib=_library)
         if not self._has_list:
             torch.library.register_vmap(overload, self._vmap, lib=_library)

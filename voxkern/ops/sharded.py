@@ -97,18 +97,27 @@ def _repeated(volume: Tensor, at: int, factor: int, conv: ConvSettings) -> Tenso
 
 @_torch.never_compiled
 def interpolate(input: Tensor, settings: InterpolationSettings) -> Tensor:
-    """Interpolate a sharded volume. Interpolating a ramp of indices gives each output's source position."""
+    return _resampled(input, settings, interpolate_ops.interpolate)
+
+
+@_torch.never_compiled
+def interpolate_argmax(input: Tensor, dtype: torch.dtype, settings: InterpolationSettings) -> Tensor:
+    return _resampled(input, settings, lambda x, local: interpolate_ops.interpolate_argmax(x, dtype, local))
+
+
+def _source_positions(input: Tensor, settings: InterpolationSettings) -> list[Any]:
+    """Interpolating a ramp of indices gives each output's position along the sharded axis."""
     at = Shards(input).dim - 2
     dtype = torch.float64 if settings.linear else accumulator_dtype(input.dtype)
     ramp = torch.arange(input.shape[2 + at], dtype=dtype, device="cpu")
     factors = settings.factors and [1.0, 1.0, settings.factors[at]]
     alone = settings._replace(size=[1, 1, settings.size[at]], factors=factors, backend="torch")
-    positions = interpolate_ops.interpolate(ramp.view(1, 1, 1, 1, -1), alone)
-    return _resampled(input, settings, positions.flatten().tolist())
+    return interpolate_ops.interpolate(ramp.view(1, 1, 1, 1, -1), alone).flatten().tolist()
 
 
-def _resampled(input: Tensor, settings: InterpolationSettings, positions: list[Any]) -> Tensor:
-    shards = Shards(input)
+def _resampled(input: Tensor, settings: InterpolationSettings, op: Any) -> Tensor:
+    """Blend along the sharded axis here, and leave the other axes to `op`."""
+    shards, positions = Shards(input), _source_positions(input, settings)
     dim, size = shards.dim, input.shape[shards.dim]
 
     def inputs_of(outputs: range) -> range:
@@ -125,7 +134,8 @@ def _resampled(input: Tensor, settings: InterpolationSettings, positions: list[A
             sampled = sampled.lerp(x[*whole, (index + 1).clamp(0, len(held) - 1)], fraction)
         factors = settings.factors and _put(settings.factors, dim - 2, 1.0)
         rest = settings._replace(size=_put(settings.size, dim - 2, len(outputs)), factors=factors)
-        return interpolate_ops.interpolate(sampled, rest)
+        output: Tensor = op(sampled, rest)
+        return output
 
     output = windowed(shards, [input], Reach(size, len(positions), inputs_of), run)
     return shards.joined(output, len(positions), settings.channels_last)

@@ -11,6 +11,7 @@ from voxkern.geometry.interpolate import InterpolationGeometry
 from voxkern.geometry.window import ceil_div
 from voxkern.kernels.interpolate.config import REVISION, InterpolationConfig, candidates
 from voxkern.portable import interpolate as fallback
+from voxkern.portable import interpolate_argmax as argmax_fallback
 from voxkern.portable.formats import new_tensor
 from voxkern.runtime.device import Gpu
 from voxkern.runtime.plan import Operands, Plan
@@ -30,7 +31,14 @@ _KEYS = KeyShape(
     }
 )
 
-register("interpolate", REVISION, _KEYS, forward=InterpolationConfig, input_gradient=InterpolationConfig)
+register(
+    "interpolate",
+    REVISION,
+    _KEYS,
+    forward=InterpolationConfig,
+    input_gradient=InterpolationConfig,
+    argmax=InterpolationConfig,
+)
 
 
 @dataclass(frozen=True)
@@ -69,9 +77,11 @@ class InterpolationPass(Pass):
         return self._new(device, is_output=self.name == "forward")
 
     def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
-        from voxkern.kernels.interpolate.gather import gather
+        from voxkern.kernels.interpolate.gather import gather, interpolate_kernel
 
-        gather(plan, operands[0], results[0], self.geometry, self.name != "forward", config)
+        gather(
+            plan, interpolate_kernel, operands[0], results[0], self.geometry, self.name != "forward", config
+        )
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
@@ -92,3 +102,43 @@ class InterpolationPass(Pass):
     def _new(self, device: torch.device | str, is_output: bool) -> list[Tensor]:
         shape = self.geometry.output_shape if is_output else self.geometry.input_shape
         return [new_tensor(shape, self.dtype, device, self.channels_last)]
+
+
+@dataclass(frozen=True)
+class ArgmaxPass(InterpolationPass):
+    """Takes (input,), and gives contiguous labels with one channel. `channels_last` is the input's format."""
+
+    label_dtype: torch.dtype
+
+    @property
+    def torch_may_win(self) -> bool:
+        return False
+
+    def candidates(self, gpu: Gpu) -> list[InterpolationConfig]:
+        return candidates(gpu, may_shuffle=False)
+
+    def new_results(self, device: torch.device | str) -> list[Tensor]:
+        shape = self.geometry.input_shape[0], 1, *self.geometry.size
+        return [torch.empty(shape, dtype=self.label_dtype, device=device)]
+
+    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
+        from voxkern.kernels.interpolate.argmax import argmax_kernel
+        from voxkern.kernels.interpolate.gather import gather
+
+        gather(plan, argmax_kernel, operands[0], results[0], self.geometry, False, config)
+
+    @classmethod
+    def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
+        (pass_,) = passes
+        return [[argmax_fallback.forward(operands[0], pass_.geometry, pass_.label_dtype)]]
+
+    def new_operands(self, device: torch.device | str) -> list[Any]:
+        return self._new(device, is_output=False)
+
+    def prepare_check(
+        self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
+    ) -> tuple[Tensor, float]:
+        """Normal operands seldom tie. They are not widened, since rounding to their dtype makes ties."""
+        self.prepare_timing(operands, generator)
+        expected = self.in_torch([self], operands)[0][0]
+        return expected, inexact_allowance(expected, self.dtype, tf32=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from voxkern import _torch
-from voxkern.geometry.interpolate import LINEAR_MODES, InterpolationGeometry
+from voxkern.geometry.interpolate import LINEAR_MODES, InterpolationGeometry, ScaledAxis
 from voxkern.portable.formats import accumulator_dtype, new_like
 
 _MIN_ROW_LENGTH = 16
@@ -48,15 +48,23 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
     return _viewed(gradient, geometry.input_shape)
 
 
+def source_positions(
+    geometry: InterpolationGeometry, axis: ScaledAxis, dtype: torch.dtype, device: torch.device | str
+) -> Tensor:
+    """Return where each output lies along an axis of an input that has this dtype."""
+    half, real = 0.5 * geometry.is_centred, geometry.position_dtype(dtype)
+    outputs = torch.arange(axis.output_size, dtype=real, device=device)
+    return ((outputs + half) * axis.scale - half).clamp_(0, axis.size - 1)
+
+
 def _deterministic_backward(grad_output: Tensor, geometry: InterpolationGeometry) -> Tensor:
     """Compute a linear mode's gradient with `index_add_`, since torch's raises in deterministic mode."""
-    gradient, dtype, half = grad_output, accumulator_dtype(grad_output.dtype), 0.5 * geometry.is_centred
+    gradient, dtype = grad_output, accumulator_dtype(grad_output.dtype)
     for dim, axis in enumerate(geometry.axes, start=2):
         if axis.is_copied:
             continue
-        outputs = torch.arange(axis.output_size, dtype=dtype, device=gradient.device)
-        position = ((outputs + half) * axis.scale - half).clamp_(0, axis.size - 1)
-        upper_weight = position.frac().view(-1, *[1] * (4 - dim))
+        position = source_positions(geometry, axis, dtype, gradient.device)
+        upper_weight = position.frac().to(dtype).view(-1, *[1] * (4 - dim))
         sums = gradient.new_zeros(*gradient.shape[:dim], axis.size, *gradient.shape[dim + 1 :], dtype=dtype)
         sums.index_add_(dim, position.long(), gradient * (1 - upper_weight))
         gradient = sums.index_add_(dim, position.ceil().long(), gradient * upper_weight)

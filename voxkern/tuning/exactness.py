@@ -4,6 +4,7 @@ Sums of products of -1, 0 and 1 are exact in float32 and in TF32, in any order. 
 in float32 gives the exact answer, once the noise of its FFT and Winograd algorithms is rounded away.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ from voxkern.portable.formats import accumulator_dtype
 Widen: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 _SLAB_ELEMENTS = 2**23
+_MAX_DISPUTED_SHARE = 1e-4  # of labels, which may differ where two scores tie up to float32's rounding
 
 
 def distinct(operand: Tensor) -> Tensor:
@@ -33,8 +35,18 @@ def widened(operands: Sequence[Tensor | None]) -> list[Any]:
     return [None if x is None else x.to(accumulator_dtype(x.dtype)) for x in operands]
 
 
+def poison(result: Tensor) -> None:
+    """Fill a result, so that an element which no kernel writes is wrong."""
+    result.fill_(math.nan if result.is_floating_point() else -1)
+
+
 def largest_error(result: Tensor, expected: Tensor) -> float:
-    """Return the largest absolute error. An expected NaN, infinity or overflow counts as no error."""
+    """Return the largest absolute error. An expected NaN, infinity or overflow counts as no error.
+
+    Labels have no distance, so their error is the share of them that differ.
+    """
+    if not result.is_floating_point():
+        return int((result != expected).count_nonzero()) / result.numel()
 
     def largest(result: Tensor, expected: Tensor) -> Tensor:
         agrees = (expected == result) | (expected.isnan() & result.isnan())
@@ -63,4 +75,6 @@ def rounding_allowance(expected: Tensor, dtype: torch.dtype) -> float:
 
 def inexact_allowance(expected: Tensor, dtype: torch.dtype, tf32: bool) -> float:
     """Return the tolerance of a pass that no operands make exact. Real faults are far larger."""
+    if not expected.is_floating_point():
+        return _MAX_DISPUTED_SHARE
     return (5e-3 if tf32 else 1e-4) * largest_finite(expected) + rounding_allowance(expected, dtype)

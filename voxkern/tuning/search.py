@@ -18,7 +18,7 @@ from voxkern.runtime.plan import Operands, stand_in
 from voxkern.runtime.plan_cache import CachedPlan
 from voxkern.runtime.resources import UnreadableBinaryError, resources
 from voxkern.runtime.settings import cudnn_search, fastest_cudnn, without_autocast
-from voxkern.tuning.exactness import largest_error, widened
+from voxkern.tuning.exactness import largest_error, poison, widened
 from voxkern.tuning.hazards import wgmma_hazards
 from voxkern.tuning.interface import Pass
 from voxkern.tuning.records import Record, triton_version
@@ -126,7 +126,7 @@ def _check(
     results, kept, failures = pass_.new_results(expected.device), [], []
     for config in configs:
         logger.debug("checking %s", config)  # If the config crashes the process, this line names it.
-        results[0].fill_(float("nan"))  # Otherwise it would still hold the last config's answer.
+        poison(results[0])  # Otherwise it would still hold the last config's answer.
         try:
             pass_.run_into(config, operands, results)
         except BuildError as error:

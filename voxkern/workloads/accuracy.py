@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
+from voxkern.portable.formats import accumulator_dtype
 from voxkern.workloads.conv import ConvLayer, all_passes
-from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.interpolate import ArgmaxLayer, InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
@@ -88,6 +90,20 @@ def patch_shares_of_bound(
         share = torch.where(agrees, 0, (actual - expected).abs() / bound).nan_to_num(math.inf, math.inf).max()
         shares[name] = float(share) if actual.shape == expected.shape else math.inf
     return shares
+
+
+def labels_share_of_bound(layer: ArgmaxLayer, input: Tensor, labels: Tensor) -> float:
+    """Return how far a label's exact score falls short of the best at worst, over the error of two scores.
+
+    Each may be off by the bound of an interpolation.
+    """
+    exact = layer.in_reference(input.cpu())
+    labels, best = labels.cpu().long().view(len(exact), 1, *exact.shape[2:]), exact.amax(1, keepdim=True)
+    if not 0 <= labels.min() <= labels.max() < exact.shape[1]:
+        return math.inf
+    from_torch = interpolate(input.to(accumulator_dtype(input.dtype)), *layer.arguments).cpu()
+    bound = 2 * (from_torch - exact).abs().max() + _ulp(best, input.dtype)
+    return float(((best - exact.gather(1, labels)) / (2 * bound)).max())
 
 
 def _ulp(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,17 +16,18 @@ from voxkern.runtime.device import Gpu, Target
 from voxkern.runtime.dispatch import backend
 from voxkern.runtime.plan import Operands
 from voxkern.runtime.settings import tf32_allowed
+from voxkern.tuning.exactness import poison
 from voxkern.tuning.interface import Pass
 from voxkern.tuning.lookup import config_for, forcing
 from voxkern.tuning.records import Key
 from voxkern.workloads import limits
-from voxkern.workloads.accuracy import patch_shares_of_bound, shares_of_bound
+from voxkern.workloads.accuracy import labels_share_of_bound, patch_shares_of_bound, shares_of_bound
 from voxkern.workloads.catalogue import Layer, Workload
 from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import LAYOUTS, ConvLayer, all_passes
 from voxkern.workloads.coords import CoordLayer
 from voxkern.workloads.fused import AffineLayer, FusedLayer
-from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.interpolate import ArgmaxLayer, InterpolationLayer
 from voxkern.workloads.norm import FlooredRmsLayer, NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, MixtureLayer, PatchLayer, SimilarityLayer
@@ -117,6 +118,8 @@ class Check:
         with target.launching():
             for index, (pass_, config) in enumerate(self._passes(small, target)):
                 results[index], *argmax = _poisoned_run(pass_, config, [operands[index], *argmax, None])
+        if isinstance(small, ArgmaxLayer) and results[0] is not None:
+            return {"labels": labels_share_of_bound(small, operands[0], results[0])}
         return shares_of_bound(small, operands, results)
 
     def _run_norm(self, small: NormLayer, target: Target) -> dict[str, float]:
@@ -179,9 +182,9 @@ class Check:
 
 
 def _poisoned_run(pass_: Pass, config: Config, operands: Operands) -> list[Tensor]:
-    """Run the pass into a NaN-filled result, so that an element which no kernel writes is caught."""
+    """Run the pass into a poisoned result, so that an element which no kernel writes is caught."""
     results = pass_.new_results(operands[0].device)
-    results[0].fill_(math.nan)
+    poison(results[0])
     pass_.run_into(config, operands, results)
     return results
 
@@ -255,7 +258,11 @@ def _interpolation_checks() -> list[Check]:
             "channels_last",
         ),
     ]
-    return [Check(Workload(name, "check", layer, dtype), layout) for name, layer, dtype, layout in rows]
+    labels = ArgmaxLayer((2, 22, 3, 3, 9), (7, 5, 23), mode="trilinear")
+    return [
+        *(Check(Workload(name, "check", layer, dtype), layout) for name, layer, dtype, layout in rows),
+        Check(Workload("labels", "check", labels, float16, train=False), "contiguous"),
+    ]
 
 
 def _patch_checks() -> list[Check]:

@@ -1,4 +1,4 @@
-"""The interpolation workload, with its voxkern, torch and reference implementations."""
+"""The interpolation workloads, with their voxkern, torch and reference implementations."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from voxkern.geometry.interpolate import InterpolationGeometry, interpolation_geometry
 from voxkern.geometry.window import ceil_div
-from voxkern.ops.interpolate import interpolate
+from voxkern.ops.interpolate import interpolate, interpolate_argmax
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.reference import interpolate as reference
 from voxkern.workloads.layer import BaseLayer
@@ -63,3 +63,22 @@ class InterpolationLayer(BaseLayer):
     def in_torch(self, input: Tensor) -> Tensor:
         output: Tensor = functional.interpolate(input, *self.arguments)
         return output
+
+
+@dataclass(frozen=True)
+class ArgmaxLayer(InterpolationLayer):
+    """`interpolate_argmax`. Its reference gives the scores, since rounding decides between close ones."""
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shapes of the input and the labels."""
+        return self.input, (self.input[0], 1, *self.geometry.size)
+
+    def in_voxkern(self, input: Tensor) -> Tensor:
+        return interpolate_argmax(input, *self.arguments)
+
+    def in_peer(self, input: Tensor) -> Tensor:
+        return super().in_torch(input.to(accumulator_dtype(input.dtype))).to(input.dtype).argmax(1)
+
+    def in_torch(self, input: Tensor) -> Tensor:
+        return super().in_torch(input).argmax(1)

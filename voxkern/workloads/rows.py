@@ -26,7 +26,7 @@ from voxkern.workloads.causal import CausalLayer
 from voxkern.workloads.conv import ConvLayer
 from voxkern.workloads.coords import CoordLayer
 from voxkern.workloads.fused import FusedLayer
-from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.interpolate import ArgmaxLayer, InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import MexLayer, MixtureLayer, PatchLayer, SimilarityLayer
@@ -37,6 +37,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float3
 _MAX_CHARACTERS = 200  # per value, so that any message can quote it, and any number fits a float
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # controls, line breaks, surrogates
 
+_INTERPOLATIONS = {"interpolate": InterpolationLayer, "interpolate_argmax": ArgmaxLayer}
 _REQUIRED = dataclasses.MISSING
 _COMMON = {"name": "", "group": "custom", "op": "conv3d", "dtype": "float16", "train": True}
 _CONV = {
@@ -66,7 +67,10 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "max_pool3d": _POOL | {"dilation": 1},
     "avg_pool3d": _POOL | {"count_include_pad": True, "divisor_override": None},
     **_NORMS,
-    "interpolate": {field.name: field.default for field in dataclasses.fields(InterpolationLayer)},
+    **{
+        op: {field.name: field.default for field in dataclasses.fields(kind)}
+        for op, kind in _INTERPOLATIONS.items()
+    },
     **{
         op: {field.name: field.default for field in dataclasses.fields(kind)}
         | _ANY_RANK[op.removesuffix("_mex")]
@@ -90,6 +94,9 @@ def completed(row: Any) -> dict[str, Any]:
     _check_choice(row, "op", OPS)
     _check_choice(row, "dtype", tuple(DTYPES))
     fields = _FIELDS[row.get("op", _COMMON["op"])] | _COMMON
+    if row.get("op") == "interpolate_argmax":  # It has no gradient.
+        _check_choice(row, "train", (False,))
+        fields["train"] = False
     flags = [name for name in row if isinstance(fields.get(name), bool)]
     for name in flags:
         _check_choice(row, name, (True, False))
@@ -103,7 +110,7 @@ def completed(row: Any) -> dict[str, Any]:
 def layer_of(row: dict[str, Any]) -> ConvLayer | NormLayer | PatchLayer | PoolLayer | InterpolationLayer:
     if row["op"] in _NORMS:
         return _norm_layer(row)
-    if row["op"] == "interpolate":
+    if row["op"] in _INTERPOLATIONS:
         return _interpolation_layer(row)
     layer: ConvLayer | PatchLayer | PoolLayer
     if row["op"] in _PATCH_LAYERS:
@@ -217,7 +224,7 @@ def _interpolation_layer(row: dict[str, Any]) -> InterpolationLayer:
     fields: dict[str, Any] = {name: row[name] for name in _FIELDS["interpolate"]}
     fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
     fields["input"] = _input_shape(row, 5, "five sizes N, C, D, H and W")
-    layer = InterpolationLayer(**fields)
+    layer = _INTERPOLATIONS[row["op"]](**fields)
     limits.check_shapes(layer.shapes)
     return layer
 

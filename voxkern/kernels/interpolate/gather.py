@@ -8,6 +8,7 @@ that an infinity there does not become NaN.
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -53,11 +54,10 @@ def _add_row(sums: tl.tuple, row: tl.tuple, weight: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _with_neighbours(
-    own: tl.tuple, thread: tl.tensor, start: tl.tensor, width: tl.tensor, MAP: tl.constexpr
-) -> tl.tuple:
+def _with_neighbours(own: tl.tuple, start: tl.tensor, width: tl.tensor, MAP: tl.constexpr) -> tl.tuple:
     """Extend the elements that a thread loaded with those that it needs from its neighbours, by shuffles."""
     OFFSETS: tl.constexpr = MAP.row.offsets
+    thread = tl.arange(0, MAP.items)[:, None]
     row: tl.tuple = []
     for i in tl.static_range(len(OFFSETS)):
         element = own[(OFFSETS[i] + MAP.advance) % MAP.advance]
@@ -92,24 +92,26 @@ def _add_along_w(
 
 
 @triton.jit
-def interpolate_kernel(
-    source: Strided,
-    result: Strided,
-    grid: tl.tuple,
-    scales: tl.tuple,
-    MAP: tl.constexpr,
-    first_program: tl.tensor | None,
-) -> None:
-    """Each thread computes one work item: RESULTS adjacent results along W, for each of its channels."""
+def own_items(
+    result: Strided, grid: tl.tuple, MAP: tl.constexpr, first_program: tl.tensor | None
+) -> tl.tuple:
+    """Return each thread's work item, the position of its first result, and whether the thread stores it."""
+    writer = tl.arange(0, MAP.items)[:, None] - (1 if MAP.shuffles else 0)
+    item = tl.maximum(program_number(first_program, MAP.index) * MAP.writers + writer, 0)
+    items = numbered_items(item, grid, MAP, result.access)
+    first = Spatial(items.t, items.h, items.w * MAP.row.results)
+    return items, first, items.exists & (writer >= 0) & (writer < MAP.writers)
+
+
+@triton.jit
+def interpolated(
+    source: Strided, result: Strided, items: Items, first: Spatial, scales: tl.tuple, MAP: tl.constexpr
+) -> tl.tuple:
+    """Return a row for each of an item's scalar channels, with RESULTS adjacent results along W."""
     ROW: tl.constexpr = MAP.row
     RESULTS: tl.constexpr = ROW.results
     ELEMENTS: tl.constexpr = len(MAP.loaded.offsets)
     SCALARS: tl.constexpr = MAP.scalar_channels
-    thread = tl.arange(0, MAP.items)[:, None]
-    writer = thread - (1 if MAP.shuffles else 0)
-    item = tl.maximum(program_number(first_program, MAP.index) * MAP.writers + writer, 0)
-    items = numbered_items(item, grid, MAP, result.access)
-    first = Spatial(items.t, items.h, items.w * RESULTS)
     source_size, result_size = rows_of(source, MAP.index), rows_of(result, MAP.index)
     t_axis = axis_scale(scales[0], source_size.t, result_size.t, MAP)
     h_axis = axis_scale(scales[1], source_size.h, result_size.h, MAP)
@@ -140,30 +142,44 @@ def interpolate_kernel(
                     for c in tl.tuple(range(SCALARS))
                 ]
         if MAP.shuffles:
-            blended = [_with_neighbours(own, thread, w_start, source_size.w, MAP) for own in blended]
+            blended = [_with_neighbours(own, w_start, source_size.w, MAP) for own in blended]
         acc = [
             _add_along_w(acc[c], blended[c], first.w, w_start + step, w_axis, MAP)
             for c in tl.tuple(range(SCALARS))
         ]
-    writes = items.exists & (writer >= 0) & (writer < MAP.writers)
-    for c in tl.static_range(SCALARS):
-        store_row(result, _at_channel(items, c, MAP), first, writes, acc[c])
+    return acc
+
+
+@triton.jit
+def interpolate_kernel(
+    source: Strided,
+    result: Strided,
+    grid: tl.tuple,
+    scales: tl.tuple,
+    MAP: tl.constexpr,
+    first_program: tl.tensor | None,
+) -> None:
+    items, first, writes = own_items(result, grid, MAP, first_program)
+    rows = interpolated(source, result, items, first, scales, MAP)
+    for c in tl.static_range(len(rows)):
+        store_row(result, _at_channel(items, c, MAP), first, writes, rows[c])
 
 
 def gather(
     plan: Plan,
+    kernel: Any,
     source: Tensor,
     result: Tensor,
     geometry: InterpolationGeometry,
     is_gradient: bool,
     config: InterpolationConfig,
 ) -> None:
-    """Compute the output from the input, or the input gradient from the output gradient."""
+    """Launch `interpolate_kernel` or `argmax_kernel`. The source is the input, or the output gradient."""
     mapping, loads, stores = thread_layout(source, result, geometry, is_gradient, config)
     grid = [*result.shape[2:4], ceil_div(result.shape[4], mapping.row.results)]
     items = len(result) * mapping.groups * math.prod(grid)
     plan.launch(
-        interpolate_kernel,
+        kernel,
         ceil_div(items, mapping.writers),
         strided(source, loads),
         strided(result, stores),

@@ -18,10 +18,10 @@ from voxkern.kernels.indexing import index_dtype
 from voxkern.kernels.interpolate.config import InterpolationConfig
 from voxkern.kernels.pool.layout import RowLoads, row_loads, vector_length
 from voxkern.kernels.strided import Access, access_of
+from voxkern.kernels.vectors import VECTOR_BYTES
 
 _MAX_FACTOR = 8  # Up to this, float32's nearest positions are the exact ones.
 _MAX_PLANNED_LENGTH = 2**20  # beyond this, rounding could move a position past the planned sources
-_MAX_FLOAT32_LENGTH = 2**24
 _ITEM_WIDTH = 8  # outputs along W in a channels-last item
 _MAX_SCALAR_CHANNELS = 8
 _MAX_ELEMENTS = 64  # loaded per row by an item of several scalar channels; 80 spill on sm_100
@@ -38,7 +38,8 @@ class ResizeMap(Constant):
     loaded: RowLoads  # the elements that the item loads itself
     shuffles: bool  # It gets the rest from the threads on either side.
     advance: int  # The source's step along W between items, or 0 if sources are found at run time.
-    groups: int  # channels // (scalar_channels * vector_channels)
+    groups: int  # of scalar_channels * vector_channels channels, each with work items of its own
+    groups_per_item: int  # An argmax has one item for all of them instead.
     scalar_channels: int  # an item's channels that are loaded one at a time, when vector_channels is 1
     vector_channels: int
     items: int  # per program
@@ -70,6 +71,7 @@ def thread_layout(
     """Return the kernel's constants, and the accesses for loading the source and storing the result."""
     channels_inner = access_of(result).channels_inner
     loads, stores = (vector_length([tensor], channels_inner) for tensor in (source, result))
+    stores = min(stores, VECTOR_BYTES // source.itemsize)  # A full vector of labels would fill the registers.
     vector_channels, factor = stores if channels_inner else 1, geometry.whole_factor(2)
     wanted: list[int | None]
     if factor and factor <= _MAX_FACTOR and (factor == 1 or geometry.size[2] <= _MAX_PLANNED_LENGTH):
@@ -98,8 +100,8 @@ def thread_layout(
     limit = min(_MAX_SCALAR_CHANNELS, _MAX_ELEMENTS // max(len(row.offsets), results)) >> config.half_item
     limit = max(limit, 1) if vector_channels == 1 else 1
     scalar_channels = max(count for count in range(1, limit + 1) if channels % count == 0)
-    longest = max(max(axis[:2]) for axis in geometry.axes)
-    is_wide = longest > _MAX_FLOAT32_LENGTH or (geometry.linear and source.dtype == torch.float64)
+    groups = channels // (scalar_channels * vector_channels)
+    groups_per_item = 1 if result.is_floating_point() else groups
     mapping = ResizeMap(
         is_gradient,
         geometry.linear,
@@ -109,12 +111,13 @@ def thread_layout(
         loaded,
         shuffles,
         advance,
-        channels // (scalar_channels * vector_channels),
+        groups // groups_per_item,
+        groups_per_item,
         scalar_channels,
         vector_channels,
         config.block_items,
         index_dtype(source, result),
-        tl.float64 if is_wide else tl.float32,
+        tl.float64 if geometry.position_dtype(source.dtype) == torch.float64 else tl.float32,
     )
     return mapping, Access(channels_inner, loads), Access(channels_inner, stores)
 

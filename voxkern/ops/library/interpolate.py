@@ -1,8 +1,12 @@
-"""The interpolation ops. Each is linear and the other's transpose, which gives derivatives of every order."""
+"""The interpolation ops.
+
+The forward and the backward op are linear and each other's transpose, which gives derivatives of every order.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.jit import is_tracing  # type: ignore[attr-defined]
@@ -11,14 +15,14 @@ from voxkern.geometry.interpolate import InterpolationGeometry
 from voxkern.ops import tracing
 from voxkern.ops.batching import Mapped
 from voxkern.ops.define import Gradients, Saved, define
-from voxkern.ops.tensors import shape_of
+from voxkern.ops.tensors import is_channels_last, shape_of
 from voxkern.passes.call import Call
-from voxkern.passes.interpolate import InterpolationPass
+from voxkern.passes.interpolate import ArgmaxPass, InterpolationPass
 from voxkern.portable.formats import new_like
 
 
 class InterpolationSettings(NamedTuple):
-    """The trailing arguments of both ops."""
+    """The trailing arguments of these ops."""
 
     size: list[int]  # the output's size
     factors: list[float]  # Empty if the size was given.
@@ -30,9 +34,12 @@ class InterpolationSettings(NamedTuple):
     def new_result(self, source: Tensor, size: Sequence[int]) -> Tensor:
         return new_like(source, (*source.shape[:2], *size), self.channels_last)
 
+    def geometry(self, input_shape: Sequence[int]) -> InterpolationGeometry:
+        sizes = tuple(input_shape), tuple(self.size), tuple(self.factors)
+        return InterpolationGeometry(*sizes, self.linear, self.align_corners)
+
     def build(self, call: Call, name: str, source: Tensor, input_size: Sequence[int]) -> Tensor:
-        sizes = (*source.shape[:2], *input_size), tuple(self.size), tuple(self.factors)
-        geometry = InterpolationGeometry(*sizes, self.linear, self.align_corners)
+        geometry = self.geometry((*source.shape[:2], *input_size))
         return call.add([InterpolationPass(name, geometry, source.dtype, self.channels_last)], [source])[0][0]
 
 
@@ -107,6 +114,29 @@ class _Backward(NamedTuple):
         return mapped.by_sample(self, "grad_output")
 
 
+class _Argmax(NamedTuple):
+    """Its labels are contiguous, and keep a channel axis of length 1."""
+
+    input: Tensor
+    dtype: torch.dtype
+    settings: InterpolationSettings
+
+    def fake(self) -> Tensor:
+        return self.input.new_empty((self.input.shape[0], 1, *self.settings.size), dtype=self.dtype)
+
+    def build(self, call: Call) -> Tensor:
+        geometry, channels_last = self.settings.geometry(self.input.shape), is_channels_last(self.input)
+        pass_ = ArgmaxPass("argmax", geometry, self.input.dtype, channels_last, self.dtype)
+        return call.add([pass_], [self.input])[0][0]
+
+    def composed(self) -> Tensor:
+        return _Forward(self.input, self.settings).composed().argmax(1, keepdim=True).to(self.dtype)
+
+    def vmap(self, mapped: Mapped) -> Any:
+        return mapped.by_sample(self, "input")
+
+
 # torch's gradient is not deterministic, so float64 runs the kernels too.
 interpolate = define("interpolate", _Forward, float64_kernels=True)
 interpolate_backward = define("interpolate_backward", _Backward, float64_kernels=True)
+interpolate_argmax = define("interpolate_argmax", _Argmax, float64_kernels=True)
