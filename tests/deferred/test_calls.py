@@ -350,6 +350,23 @@ def test_a_call_runs_on_its_own_stream_and_each_later_stream_waits_for_it():
     assert late[-1] == (torch.cpu.current_stream(), side)
 
 
+@pytest.mark.parametrize("is_on_side", [False, True])
+def test_an_event_comes_after_earlier_calls_but_a_wait_for_a_stream_ends_no_graph(is_on_side):
+    module, types = torch.get_device_module(DEVICE), []
+
+    def run(model, x):
+        y, side = model.conv(x), module.Stream()
+        side.wait_stream(module.current_stream())
+        types.append(type(y := y.relu()))
+        module.Event().record(side if is_on_side else None)
+        types.append(type(y))
+        return model.conv(y)
+
+    graphs = assert_like_eager(run)
+    assert [kind is torch.Tensor for kind in types[2:]] == [False, True]
+    assert (graphs.graphs, graphs.names["relu"]) == (2, 0)
+
+
 def test_the_gpu_commands_check_passes_and_can_fail():
     with kernels():
         target = dispatch.current_target()

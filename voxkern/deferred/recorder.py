@@ -12,6 +12,7 @@ from torch import Tensor
 from voxkern import _torch
 from voxkern.deferred import thread
 from voxkern.deferred.arguments import call_with, template_of
+from voxkern.deferred.events import watch_events
 from voxkern.deferred.functions import COMPARISONS, CONCATENATIONS, CONVOLUTIONS, DEFERRED, QUERIES, STARTERS
 from voxkern.deferred.placeholders import (
     Placeholder,
@@ -95,6 +96,13 @@ class Recorder(torch.overrides.TorchFunctionMode):
         realise_within((args, kwargs))
         return function(*args, **kwargs)
 
+    def launch_all(self, stream: Any) -> None:
+        """Run every deferred call, and make the stream, by default the current one, wait for them."""
+        if tape := self._tape:
+            realise_all(tape)
+            with torch.get_device_module(tape.state.device).stream(stream):
+                self._order_streams(tape)
+
     @staticmethod
     def _finish(tape: Tape) -> None:
         """Turn the tape's placeholders into ordinary tensors, and raise if a shared weight had changed."""
@@ -176,6 +184,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
             self._finish(self._tape)
             if state.device != self._tape.state.device:
                 self._streams.clear()
+        watch_events(torch.get_device_module(state.device))
         self._tape = Tape(state)
         self._stream_id = self._tape.stream_id
         if self._tape.stream not in self._streams:
