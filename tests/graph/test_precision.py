@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing import assert_close
 
-from tests.graph.harness import assert_like_eager, leaves, on_hidden_tensors
+from tests.graph.harness import Rewritten, assert_like_eager, leaves, on_hidden_tensors
 from tests.harness import DEVICE
+from voxkern import _torch
 from voxkern.graph import calls
 from voxkern.graph.nodes import value
 
@@ -53,3 +55,22 @@ def test_a_backward_pass_does_not_come_to_read_the_graphs_input():
         lambda x: F.group_norm(x.float(), 2).half(), *leaves(SHAPES[0], dtype=torch.half), rtol=0, atol=1e-2
     )
     assert input_dtypes(backend) == [torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "trilinear"])
+def test_an_interpolation_is_float32_where_autocast_widens_torchs(mode, monkeypatch):
+    def run(x, weight):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return F.interpolate(x, scale_factor=2, mode=mode), F.conv3d(
+                F.interpolate(-x, scale_factor=2), weight
+            )
+
+    operands = leaves((1, 2, 2, 3, 4), (2, 2, 1, 3, 3), dtype=torch.bfloat16)
+    if DEVICE == "cuda":
+        assert run(*operands)[0].dtype == torch.float32
+    else:  # A CPU's autocast leaves it alone, so this takes a GPU's rule.
+        monkeypatch.setattr(_torch, "AUTOCAST_TO_FLOAT32", {("upsample_trilinear3d", "cpu")})
+    torch.compiler.reset()
+    resized, _ = torch.compile(run, backend=(backend := Rewritten()))(*operands)
+    assert_close(resized, F.interpolate(operands[0].float(), scale_factor=2, mode=mode))
+    assert backend.names["resampling"] == 1  # The convolution still does its own upsampling.

@@ -22,6 +22,7 @@ from voxkern.graph import report
 from voxkern.graph.nodes import aten
 from voxkern.graph.sizes import holds, is_empty_or_data_dependent, may_guard
 from voxkern.ops import pool
+from voxkern.ops.autocast import widened_for
 from voxkern.ops.interpolate import interpolate
 from voxkern.ops.norm import norm
 from voxkern.ops.tensors import is_channels_last, kernels_could_take
@@ -121,7 +122,10 @@ def _upsample(mode: str, input: Tensor, size: Any, *args: Any) -> Tensor:
     if is_disputed([length if may_guard(length) else 0 for length in input.shape[2:]], factors, False):
         raise ArgumentError("torch's own kernels disagree on a fraction that keeps or doubles a length")
     mode = "nearest" if is_whole_nearest_exact(mode, factors) else mode
-    return interpolate(_dense(input), size, factors, mode, *align_corners)
+    # Autocast widens an op that torch's kernel would call, and so has not seen this call.
+    return interpolate(
+        _dense(widened_for("upsample_trilinear3d", input)), size, factors, mode, *align_corners
+    )
 
 
 def _pad(input: Tensor, sides: Sequence[int], mode: str = "constant", fill: float | None = None) -> Any:

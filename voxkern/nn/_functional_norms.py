@@ -11,16 +11,9 @@ from voxkern import _torch
 from voxkern.distributed.shards import is_sharded
 from voxkern.geometry.interpolate import is_disputed, is_whole_nearest_exact
 from voxkern.ops import interpolate as interpolate_ops
+from voxkern.ops.autocast import widened_for
 from voxkern.ops.norm import norm
 from voxkern.ops.tensors import is_channels_last
-from voxkern.runtime.settings import autocasts
-
-
-def _widened(name: str, input: Tensor) -> Tensor:
-    """Cast to float32 where autocast would for torch's op, since later code may rely on that dtype."""
-    device_type = input.device.type
-    widens = autocasts(device_type) and (name, device_type) in _torch.AUTOCAST_TO_FLOAT32
-    return input.float() if widens and input.element_size() < 4 else input
 
 
 def _has_known_rules(input: Tensor) -> bool:
@@ -59,7 +52,7 @@ def group_norm(
     if not _has_known_rules(input):
         return None
     keeps = None if channels_last or input.is_cpu else False
-    input = _widened("group_norm", input)
+    input = widened_for("group_norm", input)
     return norm("group", input, weight, bias, eps, None, None, num_groups, channels_last=keeps)
 
 
@@ -111,5 +104,5 @@ def interpolate(
         return None  # Only this kernel of torch's loses the memory format, and only in its gradient.
     if is_disputed(input.shape[2:], scale_factor, recompute_scale_factor):
         return None
-    input = _widened("upsample_trilinear3d", input)
+    input = widened_for("upsample_trilinear3d", input)
     return interpolate_ops.interpolate(input, size, scale_factor, mode, align_corners)

@@ -47,6 +47,13 @@ def autocast_all(input: Any, *others: Any) -> tuple[Any, ...]:
     return tuple(autocast(arg) if isinstance(arg, Tensor) else arg for arg in (input, *others))
 
 
+def widened_for(op_name: str, input: Tensor) -> Tensor:
+    """Cast to float32 where autocast would for torch's op, since later code may rely on that dtype."""
+    device_type = input.device.type
+    widens = autocasts(device_type) and (op_name, device_type) in _torch.AUTOCAST_TO_FLOAT32
+    return input.float() if widens and input.element_size() < 4 else input
+
+
 def _is_cacheable(tensor: Tensor) -> bool:
     """Return whether torch's autocast would cache this tensor's cast. Nothing is cached while tracing."""
     if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
