@@ -29,7 +29,8 @@ def compile_graph(
     restore = _inductor.back_up_graphs(module)
     settings = _inductor.inductor_settings(mode, options)
     keys = compile_cache.keys_for(dispatch.current_choice())
-    before = lowering.rewrite_for_inductor, overwrites.before_inductors_passes
+    outcome = report.Outcome(examples)
+    before = lowering.rewrite_for_inductor, outcome.count_convolutions, overwrites.before_inductors_passes
     after = overwrites.after_inductors_passes, precompile.compile_kernels
     ours = _inductor.with_our_additions(settings, keys, before, after)
     _inductor.share_triton_cache_with_inductor(examples)
@@ -48,6 +49,8 @@ def compile_graph(
         # This comes before the warning, since an error of the model's own or of Inductor's is raised again.
         compiled = _inductor.compile_with_inductor(module, examples, settings)
         warnings.warn(report.failure(error, "Inductor compiled this graph unchanged"), stacklevel=2)
+        outcome.why_left = "a rewrite failed"
+    outcome.record()
     return _with_plain_tensors(compiled)
 
 

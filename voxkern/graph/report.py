@@ -1,14 +1,19 @@
-"""The log: a line for each layer that is taken, fused or left, and a summary of each graph."""
+"""The log: a line for each layer that is taken, fused or left, and a summary of each graph.
+
+`Outcome` is the shorter account that `voxkern run` gets.
+"""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from voxkern.graph import calls
-from voxkern.graph.nodes import aten, is_backward, layers
+from voxkern.graph.nodes import aten, is_backward, layers, mark_backward
+from voxkern.runtime import device, dispatch, journal
 
 logger = logging.getLogger("voxkern")
 
@@ -58,3 +63,37 @@ def failure(error: Exception, outcome: str) -> str:
 
 def listed(counts: Counter[str]) -> str:
     return ", ".join(f"{kind} ({count})" for kind, count in counts.most_common()) or "none"
+
+
+class Outcome:
+    """What the back end did with one of Dynamo's graphs."""
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        devices = [example.device for example in examples if isinstance(example, torch.Tensor)]
+        self._device = next((found for found in devices if found.type != "cpu"), torch.device("cpu"))
+        # These stay None if torch's cache serves the graph, since no pass runs then.
+        self._convolutions: tuple[int, int] | None = None
+        self.why_left: str | None = None
+
+    def count_convolutions(self, rewritten: Graph) -> None:
+        """Add the forward convolutions that our ops took, and all of them. A subgraph has its own call."""
+        mark_backward(rewritten)
+        forward = [str(node.target) for node in rewritten.nodes if not is_backward(node)]
+        ours = sum(
+            name.startswith("voxkern.") and "conv" in name and "backward" not in name for name in forward
+        )
+        taken, total = self._convolutions or (0, 0)
+        self._convolutions = taken + ours, total + ours + forward.count(str(aten.convolution.default))
+
+    def record(self) -> None:
+        if journal.paths():
+            why_left = self.why_left or self._why_not_on_this_device()
+            journal.record(
+                event="graph", device=self._device.type, convolutions=self._convolutions, why_left=why_left
+            )
+
+    def _why_not_on_this_device(self) -> str | None:
+        if self._device.type == "cpu":
+            return None
+        is_off = dispatch.current_choice() == "torch"
+        return "the torch back end was asked for" if is_off else device.why_no_kernels(self._device)

@@ -1,0 +1,1 @@
+"""`voxkern run`: any command, with voxkern as the default back end of `torch.compile`."""
