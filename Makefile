@@ -10,8 +10,10 @@ OLDEST := triton-3.6.0 torch-2.11.0
 NEWEST := triton-3.9.0 torch-2.14.1
 with = PYTHONPATH=$(subst $() ,:,$(1:%=$(OTHERS)/%))
 installed = $(1:%=$(OTHERS)/%/.installed)
+# nnU-Net has an environment of its own, since it needs a later dynamic-network-architectures than the tests.
+NNUNET := $(VENV)/nnunet
 
-.PHONY: test demo demo-kernels bench lint sweep exhaustive test-versions speed-rules others
+.PHONY: test demo demo-kernels demo-nnunet bench lint sweep exhaustive test-versions speed-rules others
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not sweep"
@@ -21,6 +23,9 @@ demo: $(VENV)/.installed-demo
 
 demo-kernels: $(VENV)/.installed-demo
 	$(BIN)/python -m examples.compare_kernels
+
+demo-nnunet: $(NNUNET)/.installed
+	$(NNUNET)/bin/python -m examples.nnunet_brain
 
 bench: $(VENV)/.installed-bench
 	@mkdir -p build/bench
@@ -36,8 +41,8 @@ lint: $(VENV)/.installed-dev
 sweep: $(VENV)/.installed-dev
 	$(PYTEST) -m "sweep and not (speed_rules or exhaustive)"
 
-exhaustive: $(VENV)/.installed-dev
-	$(PYTEST) -m exhaustive
+exhaustive: $(VENV)/.installed-dev $(NNUNET)/.installed
+	NNUNET_PYTHON=$(abspath $(NNUNET))/bin/python $(PYTEST) -m exhaustive
 
 others: $(call installed,$(OLDEST) $(NEWEST))
 
@@ -58,6 +63,12 @@ unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing voxkern[$*] into $(VENV)"
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+
+$(NNUNET)/.installed: pyproject.toml constraints.txt
+	@echo "Installing nnU-Net and voxkern[demo] into $(@D)"
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --constraint constraints.txt nnunetv2 --editable ".[demo]"
 	@touch $@
 
 # torch's builds on PyPI bring about 5 GB of CUDA libraries, without which they cannot be imported.

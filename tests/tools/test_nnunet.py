@@ -1,0 +1,31 @@
+"""The real nnU-Net under `voxkern run`, in the environment that `make exhaustive` sets up for it."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.harness import DEVICE, ROOT
+
+
+@pytest.mark.sweep
+@pytest.mark.exhaustive
+@pytest.mark.skipif("NNUNET_PYTHON" not in os.environ, reason="`make exhaustive` installs nnU-Net")
+def test_nnunet_trains_and_predicts_through_voxkern_and_gives_stock_labels(tmp_path):
+    # With empty caches, the lines count the convolutions.
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    command = [os.environ["NNUNET_PYTHON"], "-m", "examples.nnunet_brain", "--folder", tmp_path]
+    finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+    training, prediction = re.findall(r"voxkern: compiled .*", finished.stderr)
+    for line in training, prediction:
+        assert re.search(r"took ([1-9]\d*) of \1 convolutions", line), line
+        assert "left" not in line
+    # Two predictions of only background would agree too.
+    scores = re.search(r"grey matter (\S+), white matter (\S+)", finished.stdout).groups()
+    assert min(map(float, scores)) > 0.5
+    # nnU-Net sums its logits in float16, so near-ties may round either way. A GPU also computes in float16.
+    differing, total = map(int, re.search(r"(\d+) of (\d+) labels differ", finished.stdout).groups())
+    assert differing / total < (1e-4 if DEVICE == "cpu" else 1e-3)
