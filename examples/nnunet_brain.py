@@ -65,7 +65,7 @@ def predict(launcher: tuple[str, ...], scans: Path, output: Path, device: str) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40, help="training steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=80, help="training steps (default: %(default)s)")
     parser.add_argument("--folder", type=Path, default=Path("build/nnunet"), help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.steps < 1:

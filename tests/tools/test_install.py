@@ -23,6 +23,7 @@ torch.nn.init.ones_(layer.weight)
 with voxkern.testing.interpret():
     print(layer(torch.ones(1, 2, 2, 2)).item())
 """
+_HOOKED = "import torch; print(torch.compile.__code__.co_filename)"
 
 
 def run(*command, **options):
@@ -64,4 +65,6 @@ def test_an_install_works_elsewhere(route, source, tmp_path):
     sample = {file["file"]: file for file in json.loads(listed)["files"]}[str(target / _SHIPPED)]
     assert sample["source"] == "shipped"
     assert sample["usable"] > 0
+    hook = run(target / "bin/voxkern", "run", "--", sys.executable, "-c", _HOOKED, **elsewhere)
+    assert hook.strip() == str(target / "voxkern/cli/run/startup/sitecustomize.py")
     assert "pointwise" in run(target / "bin/voxkern", "inspect", "nnunet-head", **elsewhere)

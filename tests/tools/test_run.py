@@ -226,7 +226,6 @@ def test_children_and_ranks_are_reached_and_a_nested_run_reports_to_both(script)
 
 
 @pytest.mark.sweep
-@pytest.mark.versions
 def test_the_line_counts_convolutions_or_says_that_the_cache_had_them(script, tmp_path):
     program = script(f"""
         import torch

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from voxkern.graph import calls
-from voxkern.graph.nodes import aten, is_backward, layers, mark_backward
+from voxkern.graph.nodes import aten, is_backward, layers
 from voxkern.runtime import device, dispatch, journal
 
 logger = logging.getLogger("voxkern")
@@ -77,7 +77,6 @@ class Outcome:
 
     def count_convolutions(self, rewritten: Graph) -> None:
         """Add the forward convolutions that our ops took, and all of them. A subgraph has its own call."""
-        mark_backward(rewritten)
         forward = [str(node.target) for node in rewritten.nodes if not is_backward(node)]
         ours = sum(
             name.startswith("voxkern.") and "conv" in name and "backward" not in name for name in forward
