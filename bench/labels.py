@@ -1,4 +1,4 @@
-"""From logits to labels at a scan's size: `interpolate_argmax` beside torch's pair and nnU-Net's resampling."""
+"""From logits to a scan's labels: `interpolate_argmax` beside torch's pair and nnU-Net's resampling."""
 
 import argparse
 import functools

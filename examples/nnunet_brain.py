@@ -1,7 +1,7 @@
 """Take the demo's MRI through unmodified nnU-Net v2: plan, then train and predict under `voxkern run`.
 
-Stock nnU-Net then predicts from the same checkpoint, and the labels are compared. Both predict with
-mirroring. It needs nnunetv2 and voxkern[demo], which `make demo-nnunet` installs.
+Stock nnU-Net then predicts from the same checkpoint, as does `nnunet_labels.py`, and the labels are compared.
+All predict with mirroring. It needs nnunetv2 and voxkern[demo], which `make demo-nnunet` installs.
 """
 
 import argparse
@@ -32,6 +32,10 @@ def save_volume(volume: Tensor, path: Path) -> None:
     nibabel.Nifti1Image(volume.numpy().T, np.diag([SCAN_SPACING] * 3 + [1])).to_filename(path)
 
 
+def load_volume(path: Path) -> Tensor:
+    return torch.from_numpy(nibabel.Nifti1Image.from_filename(path).get_fdata().T)
+
+
 def write_dataset(t1: Tensor, labels: Tensor, folder: Path) -> None:
     """The slices on each side of the held-out slab are a training case. The whole scan is the test case."""
     cases = {"lower": slice(HELD_OUT.start), "upper": slice(HELD_OUT.stop, None)}
@@ -60,7 +64,13 @@ def predict(launcher: tuple[str, ...], scans: Path, output: Path, device: str) -
     model = "-d", DATASET, "-c", "3d_fullres", "-f", "all"
     options = "-device", device, "-npp", 1, "-nps", 1, "--disable_progress_bar"
     run(*launcher, "nnUNetv2_predict", "-i", scans, "-o", output, *model, *options)
-    return torch.from_numpy(nibabel.Nifti1Image.from_filename(output / "brain.nii.gz").get_fdata().T)
+    return load_volume(output / "brain.nii.gz")
+
+
+def predict_without_export(model: Path, scans: Path, output: Path) -> Tensor:
+    arguments = model, scans / "brain_0000.nii.gz", "--output", output, "--fold", "all"
+    run(sys.executable, "-m", "examples.nnunet_labels", *arguments)
+    return load_volume(output)
 
 
 def main() -> None:
@@ -88,10 +98,13 @@ def main() -> None:
     scans = folder / "raw" / DATASET / "imagesTs"
     ours = predict(UNDER_VOXKERN, scans, folder / "voxkern", device)
     stock = predict((), scans, folder / "stock", device)
+    model = folder / "results" / DATASET / "nnUNetTrainer__nnUNetPlans__3d_fullres"
+    direct = predict_without_export(model, scans, folder / "direct.nii.gz")
 
     scores = (f"{TISSUES[tissue]} {dice(ours[HELD_OUT], labels[HELD_OUT], tissue):.3f}" for tissue in (1, 2))
     print(f"\nDice on the held-out slices: {', '.join(scores)}")
-    print(f"{int((ours != stock).sum())} of {ours.numel()} labels differ from stock nnU-Net's.")
+    for way, found in ("Under voxkern run", ours), ("With interpolate_argmax", direct):
+        print(f"{way}, {int((found != stock).sum())} of {stock.numel()} labels differ from stock nnU-Net's.")
 
 
 if __name__ == "__main__":
