@@ -30,6 +30,7 @@ from voxkern.workloads.conv import ConvLayer, all_passes
 from voxkern.workloads.transposed import TransposedLayer
 
 ROOT = Path(__file__).parents[1]
+TWO_RANKS = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 FORMATS = [torch.contiguous_format, torch.channels_last_3d]

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.harness import DEVICE, ROOT, python
+from tests.harness import DEVICE, ROOT, TWO_RANKS, python
 
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
@@ -108,16 +108,7 @@ def test_the_mixture_fits_as_scikit_learns_does_and_fills_in_voxels():
 @pytest.mark.sweep
 def test_two_processes_give_the_labels_of_one():
     pytest.importorskip("nilearn")
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        2,
-    )
-    finished = python(*torchrun, "-m", "examples.segment_sharded", "--steps", 10)
+    finished = python(*TWO_RANKS, "-m", "examples.segment_sharded", "--steps", 10)
     assert finished.returncode == 0, finished.stderr
     assert (
         int(re.search(r"(\d+) of \S+ labels differ", finished.stdout)[1]) < 10

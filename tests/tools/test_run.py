@@ -13,7 +13,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from tests.harness import DEVICE, ROOT
+from tests.harness import DEVICE, ROOT, TWO_RANKS
 from voxkern.cli import app
 from voxkern.cli.run.summary import summarise
 from voxkern.graph import backend, report
@@ -211,16 +211,7 @@ def test_children_and_ranks_are_reached_and_a_nested_run_reports_to_both(script)
             work()
         """,
     )
-    torchrun = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-        "--nproc-per-node",
-        2,
-    )
-    printed, line = run(*RUN, program[0], *torchrun, program[1])
+    printed, line = run(*RUN, program[0], *TWO_RANKS, program[1])
     assert printed == ""
     assert line.startswith("voxkern: compiled 6 graphs on cpu.")
 
