@@ -114,8 +114,8 @@ def ops(small: int = 8, large: int = 96, rounds: int = 30) -> None:
     """Time a repeated eager call of each public op, on inputs of two lengths."""
 
     def train(call: Callable[[], torch.Tensor]) -> None:
-        output = call()
-        torch.autograd.backward(output, torch.empty_like(output))
+        if (output := call()).requires_grad:  # Labels have no backward pass.
+            torch.autograd.backward(output, torch.empty_like(output))
 
     rows = []
     with null_gpu():

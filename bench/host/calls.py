@@ -40,6 +40,7 @@ def public_calls(length: int) -> dict[str, Callable[[], Any]]:
     add("batch_norm", 3, torch.zeros(CHANNELS), torch.ones(CHANNELS), scale, bias, training=True)
     add("channel_rms_norm", 3, scale, activation="silu")
     add("interpolate", 3, scale_factor=2, mode="trilinear")
+    add("interpolate_argmax", 3, scale_factor=2, mode="trilinear")
     templates, weights = (_parameter(CHANNELS, CHANNELS, 3, 3) for _ in range(2))
     offsets = _parameter(1, CHANNELS, CHANNELS, 1, 1)
     add("mex", 2, offsets, use_unshared_regions=False)

@@ -31,10 +31,11 @@ from tests.simnets.test_values import LAYERS as PATCH_LAYERS
 from voxkern.reference.coords import add_coords
 from voxkern.runtime.settings import tf32_allowed
 from voxkern.workloads import catalogue
+from voxkern.workloads.accuracy import labels_share_of_bound
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.checks import Check, standard_checks
 from voxkern.workloads.conv import LAYOUTS, all_passes
-from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.interpolate import ArgmaxLayer, InterpolationLayer
 from voxkern.workloads.norm import NormLayer
 from voxkern.workloads.pool import PoolLayer
 from voxkern.workloads.simnets import PatchLayer
@@ -76,6 +77,18 @@ class Form:
         if self.check.learns_epsilon:
             operands.insert(2, torch.tensor(1.0 + seed))
         return operands
+
+    def results(self, operands):
+        if isinstance(self.layer, ArgmaxLayer):
+            return self.layer.in_voxkern(operands[0])
+        return all_passes(self.layer.in_voxkern, operands)
+
+    def assert_accurate(self, operands, results):
+        if isinstance(self.layer, ArgmaxLayer):
+            assert labels_share_of_bound(self.layer, operands[0], results) <= 1
+        else:
+            family = simnets if isinstance(self.layer, PatchLayer) else harness
+            family.assert_accurate(self.layer, operands, results)
 
     @contextlib.contextmanager
     def emulated(self, arch):
@@ -140,6 +153,7 @@ SWEEP = [
     ("mixture", "sm_90"),
     ("trilinear", "sm_90"),
     ("resize", "sm_80"),
+    ("labels", "sm_90"),
 ]
 
 
@@ -151,13 +165,12 @@ def test_a_first_call_and_its_bound_plan_are_accurate(name, arch):
     first, second = form.operands(0), form.operands(1)
     with form.emulated(arch):
         with launched_kernels() as launched:
-            first_results = all_passes(form.layer.in_voxkern, first)
+            first_results = form.results(first)
         with only_bound_plans():
-            second_results = all_passes(form.layer.in_voxkern, second)
+            second_results = form.results(second)
     assert launched
-    assert_accurate = (simnets if isinstance(form.layer, PatchLayer) else harness).assert_accurate
-    assert_accurate(form.layer, first, first_results)
-    assert_accurate(form.layer, second, second_results)
+    form.assert_accurate(first, first_results)
+    form.assert_accurate(second, second_results)
 
 
 @pytest.mark.parametrize(
@@ -189,5 +202,5 @@ def test_ci_emulates_every_kernel():
     with stubbed_launches() as launched:
         for name, arch in QUICK + TRITON_VERSIONS + SWEEP:
             with FORMS[name].emulated(arch):
-                all_passes(FORMS[name].layer.in_voxkern, FORMS[name].operands(0))
+                FORMS[name].results(FORMS[name].operands(0))
     assert defined - set(launched) == {"add_coords_kernel"}

@@ -17,7 +17,7 @@ from voxkern.kernels.conv.igemm import variants
 from voxkern.kernels.simnets.heuristic import is_windowed
 from voxkern.passes.conv import ConvPass
 from voxkern.testing import _GPUS
-from voxkern.tuning.exactness import largest_error
+from voxkern.tuning.exactness import largest_error, poison
 from voxkern.workloads import catalogue
 from voxkern.workloads.conv import LAYOUTS, ConvLayer
 from voxkern.workloads.simnets import MexLayer, PatchLayer
@@ -113,7 +113,7 @@ def test_every_candidate_is_right(workload, layout, index, configs):
     with voxkern.testing.interpret():
         expected, allowed = pass_.prepare_check(operands, GPU, torch.Generator().manual_seed(0))
         for config in configs:
-            results[0].fill_(float("nan"))
+            poison(results[0])
             pass_.run_into(config, operands, results)
             assert largest_error(results[0], expected) <= allowed, config
 

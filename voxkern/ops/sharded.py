@@ -1,6 +1,6 @@
 """The sliding-window ops on `DTensor`s. Each takes the arguments of the library op of the same name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -97,12 +97,15 @@ def _repeated(volume: Tensor, at: int, factor: int, conv: ConvSettings) -> Tenso
 
 @_torch.never_compiled
 def interpolate(input: Tensor, settings: InterpolationSettings) -> Tensor:
-    return _resampled(input, settings, interpolate_ops.interpolate)
+    return _resampled(input, settings, _source_positions(input, settings))
 
 
 @_torch.never_compiled
 def interpolate_argmax(input: Tensor, dtype: torch.dtype, settings: InterpolationSettings) -> Tensor:
-    return _resampled(input, settings, lambda x, local: interpolate_ops.interpolate_argmax(x, dtype, local))
+    def labels(shard: Tensor, local: InterpolationSettings) -> Tensor:
+        return interpolate_ops.interpolate_argmax(shard, dtype, local)
+
+    return _resampled(input, settings, _source_positions(input, settings), labels)
 
 
 def _source_positions(input: Tensor, settings: InterpolationSettings) -> list[Any]:
@@ -115,9 +118,14 @@ def _source_positions(input: Tensor, settings: InterpolationSettings) -> list[An
     return interpolate_ops.interpolate(ramp.view(1, 1, 1, 1, -1), alone).flatten().tolist()
 
 
-def _resampled(input: Tensor, settings: InterpolationSettings, op: Any) -> Tensor:
+def _resampled(
+    input: Tensor,
+    settings: InterpolationSettings,
+    positions: list[Any],
+    op: Callable[..., Tensor] = interpolate_ops.interpolate,
+) -> Tensor:
     """Blend along the sharded axis here, and leave the other axes to `op`."""
-    shards, positions = Shards(input), _source_positions(input, settings)
+    shards = Shards(input)
     dim, size = shards.dim, input.shape[shards.dim]
 
     def inputs_of(outputs: range) -> range:
@@ -134,8 +142,7 @@ def _resampled(input: Tensor, settings: InterpolationSettings, op: Any) -> Tenso
             sampled = sampled.lerp(x[*whole, (index + 1).clamp(0, len(held) - 1)], fraction)
         factors = settings.factors and _put(settings.factors, dim - 2, 1.0)
         rest = settings._replace(size=_put(settings.size, dim - 2, len(outputs)), factors=factors)
-        output: Tensor = op(sampled, rest)
-        return output
+        return op(sampled, rest)
 
     output = windowed(shards, [input], Reach(size, len(positions), inputs_of), run)
     return shards.joined(output, len(positions), settings.channels_last)
