@@ -98,7 +98,7 @@ def small(layer):
             layer, kernel=kernel, stride=stride, padding=(*layer.padding[:-2], (0, 0), layer.padding[-1])
         )
         return layer.with_output(1, (2, 2, 8))
-    return replace(layer, input=(1, 8, *layer.reduced().input[2:]))
+    return replace(reduced := layer.reduced(), input=(1, 8, *reduced.input[2:]))
 
 
 def small_pass(workload, layout, index):
