@@ -1,5 +1,7 @@
 """`interpolate_argmax` beside the pair that it stands for, through the kernel and on the torch fallback."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +97,16 @@ def test_infinite_scores_compare_as_in_torch(back_end):
         assert voxkern.interpolate_argmax(scores.to(DEVICE), 8).tolist() == [[0, 0, 0, 0, 1, 1, 2, 2]]
 
 
+def test_the_kernel_never_picks_a_masked_class_and_a_cpu_follows_torch():
+    scores = torch.randn(1, 5, 4, 5, 6)
+    scores[:, 3] = -torch.inf
+    options = {"size": (9, 11, 14), "mode": "trilinear"}
+    assert_close(voxkern.interpolate_argmax(scores, **options), F.interpolate(scores, **options).argmax(1))
+    expected = F.interpolate(scores.clamp(min=-1e9), **options).argmax(1)
+    with kernels():
+        assert_close(voxkern.interpolate_argmax(scores.to(DEVICE), **options).cpu(), expected)
+
+
 @back_ends
 @pytest.mark.parametrize(("dtype", "classes"), [(torch.uint8, 256), (torch.int8, 128), (torch.int16, 264)])
 def test_a_narrow_dtype_holds_its_last_class(back_end, dtype, classes):
@@ -127,12 +139,16 @@ def test_views_may_reach_past_2_31_elements(along):
         assert_close(layer.in_voxkern(spread(scores, 2**31 + 2**10, along)), layer.in_voxkern(scores))
 
 
-def test_a_cpu_needs_a_few_megabytes_beside_the_labels():
-    scores, size = torch.randn(1, 24, 16, 64, 64).half(), (32, 160, 160)  # The pair's scores take 39 MB.
+@pytest.mark.parametrize(
+    ("shape", "size", "mode"),
+    [((1, 24, 16, 64, 64), (32, 160, 160), "trilinear"), ((1, 2, 500_000), (4_000_000,), "linear")],
+)
+def test_a_cpu_needs_a_few_blocks_beside_the_labels(shape, size, mode):
+    scores = torch.randn(shape)  # The pair needs over 60 MB.
     peak = memory.peak_bytes(
-        lambda: voxkern.interpolate_argmax(scores, size, mode="trilinear", dtype=torch.uint8), scores.device
+        lambda: voxkern.interpolate_argmax(scores, size, mode=mode, dtype=torch.uint8), scores.device
     )
-    assert peak < 32 * 160 * 160 + 2**23
+    assert peak < math.prod(size) + 30e6
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_program_without_torch_gets_only_what_it_was_given(script, tmp_path):
     printed, line = run(*program, *arguments, status=7, env=env, input="typed\n", pass_fds=[reading])
     os.close(reading), os.close(writing)
     assert json.loads(printed) == [arguments, "typed", "inherited", [], "the user", "true"]
-    assert line.startswith("voxkern: compiled nothing. It saw no Python import torch.")
+    assert line.startswith("voxkern: compiled nothing. The program failed or was stopped")
 
 
 @pytest.mark.sweep
@@ -97,6 +97,7 @@ def test_a_command_that_cannot_start_gets_one_line(tmp_path):
         result = CliRunner().invoke(app, ["run", "--", str(tmp_path / name)])
         assert result.exit_code == status
         assert result.output == f"voxkern: cannot run '{tmp_path / name}': {reason}\n"
+    assert "Put python before" in CliRunner().invoke(app, ["run", "--", "train.py"]).output
     assert CliRunner().invoke(app, ["run", "--"]).exit_code == 2
 
 
@@ -129,6 +130,18 @@ def test_each_signal_is_delivered_once_and_death_by_one_is_reproduced(script):
     assert (process.returncode, printed) == (-signal.SIGUSR2, "")
     assert errors.startswith("voxkern: compiled nothing.")
     assert errors.count("\n") == 1
+
+
+def test_ctrl_c_reaches_a_program_that_has_left_the_group(script):
+    with started(*RUN, *script("import os; os.setpgid(0, 0)", ECHOES_SIGNALS)) as process:
+        os.killpg(process.pid, signal.SIGINT)
+        assert int(process.stdout.readline()) == signal.SIGINT
+
+
+@pytest.mark.sweep
+def test_torchs_own_back_end_for_cond_is_not_taken_for_the_programs(script):
+    program = script("import torch; torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.ones(2),))")
+    assert "never called torch.compile" in run(*program)[1]
 
 
 @pytest.mark.sweep
@@ -253,7 +266,11 @@ def test_a_python_without_voxkern_keeps_working_and_is_named(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("events", "advice"),
-    [(["torch"], "never called torch.compile"), (["torch", "default"], "no graph was finished")],
+    [
+        ([], "saw no Python import torch"),
+        (["torch"], "never called torch.compile"),
+        (["torch", "default"], "no graph was finished"),
+    ],
 )
 def test_the_line_says_why_nothing_was_compiled(events, advice):
     assert advice in summarise([{"event": event} for event in events])

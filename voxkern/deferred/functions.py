@@ -40,12 +40,14 @@ ARITHMETIC = _named(
     *("add", "sub", "mul", "div", "pow", "clamp", "clamp_min", "add_", "sub_", "mul_", "div_", "clamp_"),
     *("__rsub__", "__rdiv__", "__pow__", "__idiv__"),
 )
-DEFERRED = STARTERS | CONCATENATIONS | ARITHMETIC
+# Only this may give integers. It is deferred so that it can join an interpolation.
+ARGMAX = _named("argmax")
+DEFERRED = STARTERS | CONCATENATIONS | ARITHMETIC | ARGMAX
 DEFERRED |= _named(
     # Activations, and the parts of norms that are written by hand.
     *("relu", "relu_", "leaky_relu", "leaky_relu_", "prelu", "silu", "gelu", "elu", "elu_", "mish", "relu6"),
     *("sigmoid", "tanh", "hardtanh", "hardswish", "softmax", "linear", "layer_norm", "rms_norm"),
-    *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std", "argmax"),
+    *("neg", "abs", "exp", "square", "sqrt", "rsqrt", "sum", "mean", "var", "std"),
     # Copies. A dropout is deferred only when it does nothing.
     *("clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", "zeros_like"),
     *("stack", "repeat", "repeat_interleave", "flip", "dropout", *_for_each_rank("dropout")),

@@ -78,12 +78,12 @@ def new_step(key: Any, function: Any, constants: str, layouts: Sequence[Any], ca
             if constants not in seen and len(seen) == _MAX_NUMBERS:
                 return None
             seen.add(constants)
-        is_traced = not _CURRENT_GPU.search(constants)
-        steps[key] = _trace([Layout(*fields) for fields in layouts], call) if is_traced else None
+        operands, is_traced = [Layout(*fields) for fields in layouts], not _CURRENT_GPU.search(constants)
+        steps[key] = _trace(operands, call, function in functions.ARGMAX) if is_traced else None
         return steps[key]
 
 
-def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
+def _trace(layouts: list[Layout], call: Callable[..., Any], gives_labels: bool) -> Step | None:
     # In inference mode, the ops that torch composes from others reach the tracer whole.
     with fake_mode, torch.inference_mode(), _torch.quiet_fakes():
         operands = [layout.empty() for layout in layouts]
@@ -99,8 +99,7 @@ def _trace(layouts: list[Layout], call: Callable[..., Any]) -> Step | None:
             report.logger.info("voxkern: a call was not deferred, since %s", error)
             return None
     is_unusual = any(result.device != layouts[0].device or result.requires_grad for result in results)
-    # Labels are deferred too, so that an argmax joins its interpolation.
-    if is_unusual or not kernels_could_take(*(result for result in results if result.dtype != torch.int64)):
+    if is_unusual or not (gives_labels or kernels_could_take(*results)):
         return None
     returns = next((at for at, operand in enumerate(operands) if operand is found), None)
     shared = {at for at, operand in enumerate(operands) for result in results if overlap(operand, result)}

@@ -21,6 +21,8 @@ from voxkern.graph.nodes import (
 from voxkern.ops import views
 from voxkern.ops.library.interpolate import InterpolationSettings, interpolate_argmax
 
+_MAXIMA = 0  # Their place among `max`'s results, before the indices.
+
 
 def join_argmaxes(graph: Graph) -> None:
     for reduction in layers(graph, aten.argmax.default, aten.max.dim):
@@ -28,15 +30,15 @@ def join_argmaxes(graph: Graph) -> None:
         layer = unwidened(scores)  # Widening keeps the order and the ties.
         if not is_interpolation(layer) or dim not in (1, 1 - value(scores).dim()):
             continue
-        labels, is_max = by_result(reduction), reduction.target is aten.max.dim
-        reads_maxima = is_max and 0 in labels.values()
+        results = by_result(reduction)
+        reads_maxima = reduction.target is aten.max.dim and _MAXIMA in results.values()
         if reads_maxima or only_reader(scores) is not reduction or not only_reader(layer):
             continue
         report.log(layer.meta, "took an interpolation, and fused its argmax")
         joined = add_traced(
             reduction, _labels, options(layer)["input"], keeps_dim, options(layer)["settings"]
         )
-        for node in labels:
+        for node in results:
             replace(node, joined)
 
 

@@ -45,7 +45,7 @@ register(
 class InterpolationPass(Pass):
     """A pass of an interpolation. The forward takes (input,), and the input gradient (output gradient,)."""
 
-    name: str  # "forward" or "input_gradient"
+    name: str  # "forward", "input_gradient", or the subclass's "argmax"
     geometry: InterpolationGeometry
     dtype: torch.dtype
     channels_last: bool
@@ -77,11 +77,9 @@ class InterpolationPass(Pass):
         return self._new(device, is_output=self.name == "forward")
 
     def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
-        from voxkern.kernels.interpolate.gather import gather, interpolate_kernel
+        from voxkern.kernels.interpolate import launcher
 
-        gather(
-            plan, interpolate_kernel, operands[0], results[0], self.geometry, self.name != "forward", config
-        )
+        launcher.build(plan, operands[0], results[0], self.geometry, self.name, config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:
@@ -120,12 +118,6 @@ class ArgmaxPass(InterpolationPass):
     def new_results(self, device: torch.device | str) -> list[Tensor]:
         shape = self.geometry.input_shape[0], 1, *self.geometry.size
         return [torch.empty(shape, dtype=self.label_dtype, device=device)]
-
-    def build(self, plan: Plan, config: Any, operands: Operands, results: list[Tensor]) -> None:
-        from voxkern.kernels.interpolate.argmax import argmax_kernel
-        from voxkern.kernels.interpolate.gather import gather
-
-        gather(plan, argmax_kernel, operands[0], results[0], self.geometry, False, config)
 
     @classmethod
     def in_torch(cls, passes: Sequence[Self], operands: Operands) -> list[list[Tensor]]:

@@ -48,13 +48,10 @@ def backward(grad_output: Tensor, geometry: InterpolationGeometry, channels_last
     return _viewed(gradient, geometry.input_shape)
 
 
-def source_positions(
-    geometry: InterpolationGeometry, axis: ScaledAxis, dtype: torch.dtype, device: torch.device | str
-) -> Tensor:
-    """Return where each output lies along an axis of an input that has this dtype."""
-    half, real = 0.5 * geometry.is_centred, geometry.position_dtype(dtype)
-    outputs = torch.arange(axis.output_size, dtype=real, device=device)
-    return ((outputs + half) * axis.scale - half).clamp_(0, axis.size - 1)
+def source_positions(geometry: InterpolationGeometry, axis: ScaledAxis, outputs: Tensor) -> Tensor:
+    """Return where these outputs lie along an input's axis. The last ones may lie beyond its last element."""
+    half = 0.5 * geometry.is_centred
+    return ((outputs + half) * axis.scale - half).clamp_(min=0)
 
 
 def _deterministic_backward(grad_output: Tensor, geometry: InterpolationGeometry) -> Tensor:
@@ -63,8 +60,9 @@ def _deterministic_backward(grad_output: Tensor, geometry: InterpolationGeometry
     for dim, axis in enumerate(geometry.axes, start=2):
         if axis.is_copied:
             continue
-        position = source_positions(geometry, axis, dtype, gradient.device)
-        upper_weight = position.frac().to(dtype).view(-1, *[1] * (4 - dim))
+        outputs = torch.arange(axis.output_size, dtype=dtype, device=gradient.device)
+        position = source_positions(geometry, axis, outputs).clamp_(max=axis.size - 1)
+        upper_weight = position.frac().view(-1, *[1] * (4 - dim))
         sums = gradient.new_zeros(*gradient.shape[:dim], axis.size, *gradient.shape[dim + 1 :], dtype=dtype)
         sums.index_add_(dim, position.long(), gradient * (1 - upper_weight))
         gradient = sums.index_add_(dim, position.ceil().long(), gradient * upper_weight)

@@ -4,6 +4,7 @@ torch's own interpolation cannot start within an axis, so each axis is blended h
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -42,46 +43,47 @@ class _Span(NamedTuple):
 def forward(input: Tensor, geometry: InterpolationGeometry, dtype: torch.dtype) -> Tensor:
     batch, classes, *_ = geometry.input_shape
     labels = input.new_empty((batch, 1, *geometry.size), dtype=dtype)
-    room, spans = (_CPU_BLOCK_ELEMENTS if input.is_cpu else _GPU_BLOCK_ELEMENTS) // classes, []
+    room, lengths = (_CPU_BLOCK_ELEMENTS if input.is_cpu else _GPU_BLOCK_ELEMENTS) // classes, {}
     for dim in 4, 3, 2:  # A block takes whole rows first, then whole frames, then whole samples.
         size, output_size, _ = geometry.axes[dim - 2]
         longest = max(size, output_size)
-        spans.append(_spans(input, geometry, dim, max(room * output_size // longest, 1)))
+        lengths[dim] = max(room * output_size // longest, 1)
         room //= longest
-    for samples, their_labels in zip(input.split(max(room, 1)), labels.split(max(room, 1)), strict=True):
-        for t, h, w in itertools.product(*reversed(spans)):
-            block = samples[:, :, t.inputs, h.inputs, w.inputs].to(
-                accumulator_dtype(input.dtype), copy=True, memory_format=torch.contiguous_format
-            )
-            # Gathering along W is the dearest step, so it comes before the rows multiply.
-            scores = h.blend(w.blend(t.blend(block)))
-            # Rounding as `interpolate` stores its output gives the same ties.
-            their_labels[:, :, t.outputs, h.outputs, w.outputs] = _argmax(scores.to(input.dtype).to(scores))
+    groups = list(zip(input.split(max(room, 1)), labels.split(max(room, 1)), strict=True))
+    frames = list(_spans(input, geometry, 2, lengths[2]))
+    for w in _spans(input, geometry, 4, lengths[4]):
+        for h in _spans(input, geometry, 3, lengths[3]):
+            for t, (samples, their_labels) in itertools.product(frames, groups):
+                their_labels[:, :, t.outputs, h.outputs, w.outputs] = _argmax(_scores(samples, t, h, w))
     return labels
 
 
-def _spans(input: Tensor, geometry: InterpolationGeometry, dim: int, length: int) -> list[_Span]:
+def _spans(input: Tensor, geometry: InterpolationGeometry, dim: int, length: int) -> Iterator[_Span]:
     """Divide an axis into spans of `length` outputs."""
-    axis = geometry.axes[dim - 2]
-    runs = [slice(start, start + length) for start in range(0, axis.output_size, length)]
-    if axis.is_copied:
-        return [_Span(dim, run, run) for run in runs]
-    # The host has positions of its own, so that it need not wait for the device's.
-    on_host, on_device = (
-        source_positions(geometry, axis, input.dtype, device) for device in ("cpu", input.device)
-    )
-    spans = []
-    for run in runs:
-        first, last = int(on_host[run][0]), int(on_host[run][-1])
-        position, inputs = on_device[run], slice(first, last + 1 + geometry.linear)
-        lower = position.long() - first
-        if geometry.linear:
-            upper = (lower + 1).clamp_(max=axis.size - 1 - first)
-            weight = position.frac().to(accumulator_dtype(input.dtype)).view(-1, *[1] * (4 - dim))
-            spans.append(_Span(dim, run, inputs, (lower, upper), (1 - weight, weight)))
-        else:
-            spans.append(_Span(dim, run, inputs, (lower,)))
-    return spans
+    axis, real = geometry.axes[dim - 2], geometry.position_dtype(input.dtype)
+    for start in range(0, axis.output_size, length):
+        outputs = slice(start, min(start + length, axis.output_size))
+        if axis.is_copied:
+            yield _Span(dim, outputs, outputs)
+            continue
+        # The host finds the ends by itself, so that it need not wait for the device.
+        ends = torch.tensor([start, outputs.stop - 1], dtype=real, device="cpu")
+        first, last = source_positions(geometry, axis, ends).clamp_(max=axis.size - 1).long().tolist()
+        inputs = slice(first, min(last + 1 + geometry.linear, axis.size))
+        numbers = torch.arange(start, outputs.stop, dtype=real, device=input.device)
+        position = source_positions(geometry, axis, numbers)
+        taps = range(1 + geometry.linear)
+        indices = tuple((position.long() + tap).clamp_(max=axis.size - 1) - first for tap in taps)
+        weight = position.frac().to(accumulator_dtype(input.dtype)).view(-1, *[1] * (4 - dim))
+        yield _Span(dim, outputs, inputs, indices, (1 - weight, weight) if geometry.linear else ())
+
+
+def _scores(input: Tensor, t: _Span, h: _Span, w: _Span) -> Tensor:
+    wide, block = accumulator_dtype(input.dtype), input[:, :, t.inputs, h.inputs, w.inputs]
+    block = block.to(wide, copy=True, memory_format=torch.contiguous_format)
+    # Gathering along W is the dearest step, so it comes before the rows multiply.
+    scores = h.blend(w.blend(t.blend(block)))
+    return scores.to(input.dtype).to(wide)  # Rounding as `interpolate` does gives the same ties.
 
 
 def _argmax(scores: Tensor) -> Tensor:

@@ -28,12 +28,14 @@ def run(
             program = process.start(command, _environment(journal_path))
         except OSError as error:
             is_missing = isinstance(error, FileNotFoundError)
-            output.say(f"cannot run {command[0]!r}: {'command not found' if is_missing else error.strerror}")
+            reason = "command not found" if is_missing else error.strerror
+            hint = ". Put python before a script's name" * command[0].endswith(".py")
+            output.say(f"cannot run {command[0]!r}: {reason}{hint}")
             raise typer.Exit(127 if is_missing else 126) from None  # These are a shell's codes.
         status = process.wait_relaying_signals(program)
         entries = journal.read(journal_path)
     with contextlib.suppress(OSError):  # A terminal that has hung up must not change the status.
-        output.say(summary.summarise(entries))
+        output.say(summary.summarise(entries, has_failed=status != 0))
     process.exit_with(status)
 
 

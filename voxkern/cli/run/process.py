@@ -1,5 +1,6 @@
 """Runs a program so that its caller sees the signals and the exit status that it would have seen alone."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -34,12 +35,15 @@ def wait_relaying_signals(program: subprocess.Popen[bytes]) -> int:
 
     def relay(number: int, _: object) -> None:
         nonlocal witness
-        try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
             witness.wait(_WITNESS_SECONDS)
-        except subprocess.TimeoutExpired:
-            program.send_signal(number)
-        else:
+        if went_to_group := witness.returncode is not None:
             witness = _start_witness()
+        with contextlib.suppress(ProcessLookupError):  # The program may have ended meanwhile.
+            if not went_to_group:
+                program.send_signal(number)
+            elif hasattr(os, "getpgid") and (group := os.getpgid(program.pid)) != os.getpgrp():
+                os.killpg(group, number)  # It has left our group, as `timeout` does.
 
     for number in (getattr(signal, name) for name in _RELAYED if hasattr(signal, name)):
         if signal.getsignal(number) != signal.SIG_IGN:  # `nohup` has us ignore SIGHUP.

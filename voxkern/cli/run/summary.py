@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 
-def summarise(entries: Sequence[dict[str, Any]]) -> str:
+def summarise(entries: Sequence[dict[str, Any]], has_failed: bool = False) -> str:
     latest = {entry["event"]: entry for entry in entries}
     if graphs := [entry for entry in entries if entry["event"] == "graph"]:
         sentences = _what_was_compiled(graphs)
+    elif has_failed:
+        sentences = [
+            "compiled nothing. The program failed or was stopped before torch.compile finished a graph."
+        ]
     else:
         sentences = ["compiled nothing.", *_why_nothing(latest)]
     if missing := latest.get("unavailable"):
@@ -47,7 +51,7 @@ def _why_nothing(latest: dict[str, Any]) -> list[str]:
         return []
     return [
         "The program never called torch.compile. "
-        "Turn on its option for that, or call voxkern.patch(model, fuse=True) for inference."
+        "Turn on its option for that, unless it already calls voxkern.patch, which needs no compiler."
     ]
 
 

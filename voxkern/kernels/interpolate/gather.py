@@ -7,23 +7,14 @@ needs along T and H, and then blends their elements along W. An element whose we
 that an infinity there does not become NaN.
 """
 
-import math
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from voxkern.geometry.interpolate import InterpolationGeometry
-from voxkern.geometry.window import ceil_div
-from voxkern.kernels.indexing import Spatial, encode, in_range
-from voxkern.kernels.interpolate.config import InterpolationConfig
-from voxkern.kernels.interpolate.layout import thread_layout
-from voxkern.kernels.interpolate.positions import AxisScale, axis_scale, encode_scales, sources_of, weight_of
+from voxkern.kernels.indexing import Spatial, in_range
+from voxkern.kernels.interpolate.positions import AxisScale, axis_scale, sources_of, weight_of
 from voxkern.kernels.pool.rows import Items, load_row, numbered_items, store_row
-from voxkern.kernels.strided import Strided, rows_of, strided
+from voxkern.kernels.strided import Strided, rows_of
 from voxkern.kernels.tiling import new_accumulator, program_number
-from voxkern.runtime.plan import Plan
 
 
 @triton.jit
@@ -163,29 +154,3 @@ def interpolate_kernel(
     rows = interpolated(source, result, items, first, scales, MAP)
     for c in tl.static_range(len(rows)):
         store_row(result, _at_channel(items, c, MAP), first, writes, rows[c])
-
-
-def gather(
-    plan: Plan,
-    kernel: Any,
-    source: Tensor,
-    result: Tensor,
-    geometry: InterpolationGeometry,
-    is_gradient: bool,
-    config: InterpolationConfig,
-) -> None:
-    """Launch `interpolate_kernel` or `argmax_kernel`. The source is the input, or the output gradient."""
-    mapping, loads, stores = thread_layout(source, result, geometry, is_gradient, config)
-    grid = [*result.shape[2:4], ceil_div(result.shape[4], mapping.row.results)]
-    items = len(result) * mapping.groups * math.prod(grid)
-    plan.launch(
-        kernel,
-        ceil_div(items, mapping.writers),
-        strided(source, loads),
-        strided(result, stores),
-        encode([items, *grid]),
-        tuple(map(encode_scales, geometry.axes)),
-        MAP=mapping,
-        num_warps=config.num_warps,
-        num_stages=1,
-    )

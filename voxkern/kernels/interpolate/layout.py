@@ -65,10 +65,11 @@ def thread_layout(
     source: Tensor,
     result: Tensor,
     geometry: InterpolationGeometry,
-    is_gradient: bool,
+    pass_name: str,
     config: InterpolationConfig,
 ) -> tuple[ResizeMap, Access, Access]:
     """Return the kernel's constants, and the accesses for loading the source and storing the result."""
+    is_gradient = pass_name == "input_gradient"
     channels_inner = access_of(result).channels_inner
     loads, stores = (vector_length([tensor], channels_inner) for tensor in (source, result))
     stores = min(stores, VECTOR_BYTES // source.itemsize)  # A full vector of labels would fill the registers.
@@ -101,7 +102,7 @@ def thread_layout(
     limit = max(limit, 1) if vector_channels == 1 else 1
     scalar_channels = max(count for count in range(1, limit + 1) if channels % count == 0)
     groups = channels // (scalar_channels * vector_channels)
-    groups_per_item = 1 if result.is_floating_point() else groups
+    groups_per_item = groups if pass_name == "argmax" else 1
     mapping = ResizeMap(
         is_gradient,
         geometry.linear,

@@ -35,6 +35,16 @@ def _our_back_end() -> "dict[str, Any]":
     return {"backend": compile_graph}
 
 
+def _is_ours(backend: "Any") -> bool:
+    return backend == "voxkern" or getattr(backend, "__module__", None) == "voxkern.graph.backend"
+
+
+def _is_torchs_own_call(frame: "Any") -> bool:
+    """`torch.cond` names a back end for itself, whereas `Module.compile` passes on the program's."""
+    caller: str = frame.f_globals.get("__name__", "")
+    return caller.startswith("torch.") and caller != "torch.nn.modules.module"
+
+
 def _change_default_back_end(torch: "Any") -> None:
     """Wrap `torch.compile`. torch 2.11 has no `set_default_backend`, and calling that would import Dynamo."""
     import functools
@@ -52,7 +62,7 @@ def _change_default_back_end(torch: "Any") -> None:
                 named = "AOTInductor"
             if named is None:
                 kwargs.update(_our_back_end())
-            elif getattr(named, "__module__", named) not in ("voxkern", "voxkern.graph.backend"):
+            elif not (_is_ours(named) or _is_torchs_own_call(sys._getframe(1))):
                 _record(event="named", backend=str(getattr(named, "__name__", named)))
         return torchs_compile(*args, **kwargs)
 
