@@ -16,7 +16,7 @@ from bench.recording import STOPWATCH, record, running
 from voxkern.tuning.exactness import fill_exact, inexact_allowance, largest_error
 from voxkern.workloads.catalogue import Workload
 from voxkern.workloads.conv import all_passes
-from voxkern.workloads.interpolate import InterpolationLayer
+from voxkern.workloads.interpolate import ArgmaxLayer, InterpolationLayer
 from voxkern.workloads.pool import PoolLayer
 
 LAYER_TYPE: TypeAlias = PoolLayer | InterpolationLayer
@@ -42,6 +42,9 @@ def test_pool(benchmark: BenchmarkFixture, workload: Workload[LAYER_TYPE], layou
 
     expected = run(layer.in_peer)
     allowed = [inexact_allowance(right, workload.dtype, tf32=False) for right in expected]
+    if isinstance(layer, ArgmaxLayer) and variant == "torch-compiled":
+        # Inductor compares the scores before it rounds them, so it breaks the ties that rounding makes.
+        allowed[0] += 4 * torch.finfo(workload.dtype).eps
     directions = 2 if workload.train else 1
     flops = directions * math.prod(layer.geometry.output_shape) * layer.geometry.taps
     bytes_moved = directions * (operands[0].nbytes + expected[0].nbytes)

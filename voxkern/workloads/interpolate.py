@@ -11,6 +11,7 @@ from voxkern.geometry.window import ceil_div
 from voxkern.ops.interpolate import interpolate, interpolate_argmax
 from voxkern.portable.formats import accumulator_dtype
 from voxkern.reference import interpolate as reference
+from voxkern.runtime.dispatch import backend
 from voxkern.workloads.layer import BaseLayer
 
 _WIDEST_VECTOR = 8
@@ -78,7 +79,9 @@ class ArgmaxLayer(InterpolationLayer):
         return interpolate_argmax(input, *self.arguments)
 
     def in_peer(self, input: Tensor) -> Tensor:
-        return super().in_torch(input.to(accumulator_dtype(input.dtype))).to(input.dtype).argmax(1)
+        """Use the torch fallback, since the pair's float32 scores may not fit in memory."""
+        with backend("torch"):
+            return self.in_voxkern(input)
 
     def in_torch(self, input: Tensor) -> Tensor:
         return super().in_torch(input).argmax(1)
