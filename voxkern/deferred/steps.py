@@ -83,7 +83,7 @@ def new_step(key: Any, function: Any, constants: str, layouts: Sequence[Any], ca
         return steps[key]
 
 
-def _trace(layouts: list[Layout], call: Callable[..., Any], gives_labels: bool) -> Step | None:
+def _trace(layouts: list[Layout], call: Callable[..., Any], gives_labels: bool = False) -> Step | None:
     # In inference mode, the ops that torch composes from others reach the tracer whole.
     with fake_mode, torch.inference_mode(), _torch.quiet_fakes():
         operands = [layout.empty() for layout in layouts]
