@@ -50,6 +50,18 @@ def test_each_label_has_the_best_score_and_the_input_is_unchanged(name, layout, 
     assert labels_share_of_bound(layer, scores, labels.roll(1)) > 1
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", DTYPES, ids=short_id)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_compiled_kernel_gives_each_label_the_best_score(name, layout, dtype):
+    layer = LAYERS[name]
+    scores = scores_of(layer, dtype, layout).cpu()
+    with emulated("sm_90"), poisoned():
+        labels = voxkern.interpolate_argmax(scores, *layer.arguments, dtype=torch.uint8)
+    assert labels_share_of_bound(layer, scores, labels) <= 1
+
+
 @pytest.mark.parametrize("back_end", [pytest.param(kernels, marks=pytest.mark.sweep), torch_path])
 @settings(max_examples=30)
 @given(calls())
