@@ -40,7 +40,7 @@ ARITHMETIC = _named(
     *("add", "sub", "mul", "div", "pow", "clamp", "clamp_min", "add_", "sub_", "mul_", "div_", "clamp_"),
     *("__rsub__", "__rdiv__", "__pow__", "__idiv__"),
 )
-# Only this may give integers. It is deferred so that it can join an interpolation.
+# This is the only deferred call with an integer result. Deferring it lets it fuse with an interpolation.
 ARGMAX = _named("argmax")
 DEFERRED = STARTERS | CONCATENATIONS | ARITHMETIC | ARGMAX
 DEFERRED |= _named(

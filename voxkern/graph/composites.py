@@ -122,10 +122,9 @@ def _upsample(mode: str, input: Tensor, size: Any, *args: Any) -> Tensor:
     if is_disputed([length if may_guard(length) else 0 for length in input.shape[2:]], factors, False):
         raise ArgumentError("torch's own kernels disagree on a fraction that keeps or doubles a length")
     mode = "nearest" if is_whole_nearest_exact(mode, factors) else mode
-    # Autocast widens an op that torch's kernel would call, and so has not seen this call.
-    return interpolate(
-        _dense(widened_for("upsample_trilinear3d", input)), size, factors, mode, *align_corners
-    )
+    # In eager mode autocast widens an inner op of this one. We replace that op too, so we must widen here.
+    input = widened_for("upsample_trilinear3d", input)
+    return interpolate(_dense(input), size, factors, mode, *align_corners)
 
 
 def _pad(input: Tensor, sides: Sequence[int], mode: str = "constant", fill: float | None = None) -> Any:

@@ -130,7 +130,7 @@ class ArgmaxPass(InterpolationPass):
     def prepare_check(
         self, operands: list[Any], gpu: Gpu, generator: torch.Generator, widen: Widen = widened
     ) -> tuple[Tensor, float]:
-        """Normal operands seldom tie. They are not widened, since rounding to their dtype makes ties."""
+        """Draw Gaussian scores, which seldom tie. Keep their dtype, so that both sides round alike."""
         self.prepare_timing(operands, generator)
         expected = self.in_torch([self], operands)[0][0]
         return expected, inexact_allowance(expected, self.dtype, tf32=False)

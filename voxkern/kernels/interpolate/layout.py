@@ -38,8 +38,9 @@ class ResizeMap(Constant):
     loaded: RowLoads  # the elements that the item loads itself
     shuffles: bool  # It gets the rest from the threads on either side.
     advance: int  # The source's step along W between items, or 0 if sources are found at run time.
-    groups: int  # of scalar_channels * vector_channels channels, each with work items of its own
-    groups_per_item: int  # An argmax has one item for all of them instead.
+    # A group is scalar_channels * vector_channels adjacent channels.
+    groups: int  # work items along the channels: one for each group, or 1 for an argmax
+    groups_per_item: int  # 1, or for an argmax all the groups, which its item loops over
     scalar_channels: int  # an item's channels that are loaded one at a time, when vector_channels is 1
     vector_channels: int
     items: int  # per program
